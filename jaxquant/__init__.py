@@ -1,0 +1,41 @@
+"""Cast, quantize and dequantize for JAX, with the same bits everywhere."""
+
+from jaxquant import compat
+from jaxquant._backends import available_backends, use_backend
+from jaxquant._ops.calibrate import calibrate
+from jaxquant._ops.cast import cast
+from jaxquant._ops.dequantize import dequantize
+from jaxquant._ops.fake_quantize import fake_quantize
+from jaxquant._ops.matmul import dot_general, matmul
+from jaxquant._ops.quantize import quantize
+from jaxquant._ops.quantize_gradient import quantize_gradient
+from jaxquant._ops.requantize import fixed_point_multiplier, requantize
+from jaxquant._ops.running_range import RunningRange
+from jaxquant._types.formats import Codebook, FloatFormat
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Codebook",
+    "FloatFormat",
+    "QArray",
+    "QParams",
+    "RunningRange",
+    "Scheme",
+    "available_backends",
+    "calibrate",
+    "cast",
+    "compat",
+    "dequantize",
+    "dot_general",
+    "fake_quantize",
+    "fixed_point_multiplier",
+    "matmul",
+    "quantize",
+    "quantize_gradient",
+    "requantize",
+    "use_backend",
+]

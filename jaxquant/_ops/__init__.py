@@ -1,0 +1,1 @@
+"""The public operations: they check arguments, settle shapes and define derivatives."""

@@ -1,0 +1,56 @@
+"""The cast primitive and its derivative, for the operations that convert on the way."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._dispatch import Operation
+from jaxquant._ops.inputs import FLOAT32, VALUE_DTYPES
+from jaxquant._pure import cast as pure
+from jaxquant._types.formats import FloatFormat, largest_value
+from jaxquant._types.names import DTYPE_FORMATS, is_float
+from jaxquant._types.plans import CastPlan, Rounding
+
+_CAST = Operation(pure.cast, mapped=lambda _: (0, 1))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def convert(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> jax.Array:
+    return _CAST(plan, x, random)[0]
+
+
+@convert.defjvp
+def _convert_jvp(plan: CastPlan, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    x, y = primals[0], convert(plan, *primals)
+    if not is_float(plan.dtype):
+        return y, np.zeros(y.shape, jax.dtypes.float0)
+    if not is_float(x.dtype):
+        return y, jnp.zeros_like(y)
+    return y, passed_tangent(x, tangents[0], plan.dtype, plan.overflow)
+
+
+def passed_tangent(x: jax.Array, tangent: jax.Array, dtype: np.dtype, overflow: str) -> jax.Array:
+    target = DTYPE_FORMATS[dtype]
+    if overflow == "saturate" and isinstance(target, FloatFormat):
+        wide = np.float64 if np.float64 in (x.dtype, dtype) else np.float32
+        clipped = jnp.abs(x.astype(wide)) > largest_value(target)
+        tangent = jnp.where(clipped, 0, tangent.astype(wide))
+    return tangent.astype(dtype)
+
+
+def to_float(x: jax.Array, dtype: np.dtype = FLOAT32) -> jax.Array:
+    """`x` in a float dtype, rounded to nearest even."""
+    if x.dtype == dtype:
+        return x
+    if DTYPE_FORMATS[x.dtype].bits == 6:
+        # JAX cannot show the bits of a 6-bit array, but its conversion to float32 is exact.
+        return to_float(x.astype(FLOAT32), dtype)
+    return convert(CastPlan(dtype, Rounding(), "nonfinite"), x, None)
+
+
+def to_values(x: jax.Array) -> jax.Array:
+    """`x` in one of the dtypes that the backends take values in."""
+    return x if x.dtype in VALUE_DTYPES else to_float(x)

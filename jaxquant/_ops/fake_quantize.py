@@ -1,0 +1,170 @@
+"""`fake_quantize`, with the derivatives of LSQ and LSQ+."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from jaxquant._ops.cast import cast
+from jaxquant._ops.convert import to_float, to_values
+from jaxquant._ops.dequantize import nonzero, scale_tangent
+from jaxquant._ops.inputs import FLOAT32, AnyArray, as_array, random_operand
+from jaxquant._ops.minmax import minmax
+from jaxquant._ops.parameters import given_params, rounded_params, shaped_params
+from jaxquant._ops.quantize import check_scheme_rounding, encode, plan_for
+from jaxquant._pure.blocks import Blocks
+from jaxquant._types.checks import check_choice
+from jaxquant._types.names import is_float
+from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.plans import QuantizePlan
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
+
+Estimator = str | Callable[[jax.Array, jax.Array], ArrayLike]
+
+
+def fake_quantize(
+    x: ArrayLike,
+    scheme: SchemeLike,
+    scale: ArrayLike | QParams | None = None,
+    zero_point: ArrayLike | None = None,
+    *,
+    rounding: str | None = None,
+    key: jax.Array | None = None,
+    estimator: Estimator = "clipped",
+) -> jax.Array:
+    """`dequantize(quantize(x, ...))` in the dtype of `x`, bit for bit, with useful derivatives.
+
+    NaN stays NaN, so that a diverged run shows. ±inf saturate. It is differentiable in `x`, `scale`
+    and `zero_point`. A scale that is calibrated within the call is a constant.
+
+    Args:
+      x: An array of floats.
+      scheme, scale, zero_point, rounding, key: As for `quantize`.
+      estimator: The derivative by `x`. `"clipped"` is 1 where the code is in range before it is
+        clamped, and 0 elsewhere. `"identity"` is 1 everywhere. A function `slope(v, inside)` gets
+        `v = x / scale` and that mask, and returns the derivative.
+
+    >>> x = jnp.array([127.0, 127.4, 127.6, 1e10])
+    >>> jq.fake_quantize(x, "int8", 1.0).tolist()
+    [127.0, 127.0, 127.0, 127.0]
+    >>> jax.grad(lambda x: jq.fake_quantize(x, "int8", 1.0).sum())(x).tolist()
+    [1.0, 1.0, 0.0, 0.0]
+    """
+    scheme = as_scheme(scheme)
+    mode, key = check_scheme_rounding(scheme, rounding, key)
+    arguments = as_floats("x", x), given_params(scheme, scale, zero_point), key, scheme, mode
+    if callable(estimator):
+        # It may close over traced values, which must not end up in a compilation cache.
+        return _fake_quantize(*arguments, estimator)
+    return _jitted(*arguments, check_choice("estimator", estimator, ("clipped", "identity")))
+
+
+def as_floats(name: str, x: Any) -> AnyArray:
+    array = as_array(name, x)
+    if not is_float(array.dtype):
+        raise TypeError(f"`{name}` must hold floats, but holds {array.dtype}.")
+    return array
+
+
+class _Options(NamedTuple):
+    scheme: Scheme
+    plan: QuantizePlan
+    estimator: Estimator
+
+
+def _fake_quantize(
+    source: Any, params: QParams | None, key: Any, scheme: Scheme, mode: str, estimator: Estimator
+) -> jax.Array:
+    x = to_values(jnp.asarray(source))
+    if params is not None:
+        params = shaped_params(params, scheme, x.shape)
+        params = jax.tree.map(lambda leaf: to_float(leaf) if is_float(leaf.dtype) else leaf, params)
+    rounding, random = random_operand(mode, key, x)
+    options = _Options(scheme, plan_for(scheme, x.ndim, rounding, "values"), estimator)
+    y, _ = _snap(options, x, params, random)
+    return y if y.dtype == source.dtype else cast(y, source.dtype)
+
+
+_jitted = jax.jit(_fake_quantize, static_argnums=(3, 4, 5))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _snap(
+    options: _Options, x: jax.Array, params: QParams | None, random: jax.Array | None
+) -> tuple[jax.Array, QParams]:
+    """The values, and the stored parameters that gave them."""
+    if params is None:
+        stored, y = minmax(x, options.scheme, options.plan, random)
+        return y, stored
+    stored = rounded_params(params, options.scheme)
+    return encode(options.plan, x, stored, random), stored
+
+
+@partial(_snap.defjvp, symbolic_zeros=True)
+def _snap_jvp(options: _Options, primals: Any, tangents: Any) -> Any:
+    x, params, random = primals
+    y, stored = _snap(options, *primals)
+    d_x, d_params = jax.tree.map(nonzero, tangents[:2])
+    # As a checkpoint, it keeps only its arguments for the backward pass, and no mask.
+    tangent = jax.checkpoint(partial(_tangent, options), prevent_cse=False)(
+        x, params, stored, random, d_x, d_params or QParams(None)
+    )
+    constant = jax.tree.map(lambda leaf: SymbolicZero(jax.typeof(leaf).to_tangent_aval()), stored)
+    return (y, stored), (tangent, constant)
+
+
+def _tangent(
+    options: _Options,
+    x: jax.Array,
+    params: QParams | None,
+    stored: QParams,
+    random: jax.Array | None,
+    d_x: jax.Array | None,
+    d_params: QParams,
+) -> jax.Array:
+    blocks = Blocks(x.shape, options.plan.extents)
+    inside = encode(options.plan._replace(output="inside"), x, stored, random)
+    scale, zero_point, tensor_scale = _straight_through(stored, params)
+    d_scale, d_zero_point, d_tensor_scale = leaves_of(d_params)
+    full_scale = blocks.split(scale if tensor_scale is None else scale * tensor_scale)
+    v = blocks.join(blocks.split(x.astype(FLOAT32)) / full_scale)
+
+    def times(coefficient: jax.Array, per_group: jax.Array) -> jax.Array:
+        return blocks.join(blocks.split(coefficient) * per_group)
+
+    tangent = jnp.zeros_like(inside, FLOAT32)
+    if d_x is not None:
+        tangent += _input_term(options.estimator, v, inside, d_x.astype(FLOAT32))
+    outside = (~inside).astype(FLOAT32)
+    if d_scale is not None or d_tensor_scale is not None:
+        levels = encode(options.plan._replace(output="levels"), x, stored, random)
+        # Rounding is straight-through, so to second order its error is a constant.
+        slope = levels - lax.stop_gradient(jnp.where(inside, v, 0))
+        if zero_point is not None:
+            slope -= times(outside, blocks.split(zero_point - lax.stop_gradient(zero_point)))
+        d_full = scale_tangent(scale, tensor_scale, d_scale, d_tensor_scale)
+        tangent += times(slope, blocks.split(d_full))
+    if d_zero_point is not None:
+        tangent -= times(outside, full_scale * blocks.split(d_zero_point))
+    return tangent.astype(x.dtype)
+
+
+def _input_term(estimator: Estimator, v: jax.Array, inside: jax.Array, d_x: jax.Array) -> jax.Array:
+    if callable(estimator):
+        return jnp.broadcast_to(jnp.asarray(estimator(v, inside), FLOAT32), v.shape) * d_x
+    return d_x if estimator == "identity" else jnp.where(inside, d_x, 0)
+
+
+def _straight_through(stored: QParams, given: QParams | None) -> tuple[Any, Any, Any]:
+    """The stored values in float32, with the derivatives of the given ones."""
+
+    def follow(value: jax.Array, source: jax.Array) -> jax.Array:
+        value = to_float(lax.stop_gradient(value))
+        return value + (source - lax.stop_gradient(source)) if source.dtype == FLOAT32 else value
+
+    return leaves_of(jax.tree.map(follow, stored, given or stored))

@@ -1,0 +1,109 @@
+"""`q[...]`: rows and slices of a `QArray`, without dequantizing it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._ops.codes import assemble
+from jaxquant._ops.inputs import as_array
+from jaxquant._types.formats import storage_bits
+from jaxquant._types.layout import layout_for
+from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.qarray import QArray, checked_shape, stored_params
+from jaxquant._types.scheme import named_axes, with_axes
+
+
+def take(q: QArray, index: Any) -> QArray:
+    items = list(index) if isinstance(index, tuple) else [index]
+    position = next((i for i, item in enumerate(items) if item is Ellipsis), None)
+    if len(items) - (position is not None) > q.ndim:
+        raise IndexError(f"The index has {len(items)} parts, but the QArray has {q.ndim} axes.")
+    if position is not None:
+        items[position : position + 1] = [slice(None)] * (q.ndim + 1 - len(items))
+    if any(item is None for item in items) or not all(isinstance(i, slice) for i in items[1:]):
+        raise TypeError(
+            f"A QArray takes integers or an array of them for its first axis, and slices for any "
+            f"axis, but the index is {index!r}."
+        )
+    for axis, item in enumerate(items):
+        if isinstance(item, slice):
+            q = _slice(q, axis, item)
+    return (
+        _gather(q, _check_rows(items[0], q.shape[0]))
+        if items and not isinstance(items[0], slice)
+        else q
+    )
+
+
+def _slice(q: QArray, axis: int, part: slice) -> QArray:
+    layout, shape = q._layout, list(checked_shape(q))
+    stored_axis = q._permutation[axis]
+    length = shape[stored_axis]
+    start, stop, step = part.indices(length)
+    if (start, stop, step) == (0, length, 1):
+        return q
+    block = layout.blocks.get(stored_axis - q.ndim, 1)
+    is_packed = layout.packs_last_axis and stored_axis == q.ndim - 1
+    bits = storage_bits(layout.format) if is_packed else 8
+    if block == 1 and not is_packed:
+        values = groups = part
+    else:
+        stop = max(start, stop)
+        if step != 1 or any(cut % block or cut * bits % 8 for cut in {start, stop} - {length}):
+            unit = np.lcm(block, 8 // np.gcd(bits, 8))
+            raise ValueError(
+                f"The slice {part} cuts the blocks or packed bytes of axis {axis}. It must have "
+                f"the step 1, and start and stop at multiples of {unit}."
+            )
+        values = slice((start * bits + 7) // 8, (stop * bits + 7) // 8)
+        groups = slice(-(-start // block), -(-stop // block))
+
+    def cut(leaf: jax.Array, part: slice) -> jax.Array:
+        return leaf[(slice(None),) * stored_axis + (part,)]
+
+    params = jax.tree.map(
+        lambda leaf: leaf if leaf.shape[stored_axis] == 1 else cut(leaf, groups), stored_params(q)
+    )
+    shape[stored_axis] = len(range(start, stop, step))
+    ragged = layout_for(layout.scheme, tuple(shape), q.dtype).ragged
+    return QArray(cut(q.data, values), *leaves_of(params), layout._replace(ragged=ragged))
+
+
+def _check_rows(index: Any, length: int) -> Any:
+    rows = as_array("index", index)
+    if rows.dtype.kind not in "iu" and rows.size:
+        raise TypeError(
+            f"The rows of a QArray are picked by integers, but the index holds {rows.dtype}."
+        )
+    if isinstance(rows, np.ndarray) and (outside := rows[(rows < -length) | (rows >= length)]).size:
+        raise IndexError(f"The index {outside[0]} is out of range for {length} rows.")
+    return rows
+
+
+@jax.jit
+def _gather(q: QArray, rows: jax.Array) -> QArray:
+    checked_shape(q)
+    length = q.shape[0]
+    # Clamped as JAX clamps, but once, so that codes and scales stay together.
+    rows = rows.astype(jnp.int32)
+    rows = jnp.clip(jnp.where(rows < 0, rows + length, rows), 0, length - 1)
+    named = named_axes(q.scheme, q.ndim)
+    block = named.pop(-q.ndim, None)
+    if block == 1 and rows.ndim:
+        named[-q.ndim] = 1
+    scheme = with_axes(q.scheme, named)
+
+    def pick(leaf: jax.Array) -> jax.Array:
+        if len(leaf) == 1:
+            return leaf.reshape((1,) * rows.ndim + leaf.shape[1:])
+        return leaf[rows // (block or 1)]
+
+    params: QParams = jax.tree.map(pick, q.params)
+    if q._layout.order or (q._layout.packs_last_axis and q.ndim == 1):
+        return assemble(q.codes[rows], scheme, params, q.dtype)
+    ragged = tuple(entry for entry in q._layout.ragged if entry[0] != -q.ndim)
+    layout = q._layout._replace(scheme=scheme, ragged=ragged)
+    return dataclasses.replace(q, data=q.data[rows], **vars(params), _layout=layout)

@@ -1,0 +1,111 @@
+"""Two integer `QArray`s, multiplied with exact int32 sums."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._dispatch import Operation
+from jaxquant._ops.codes import stored_operands
+from jaxquant._ops.contraction import Axes, as_matrices, as_rows, in_stored_order, lengths
+from jaxquant._ops.convert import to_float
+from jaxquant._pure import matmul as pure
+from jaxquant._pure.blocks import Blocks
+from jaxquant._types.formats import IntFormat, storage_bits
+from jaxquant._types.names import DTYPE_FORMATS
+from jaxquant._types.plans import IntegerMatmulPlan, Stored, Weights
+from jaxquant._types.qarray import QArray
+
+_INTEGER_MATMUL = Operation(pure.integer_matmul, mapped=lambda on: range(6 if any(on[3:]) else 3))
+
+# This many products of 8-bit steps cannot wrap an int32.
+_LONGEST_BLOCK = 1 << 15
+# The kernel takes codes eight at a time.
+_BLOCK_MULTIPLE = 8
+
+
+def has_integer_codes(q: Any) -> bool:
+    return isinstance(q, QArray) and isinstance(q._layout.format, IntFormat)
+
+
+def summed_block(q: QArray, axes: Axes) -> int | None:
+    """How many neighbouring terms of a sum share their parameters. None if all of them do."""
+    leaves = jax.tree.leaves(q.params)
+    varying = [axis for axis in axes.summed if any(leaf.shape[axis] != 1 for leaf in leaves)]
+    if not varying:
+        return None
+    if len(axes.summed) > 1:
+        return 1
+    return q._layout.blocks.get(q._permutation[varying[0]] - q.ndim, 1)
+
+
+def common_block(x: QArray, x_axes: Axes, q: QArray, q_axes: Axes) -> int | None:
+    """The block within which a float product can be summed in int32, or None if there is none."""
+    if max(x._layout.format.bits, q._layout.format.bits) > 8:
+        return None
+    blocks = {summed_block(x, x_axes), summed_block(q, q_axes)} - {None}
+    if len(blocks) > 1 or any(block and block % _BLOCK_MULTIPLE for block in blocks):
+        return None
+    block = blocks.pop() if blocks else math.prod(lengths(q.shape, q_axes.summed))
+    return block if block and block <= _LONGEST_BLOCK else None
+
+
+def integer_product(
+    x: QArray, x_axes: Axes, q: QArray, q_axes: Axes, block: int | None
+) -> jax.Array:
+    """The int32 sums, or with a `block` the float32 product: (*batch, *free of x, *free of q)."""
+    order = in_stored_order(x_axes, q, q_axes)
+    terms = max(math.prod(lengths(q.shape, q_axes.summed)), 1)
+    count = -(-terms // block) if block else 1
+    free = lengths(q.shape, order.weights.free)
+    inputs = as_rows(x.codes, order.x), *_per_block(x, order.x, count, scaled=bool(block))
+
+    def one_free_axis(rows: jax.Array) -> jax.Array:
+        return rows.reshape(*rows.shape[: len(q_axes.batch)], math.prod(free), rows.shape[-1])
+
+    params = jax.tree.map(one_free_axis, _per_block(q, order.weights, count, scaled=bool(block)))
+    stored, data, _ = stored_operands(q)
+    weights = as_matrices(q, stored, order.weights)
+    is_matrix = weights is not None and weights.row_axes == weights.column_axes == 1
+    if weights is None or not is_matrix or storage_bits(stored.format) in (2, 6):
+        data = one_free_axis(as_rows(q.codes, order.weights))
+        unpacked: Any = DTYPE_FORMATS[data.dtype]
+        weights = Weights(Stored(unpacked, (), 0), 1, 1, sums_rows=False)
+    elif weights.sums_rows:
+        params = jax.tree.map(jnp.matrix_transpose, params)
+
+    (y,) = _INTEGER_MATMUL(IntegerMatmulPlan(weights, block or terms), *inputs, data, *params)
+    return y.reshape(*y.shape[:-1], *free).transpose(order.restore)
+
+
+def steps_of(q: Any) -> jax.Array:
+    """`code - zero_point` in int32."""
+    extents = q._layout.extents(q.ndim)
+    blocks = Blocks(q.shape, tuple(extents[axis] for axis in q._permutation))
+    return pure.steps(blocks, q.codes, q.params.zero_point)
+
+
+def _per_block(q: QArray, axes: Axes, count: int, *, scaled: bool) -> tuple[Any, Any]:
+    """The scale, if it is wanted, and the zero point, both as (*batch, *free, count)."""
+    params = q.params
+    scale = to_float(params.scale) if scaled else None
+    if scale is not None and params.tensor_scale is not None:
+        scale *= params.tensor_scale
+    shape = (*lengths(q.shape, axes.batch + axes.free), count)
+    return jax.tree.map(
+        lambda leaf: jnp.broadcast_to(as_rows(leaf, axes), shape), (scale, params.zero_point)
+    )
+
+
+def _tangent(plan: IntegerMatmulPlan, operands: Any, tangents: Any) -> jax.Array:
+    """The product is linear in each of the two scales."""
+    terms = [
+        pure.integer_matmul(plan, *[*operands[:i], tangent, *operands[i + 1 :]])[0]
+        for i, tangent in enumerate(tangents)
+        if tangent is not None
+    ]
+    return sum(terms[1:], terms[0])
+
+
+_INTEGER_MATMUL.define_jvp(_tangent)

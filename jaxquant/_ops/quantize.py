@@ -1,0 +1,101 @@
+"""`quantize`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxquant._dispatch import Operation
+from jaxquant._ops.convert import to_values
+from jaxquant._ops.dequantize import as_source, source_values
+from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, check_rounding, random_operand
+from jaxquant._ops.minmax import minmax
+from jaxquant._ops.parameters import given_params, rounded_params, shaped_params
+from jaxquant._pure import quantize as pure
+from jaxquant._types.formats import Codebook
+from jaxquant._types.layout import layout_for
+from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.plans import QuantizePlan, Rounding
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import CONVENTIONS, Scheme, SchemeLike, as_scheme, extents_of
+
+QUANTIZE = Operation(pure.quantize, mapped=lambda _: (0, 4))
+
+
+def quantize(
+    x: ArrayLike | QArray,
+    scheme: SchemeLike,
+    scale: ArrayLike | QParams | None = None,
+    zero_point: ArrayLike | None = None,
+    *,
+    rounding: str | None = None,
+    key: jax.Array | None = None,
+) -> QArray:
+    """The codes of `x`: by default `clamp(round(x / scale) + zero_point)`, in exact float32.
+
+    ±inf and huge values saturate. NaN gives the zero point, or NaN in a float format that has one.
+    The codes have derivative zero; `fake_quantize` is the one to train through.
+
+    Args:
+      x: An array or a `QArray`. It is converted to float32 first.
+      scheme: A `Scheme`, or anything that `Scheme` takes as its format.
+      scale: A scalar, a vector along the scheme's axis, an array of the groups' shape, or a
+        `QParams`. Without it, each group is calibrated on its finite minimum and maximum.
+      zero_point: Shaped like `scale`. A float is rounded and clamped. The default is 0.
+      rounding: Any mode of `cast`. The default is that of the scheme's convention.
+      key: The random key, which only stochastic rounding reads.
+
+    >>> jq.quantize([float("inf"), 3e9, float("nan")], "int8", 1.0, 10).codes.tolist()
+    [127, 127, 10]
+    >>> jq.quantize([-1.0, 0.5], "int8").codes.tolist()
+    [-127, 64]
+    """
+    scheme = as_scheme(scheme)
+    mode, key = check_scheme_rounding(scheme, rounding, key)
+    return _quantize(as_source("x", x), given_params(scheme, scale, zero_point), key, scheme, mode)
+
+
+def check_scheme_rounding(scheme: Scheme, rounding: str | None, key: Any) -> tuple[str, Any]:
+    if rounding is not None and isinstance(scheme._code_format, Codebook):
+        raise ValueError(
+            f"`rounding` must be None for a codebook, which takes the nearest entry, but is "
+            f"{rounding!r}."
+        )
+    return check_rounding(rounding, CONVENTIONS[scheme.convention].rounding, key)
+
+
+def plan_for(scheme: Scheme, ndim: int, rounding: Rounding, output: str) -> QuantizePlan:
+    formula = CONVENTIONS[scheme.convention].formula
+    return QuantizePlan(scheme._code_format, extents_of(scheme, ndim), formula, rounding, output)
+
+
+def encode(
+    plan: QuantizePlan, x: jax.Array, params: QParams, random: jax.Array | None
+) -> jax.Array:
+    """The plan's output for stored parameters, as a constant."""
+    return QUANTIZE(plan, *lax.stop_gradient((x, *leaves_of(params))), random)[0]
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _quantize(
+    source: jax.Array | QArray, params: QParams | None, key: Any, scheme: Scheme, mode: str
+) -> QArray:
+    dtype = source.dtype if source.dtype.name in FLOAT_NAMES else FLOAT32
+    x = to_values(source_values(source))
+    layout = layout_for(scheme, x.shape, dtype)
+    if params is not None:
+        params = rounded_params(shaped_params(params, scheme, x.shape), scheme)
+    rounding, random = random_operand(mode, key, x)
+    if layout.byte_per_code:
+        x, params = jax.tree.map(lambda leaf: leaf[None], (x, params))
+        random = random if random is None or rounding.from_keys else random[None]
+
+    plan = plan_for(scheme, x.ndim, rounding, "codes")
+    if params is None:
+        params, data = minmax(x, scheme, plan, random)
+    else:
+        data = encode(plan, x, params, random)
+    q = QArray(data, *leaves_of(params), layout)
+    return jax.tree.map(lambda leaf: leaf[0], q) if layout.byte_per_code else q

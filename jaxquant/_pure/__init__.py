@@ -1,0 +1,1 @@
+"""The numerical contract in plain JAX, for every platform."""

@@ -1,0 +1,62 @@
+"""A view in which every block has an axis of its own, so that parameters simply broadcast."""
+
+from typing import overload
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._types.groups import Extents, Shape, align_extents, group_shape
+
+
+class Blocks:
+    def __init__(self, shape: Shape, extents: Extents) -> None:
+        self._shape = shape
+        self._groups = group_shape(shape, extents)
+        extents = align_extents(extents, len(shape))
+        # The block size along each axis that has several blocks of several values.
+        self._sizes = [
+            extent if extent not in (None, 1) and count != 1 else None
+            for extent, count in zip(extents, self._groups, strict=True)
+        ]
+
+    @overload
+    def split(self, array: jax.Array, fill: float = 0) -> jax.Array: ...
+    @overload
+    def split(self, array: jax.Array | None, fill: float = 0) -> jax.Array | None: ...
+    def split(self, array: jax.Array | None, fill: float = 0) -> jax.Array | None:
+        """Views an array that has, along each axis, an entry a value, an entry a group, or one."""
+        if array is None or not any(self._sizes):
+            return array
+        shape: list[int] = []
+        padding = []
+        for length, count, size in zip(array.shape, self._groups, self._sizes, strict=True):
+            if size is None:
+                parts = [length]
+            else:
+                parts = [length, 1] if length in (1, count) else [count, size]
+            shape += parts
+            padding.append((0, parts[0] * parts[1] - length if size else 0))
+        if any(after for _, after in padding):
+            array = jnp.pad(array, padding, constant_values=fill)
+        return array.reshape(shape)
+
+    def join(self, view: jax.Array) -> jax.Array:
+        """Undoes `split` for an array with an entry for each value."""
+        padded = tuple(
+            count * size if size else length
+            for length, count, size in zip(self._shape, self._groups, self._sizes, strict=True)
+        )
+        array = view.reshape(padded)
+        return array if padded == self._shape else array[tuple(map(slice, self._shape))]
+
+    @property
+    def inner_axes(self) -> tuple[int, ...]:
+        """The axes of the view that run within a group."""
+        inner: list[bool] = []
+        for count, size in zip(self._groups, self._sizes, strict=True):
+            inner += [False, True] if size else [count == 1]
+        return tuple(axis for axis, is_inner in enumerate(inner) if is_inner)
+
+    def per_group(self, reduced: jax.Array) -> jax.Array:
+        """Gives the groups' shape to a view that was reduced over `inner_axes`."""
+        return reduced.reshape(self._groups)

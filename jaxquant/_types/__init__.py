@@ -1,0 +1,1 @@
+"""Formats, schemes, parameters and the quantized array: data, with no arithmetic."""

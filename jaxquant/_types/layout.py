@@ -1,0 +1,87 @@
+"""The static half of a `QArray`: what its leaves cannot say about themselves."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxquant._types.formats import CodeFormat, data_shape, is_packed, storage_bits
+from jaxquant._types.groups import Extents, Shape
+from jaxquant._types.scheme import Scheme, as_tuple, named_axes, with_axes
+
+
+class Layout(NamedTuple):
+    """Axes count from the right, so leaves may gain and lose leading axes."""
+
+    scheme: Scheme  # Over the stored axes.
+    dtype: np.dtype
+    # (axis, length) where an axis ends within a block or a byte. Such an axis cannot be cut.
+    ragged: tuple[tuple[int, int], ...] = ()
+    # The stored axis behind each of the array's last axes. Empty unless transposed.
+    order: tuple[int, ...] = ()
+    # Packed codes of a 0-d array have no axis to be packed along: each keeps a byte to itself.
+    byte_per_code: bool = False
+
+    @property
+    def format(self) -> CodeFormat:
+        return self.scheme._code_format
+
+    @property
+    def blocks(self) -> dict[int, int]:
+        """The block size along each named axis."""
+        axes = as_tuple(self.scheme.axis)
+        return dict(zip(axes, as_tuple(self.scheme.block_size) or (1,) * len(axes), strict=True))
+
+    @property
+    def packs_last_axis(self) -> bool:
+        return is_packed(self.format) and not self.byte_per_code
+
+    def extents(self, ndim: int) -> Extents:
+        """Block sizes alone. The parameters' own shapes say which other axes share them."""
+        return tuple(self.blocks.get(axis, 1) for axis in range(-ndim, 0))
+
+    def permutation(self, ndim: int) -> tuple[int, ...]:
+        """The stored axis behind each axis of the array."""
+        if len(self.order) > ndim:
+            raise ValueError(
+                "The leaves of this QArray lost an axis that `.T` had moved. Transpose it after "
+                "it is mapped or scanned over."
+            )
+        return (*range(ndim - len(self.order)), *(axis + ndim for axis in self.order))
+
+    def stored_shape(self, data: Shape) -> Shape:
+        """The shape of the codes that `data` holds. Refuses data that was cut in a bad place."""
+        shape = data
+        ragged = dict(self.ragged)
+        if self.packs_last_axis:
+            if data:
+                shape = (*data[:-1], ragged.get(-1, data[-1] * 8 // storage_bits(self.format)))
+            if not data or data_shape(self.format, shape) != data or self._splits_a_code(data):
+                raise ValueError(
+                    f"The data of this QArray has shape {data}, which cuts the bytes of its packed "
+                    f"{self.scheme.format} codes. Slice or shard it along another axis."
+                )
+        for axis, block in self.blocks.items():
+            length = shape[axis] if -axis <= len(shape) else 1
+            if length != ragged[axis] if axis in ragged else length % block:
+                raise ValueError(
+                    f"The codes of this QArray have shape {shape}, which cuts its blocks of "
+                    f"{block} along axis {axis}. A slice or shard must hold whole blocks."
+                )
+        return shape
+
+    def _splits_a_code(self, data: Shape) -> bool:
+        return -1 not in dict(self.ragged) and data[-1] * 8 % storage_bits(self.format) != 0
+
+
+def layout_for(scheme: Scheme, shape: Shape, dtype: np.dtype) -> Layout:
+    named = named_axes(scheme, len(shape))
+    ragged = {axis: shape[axis] for axis, block in named.items() if shape[axis] % block}
+    packed = is_packed(scheme._code_format)
+    if packed and shape and shape[-1] * storage_bits(scheme._code_format) % 8:
+        ragged[-1] = shape[-1]
+    return Layout(
+        with_axes(scheme, named),
+        dtype,
+        ragged=tuple(sorted(ragged.items())),
+        byte_per_code=packed and not shape,
+    )

@@ -1,0 +1,69 @@
+"""The formats that have names, and their dtypes. A new format is one more row here."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxquant._types.formats import (
+    BoolFormat,
+    CodeFormat,
+    FloatFormat,
+    Format,
+    IntFormat,
+    PowerOfTwoFormat,
+    WideFloat,
+)
+
+CODE_FORMATS: dict[str, CodeFormat] = {
+    **{f"int{bits}": IntFormat(bits, signed=True) for bits in (*range(2, 17), 32)},
+    **{f"uint{bits}": IntFormat(bits, signed=False) for bits in range(2, 17)},
+    "float4_e2m1fn": FloatFormat(2, 1, specials="none"),
+    "float6_e2m3fn": FloatFormat(2, 3, specials="none"),
+    "float6_e3m2fn": FloatFormat(3, 2, specials="none"),
+    "float8_e3m4": FloatFormat(3, 4),
+    "float8_e4m3": FloatFormat(4, 3),
+    "float8_e4m3b11fnuz": FloatFormat(4, 3, bias=11, specials="fnuz"),
+    "float8_e4m3fn": FloatFormat(4, 3, specials="fn"),
+    "float8_e4m3fnuz": FloatFormat(4, 3, specials="fnuz"),
+    "float8_e5m2": FloatFormat(5, 2),
+    "float8_e5m2fnuz": FloatFormat(5, 2, specials="fnuz"),
+    "float16": FloatFormat(5, 10),
+    "bfloat16": FloatFormat(8, 7),
+}
+
+FORMATS: dict[str, Format] = {
+    **CODE_FORMATS,
+    "bool": BoolFormat(),
+    "uint32": IntFormat(32, signed=False),
+    "int64": IntFormat(64, signed=True),
+    "uint64": IntFormat(64, signed=False),
+    "float8_e8m0fnu": PowerOfTwoFormat(),
+    "float32": WideFloat(8, 23),
+    "float64": WideFloat(11, 52),
+}
+
+DTYPES: dict[str, np.dtype] = {
+    name: np.dtype(getattr(ml_dtypes, name, name))
+    for name in FORMATS
+    if hasattr(ml_dtypes, name) or hasattr(np, name)
+}
+DTYPE_FORMATS: dict[np.dtype, Format] = {dtype: FORMATS[name] for name, dtype in DTYPES.items()}
+FORMAT_NAMES: dict[Format, str] = {format: name for name, format in FORMATS.items()}
+
+
+def dtype_name(value: Any) -> str | None:
+    """The name of whatever stands for a dtype or a named format, or None."""
+    if isinstance(value, str) and value in FORMATS:
+        return value
+    # NumPy reads None as float64, and an array or scalar as its own dtype.
+    if not isinstance(value, str | type | np.dtype):
+        return None
+    try:
+        return np.dtype(value).name
+    except (TypeError, ValueError, SyntaxError):
+        return None
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return isinstance(DTYPE_FORMATS.get(dtype), FloatFormat | PowerOfTwoFormat)

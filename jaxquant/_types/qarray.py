@@ -1,0 +1,194 @@
+"""`QArray`: codes, the parameters that give them values, and their layout."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxquant._types.groups import Shape, group_shape
+from jaxquant._types.layout import Layout
+from jaxquant._types.params import QParams
+from jaxquant._types.scheme import Scheme, SchemeLike, with_axes
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QArray:
+    """A quantized array. `quantize`, `from_codes` and `from_packed` make one.
+
+    It is a pytree whose leaves keep the array's rank, so it can be stacked, mapped and scanned
+    over leading axes. It never turns into a float array by itself: use `dequantize` or `@`.
+
+    Attributes:
+      data: The stored codes, always integers. Those under 8 bits are packed along the last axis.
+      scale: The scales, in the scheme's `scale_dtype`.
+      zero_point: The integer zero points, or None for 0.
+      tensor_scale: A float32 factor on every scale, or None.
+
+    >>> q = jq.quantize(jnp.ones((4, 64)), jq.Scheme("int4", block_size=32))
+    >>> q
+    QArray(float32[4,64], Scheme('int4', axis=-1, block_size=32), 160 bytes)
+    >>> q.data.shape, q.scale.shape, q.T.shape
+    ((4, 32), (4, 2), (64, 4))
+    """
+
+    data: jax.Array
+    scale: jax.Array
+    zero_point: jax.Array | None
+    tensor_scale: jax.Array | None
+    _layout: Layout = dataclasses.field(metadata={"static": True})
+
+    __array_ufunc__ = None
+
+    @staticmethod
+    def from_codes(
+        codes: ArrayLike,
+        scheme: SchemeLike,
+        scale: ArrayLike | QParams,
+        zero_point: ArrayLike | None = None,
+        *,
+        dtype: DTypeLike = jnp.float32,
+    ) -> QArray:
+        """Builds a `QArray` from unpacked codes, as `.codes` gives them.
+
+        Codes come in the format's own dtype or as integers: values for an integer format, bit
+        patterns for a float format, indices for a codebook. Host codes out of range are refused.
+
+        >>> jq.dequantize(jq.QArray.from_codes([-8, 7], "int4", 0.5)).tolist()
+        [-4.0, 3.5]
+        """
+        from jaxquant._ops.codes import from_codes
+
+        return from_codes(codes, scheme, scale, zero_point, dtype)
+
+    @staticmethod
+    def from_packed(
+        data: ArrayLike | bytes,
+        shape: Shape,
+        scheme: SchemeLike,
+        scale: ArrayLike | QParams,
+        zero_point: ArrayLike | None = None,
+        *,
+        dtype: DTypeLike = jnp.float32,
+    ) -> QArray:
+        """Builds a `QArray` of `shape` from stored codes, as `.data` holds them, or their bytes.
+
+        >>> jq.QArray.from_packed(b"\\x78", (2,), "int4", 1.0).codes.tolist()
+        [-8, 7]
+        """
+        from jaxquant._ops.codes import from_packed
+
+        return from_packed(data, shape, scheme, scale, zero_point, dtype)
+
+    @property
+    def codes(self) -> jax.Array:
+        """The unpacked codes: in the format's dtype from 8 bits up, and otherwise as integers."""
+        from jaxquant._ops.codes import unpacked_codes
+
+        return unpacked_codes(self)
+
+    @property
+    def params(self) -> QParams:
+        """The parameters, with their axes in the order of `codes`."""
+        params = stored_params(self)
+        if not self._layout.order:
+            return params
+        return jax.tree.map(lambda leaf: leaf.transpose(self._permutation), params)
+
+    @property
+    def scheme(self) -> Scheme:
+        """The scheme, with its axes counted from the right."""
+        blocks = self._layout.blocks
+        stored_axes = {
+            axis: stored - self.ndim for axis, stored in enumerate(self._permutation, -self.ndim)
+        }
+        named = {axis: blocks[stored] for axis, stored in stored_axes.items() if stored in blocks}
+        return with_axes(self._layout.scheme, named)
+
+    @property
+    def shape(self) -> Shape:
+        stored = self._layout.stored_shape(self.data.shape)
+        return tuple(stored[axis] for axis in self._permutation)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.data.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The float type that the array stands for."""
+        return self._layout.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the codes and all parameters take."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def T(self) -> QArray:  # noqa: N802
+        """The array with its axes reversed. The leaves are shared, not copied."""
+        order = [axis - self.ndim for axis in reversed(self._permutation)]
+        while order and order[0] == -len(order):
+            del order[0]
+        return dataclasses.replace(self, _layout=self._layout._replace(order=tuple(order)))
+
+    @property
+    def _permutation(self) -> tuple[int, ...]:
+        return self._layout.permutation(self.ndim)
+
+    def __getitem__(self, index: Any) -> QArray:
+        """Gathers rows by an integer or an array of them, or slices whole blocks and bytes."""
+        from jaxquant._ops.index import take
+
+        return take(self, index)
+
+    def __matmul__(self, other: ArrayLike | QArray) -> jax.Array:
+        from jaxquant._ops.matmul import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
+        from jaxquant._ops.matmul import matmul
+
+        return matmul(other, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A QArray is not an array. Use `jaxquant.dequantize(q)` or `q.codes`.")
+
+    def __repr__(self) -> str:
+        try:
+            shape = ",".join(map(str, self.shape))
+            return f"QArray({self.dtype.name}[{shape}], {self.scheme}, {self.nbytes:,} bytes)"
+        except (AttributeError, TypeError, ValueError):
+            # Tree utilities put anything in the leaves: specs, axes, labels.
+            leaves = f"data={self.data!r}, scale={self.scale!r}"
+            return f"QArray({leaves}, {self._layout.scheme})"
+
+
+def stored_params(q: QArray) -> QParams:
+    return QParams(q.scale, q.zero_point, q.tensor_scale)
+
+
+def checked_shape(q: QArray) -> Shape:
+    """The shape of the stored codes, once it is certain that the parameters fit it."""
+    shape = q._layout.stored_shape(q.data.shape)
+    groups = group_shape(shape, q._layout.extents(len(shape)))
+    for name, leaf in vars(stored_params(q)).items():
+        if leaf is not None and not fits(leaf.shape, groups):
+            raise ValueError(
+                f"The `{name}` of this QArray has shape {leaf.shape}, but codes of shape {shape} "
+                f"under {q._layout.scheme} need {groups}, or 1 along an axis. Its leaves must be "
+                f"sliced or sharded together; see `partition_specs`."
+            )
+    return shape
+
+
+def fits(shape: Shape, full: Shape) -> bool:
+    """Whether `shape` has the rank of `full` and broadcasts to it."""
+    return len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full, strict=True))

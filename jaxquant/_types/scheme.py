@@ -1,0 +1,282 @@
+"""`Scheme`: everything about a quantization that is known before the data is."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxquant._types.checks import check_choice, check_flag, check_integer
+from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, IntFormat
+from jaxquant._types.groups import Extents
+from jaxquant._types.names import CODE_FORMATS, DTYPES, FORMAT_NAMES, dtype_name
+
+
+class Convention(NamedTuple):
+    formula: str
+    rounding: str
+
+
+CONVENTIONS = {
+    "onnx": Convention("divide", "nearest_even"),
+    "torch": Convention("reciprocal", "nearest_even"),
+    "fbgemm": Convention("fused", "nearest_even"),
+    "tflite": Convention("divide", "nearest_away"),
+}
+E8M0 = DTYPES["float8_e8m0fnu"]
+_SCALE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu")
+
+# The table of Dettmers et al., "QLoRA" (2023), appendix E.
+_NF4 = Codebook([
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+])  # fmt: skip
+
+
+class _Preset(NamedTuple):
+    format: str
+    block_size: int
+    scale_dtype: str
+
+
+PRESETS = {
+    "mxfp8": _Preset("float8_e4m3fn", 32, "float8_e8m0fnu"),
+    "mxfp8_e5m2": _Preset("float8_e5m2", 32, "float8_e8m0fnu"),
+    "mxfp6_e2m3": _Preset("float6_e2m3fn", 32, "float8_e8m0fnu"),
+    "mxfp6_e3m2": _Preset("float6_e3m2fn", 32, "float8_e8m0fnu"),
+    "mxfp4": _Preset("float4_e2m1fn", 32, "float8_e8m0fnu"),
+    # These two keep their names, since no other arguments say "two levels" or name the table.
+    "nvfp4": _Preset("nvfp4", 16, "float8_e4m3fn"),
+    "nf4": _Preset("nf4", 64, "float32"),
+}
+_NAMED_FORMATS = {**CODE_FORMATS, "nvfp4": CODE_FORMATS["float4_e2m1fn"], "nf4": _NF4}
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """A format for the codes, and which values share a scale. Frozen and hashable.
+
+    Args:
+      format: A dtype, a format's name such as `"int3"`, a `FloatFormat`, a `Codebook`, or a preset
+        (`"mxfp8"`, `"mxfp8_e5m2"`, `"mxfp6_e2m3"`, `"mxfp6_e3m2"`, `"mxfp4"`, `"nvfp4"`, `"nf4"`),
+        which the other arguments adjust.
+      axis: Alone, one scale for each index along it (an int or a tuple). None is one scale.
+      block_size: Blocks run along `axis` (default -1) and every other index has its own. The last
+        block may be short. Tuples of both give tiles.
+      symmetric: Whether calibration centres the range on zero. The default is True, except for
+        unsigned integers.
+      narrow_range: Drop the lowest integer code.
+      scale_dtype: float32 (the default), float16, bfloat16, float8_e4m3fn or float8_e8m0fnu.
+      scale_rule: For e8m0 scales: `"floor"` as in OCP MX, or `"ceil"`, under which nothing clips.
+      convention: Whose formula gives the codes: `"onnx"`, `"torch"`, `"fbgemm"` or `"tflite"`.
+      batch_dims: Leading axes to treat as `vmap` would. `axis` counts after them.
+
+    >>> jq.Scheme("mxfp4", axis=0)
+    Scheme('float4_e2m1fn', axis=0, block_size=32, scale_dtype='float8_e8m0fnu')
+    """
+
+    format: str | FloatFormat | Codebook
+    axis: int | tuple[int, ...] | None
+    block_size: int | tuple[int, ...] | None
+    symmetric: bool
+    narrow_range: bool
+    scale_dtype: np.dtype
+    scale_rule: str
+    convention: str
+    batch_dims: int
+
+    def __init__(
+        self,
+        format: DTypeLike | FloatFormat | Codebook,
+        *,
+        axis: int | tuple[int, ...] | None = None,
+        block_size: int | tuple[int, ...] | None = None,
+        symmetric: bool | None = None,
+        narrow_range: bool = False,
+        scale_dtype: DTypeLike | None = None,
+        scale_rule: str = "floor",
+        convention: str = "onnx",
+        batch_dims: int = 0,
+    ) -> None:
+        if isinstance(format, str) and (preset := PRESETS.get(format)):
+            format = preset.format
+            block_size = preset.block_size if block_size is None else block_size
+            scale_dtype = preset.scale_dtype if scale_dtype is None else scale_dtype
+        axis, block_size = _check_groups(axis, block_size)
+        scale_name = "float32" if scale_dtype is None else dtype_name(scale_dtype) or scale_dtype
+        vars(self).update(
+            format=_check_format(format),
+            axis=axis,
+            block_size=block_size,
+            narrow_range=check_flag("narrow_range", narrow_range),
+            scale_dtype=DTYPES[check_choice("scale_dtype", scale_name, _SCALE_DTYPES)],
+            scale_rule=check_choice("scale_rule", scale_rule, ("floor", "ceil")),
+            convention=check_choice("convention", convention, CONVENTIONS),
+            batch_dims=check_integer("batch_dims", batch_dims, minimum=0),
+        )
+        default = self._symmetric_by_default
+        vars(self)["symmetric"] = check_flag(
+            "symmetric", default if symmetric is None else symmetric
+        )
+        self._check_consistency()
+
+    @cached_property
+    def _code_format(self) -> CodeFormat:
+        format = _NAMED_FORMATS[self.format] if isinstance(self.format, str) else self.format
+        if isinstance(format, IntFormat):
+            return dataclasses.replace(format, narrow=self.narrow_range)
+        return format
+
+    @property
+    def _symmetric_by_default(self) -> bool:
+        return not isinstance(self._code_format, IntFormat) or self._code_format.signed
+
+    @property
+    def _takes_zero_point(self) -> bool:
+        return isinstance(self._code_format, IntFormat) and self._code_format.bits <= 16
+
+    @property
+    def _has_two_levels(self) -> bool:
+        return self.format == "nvfp4"
+
+    def _check_consistency(self) -> None:
+        if not self.symmetric and not self._takes_zero_point:
+            raise ValueError(
+                f"`symmetric=False` needs a zero point, which only integer formats of up to 16 "
+                f"bits have, but the format is {self.format!r}."
+            )
+        if not isinstance(self._code_format, IntFormat):
+            if self.narrow_range:
+                raise ValueError(f"`narrow_range` is for integer formats, not {self.format!r}.")
+            if self.convention == "fbgemm":
+                raise ValueError(
+                    f"`convention='fbgemm'` is for integer formats. {self.format!r} takes 'onnx', "
+                    f"'torch' or 'tflite'."
+                )
+        if self.scale_rule != "floor" and self.scale_dtype != E8M0:
+            raise ValueError(
+                f"`scale_rule={self.scale_rule!r}` is for float8_e8m0fnu scales, but `scale_dtype` "
+                f"is {self.scale_dtype.name}."
+            )
+        if self._has_two_levels and self.scale_dtype.name != "float8_e4m3fn":
+            raise ValueError(
+                f"nvfp4 has float8_e4m3fn block scales, but `scale_dtype` is "
+                f"{self.scale_dtype.name}. Use the format 'float4_e2m1fn' for other scales."
+            )
+
+    def __repr__(self) -> str:
+        defaults = {
+            "axis": None,
+            "block_size": None,
+            "symmetric": self._symmetric_by_default,
+            "narrow_range": False,
+            "scale_dtype": "float32",
+            "scale_rule": "floor",
+            "convention": "onnx",
+            "batch_dims": 0,
+        }
+        values = {**vars(self), "scale_dtype": self.scale_dtype.name}
+        changed = (
+            f"{name}={values[name]!r}" for name in defaults if values[name] != defaults[name]
+        )
+        return f"Scheme({', '.join([repr(self.format), *changed])})"
+
+
+SchemeLike = Scheme | DTypeLike | FloatFormat | Codebook
+
+
+def as_scheme(scheme: SchemeLike) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    return _plain_scheme(scheme) if isinstance(scheme, str | type | np.dtype) else Scheme(scheme)
+
+
+_plain_scheme: Callable[[Any], Scheme] = lru_cache(maxsize=256, typed=True)(Scheme)
+
+
+def named_axes(scheme: Scheme, ndim: int) -> dict[int, int]:
+    """The axes that `scheme` names, counted from the right, each with its block size."""
+    free = ndim - scheme.batch_dims
+    if free < 0:
+        raise ValueError(f"`batch_dims` is {scheme.batch_dims}, but the array has {ndim} axes.")
+    axes = as_tuple(scheme.axis)
+    for axis in axes:
+        if not -free <= axis < free:
+            choices = f"the choices are {-free} to {free - 1}" if free else "it has none to name"
+            after = f" after {scheme.batch_dims} batch axes" if scheme.batch_dims else ""
+            raise ValueError(f"`axis` is {axis}, but the array has {free} axes{after}: {choices}.")
+    blocks = as_tuple(scheme.block_size) or (1,) * len(axes)
+    named = {axis % free - free: block for axis, block in zip(axes, blocks, strict=True)}
+    if len(named) < len(axes):
+        raise ValueError(f"`axis` is {scheme.axis}, which names an axis twice.")
+    return named
+
+
+def extents_of(scheme: Scheme, ndim: int) -> Extents:
+    named = named_axes(scheme, ndim)
+    others = None if scheme.block_size is None else 1
+    return tuple(named.get(axis, others) for axis in range(scheme.batch_dims - ndim, 0))
+
+
+def with_axes(scheme: Scheme, named: dict[int, int]) -> Scheme:
+    """`scheme` over other axes, given as `named_axes` gives them."""
+    axes = tuple(sorted(named))
+    if scheme.block_size is None or not axes:
+        # A preset that keeps its name would fill its blocks in again.
+        unnamed = CODE_FORMATS["float4_e2m1fn"] if scheme._has_two_levels else scheme._code_format
+        format: Any = unnamed if scheme.format in PRESETS else scheme.format
+        return dataclasses.replace(
+            scheme,
+            format=format,
+            axis=axes or None,
+            block_size=None,
+            batch_dims=0,
+        )
+    blocks = tuple(named[axis] for axis in axes)
+    return dataclasses.replace(scheme, axis=axes, block_size=blocks, batch_dims=0)
+
+
+def as_tuple(value: int | tuple[int, ...] | None) -> tuple[int, ...]:
+    return () if value is None else value if isinstance(value, tuple) else (value,)
+
+
+def _check_format(format: Any) -> str | FloatFormat | Codebook:
+    if isinstance(format, FloatFormat | Codebook):
+        return FORMAT_NAMES.get(format, format)
+    name = format if isinstance(format, str) and format in _NAMED_FORMATS else dtype_name(format)
+    if name not in _NAMED_FORMATS:
+        floats = [name for name, known in CODE_FORMATS.items() if isinstance(known, FloatFormat)]
+        error = ValueError if isinstance(format, str) or name else TypeError
+        raise error(
+            f"The scheme's `format` is {name or format!r}, but the choices are int2 to int16, "
+            f"uint2 to uint16, int32, {', '.join([*floats, *PRESETS])}, a FloatFormat or a "
+            f"Codebook."
+        )
+    return name
+
+
+def _check_groups(axis: Any, block_size: Any) -> tuple[Any, Any]:
+    axes = _check_integers("axis", axis, minimum=None)
+    blocks = _check_integers("block_size", block_size, minimum=1)
+    if blocks and axis is None:
+        axes = tuple(range(-len(blocks), 0))
+    if block_size is not None and len(axes) != len(blocks):
+        raise ValueError(
+            f"`block_size` needs one size for each axis, but is {block_size!r} for `axis`={axis!r}."
+        )
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"`axis` is {axis!r}, which names an axis twice.")
+    return _unwrap(axes), _unwrap(blocks)
+
+
+def _check_integers(name: str, value: Any, *, minimum: int | None) -> tuple[int, ...]:
+    values = () if value is None else value if isinstance(value, tuple | list) else (value,)
+    return tuple(check_integer(name, item, minimum=minimum) for item in values)
+
+
+def _unwrap(values: tuple[int, ...]) -> int | tuple[int, ...] | None:
+    return values[0] if len(values) == 1 else values or None

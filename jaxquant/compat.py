@@ -1,0 +1,117 @@
+"""The quantizers of other libraries that fit no `Scheme`, bit for bit."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxquant._ops import compat_arithmetic as arithmetic
+from jaxquant._ops.convert import to_float, to_values
+from jaxquant._ops.dequantize import dequantize
+from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, as_array, as_dtype
+from jaxquant._ops.parameters import check_scale
+from jaxquant._types.qarray import QArray
+
+__all__ = ["bolt_dequantize", "dequantize_minmax", "quantize_minmax"]
+
+
+def quantize_minmax(x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Arm Compute Library's quantizer before 19.05: uint8 codes, and `min_max` as (*batch, 2).
+
+    The last three axes share one finite minimum and maximum, and a code is
+    `trunc(min(255, (x - min) / (max - min) * 256))`. An equal minimum and maximum become (0, 1).
+    ±inf saturate and NaN gives 0.
+
+    >>> codes, min_max = jq.compat.quantize_minmax([[[-1.0, 0.0, 1.0]]])
+    >>> codes.tolist(), min_max.tolist()
+    ([[[0, 128, 255]]], [-1.0, 1.0])
+    """
+    values = as_array("x", x)
+    _check_rank("x", values.shape)
+    return _quantize_minmax(values)
+
+
+def dequantize_minmax(
+    codes: ArrayLike, min_max: ArrayLike, *, dtype: DTypeLike = jnp.float32, fused: bool = False
+) -> jax.Array:
+    """Arm Compute Library's dequantizer before 19.05: `code * ((max - min) / 255) + min`.
+
+    `min_max` has the shape (*batch, 2): one pair for the last three axes of the uint8 `codes`.
+    `fused=True` matches a build whose compiler contracted the last two steps, as GCC does.
+
+    >>> jq.compat.dequantize_minmax([[[0, 255]]], [-1.0, 509.0]).tolist()
+    [[[-1.0, 509.0]]]
+    """
+    array, pairs = as_array("codes", codes), as_array("min_max", min_max)
+    _check_rank("codes", array.shape)
+    if isinstance(array, jax.Array) and array.dtype != np.uint8:
+        raise TypeError(f"`codes` must hold uint8, but holds {array.dtype}.")
+    if pairs.shape != (expected := (*array.shape[:-3], 2)):
+        raise ValueError(
+            f"`min_max` must have shape {expected} for codes of shape {array.shape}, but has "
+            f"{pairs.shape}."
+        )
+    scale, low = _step_and_minimum(pairs)
+    return dequantize(QArray.from_codes(array, "uint8", scale), dtype, bias=low, fused=fused)
+
+
+def bolt_dequantize(
+    codes: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    dtype: DTypeLike = jnp.float32,
+    fused: bool = False,
+) -> jax.Array:
+    """Huawei Bolt's dequantizer, whose one `scale` is the inverse of ours: `code * (1 / scale)`.
+
+    `codes` hold int8, int32, or uint8 with the zero point 128. Flat element `i` gets
+    `bias[i % len(bias)]`. `fused=True` matches a build that contracted the last two steps.
+
+    >>> jq.compat.bolt_dequantize(np.uint8([128, 130, 132]), 2.0, [10.0, 20.0]).tolist()
+    [10.0, 21.0, 12.0]
+    """
+    array, inverse = as_array("codes", codes), check_scale("scale", scale, FLOAT32, False)
+    if array.dtype not in (np.int8, np.uint8, np.int32):
+        raise TypeError(f"`codes` must hold int8, uint8 or int32, but holds {array.dtype}.")
+    if inverse.size != 1:
+        raise ValueError(f"`scale` must be one number, but has shape {inverse.shape}.")
+    offsets = None if bias is None else as_array("bias", bias)
+    if offsets is not None and (offsets.ndim > 1 or offsets.size == 0):
+        raise ValueError(f"`bias` must be a vector with entries, but has shape {offsets.shape}.")
+    return _bolt_dequantize(array, inverse, offsets, as_dtype("dtype", dtype, FLOAT_NAMES), fused)
+
+
+def _check_rank(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) < 3:
+        raise ValueError(f"`{name}` must have 3 axes or more, but has shape {shape}.")
+
+
+@jax.jit
+def _quantize_minmax(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    codes, low, high = arithmetic.quantize_to_own_range(to_values(x))
+    return codes, jnp.stack([low, high], axis=-1).reshape(*x.shape[:-3], 2)
+
+
+@jax.jit
+def _step_and_minimum(min_max: jax.Array) -> tuple[jax.Array, jax.Array]:
+    low, high = (bound[..., None, None, None] for bound in jnp.unstack(to_float(min_max), axis=-1))
+    return arithmetic.ratio(arithmetic.span(low, high), jnp.float32(255)), low
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _bolt_dequantize(
+    codes: jax.Array, inverse: jax.Array, bias: jax.Array | None, dtype: np.dtype, fused: bool
+) -> jax.Array:
+    shape = codes.shape
+    if bias is not None and not (shape and shape[-1] == bias.size):
+        bias = bias.ravel()
+        if codes.size % bias.size:
+            bias = jnp.resize(bias, shape)
+        else:
+            codes = codes.reshape(codes.size // bias.size, bias.size)
+    scale = arithmetic.ratio(jnp.float32(1), to_float(inverse))
+    q = QArray.from_codes(codes, codes.dtype, scale, 128 if codes.dtype == np.uint8 else None)
+    return dequantize(q, dtype, bias=bias, fused=fused).reshape(shape)
