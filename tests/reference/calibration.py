@@ -1,0 +1,78 @@
+"""`calibrate`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reference.formats import FLOATS, Int, format_of
+from reference.groups import group_shape, per_group, spread
+from reference.quantization import stored_scale
+
+
+class Params(NamedTuple):
+    scale: Any
+    zero_point: Any = None
+    tensor_scale: Any = None
+
+
+@np.errstate(invalid="ignore")
+def calibrate(x, scheme):
+    x = np.asarray(x).astype(np.float32)
+    x = np.where(np.isfinite(x), x, np.float32(0))
+    return params_for_range(
+        per_group(np.minimum, x, scheme), per_group(np.maximum, x, scheme), scheme
+    )
+
+
+def percentile_range(x, scheme, percentile):
+    """A symmetric scheme ranks magnitudes, and an asymmetric one ranks each end."""
+    shape = group_shape(scheme, x.shape)
+    low, high = np.zeros((2, *shape), np.float32)
+    group_of = spread(np.arange(low.size).reshape(shape), scheme, x.shape)
+    for group in range(low.size):
+        values = x[(group_of == group) & np.isfinite(x)]
+        if values.size:
+            values = np.abs(values) if scheme.symmetric else values
+            low.flat[group] = np.percentile(values, 100 - percentile, method="lower")
+            high.flat[group] = np.percentile(values, percentile, method="higher")
+    return low, high
+
+
+@np.errstate(all="ignore")
+def params_for_range(low, high, scheme):
+    format = format_of(scheme.format)
+    low, high = np.minimum(low, 0), np.maximum(high, 0)
+    if not scheme.symmetric:
+        return _asymmetric(low, high, format.low + scheme.narrow_range, format.high, scheme)
+    absmax, qmax, tensor_scale = np.maximum(-low, high), np.float32(format.largest), None
+    if scheme.scale_dtype.name == "float8_e8m0fnu":
+        scale = _power_of_two(absmax, qmax, scheme.scale_rule)
+    elif scheme.format == "nvfp4":
+        overall = absmax.max(tuple(range(scheme.batch_dims, absmax.ndim)), keepdims=True)
+        tensor_scale = _usable(overall / np.float32(2688), overall, "float32")
+        scale = _usable(absmax / qmax / tensor_scale, absmax, "float8_e4m3fn")
+    else:
+        scale = _usable(absmax / qmax, absmax, scheme.scale_dtype.name)
+    unsigned = isinstance(format, Int) and not format.signed
+    return Params(scale, np.full_like(scale, qmax + 1) if unsigned else None, tensor_scale)
+
+
+def _asymmetric(low, high, qmin, qmax, scheme):
+    n, span = np.float32(qmax - qmin), high - low
+    step = np.where(np.isinf(span), high / n - low / n, span / n)
+    scale = _usable(step, span, scheme.scale_dtype.name)
+    # Adding zero makes the float32 form of an integer: it has no -0.
+    return Params(scale, np.clip(np.rint(np.float32(qmin) - low / scale), qmin, qmax) + 0)
+
+
+def _usable(scale, size, name):
+    scale = np.clip(scale, FLOATS[name].smallest_normal, FLOATS[name].largest)
+    return np.where(size == 0, np.float32(1), stored_scale(scale, name))
+
+
+def _power_of_two(absmax, qmax, rule):
+    absmax = np.float64(absmax)
+    exponent = np.frexp(absmax)[1] - np.frexp(qmax)[1]
+    if rule == "ceil":
+        exponent += absmax > np.ldexp(np.float64(qmax), exponent)
+    return np.float32(np.ldexp(1.0, np.where(absmax == 0, -127, np.clip(exponent, -127, 127))))
