@@ -1,0 +1,1 @@
+"""Speed beside other implementations. Run `python -m benchmarks` in the repository root."""

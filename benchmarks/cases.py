@@ -1,0 +1,66 @@
+"""What a suite describes, and what measuring it gives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+OURS = "jaxquant"
+COPY = "copy"
+TEMPORARY_BYTES = "temporary bytes"
+
+
+class Scope(NamedTuple):
+    """What the command line asks of a suite."""
+
+    sizes: Sequence[int] | None = None  # None leaves them to the suite.
+    quick: bool = False  # Shrink the cases that have no size.
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a case's work."""
+
+    run: Callable[[], Any]  # Returns once the result is complete.
+    # Makes a result comparable with ours. None for a yardstick, which does other work.
+    values: Callable[[Any], Any] | None = lambda result: result
+    spins: bool = False  # Whether its idle threads keep cores busy after a call.
+    temporary_bytes: Callable[[], int] | None = None
+
+
+# Called only when its case runs, so that a peer is imported when it is needed.
+Entry = Callable[[], Contender]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The contenders of one case, ours first. Of a list of formulations, the fastest counts."""
+
+    entries: Mapping[str, Entry | Sequence[Entry]]
+    tolerance: float = 0.01  # On the norm of the difference from our result, relative to ours.
+    bytes_moved: int | None = None
+    facts: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    size: int | None  # The base-2 logarithm of the number of values, where that varies.
+    prepare: Callable[[], Contest]
+    backend: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name if self.size is None else f"{self.name}, 2^{self.size}"
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    seconds: Mapping[str, float | None]  # None for a peer that is not installed.
+    bytes_moved: int | None
+    facts: Mapping[str, float]
+
+    def speedup(self, *peers: str) -> float | None:
+        """How many times faster we are than the fastest of `peers`. None if one is missing."""
+        times = [self.seconds[peer] for peer in peers if peer in self.seconds]
+        return min(times) / self.seconds[OURS] if times and None not in times else None

@@ -1,0 +1,240 @@
+"""dequantize, quantize and cast, beside jitted jnp, onnxruntime, torch and a memory copy."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxquant as jq
+from benchmarks.cases import COPY, OURS, TEMPORARY_BYTES, Case, Contest, Entry, Scope
+from benchmarks.contenders import Node, jitted, memory_copy, on_onnxruntime, on_torch
+from benchmarks.data import normal, square
+from benchmarks.targets import Target, fact, from_size, slowdown, speedup
+
+CHANNELS = 64
+AXES = {"per tensor": None, "per axis NCHW": 1, "per axis NHWC": 3}
+GROUPINGS = [*(("int8", grouping) for grouping in AXES), ("uint8", "per tensor")]
+GROUPINGS += [("int16", "per tensor")]
+# The source, the target, and what every contender does besides converting.
+CASTS = [
+    ("float32", "bfloat16", ""),
+    ("bfloat16", "float32", ""),
+    ("float32", "float16", ""),
+    ("float16", "float32", ""),
+    ("float32", "int32", ""),
+    ("float32", "int8", "rounded"),
+    ("uint8", "float32", ""),
+    ("int32", "uint8", "saturated"),
+    ("int8", "int16", ""),
+]
+TORCH_TYPES = {"int8": "qint8", "uint8": "quint8"}
+
+
+class Affine(NamedTuple):
+    """A batch of images, its codes, and the parameters between them."""
+
+    x: np.ndarray
+    codes: np.ndarray
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int | None
+
+    @property
+    def scheme(self) -> jq.Scheme:
+        return jq.Scheme(self.codes.dtype, axis=self.axis)
+
+    def broadcastable(self) -> list[np.ndarray]:
+        shape = [CHANNELS if axis == self.axis else 1 for axis in range(4)]
+        return [leaf.reshape(shape if leaf.ndim else ()) for leaf in (self.scale, self.zero_point)]
+
+    def on_onnxruntime(self, operator: str, source: np.ndarray, dtype: Any) -> Entry:
+        inputs = {"x": source, "scale": self.scale, "zero_point": self.zero_point}
+        return on_onnxruntime([(operator, list(inputs), {"axis": self.axis or 0})], inputs, dtype)
+
+
+def affine(dtype: str, axis: int | None, size: int) -> Affine:
+    image = square(min(size - 6, 12))
+    x = normal(1 << size).reshape((-1, *image, CHANNELS) if axis == 3 else (-1, CHANNELS, *image))
+    limits = np.iinfo(dtype)
+    scale = np.linspace(6, 9, CHANNELS, dtype=np.float32) / (limits.max - limits.min)
+    zero_point = ((limits.min + limits.max) // 2 + np.arange(3, CHANNELS + 3) % 7).astype(dtype)
+    if axis is None:
+        scale, zero_point = scale[0, ...], zero_point[0, ...]
+    # The low bits of the floats are as good as random codes, and quick to make.
+    return Affine(x, x.view(np.int32).astype(dtype), scale, zero_point, axis)
+
+
+def plain_dequantize(codes: jax.Array, scale: Any, zero_point: Any) -> jax.Array:
+    return (codes.astype(jnp.float32) - zero_point) * scale
+
+
+def plain_quantize(x: jax.Array, scale: Any, zero_point: jax.Array) -> jax.Array:
+    limits = jnp.iinfo(zero_point.dtype)
+    codes = jnp.clip(jnp.round(x / scale) + zero_point, limits.min, limits.max)
+    return codes.astype(zero_point.dtype)
+
+
+def our_dequantize(data: Affine, **options: Any) -> Entry:
+    q = jq.QArray.from_codes(data.codes, data.scheme, data.scale, data.zero_point)
+    return jitted(jq.dequantize, q, **options)
+
+
+def our_quantize(data: Affine, values: Any = attrgetter("codes")) -> Entry:
+    scheme = data.scheme
+
+    def quantize(x: jax.Array, scale: jax.Array, zero_point: jax.Array) -> jq.QArray:
+        return jq.quantize(x, scheme, scale, zero_point)
+
+    return jitted(quantize, data.x, data.scale, data.zero_point, values=values)
+
+
+def torch_dequantize(data: Affine) -> list[Entry]:
+    def arithmetic(torch: Any, codes: Any, scale: Any, zero_point: Any) -> Callable[[], Any]:
+        return lambda: codes.float().sub_(zero_point).mul_(scale)
+
+    def native(torch: Any, codes: Any, scale: Any, zero_point: Any) -> Callable[[], Any]:
+        if data.axis is None:
+            q = torch._make_per_tensor_quantized_tensor(codes, float(scale), int(zero_point))
+        else:
+            params = scale.flatten().double(), zero_point.flatten().long()
+            q = torch._make_per_channel_quantized_tensor(codes, *params, data.axis)
+        return q.dequantize
+
+    ways = [arithmetic, native] if data.codes.dtype.name in TORCH_TYPES else [arithmetic]
+    return [on_torch(way, data.codes, *data.broadcastable()) for way in ways]
+
+
+def torch_quantize(data: Affine) -> list[Entry]:
+    dtype, limits = data.codes.dtype.name, np.iinfo(data.codes.dtype)
+
+    def arithmetic(torch: Any, x: Any, scale: Any, zero_point: Any) -> Callable[[], Any]:
+        target = getattr(torch, dtype)
+        return lambda: (
+            (x / scale).round_().add_(zero_point).clamp_(limits.min, limits.max).to(target)
+        )
+
+    def native(torch: Any, x: Any, scale: Any, zero_point: Any) -> Callable[[], Any]:
+        target = getattr(torch, TORCH_TYPES[dtype])
+        if data.axis is None:
+            return partial(torch.quantize_per_tensor, x, float(scale), int(zero_point), target)
+        params = scale.flatten().double(), zero_point.flatten().long()
+        return partial(torch.quantize_per_channel, x, *params, data.axis, target)
+
+    ways = [arithmetic, native] if dtype in TORCH_TYPES else [arithmetic]
+    return [on_torch(way, data.x, *data.broadcastable()) for way in ways]
+
+
+def affine_contest(operation: str, dtype: str, axis: int | None, size: int) -> Contest:
+    data = affine(dtype, axis, size)
+    if operation == "quantize":
+        ours, plain, torch_ways = our_quantize, plain_quantize, torch_quantize
+        operator, source, result = "QuantizeLinear", data.x, data.codes
+    else:
+        ours, plain, torch_ways = our_dequantize, plain_dequantize, torch_dequantize
+        operator, source, result = "DequantizeLinear", data.codes, data.x
+    moved = source.nbytes + result.nbytes
+    entries = {
+        OURS: ours(data),
+        "jnp": jitted(plain, source, *data.broadcastable()),
+        "onnxruntime": data.on_onnxruntime(operator, source, result.dtype),
+        "torch": torch_ways(data),
+        COPY: memory_copy(moved),
+    }
+    if axis is not None:
+        entries["ours per tensor"] = ours(affine(dtype, None, size), values=None)
+    return Contest(entries, bytes_moved=moved)
+
+
+def cast_contest(source: str, target: str, extra: str, size: int) -> Contest:
+    # In range, except for "saturated": the peers' plain casts wrap, and are not made to clamp.
+    x = normal(*square(size))
+    x = (x * 16 if "float" in source else (x * 128).astype(np.int32)).astype(jnp.dtype(source))
+    inputs = {"x": x}
+    nodes: list[Node] = []
+    if extra == "rounded":
+        nodes.append(("Round", ["x"], {}))
+    elif extra == "saturated":
+        inputs |= {"low": np.array(0, source), "high": np.array(255, source)}
+        nodes.append(("Clip", list(inputs), {}))
+    nodes.append(("Cast", ["_" if nodes else "x"], {"to": jnp.dtype(target)}))
+
+    def before(x: Any) -> Any:
+        return x.round() if extra == "rounded" else x.clip(0, 255) if extra == "saturated" else x
+
+    def with_torch(torch: Any, x: Any) -> Callable[[], Any]:
+        dtype = getattr(torch, target)
+        return lambda: before(x).to(dtype)
+
+    rounding = "nearest_even" if extra == "rounded" else None
+    moved = x.nbytes + x.size * jnp.dtype(target).itemsize
+    entries = {
+        OURS: jitted(lambda x: jq.cast(x, target, rounding=rounding), x),
+        "jnp": jitted(lambda x: before(x).astype(target), x),
+        "onnxruntime": on_onnxruntime(nodes, inputs, jnp.dtype(target)),
+        "torch": on_torch(with_torch, x),
+        COPY: memory_copy(moved),
+    }
+    return Contest(entries, bytes_moved=moved)
+
+
+def neighbours_contest(size: int) -> Contest:
+    """XLA fuses the jnp version into one loop, but cannot fuse anything into a kernel."""
+    data = affine("int8", None, size)
+
+    def ours(x: jax.Array, *params: jax.Array) -> jax.Array:
+        return jq.quantize(jnp.maximum(x + 0.5, 0), "int8", *params).codes >> 1
+
+    def plain(x: jax.Array, *params: jax.Array) -> jax.Array:
+        return plain_quantize(jnp.maximum(x + 0.5, 0), *params) >> 1
+
+    arguments = data.x, data.scale, data.zero_point
+    return Contest({OURS: jitted(ours, *arguments), "jnp": jitted(plain, *arguments)})
+
+
+def cases(scope: Scope) -> Iterator[Case]:
+    for size in scope.sizes or (12, 16, 20, 24):
+        for operation in ("dequantize", "quantize"):
+            for dtype, grouping in GROUPINGS:
+                contest = partial(affine_contest, operation, dtype, AXES[grouping], size)
+                yield Case(f"{operation} {dtype} {grouping}", size, contest)
+        for source, target, extra in CASTS:
+            name = f"cast {source} to {target} {extra}".strip()
+            yield Case(name, size, partial(cast_contest, source, target, extra, size))
+        yield Case("between fusable neighbours: quantize", size, partial(neighbours_contest, size))
+
+
+_ALL = ("dequantize *", "quantize *", "cast *")
+TARGETS = [
+    Target(
+        "dequantize, quantize, cast from 2^16: mean speed over jnp",
+        _ALL,
+        speedup("jnp"),
+        at_least=2.5,
+        sizes=from_size(16),
+        mean=True,
+    ),
+    Target(
+        "dequantize, quantize, cast from 2^16: worst speed over jnp",
+        _ALL,
+        speedup("jnp"),
+        at_least=0.95,
+        sizes=from_size(16),
+    ),
+    Target(
+        "dequantize, quantize, cast from 2^20: mean over the faster of onnxruntime and torch",
+        _ALL,
+        speedup("onnxruntime", "torch"),
+        at_least=0.9,
+        sizes=from_size(20),
+        mean=True,
+    ),
+    Target(
+        "per-axis time over per-tensor", ["* per axis *"], slowdown("ours per tensor"), at_most=1.3
+    ),
+    # The allowance is for the scales and zero points, which are rounded before the kernel runs.
+    Target("memory beyond input and output", _ALL, fact(TEMPORARY_BYTES), at_most=1024, unit=" B"),
+]

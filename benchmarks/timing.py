@@ -1,0 +1,130 @@
+"""Checks that contenders agree, and times them in interleaved rounds."""
+
+import contextlib
+import gc
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxquant as jq
+from benchmarks.cases import OURS, TEMPORARY_BYTES, Case, Contender, Entry, Result
+
+_CHECKED_VALUES = 1 << 16
+_IDLE_WINDOW = 0.01
+_LONGEST_PAUSE = 0.5
+# A call that is longer than this gains nothing from warm caches or woken threads.
+_LONG_CALL = 0.02
+
+
+class Effort(NamedTuple):
+    rounds: int
+    turn_seconds: float  # How long each contender runs in a round.
+
+
+def measure(case: Case, effort: Effort) -> Result:
+    with jq.use_backend(case.backend) if case.backend else contextlib.nullcontext():
+        contest = case.prepare()
+        contenders: dict[str, Contender] = {}
+        expected = None
+        for name, entries in contest.entries.items():
+            formulations = _built(entries)
+            for contender in formulations:
+                sample = _first_run(contender)
+                if name == OURS:
+                    expected = sample
+                elif sample and expected:
+                    _check(f"{case.label}: {name}", sample, expected, contest.tolerance)
+            if formulations:
+                contenders[name] = _fastest(formulations, effort)
+
+        facts = dict(contest.facts)
+        if OURS in contenders and contenders[OURS].temporary_bytes:
+            facts[TEMPORARY_BYTES] = contenders[OURS].temporary_bytes()
+        seconds = dict.fromkeys(contest.entries) | _race(contenders, effort)
+    return Result(case, seconds, contest.bytes_moved, facts)
+
+
+def _built(entries: Entry | Sequence[Entry]) -> list[Contender]:
+    """The contenders, or none if their library is not installed."""
+    try:
+        return [entries()] if callable(entries) else [entry() for entry in entries]
+    except ModuleNotFoundError:
+        return []
+
+
+def _first_run(contender: Contender) -> list[np.ndarray]:
+    """Compiles the contender, and samples each of its results."""
+    result = contender.run()
+    _wait_until_idle(contender)
+    if contender.values is None:
+        return []
+    leaves = [np.asarray(leaf).reshape(-1) for leaf in jax.tree.leaves(contender.values(result))]
+    # An odd stride visits every channel and every place in a block.
+    return [leaf[:: leaf.size // _CHECKED_VALUES | 1].astype(np.float64) for leaf in leaves]
+
+
+def _check(who: str, sample: Sequence[Any], expected: Sequence[Any], tolerance: float) -> None:
+    for theirs, ours in zip(sample, expected, strict=True):
+        # Not `np.linalg.norm`, which would wake the spinning threads of BLAS.
+        error = math.sqrt(np.square(theirs - ours).sum() / np.square(ours).sum())
+        if not error <= tolerance:
+            raise AssertionError(f"{who} differs from {OURS} by {error:.2%}.")
+
+
+def _fastest(formulations: Sequence[Contender], effort: Effort) -> Contender:
+    if len(formulations) == 1:
+        return formulations[0]
+    heats = Effort(min(effort.rounds, 2), effort.turn_seconds / 2)
+    seconds = _race(dict(enumerate(formulations)), heats)
+    return formulations[min(seconds, key=seconds.get)]
+
+
+def _race(contenders: Mapping[Any, Contender], effort: Effort) -> dict[Any, float]:
+    """Median seconds a call. The order rotates, so that nobody always follows the same rival."""
+    names = list(contenders)
+    turns: dict[Any, list[float]] = {name: [] for name in names}
+    with _without_garbage_collection():
+        for round in range(effort.rounds if names else 0):
+            first = round % len(names)
+            for name in names[first:] + names[:first]:
+                turns[name].append(_turn(contenders[name], effort.turn_seconds))
+    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+
+
+def _turn(contender: Contender, duration: float) -> float:
+    def timed_call() -> float:
+        start = time.perf_counter()
+        contender.run()
+        return time.perf_counter() - start
+
+    warm_up = timed_call()
+    seconds = [warm_up if warm_up > _LONG_CALL else timed_call()]
+    end = time.perf_counter() + duration - seconds[0]
+    while time.perf_counter() < end:
+        seconds.append(timed_call())
+    _wait_until_idle(contender)
+    return statistics.median(seconds)
+
+
+def _wait_until_idle(contender: Contender) -> None:
+    """Spinning threads would slow whatever is timed next."""
+    end = time.perf_counter() + _LONGEST_PAUSE
+    while contender.spins and time.perf_counter() < end:
+        used = time.process_time()
+        time.sleep(_IDLE_WINDOW)
+        if time.process_time() - used < _IDLE_WINDOW / 4:
+            break
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

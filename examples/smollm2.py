@@ -1,0 +1,121 @@
+"""Generates text with SmolLM2-135M-Instruct from float32 and from quantized weights.
+
+Prints each format's size, decoding speed and perplexity. The first run downloads 270 MB.
+Needs `pip install ".[examples]"`, and torch and transformers for `--check`.
+"""
+
+import argparse
+import heapq
+import statistics
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.flax import load_file
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+CONFIG = llama.SMOLLM2_135M
+FORMATS = ("float32", *llama.SCHEMES)
+CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+END_OF_TURN = "<|im_end|>"
+# An essay on heaps, in the standard library.
+FIXED_TEXT = heapq.__about__
+
+
+class Generation(NamedTuple):
+    tokens_per_second: float
+    tokens: list[int]
+
+
+def generate(weights: llama.Weights, prompt: list[int], count: int, label: str) -> Generation:
+    """Makes all `count` tokens even if the answer ends, so that every format does the same work."""
+    steps = len(prompt) + count - 1
+    cache = llama.empty_cache(CONFIG, steps)
+    tokens, seconds = list(prompt), []
+    for position in tqdm(range(steps), f"{label}: compiling, then generating", leave=False):
+        start = time.perf_counter()
+        token, cache = llama.next_token(CONFIG, weights, cache, tokens[position], position)
+        token = int(token)
+        seconds.append(time.perf_counter() - start)
+        if position + 1 == len(tokens):
+            tokens.append(token)
+    return Generation(1 / statistics.median(seconds[-count:]), tokens[len(prompt) :])
+
+
+def perplexity(weights: llama.Weights, tokens: np.ndarray) -> float:
+    log_shares = jax.nn.log_softmax(llama.all_logits(CONFIG, weights, tokens[:-1]))
+    return float(jnp.exp(-jnp.take_along_axis(log_shares, tokens[1:, None], axis=1).mean()))
+
+
+def check_against_transformers(weights: llama.Weights, tokens: np.ndarray) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(REPOSITORY, revision=REVISION, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor(tokens[None])).logits[0].numpy()
+    difference = np.abs(llama.all_logits(CONFIG, weights, tokens) - expected).max()
+    largest = np.abs(expected).max()
+    print(
+        f"Over {len(tokens)} tokens, the float32 logits differ from those of transformers by at "
+        f"most {difference:.1e}. The largest is {largest:.1f}.\n"
+    )
+    if not difference < 1e-4 * largest:
+        raise SystemExit("That is more than rounding explains.")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--prompt", default="Why is the sky blue?")
+    add("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    add("--tokens", type=int, default=64, help="how many to generate (default: 64)")
+    add("--text-tokens", type=int, default=512, help="how many to score (default: 512)")
+    add("--check", action="store_true", help="compare the float32 logits with transformers")
+    arguments = parser.parse_args()
+    if arguments.tokens < 1 or arguments.text_tokens < 2:
+        parser.error("--tokens must be at least 1, and --text-tokens at least 2")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    tokenizer_file, weights_file = (
+        hf_hub_download(REPOSITORY, name, revision=REVISION)
+        for name in ("tokenizer.json", "model.safetensors")
+    )
+    tokenizer = Tokenizer.from_file(tokenizer_file)
+    float_weights = llama.from_checkpoint(CONFIG, load_file(weights_file))
+    prompt = tokenizer.encode(CHAT.format(arguments.prompt)).ids
+    text = np.array(tokenizer.encode(FIXED_TEXT).ids[: arguments.text_tokens])
+    if arguments.check:
+        check_against_transformers(float_weights, text[:-1])
+
+    rows = []
+    for format in arguments.formats:
+        if format == "float32":
+            # For a fair comparison, float32 gets whichever layout is faster here.
+            weights = float_weights
+            layouts = [weights, llama.transposed(weights)]
+        else:
+            weights = llama.quantized(float_weights, format)
+            layouts = [weights]
+        speed, tokens = max(generate(w, prompt, arguments.tokens, format) for w in layouts)
+        answer = tokenizer.decode(tokens, skip_special_tokens=False).partition(END_OF_TURN)[0]
+        print(f"{format}: {answer}\n", flush=True)
+        megabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights)) / 1e6
+        rows.append(f"{format:<8}{megabytes:>8.1f}{speed:>10.1f}{perplexity(weights, text):>12.2f}")
+
+    print(f"{'weights':<8}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}", *rows, sep="\n")
+    print(f"\nPerplexity is on the first {len(text)} tokens of Python's `heapq.__about__`.")
+
+
+if __name__ == "__main__":
+    main()
