@@ -2,6 +2,7 @@
 
 from jaxquant import compat
 from jaxquant._backends import available_backends, use_backend
+from jaxquant._files.container import load, save
 from jaxquant._ops.calibrate import calibrate
 from jaxquant._ops.cast import cast
 from jaxquant._ops.dequantize import dequantize
@@ -11,6 +12,9 @@ from jaxquant._ops.quantize import quantize
 from jaxquant._ops.quantize_gradient import quantize_gradient
 from jaxquant._ops.requantize import fixed_point_multiplier, requantize
 from jaxquant._ops.running_range import RunningRange
+from jaxquant._report.report import Report, analyze
+from jaxquant._sharding import partition_specs
+from jaxquant._trees import dequantize_tree, quantize_tree
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
@@ -23,19 +27,26 @@ __all__ = [
     "FloatFormat",
     "QArray",
     "QParams",
+    "Report",
     "RunningRange",
     "Scheme",
+    "analyze",
     "available_backends",
     "calibrate",
     "cast",
     "compat",
     "dequantize",
+    "dequantize_tree",
     "dot_general",
     "fake_quantize",
     "fixed_point_multiplier",
+    "load",
     "matmul",
+    "partition_specs",
     "quantize",
     "quantize_gradient",
+    "quantize_tree",
     "requantize",
+    "save",
     "use_backend",
 ]

@@ -1,0 +1,16 @@
+"""Imports of the packages that only an extra installs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def needs_extra(extra: str, user: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "a package").partition(".")[0]
+        raise ModuleNotFoundError(
+            f"{user} needs {package}, which `pip install 'jaxquant[{extra}]'` installs.",
+            name=error.name,
+        ) from error

@@ -1,0 +1,129 @@
+"""`save` and `load`: the safetensors file around a tree."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from jaxquant._extras import needs_extra
+from jaxquant._files.arrays import TensorReader, TensorWriter
+from jaxquant._files.like import OMITTED, fill
+from jaxquant._files.nodes import read_tree, write_tree
+from jaxquant._paths import listed
+
+VERSION = 1
+_KEY = "jaxquant"
+# Any field of a damaged description may hold any JSON.
+_MALFORMED = (AttributeError, OverflowError, RecursionError, TypeError, ValueError)
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes a pytree of arrays and `QArray`s to a safetensors file, bit for bit.
+
+    An existing file is replaced only once the new one is complete. Nothing is pickled: numbers and
+    strings are stored as JSON, and functions and classes not at all. It needs `jaxquant[files]`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jq.save(f"{folder}/m.safetensors", {"w": jq.quantize(jnp.ones(64), "int4"), "step": 7})
+    ...     jq.load(f"{folder}/m.safetensors")
+    {'w': QArray(float32[64], Scheme('int4'), 36 bytes), 'step': 7}
+    """
+    with needs_extra("files", "`save`"):
+        from safetensors import SafetensorError
+        from safetensors.numpy import save_file
+
+    # Write through a symbolic link, as `open` would.
+    target = _check_path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"`path` is {str(path)!r}, whose folder does not exist.")
+    writer = TensorWriter()
+    description = json.dumps({"version": VERSION, "tree": write_tree(tree, writer)})
+
+    # Beside the target, since a rename is atomic only within one file system.
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxquant-") as folder:
+        draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
+        try:
+            save_file(writer.tensors, draft, metadata={_KEY: description})
+        except SafetensorError as error:
+            raise OSError(f"{str(path)!r} could not be written: {error}") from error
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        # safetensors may make its file private. Keep the old mode, or follow the umask.
+        ordinary.touch()
+        shutil.copymode(target if target.exists() else ordinary, draft)
+        os.replace(draft, target)
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+    """Reads a file that `save` wrote. One that is truncated, inconsistent or newer is refused.
+
+    JAX arrays come back on the default device, and NumPy arrays as such. So do 64-bit arrays
+    without `jax_enable_x64`: nothing is narrowed.
+
+    Args:
+      path: The file.
+      like: A tree with the same paths and shapes, whose classes and functions the result takes.
+        It may be unquantized, or come from `jax.eval_shape`. Without it, dicts, lists, tuples and
+        `QParams` are rebuilt, any other container becomes a dict, and a function becomes None.
+
+    >>> import collections, tempfile
+    >>> Layer = collections.namedtuple("Layer", ["weight"])
+    >>> layer = Layer(jnp.ones((2, 8)))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jq.save(f"{folder}/m.safetensors", jq.quantize_tree(layer, "int8"))
+    ...     jq.load(f"{folder}/m.safetensors", like=layer)
+    Layer(weight=QArray(float32[2,8], Scheme('int8'), 20 bytes))
+    """
+    with needs_extra("files", "`load`"):
+        from safetensors import SafetensorError, safe_open
+
+    source = _check_path(path)
+    name = repr(str(source))
+    # Python's errors for a missing file, a folder or a lack of permission are the clearer ones.
+    source.open("rb").close()
+    try:
+        opened = safe_open(source, framework="numpy")
+    except SafetensorError as error:
+        raise ValueError(f"{name} is truncated, or is no safetensors file: {error}") from None
+    with opened as file:
+        description = _description(name, file.metadata() or {})
+        reader = TensorReader(file.keys(), file.get_tensor)
+        try:
+            tree = read_tree(description["tree"], reader, None if like is None else OMITTED)
+            if reader.unread:
+                raise ValueError(f"Nothing describes the tensors {listed(sorted(reader.unread))}.")
+        except KeyError as error:
+            raise ValueError(f"{name} is inconsistent. A node lacks the field {error}.") from None
+        except (*_MALFORMED, SafetensorError) as error:
+            raise ValueError(f"{name} is inconsistent. {error}") from error
+    return tree if like is None else fill(like, tree)
+
+
+def _check_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be a string or a Path, but is a {type(path).__name__}.")
+    return Path(path)
+
+
+def _description(name: str, metadata: dict[str, str]) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise ValueError(
+            f"{name} is a safetensors file that `jaxquant.save` did not write. Read it with "
+            f"`safetensors.numpy.load_file`."
+        )
+    try:
+        description = json.loads(metadata[_KEY])
+    except (RecursionError, ValueError) as error:
+        raise ValueError(f"{name} is inconsistent. Its description is not JSON: {error}") from None
+    version = description.get("version") if isinstance(description, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{name} is inconsistent. Its format version is {version!r}.")
+    if version > VERSION:
+        raise ValueError(
+            f"{name} has format version {version}, but this jaxquant reads only up to {VERSION}. "
+            f"Upgrade jaxquant."
+        )
+    return description

@@ -1,0 +1,109 @@
+"""A pytree as JSON nodes that name its tensors, and back."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._files.arrays import TensorReader, TensorWriter, on_device
+from jaxquant._files.qarrays import read_qarray, write_qarray
+from jaxquant._paths import Keys, children, is_leaf, path_of, unboxed
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
+
+
+def write_tree(tree: Any, tensors: TensorWriter, keys: Keys = ()) -> Any:
+    tree = unboxed(tree)
+    if is_leaf(tree):
+        try:
+            return _write_leaf(tree, tensors, path_of(keys) or "array")
+        except (TypeError, ValueError) as error:
+            if keys:
+                error.add_note(f"This is about the leaf at {path_of(keys)!r}.")
+            raise
+    if tree is None:
+        return None
+    # JAX would sort a dict.
+    items = tree.items() if type(tree) is dict else children(tree)
+    nodes = [(key, write_tree(child, tensors, (*keys, key))) for key, child in items]
+    if type(tree) in (list, tuple):
+        return {"type": type(tree).__name__, "items": [node for _, node in nodes]}
+    return {
+        "type": "qparams" if type(tree) is QParams else "dict",
+        "items": [[_write_key(key, keys), node] for key, node in nodes],
+    }
+
+
+def _write_key(key: Any, parent: Keys) -> Any:
+    if type(key) is tuple:
+        return {"type": "tuple", "items": [_write_key(part, parent) for part in key]}
+    if isinstance(key, np.integer):
+        return int(key)
+    if isinstance(key, float):
+        return {"type": "float", "value": repr(float(key))}
+    if key is None or isinstance(key, str | int):
+        return key
+    raise TypeError(
+        f"The keys of `tree` must be strings, numbers, None or tuples of them, but one under "
+        f"{path_of(parent)!r} is {key!r}."
+    )
+
+
+def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
+    if isinstance(leaf, QArray):
+        return {"type": "qarray", **write_qarray(name, leaf, tensors)}
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        data = tensors.add(name, jax.random.key_data(leaf))
+        return {"type": "key", "impl": str(jax.random.key_impl(leaf)), **data}
+    if isinstance(leaf, jax.Array):
+        return {"type": "array", **tensors.add(name, leaf)}
+    if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str):
+        return {"type": "numpy", **tensors.add(name, leaf)}
+    if isinstance(leaf, str | int):
+        return leaf
+    # JSON has no NaN or inf.
+    if isinstance(leaf, float):
+        return {"type": "float", "value": repr(float(leaf))}
+    if isinstance(leaf, complex):
+        return {"type": "complex", "real": repr(leaf.real), "imag": repr(leaf.imag)}
+    if callable(leaf):
+        return {"type": "omitted"}
+    raise TypeError(
+        f"The leaves of `tree` must be arrays, QArrays, numbers, strings or functions, but one is "
+        f"a {type(leaf).__name__}."
+    )
+
+
+def read_tree(node: Any, tensors: TensorReader, omitted: Any) -> Any:
+    """The tree in Python's own containers, with `omitted` wherever a function was."""
+
+    def read(child: Any) -> Any:
+        return read_tree(child, tensors, omitted)
+
+    if node is None or isinstance(node, str | int):
+        return node
+    match node["type"]:
+        case "dict" | "qparams":
+            items = {read(key): read(child) for key, child in node["items"]}
+            if len(items) < len(node["items"]):
+                raise ValueError("A dict has the same key twice.")
+            return QParams(**items) if node["type"] == "qparams" else items
+        case "list":
+            return list(map(read, node["items"]))
+        case "tuple":
+            return tuple(map(read, node["items"]))
+        case "qarray":
+            return read_qarray(node, tensors)
+        case "key":
+            return jax.random.wrap_key_data(jax.device_put(tensors.read(node)), impl=node["impl"])
+        case "array":
+            return on_device(tensors.read(node))
+        case "numpy":
+            return tensors.read(node)
+        case "float":
+            return float(node["value"])
+        case "complex":
+            return complex(float(node["real"]), float(node["imag"]))
+        case "omitted":
+            return omitted
+    raise ValueError(f"A node has the unknown type {node['type']!r}.")

@@ -1,0 +1,119 @@
+"""A `QArray` in a file: its scheme, shape and order of axes, and up to four tensors."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._files.arrays import Node, TensorReader, TensorWriter
+from jaxquant._types.checks import check_choice, check_flag, check_integer
+from jaxquant._types.formats import (
+    Codebook,
+    FloatFormat,
+    data_shape,
+    integer_dtype,
+    is_packed,
+    storage_bits,
+)
+from jaxquant._types.layout import layout_for
+from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._types.scheme import Scheme
+
+# Spelled out, so that a new field of either class cannot change the layout unnoticed.
+_PARTS = ("data", "scale", "zero_point", "tensor_scale")
+_OPTIONS = ("axis", "block_size", "symmetric", "narrow_range", "scale_rule", "convention")
+_FLOAT_FIELDS = ("exponent_bits", "mantissa_bits", "bias", "specials")
+
+
+def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
+    stored = dataclasses.replace(q, _layout=q._layout._replace(order=()))
+    # Refusing now is kinder than writing a file that `load` would refuse.
+    _check_parts(stored)
+    parts = {part: getattr(q, part) for part in _PARTS}
+    return {
+        "scheme": _describe(stored.scheme),
+        "shape": list(stored.shape),
+        "transpose": list(q._permutation),
+        "dtype": q.dtype.name,
+        "packed": q._layout.packs_last_axis,
+        **{
+            part: None if leaf is None else tensors.add(f"{name}.{part}", leaf)
+            for part, leaf in parts.items()
+        },
+    }
+
+
+def read_qarray(node: Node, tensors: TensorReader) -> QArray:
+    scheme = _scheme_from(node["scheme"])
+    format = scheme._code_format
+    shape = tuple(check_integer("shape", length, minimum=0) for length in node["shape"])
+    name = check_choice("dtype", node["dtype"], ("float32", "float16", "bfloat16", "float64"))
+    # Values are float32 before they are widened, so this loses nothing.
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(name))
+    packed = check_flag("packed", node["packed"])
+    # Narrow codes lie one to a byte only in 0-d arrays and in stacks of them.
+    layout = layout_for(scheme, () if is_packed(format) and not packed else shape, dtype)
+    if packed != layout.packs_last_axis:
+        raise ValueError(f"Codes of {scheme} in the shape {shape} cannot be packed.")
+
+    parts: Any = {part: None if node[part] is None else tensors.read(node[part]) for part in _PARTS}
+    if parts["data"] is None or parts["scale"] is None:
+        raise ValueError("A QArray lacks its `data` or its `scale`.")
+    expected = data_shape(format, shape) if packed else shape
+    if parts["data"].shape != expected:
+        raise ValueError(
+            f"The `data` of a QArray has shape {parts['data'].shape}, but {shape} codes of "
+            f"{scheme} are stored in the shape {expected}."
+        )
+    stored = QArray(**parts, _layout=layout)
+    _check_parts(stored)
+    layout = layout._replace(order=_order_from(node["transpose"], len(shape)))
+    return jax.device_put(dataclasses.replace(stored, _layout=layout))
+
+
+def _describe(scheme: Scheme) -> Node:
+    format: Any = scheme.format
+    if isinstance(format, FloatFormat):
+        format = {field: getattr(format, field) for field in _FLOAT_FIELDS}
+    elif isinstance(format, Codebook):
+        format = {"values": format.values}
+    options = {option: getattr(scheme, option) for option in _OPTIONS}
+    return {"format": format, "scale_dtype": scheme.scale_dtype.name, **options}
+
+
+def _scheme_from(node: Node) -> Scheme:
+    format = node["format"]
+    if isinstance(format, dict) and "values" in format:
+        format = Codebook(format["values"])
+    elif isinstance(format, dict):
+        format = FloatFormat(**{field: format[field] for field in _FLOAT_FIELDS})
+    return Scheme(format, **{option: node[option] for option in ("scale_dtype", *_OPTIONS)})
+
+
+def _order_from(transpose: list[Any], ndim: int) -> tuple[int, ...]:
+    order = [check_integer("transpose", axis) - ndim for axis in transpose]
+    if sorted(order) != list(range(-ndim, 0)):
+        raise ValueError(f"`transpose` is {transpose}, which is no permutation of {ndim} axes.")
+    # Leading axes that stay in place are left out, so that they can be mapped over.
+    while order and order[0] == -len(order):
+        del order[0]
+    return tuple(order)
+
+
+def _check_parts(q: QArray) -> None:
+    checked_shape(q)
+    scheme = q.scheme
+    format = scheme._code_format
+    zero_points = [integer_dtype(format), np.dtype("int32")] if scheme._takes_zero_point else []
+    for part, choices in ("scale", [scheme.scale_dtype]), ("zero_point", zero_points):
+        if (leaf := getattr(q, part)) is not None and leaf.dtype not in choices:
+            raise ValueError(
+                f"The `{part}` of a QArray holds {leaf.dtype}, but {scheme} takes "
+                f"{' or '.join(map(str, choices)) or 'none'}."
+            )
+    count = len(format.values) if isinstance(format, Codebook) else 1 << format.bits
+    if count - scheme.narrow_range < 1 << storage_bits(format):
+        # Some stored patterns are no codes. `from_codes` refuses those, without having to run.
+        codes = np.asarray(q.codes)
+        jax.eval_shape(lambda: QArray.from_codes(codes, scheme, 1.0))

@@ -1,0 +1,128 @@
+"""One array under one scheme. Sums are taken on the host in float64, where nothing overflows."""
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._ops.cast import cast
+from jaxquant._ops.dequantize import dequantize
+from jaxquant._ops.fake_quantize import fake_quantize
+from jaxquant._trees import calibrate_and_quantize
+from jaxquant._types.formats import Codebook, CodeFormat, IntFormat
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme
+
+# Histograms have fixed bins, so those of several arrays add up.
+_VALUE_BINS = 160
+ERROR_EDGES = np.linspace(-8, 2, 101)  # log10(|error| / the array's root mean square)
+
+
+class Measurement(NamedTuple):
+    """Counts and sums. All but `size`, `nbytes` and `nonfinite` cover the finite values only."""
+
+    size: int
+    nbytes: int
+    nonfinite: int
+    clipped: int
+    flushed: int
+    signal: float
+    noise: float
+    max_error: float
+    codes: np.ndarray  # The distinct ones in use.
+    value_counts: np.ndarray
+    error_counts: np.ndarray
+
+
+class Grid(NamedTuple):
+    """The values of a format's finite codes, before any scale."""
+
+    low: float
+    high: float
+    codes: int
+    values: np.ndarray | None  # None if there are too many to list.
+
+    @property
+    def edges(self) -> np.ndarray:
+        """Bins with a margin for clipped values. The outer two also take all beyond them."""
+        margin = (self.high - self.low) / 5
+        return np.linspace(self.low - margin, self.high + margin, _VALUE_BINS + 1)
+
+
+def measure(source: Any, scheme: Scheme, method: str, percentile: float) -> Measurement:
+    x = cast(source, jnp.float32)
+    q = calibrate_and_quantize(x, scheme, method, percentile)
+    exact = np.asarray(x)
+    finite = np.isfinite(exact)
+
+    def kept(array: Any) -> np.ndarray:
+        return np.broadcast_to(np.asarray(array), exact.shape)[finite]
+
+    values, rounded = kept(exact).astype(np.float64), kept(dequantize(q)).astype(np.float64)
+    error = np.abs(rounded - values)
+    signal = float(values @ values)
+    on_grid = values / kept(_spread(q, q.scale, 1) * _spread(q, q.tensor_scale, 1))
+    on_grid += kept(_spread(q, q.zero_point, 0))
+    relative = error[error > 0] / math.sqrt(signal / values.size) if signal else np.empty(0)
+    return Measurement(
+        size=exact.size,
+        nbytes=q.nbytes,
+        nonfinite=exact.size - values.size,
+        clipped=int(np.count_nonzero(kept(_is_clipped(x, q, scheme)))),
+        flushed=int(np.count_nonzero((rounded == 0) & (values != 0))),
+        signal=signal,
+        noise=float(error @ error),
+        max_error=float(error.max(initial=0)),
+        codes=_distinct(kept(q.codes)),
+        value_counts=_histogram(on_grid, grid_of(scheme._code_format).edges),
+        error_counts=_histogram(np.log10(relative), ERROR_EDGES),
+    )
+
+
+def combined(parts: Sequence[Measurement]) -> Measurement:
+    """The measurement of several arrays under one scheme, taken together."""
+    columns = dict(zip(Measurement._fields, zip(*parts, strict=True), strict=True))
+    max_error, codes = max(columns.pop("max_error")), np.concatenate(columns.pop("codes"))
+    sums: Any = {name: sum(column) for name, column in columns.items()}
+    return Measurement(max_error=max_error, codes=np.unique(codes), **sums)
+
+
+@cache
+def grid_of(format: CodeFormat) -> Grid:
+    if isinstance(format, IntFormat):
+        steps = np.arange(format.low, format.high + 1.0) if format.bits <= 16 else None
+        return Grid(format.low, format.high, format.high - format.low + 1, steps)
+    count = len(format.values) if isinstance(format, Codebook) else 1 << format.bits
+    values = np.asarray(dequantize(QArray.from_codes(np.arange(count), format, 1.0)))
+    values = np.sort(values[np.isfinite(values)]).astype(np.float64)
+    return Grid(values[0], values[-1], values.size, values)
+
+
+@partial(jax.jit, static_argnums=2)
+def _is_clipped(x: jax.Array, q: QArray, scheme: Scheme) -> jax.Array:
+    """Clipped values are by definition those where `fake_quantize` has no slope."""
+    _, slope = jax.jvp(lambda x: fake_quantize(x, scheme, q.params), (x,), (jnp.ones_like(x),))
+    return slope == 0
+
+
+def _spread(q: QArray, parameter: jax.Array | None, default: float) -> np.ndarray:
+    """A parameter that broadcasts against the values, with each block's repeated."""
+    spread = np.asarray(default if parameter is None else parameter).astype(np.float64)
+    for axis, block in q._layout.blocks.items():
+        if spread.ndim and spread.shape[axis] > 1:
+            spread = spread.take(np.arange(q.shape[axis]) // block, axis)
+    return spread
+
+
+def _distinct(codes: np.ndarray) -> np.ndarray:
+    patterns = codes.view(f"uint{8 * codes.itemsize}")
+    return np.unique(patterns) if codes.itemsize > 2 else np.flatnonzero(np.bincount(patterns))
+
+
+def _histogram(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    ends = edges[0], edges[-1]
+    return np.histogram(np.clip(values, *ends), len(edges) - 1, ends)[0]

@@ -1,0 +1,150 @@
+"""`analyze` and `Report`."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxquant._extras import needs_extra
+from jaxquant._paths import leaves_with_keys, path_of
+from jaxquant._report.measure import combined, measure
+from jaxquant._report.records import Entry, Record
+from jaxquant._report.tables import table_of
+from jaxquant._trees import holds_floats, is_matrix
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def analyze(
+    array_or_tree: Any,
+    schemes: SchemeLike | Sequence[SchemeLike] | Mapping[str, SchemeLike],
+    *,
+    method: str = "minmax",
+    percentile: float = 99.99,
+) -> Report:
+    """Measures what each scheme would do to an array, or to the weights of a tree.
+
+    NaN and ±inf are counted and otherwise left out. It reads results back, so it cannot be jitted.
+
+    Args:
+      array_or_tree: Of a tree it takes the float arrays of two or more axes, as `quantize_tree`
+        does, or all its float arrays if there are no such.
+      schemes: One scheme, a list of them, or a dict that names them.
+      method, percentile: As for `calibrate`.
+
+    >>> jq.analyze(jnp.linspace(-1, 1, 1024), ["int8", "mxfp4"])
+    scheme  bits  SQNR dB  max error  clipped  flushed  code use
+    int8    8.03     48.1    0.00393    0.00%    0.39%      100%
+    mxfp4   4.25     18.7      0.187   17.97%    0.20%      100%
+    """
+    named = _named_schemes(schemes)
+    entries = []
+    for path, array in _arrays(array_or_tree, list(named.values())):
+        for name, scheme in named.items():
+            try:
+                measured = measure(array, scheme, method, percentile)
+            except (TypeError, ValueError) as error:
+                if path:
+                    error.add_note(f"This is about the array at {path!r}, of shape {array.shape}.")
+                raise
+            entries.append(Entry(path, name, scheme, measured))
+    return Report(entries)
+
+
+class Report:
+    """What `analyze` measured. It shows as a table, in a terminal and in a notebook.
+
+    A record is a dict of Python values:
+
+    - `path`, `scheme`, `size`: The array's path, the scheme's name and the number of values.
+    - `bits_per_value`: Codes, scales and zero points together. NaN for an empty array.
+    - `sqnr_db`: `10 log10(sum(x²) / sum(error²))`, which is inf when there is no error.
+    - `max_error`: The largest absolute error.
+    - `clipped`: The share of finite values whose code was out of range before it was clamped.
+    - `flushed`: The share of finite values that were not zero and became zero.
+    - `code_use`: The share of the format's finite codes that occur.
+    - `nonfinite`: The share of values that are NaN or ±inf.
+
+    >>> report = jq.analyze([0.0, 0.25, 7.0, float("nan")], "int4")
+    >>> [(record["max_error"], record["nonfinite"]) for record in report.records]
+    [(0.25, 0.25)]
+    """
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = list(entries)
+        self._totals = [
+            Entry(None, name, scheme, combined([e.measured for e in entries if e.name == name]))
+            for name, scheme in {entry.name: entry.scheme for entry in entries}.items()
+        ]
+
+    @property
+    def records(self) -> list[Record]:
+        """A record for each array and scheme."""
+        return [entry.record for entry in self._entries]
+
+    @property
+    def totals(self) -> list[Record]:
+        """A record for each scheme, over all arrays together. Its `path` is None."""
+        return [total.record for total in self._totals]
+
+    def plot(self) -> Figure:
+        """Draws the values over each grid, the errors, and the arrays with the lowest SQNR.
+
+        It needs `jaxquant[plot]`.
+        """
+        with needs_extra("plot", "`Report.plot`"):
+            from jaxquant._report.plots import draw
+
+        return draw(self._entries, self._totals)
+
+    def __repr__(self) -> str:
+        return table_of(self.records, self.totals).text()
+
+    def _repr_html_(self) -> str:
+        return table_of(self.records, self.totals).html()
+
+
+def _named_schemes(schemes: Any) -> dict[str, Scheme]:
+    if isinstance(schemes, Mapping):
+        named = {str(name): as_scheme(scheme) for name, scheme in schemes.items()}
+    else:
+        given = schemes if isinstance(schemes, list | tuple) else [schemes]
+        named = {_name_of(scheme): as_scheme(scheme) for scheme in given}
+    if not named:
+        raise ValueError(f"`schemes` must hold at least one scheme, but is {schemes!r}.")
+    return named
+
+
+def _name_of(scheme: Any) -> str:
+    if isinstance(scheme, str):
+        return scheme
+    return repr(as_scheme(scheme)).removeprefix("Scheme(").removesuffix(")").replace("'", "")
+
+
+def _arrays(tree: Any, schemes: list[Scheme]) -> list[tuple[str, Any]]:
+    flat = jax.tree.leaves(tree)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in flat):
+        raise TypeError(
+            "`array_or_tree` is traced, but is read on the host. Call this outside `jax.jit`."
+        )
+    if isinstance(tree, jax.Array | np.ndarray) or _is_numbers(tree):
+        return [("", tree)]
+    floats = [(path_of(keys), leaf) for keys, leaf in leaves_with_keys(tree) if holds_floats(leaf)]
+    if not floats:
+        raise ValueError(
+            f"`array_or_tree` must be an array or hold a float array, but is a "
+            f"{type(tree).__name__} without any."
+        )
+    return [pair for pair in floats if all(is_matrix(pair[1], s) for s in schemes)] or floats
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_numbers, value))
+    return isinstance(value, numbers.Real | np.generic)

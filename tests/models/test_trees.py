@@ -1,0 +1,109 @@
+"""Which leaves `quantize_tree` picks, and what it says when rules are wrong."""
+
+import collections
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+
+W = np.random.default_rng(0).standard_normal((4, 8), np.float32)
+MODEL = {"embed": W, "layers": [{"w": W, "b": W[0]}, {"w": W, "b": W[0]}]}
+
+
+def formats(tree):
+    """The format of each QArray, by path."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, jq.QArray))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf.scheme.format
+        for path, leaf in leaves
+        if isinstance(leaf, jq.QArray)
+    }
+
+
+def test_a_bare_scheme_takes_only_float_matrices():
+    others = {
+        "bias": W[0],
+        "ids": np.ones((2, 2), np.int32),
+        "key": jax.random.split(jax.random.key(0), (2, 2)),
+        "done": jq.quantize(W, "int4"),
+        "function": jax.nn.relu,
+        "name": "mlp",
+        "rate": 0.1,
+        "nothing": None,
+    }
+    result = jq.quantize_tree({"w": W, **others}, "int8")
+    assert formats(result) == {"w": "int8", "done": "int4"}
+    assert all(result[name] is leaf for name, leaf in others.items())
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ({"embed": None, "*": "int8"}, {"layers/0/w": "int8", "layers/1/w": "int8"}),
+        ({"layers/1/*": "int4", "*/w": "int8"}, {"layers/0/w": "int8", "layers/1/w": "int4"}),
+        ({"layers/[0]/b": "int8"}, {"layers/0/b": "int8"}),
+        ({"layers/*": None, "embed": "int8", "*": "int4"}, {"embed": "int8"}),
+        ({}, {}),
+    ],
+)
+def test_the_first_matching_rule_wins(rules, expected):
+    assert formats(jq.quantize_tree(MODEL, rules)) == expected
+
+
+def test_paths_name_fields_indices_and_keys():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Attention:
+        query: np.ndarray
+        value: np.ndarray
+
+    pair = collections.namedtuple("Pair", "left right")
+    tree = {"a": (pair(W, Attention(W, W)),), "b": {3: W}, "c[0]": W}
+    result = jq.quantize_tree(tree, {"a/0/right/value": "int8", "b/3": "int4", "c[0]": "int8"})
+    assert formats(result) == {"a/0/right/value": "int8", "b/3": "int4", "c[0]": "int8"}
+
+
+def test_stacked_biases_are_spared():
+    stack = {"w": np.stack([W, W]), "b": W}
+    assert formats(jq.quantize_tree(stack, jq.Scheme("int8", batch_dims=1))) == {"w": "int8"}
+
+
+@pytest.mark.parametrize(
+    ("rules", "error", "message"),
+    [
+        ({"*/weight": "int8"}, ValueError, r"'\*/weight'.*no float array.*'embed', 'layers/0/b'"),
+        ({"head": None, "*": "int8"}, ValueError, "'head'.*matches no"),
+        ({"*/b*": "int8"}, ValueError, "two or more axes"),
+        ({"*": "int8", "embed": None}, ValueError, r"'embed'.*no effect.*before '\*'"),
+        ({0: "int8"}, TypeError, "keys of `rules`"),
+        ([("*", "int8")], TypeError, "`rules` must be a scheme or a dict"),
+        ("int1", ValueError, "'int1'"),
+        ({"*/b": jq.Scheme("int8", axis=1)}, ValueError, "(?s)`axis` is 1.*'layers/0/b'"),
+    ],
+)
+def test_wrong_rules_are_explained(rules, error, message):
+    with pytest.raises(error, match=message):
+        jq.quantize_tree(MODEL, rules)
+
+
+def test_the_method_reaches_calibration():
+    q = jq.quantize_tree([W], "int8", method="percentile", percentile=75)[0]
+    assert q.scale.item() == jq.calibrate(W, "int8", "percentile", percentile=75).scale.item()
+    assert q.scale.item() < jq.quantize(W, "int8").scale.item()
+
+
+def test_a_round_trip_under_jit_equals_fake_quantize():
+    result = jax.jit(lambda tree: jq.dequantize_tree(jq.quantize_tree(tree, "int8")))(MODEL)
+    np.testing.assert_array_equal(result["embed"], jq.fake_quantize(W, "int8"))
+    np.testing.assert_array_equal(result["layers"][0]["b"], W[0])
+
+
+def test_dequantize_tree_converts_only_qarrays():
+    shapes = jax.eval_shape(
+        lambda: jq.dequantize_tree(jq.quantize_tree(MODEL, "int8"), jnp.bfloat16)
+    )
+    assert (shapes["embed"].dtype, shapes["layers"][0]["b"].dtype) == (jnp.bfloat16, jnp.float32)
