@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--sizes", nargs="+", type=int, metavar="N", help="2^N values, instead of a suite's sizes")
     add("--backend", choices=("auto", *jq.available_backends()), help="binds jaxquant, not peers")
     add("--rounds", type=int, default=5, help="turns that each contender gets (default: 5)")
+    add("--turn", type=float, default=12, metavar="MS", help="the length of a turn (default: 12)")
     add("--quick", action="store_true", help="a smoke run, whose times mean nothing")
     add("--list", action="store_true", help="print the names of the cases and stop")
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
@@ -84,7 +85,7 @@ def main() -> None:
         # Before the run, so that a missing matplotlib does not waste it.
         from benchmarks import chart
 
-    effort = Effort(1, 0) if arguments.quick else Effort(arguments.rounds, 0.012)
+    effort = Effort(1, 0) if arguments.quick else Effort(arguments.rounds, arguments.turn / 1e3)
     with jq.use_backend(arguments.backend) if arguments.backend else contextlib.nullcontext():
         results = run(cases, effort)
 

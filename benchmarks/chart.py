@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.cases import OURS, Result
 
@@ -52,7 +53,9 @@ def draw(results: Sequence[Result], setup: str, path: Path) -> None:
                 axes.text(ratio, row - 0.22, f"{ratio:.1f}x", color=color, ha="center", size=8)
 
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.minorticks_off()
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("Speed relative to the best jitted jnp (for matmul, with float32 weights)")
     axes.set_yticks(range(len(shown)), [_row_label(result) for result in shown])
@@ -62,7 +65,7 @@ def draw(results: Sequence[Result], setup: str, path: Path) -> None:
     axes.spines[["top", "right", "left"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=len(_STYLES), frameon=False)
     note = f"2^{_SIZE} values, or 4096 x 4096 weights. {setup}."
-    figure.supxlabel(textwrap.fill(note, 130), size=8, color="#555555")
+    figure.supxlabel(textwrap.fill(note, 150), size=8, color="#555555")
     figure.savefig(path, dpi=130)
 
 

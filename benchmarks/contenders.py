@@ -103,6 +103,8 @@ def on_onnxruntime(
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = THREADS
+        # Its threads still spin from one timed call to the next, but the pause after them is short.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "3000")
         model = _onnx_model(nodes, inputs, dtype, weights or {})
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         if ml_dtypes.bfloat16 not in (dtype, *(array.dtype for array in inputs.values())):

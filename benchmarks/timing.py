@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -92,23 +93,26 @@ def _race(contenders: Mapping[Any, Contender], effort: Effort) -> dict[Any, floa
         for round in range(effort.rounds if names else 0):
             first = round % len(names)
             for name in names[first:] + names[:first]:
-                turns[name].append(_turn(contenders[name], effort.turn_seconds))
+                short = min(turns[name], default=0) < _LONG_CALL
+                turns[name].append(_turn(contenders[name], effort.turn_seconds, warm_up=short))
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
 
 
-def _turn(contender: Contender, duration: float) -> float:
-    def timed_call() -> float:
-        start = time.perf_counter()
-        contender.run()
-        return time.perf_counter() - start
-
-    warm_up = timed_call()
-    seconds = [warm_up if warm_up > _LONG_CALL else timed_call()]
-    end = time.perf_counter() + duration - seconds[0]
-    while time.perf_counter() < end:
-        seconds.append(timed_call())
+def _turn(contender: Contender, duration: float, *, warm_up: bool) -> float:
+    if warm_up:
+        _calls_within(contender, duration / 3)
+    seconds = _calls_within(contender, duration)
     _wait_until_idle(contender)
     return statistics.median(seconds)
+
+
+def _calls_within(contender: Contender, duration: float) -> list[float]:
+    """The times of at least one call."""
+    clock = [time.perf_counter()]
+    while len(clock) == 1 or clock[-1] - clock[0] < duration:
+        contender.run()
+        clock.append(time.perf_counter())
+    return [end - start for start, end in pairwise(clock)]
 
 
 def _wait_until_idle(contender: Contender) -> None:

@@ -85,7 +85,7 @@ def quantized(weights: Weights, format: str) -> Weights:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Transposed:
-    """A float matrix that is stored (in, out), which XLA multiplies faster on some processors."""
+    """A float matrix that is stored (in, out), which XLA may multiply faster."""
 
     T: jax.Array
 

@@ -41,7 +41,8 @@ def float32_forms(x: np.ndarray, q: jq.QArray, summed: int) -> list[Entry]:
     out_in = in_out.T
     return [
         jitted(partial(times, 0), x, in_out),
-        jitted(partial(times, 1), x, out_in),
+        # Not `x @ weights.T`, for which XLA may copy the whole matrix.
+        jitted(partial(jnp.einsum, "ri,oi->ro"), x, out_in),
         jitted(lambda x, weights: (weights @ x.T).T, x, out_in),
     ]
 

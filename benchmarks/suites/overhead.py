@@ -46,7 +46,7 @@ def compile_contest(depth: int) -> Contest:
 
     def model(layers: Any, x: jax.Array) -> jax.Array:
         for weights, bias in layers:
-            x = jax.nn.relu(x @ weights.T + bias)
+            x = jax.nn.relu(x @ weights + bias)
         return x
 
     def compiling(weights: Any) -> Contender:
@@ -56,7 +56,7 @@ def compile_contest(depth: int) -> Contest:
 
         return Contender(run, values=None)
 
-    q = jq.quantize(weights, jq.Scheme("int4", block_size=32))
+    q = jq.quantize(weights, jq.Scheme("int4", axis=0, block_size=32))
     return Contest({OURS: partial(compiling, q), "jnp": partial(compiling, weights)})
 
 

@@ -78,7 +78,8 @@ def training_step(snap: Snap, layers: Any, x: jax.Array, labels: jax.Array) -> A
     def loss(layers: Any) -> jax.Array:
         hidden = x
         for weights, bias, weight_scale, input_scale in layers:
-            logits = snap(8, hidden, input_scale) @ snap(4, weights, weight_scale).T + bias
+            operands = snap(8, hidden, input_scale), snap(4, weights, weight_scale)
+            logits = jnp.einsum("bi,oi->bo", *operands) + bias
             hidden = jax.nn.relu(logits)
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
 
