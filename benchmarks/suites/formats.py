@@ -41,10 +41,27 @@ def cast_contest(dtype: str, size: int) -> Contest:
     entries: dict[str, Any] = {OURS: jitted(lambda x: jq.cast(x, dtype), x)}
     if dtype == "float4_e2m1fn":
         forms.append(float4_by_comparisons)
+        # JAX unpacks a 4-bit result to a byte a value as it leaves `jit`. No cast avoids that.
+        entries["fp4 zeros"] = jitted(jnp.zeros_like, x.astype(jnp.dtype(dtype)), values=None)
     entries["jnp"] = [jitted(form, x) for form in forms]
     if dtype.startswith("float8"):
         entries["torch"] = on_torch(lambda torch, x: partial(x.to, getattr(torch, dtype)), x)
     return beside_copy(entries, x.nbytes + x.size)
+
+
+def packed_float4_contest(size: int) -> Contest:
+    """The same conversion into bytes, which leave `jit` as they are."""
+    x = normal(*square(size))
+
+    def plain(convert: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(convert(x).reshape(len(x), -1, 2), jnp.uint8)
+
+    forms = [lambda x: x.astype(jnp.float4_e2m1fn), float4_by_comparisons]
+    entries = {
+        OURS: jitted(lambda x: jq.quantize(x, "float4_e2m1fn", 1.0).data, x),
+        "jnp": [jitted(partial(plain, form), x) for form in forms],
+    }
+    return beside_copy(entries, x.nbytes + x.size // 2)
 
 
 def in_blocks(x: jax.Array, axis: int) -> jax.Array:
@@ -184,6 +201,7 @@ def cases(scope: Scope) -> Iterator[Case]:
     for size in scope.sizes or (20, 24):
         for dtype in ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"):
             yield Case(f"cast float32 to {dtype}", size, partial(cast_contest, dtype, size))
+        yield Case("float32 to packed float4", size, partial(packed_float4_contest, size))
         for along, axis in BLOCK_AXES.items():
             name = f"dequantize int4 blocks, {along}"
             yield Case(name, size, partial(dequantize_contest, axis, size))
