@@ -1,0 +1,70 @@
+"""Runs the notebooks, and fails if a cell does. It needs `jaxquant[notebooks]`."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
+from traitlets.config import Config
+
+FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
+SECONDS_A_CELL = 900
+
+
+def execute(notebook: nbformat.NotebookNode) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        # Over TCP, the default, the kernel warns that its messages are not encrypted.
+        sockets = {"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {}
+        NotebookClient(
+            notebook,
+            config=Config(KernelManager=Config(sockets)),
+            timeout=SECONDS_A_CELL,
+            record_timing=False,
+            coalesce_streams=True,
+            resources={"metadata": {"path": str(FOLDER)}},
+        ).execute()
+
+
+def run(path: Path, *, save: bool) -> str | None:
+    """Runs one notebook, and says what went wrong, if anything did."""
+    notebook = nbformat.read(path, as_version=4)
+    try:
+        execute(notebook)
+    except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
+        return str(error)
+    if save:
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        # Warnings and progress bars hold local paths, and are noise to a reader.
+        if noise := [output.text for output in outputs if output.get("name") == "stderr"]:
+            return f"It was not saved, because it wrote to stderr:\n{''.join(noise)}"
+        nbformat.write(notebook, path)
+    return None
+
+
+def main() -> int:
+    notebooks = {path.stem: path for path in sorted(FOLDER.glob("*.ipynb"))}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(notebooks)} (default: all)")
+    parser.add_argument("--save", action="store_true", help="store the outputs in the notebooks")
+    arguments = parser.parse_args()
+    names = [Path(name).stem for name in arguments.names] or list(notebooks)
+    if unknown := [name for name in names if name not in notebooks]:
+        parser.error(f"there is no notebook {unknown[0]!r}; the choices are {', '.join(notebooks)}")
+
+    failed = False
+    for name in names:
+        print(f"{name} ...", end=" ", flush=True)
+        start = time.monotonic()
+        problem = run(notebooks[name], save=arguments.save)
+        print(f"failed\n{problem}" if problem else f"ok, {time.monotonic() - start:.0f} s")
+        failed |= problem is not None
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
