@@ -10,8 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._ops import compat_arithmetic as arithmetic
 from jaxquant._ops.convert import to_float, to_values
 from jaxquant._ops.dequantize import dequantize
-from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, as_array, as_dtype
+from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, as_array, as_dtype, in_range
 from jaxquant._ops.parameters import check_scale
+from jaxquant._types.checks import check_flag
 from jaxquant._types.qarray import QArray
 
 __all__ = ["bolt_dequantize", "dequantize_minmax", "quantize_minmax"]
@@ -74,6 +75,8 @@ def bolt_dequantize(
     [10.0, 21.0, 12.0]
     """
     array, inverse = as_array("codes", codes), check_scale("scale", scale, FLOAT32, False)
+    if isinstance(array, np.ndarray) and array.dtype == np.int64:
+        array = in_range("codes", array, -(2**31), 2**31 - 1, np.dtype(np.int32))
     if array.dtype not in (np.int8, np.uint8, np.int32):
         raise TypeError(f"`codes` must hold int8, uint8 or int32, but holds {array.dtype}.")
     if inverse.size != 1:
@@ -81,7 +84,8 @@ def bolt_dequantize(
     offsets = None if bias is None else as_array("bias", bias)
     if offsets is not None and (offsets.ndim > 1 or offsets.size == 0):
         raise ValueError(f"`bias` must be a vector with entries, but has shape {offsets.shape}.")
-    return _bolt_dequantize(array, inverse, offsets, as_dtype("dtype", dtype, FLOAT_NAMES), fused)
+    options = as_dtype("dtype", dtype, FLOAT_NAMES), check_flag("fused", fused)
+    return _bolt_dequantize(array, inverse, offsets, *options)
 
 
 def _check_rank(name: str, shape: tuple[int, ...]) -> None:

@@ -1,6 +1,6 @@
 """`cast`."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._ops.convert import convert, passed_tangent, to_float
 from jaxquant._ops.dequantize import as_source, source_values
-from jaxquant._ops.inputs import FLOAT32, as_dtype, check_rounding, random_operand
+from jaxquant._ops.inputs import FLOAT32, as_dtype, check_rounding, no_arrays, random_operand
 from jaxquant._ops.quantize import QUANTIZE
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, FloatFormat, Format, IntFormat
@@ -51,7 +51,6 @@ def cast(
     """
     source = as_source("x", x)
     target = _check_target(dtype)
-    _check_has_arrays("x", source.dtype)
     format = DTYPE_FORMATS[target]
     default = "nearest_even" if isinstance(format, FloatFormat) else "toward_zero"
     mode, key = check_rounding(rounding, default, key)
@@ -103,34 +102,10 @@ def _check_target(dtype: Any) -> np.dtype:
     if isinstance(name, FloatFormat | Codebook | Scheme) or (
         isinstance(name, str) and name not in DTYPES and (name in CODE_FORMATS or name in PRESETS)
     ):
-        raise _no_arrays("dtype", name)
-    if name == "float8_e8m0fnu":
+        raise no_arrays("dtype", name)
+    if dtype_name(dtype) == "float8_e8m0fnu":
         raise ValueError(
             "`dtype` is float8_e8m0fnu, which is only a source and a scale type. "
             "`Scheme(..., scale_dtype='float8_e8m0fnu')` makes such scales."
         )
-    target = as_dtype("dtype", dtype, _TARGETS)
-    _check_has_arrays("dtype", target)
-    return target
-
-
-def _check_has_arrays(name: str, dtype: np.dtype) -> None:
-    if DTYPE_FORMATS[dtype].bits == 6 and not _jax_has_float6():
-        raise _no_arrays(name, dtype.name)
-
-
-def _no_arrays(name: str, format: Any) -> ValueError:
-    return ValueError(
-        f"`{name}` is {format}, of which this JAX has no arrays. `quantize` stores such values, "
-        f"`fake_quantize` rounds to them, and `QArray.from_codes` takes their codes."
-    )
-
-
-@cache
-def _jax_has_float6() -> bool:
-    try:
-        with jax.ensure_compile_time_eval():
-            jax.device_put(np.zeros(1, DTYPES["float6_e2m3fn"]))
-    except (jax.errors.JaxRuntimeError, TypeError):
-        return False
-    return True
+    return as_dtype("dtype", dtype, _TARGETS)

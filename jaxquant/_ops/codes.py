@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._ops.inputs import FLOAT_NAMES, AnyArray, as_dtype, as_given
-from jaxquant._ops.parameters import given_params, rounded_params, shaped_params
+from jaxquant._ops.inputs import FLOAT_NAMES, AnyArray, as_dtype, as_given, in_range
+from jaxquant._ops.parameters import given_params, params_to_store
 from jaxquant._pure.packing import pack, unpack
 from jaxquant._types.checks import check_integer
 from jaxquant._types.formats import (
@@ -48,7 +48,7 @@ def unpacked_codes(q: QArray) -> jax.Array:
     stored, data, _ = stored_operands(q)
     codes = unpack(data, stored)
     codes = (codes.squeeze(-1) if q._layout.byte_per_code else codes).transpose(q._permutation)
-    dtype = _own_dtype(stored.format)
+    dtype = DTYPES.get(FORMAT_NAMES.get(stored.format, ""))
     if dtype is None or stored.format.bits < 8:
         return codes
     return lax.bitcast_convert_type(codes, dtype)
@@ -78,8 +78,7 @@ def from_codes(codes: Any, scheme: Any, scale: Any, zero_point: Any, dtype: Any)
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _from_codes(codes: jax.Array, params: QParams, scheme: Scheme, dtype: np.dtype) -> QArray:
-    params = rounded_params(shaped_params(params, scheme, codes.shape), scheme)
-    return assemble(codes, scheme, params, dtype)
+    return assemble(codes, scheme, params_to_store(params, scheme, codes.shape), dtype)
 
 
 def from_packed(
@@ -90,8 +89,10 @@ def from_packed(
     shape = tuple(check_integer("shape", length, minimum=0) for length in lengths)
     layout = layout_for(scheme, shape, as_dtype("dtype", dtype, FLOAT_NAMES))
     data = _check_data(data, shape, scheme)
-    params = shaped_params(_required_params(scheme, scale, zero_point), scheme, shape)
-    return QArray(jnp.asarray(data), *leaves_of(rounded_params(params, scheme)), layout)
+    params = params_to_store(_required_params(scheme, scale, zero_point), scheme, shape)
+    # JAX may share a host buffer, which its owner is free to overwrite.
+    data = data if isinstance(data, jax.Array) else jnp.array(data)
+    return QArray(data, *leaves_of(params), layout)
 
 
 def _required_params(scheme: Scheme, scale: Any, zero_point: Any) -> QParams:
@@ -101,14 +102,10 @@ def _required_params(scheme: Scheme, scale: Any, zero_point: Any) -> QParams:
     return params
 
 
-def _own_dtype(format: CodeFormat) -> np.dtype | None:
-    return DTYPES.get(FORMAT_NAMES.get(format, ""))
-
-
 def _check_codes(codes: AnyArray, scheme: Scheme) -> AnyArray:
     format = scheme._code_format
     on_host = isinstance(codes, np.ndarray)
-    if is_float(codes.dtype) and codes.dtype == _own_dtype(format):
+    if is_float(codes.dtype) and DTYPE_FORMATS[codes.dtype] == format:
         if on_host:
             return codes.view(integer_dtype(format)) & ((1 << format.bits) - 1)
         # JAX cannot show the bits of a 6-bit array, and reading it back would stop a trace.
@@ -119,15 +116,7 @@ def _check_codes(codes: AnyArray, scheme: Scheme) -> AnyArray:
             f"`codes` must hold integers, or be a NumPy array of the format {scheme.format!r} "
             f"itself, but holds {codes.dtype}. `quantize` makes codes from values."
         )
-    if not on_host:
-        return codes
-    low, high = _code_range(format)
-    numbers = codes.astype(np.int64) if DTYPE_FORMATS[codes.dtype].bits < 8 else codes
-    if (outside := numbers[(numbers < low) | (numbers > high)]).size:
-        raise ValueError(
-            f"`codes` must lie in [{low}, {high}] for {scheme}, but holds {outside[0]}."
-        )
-    return numbers.astype(integer_dtype(format))
+    return in_range("codes", codes, *_code_range(format), integer_dtype(format), f" for {scheme}")
 
 
 def _code_range(format: CodeFormat) -> tuple[int, int]:
@@ -137,10 +126,12 @@ def _code_range(format: CodeFormat) -> tuple[int, int]:
 
 
 def _check_data(data: Any, shape: Shape, scheme: Scheme) -> AnyArray:
+    dtype, expected = data_dtype(scheme._code_format), data_shape(scheme._code_format, shape)
     if isinstance(data, bytes | bytearray | memoryview):
         data = np.frombuffer(data, np.uint8)
-    data = as_given("data", data)
-    dtype, expected = data_dtype(scheme._code_format), data_shape(scheme._code_format, shape)
+    has_dtype, data = hasattr(data, "dtype"), as_given("data", data)
+    if not has_dtype and (data.dtype.kind == "i" or not data.size):
+        data = in_range("data", data, np.iinfo(dtype).min, np.iinfo(dtype).max, dtype)
     if data.dtype not in (dtype, np.uint8):
         raise TypeError(
             f"`data` must be bytes or hold {dtype} for {scheme}, but holds {data.dtype}. "
@@ -152,4 +143,5 @@ def _check_data(data: Any, shape: Shape, scheme: Scheme) -> AnyArray:
             f"`data` has shape {data.shape}, but {shape} codes of {scheme} are stored in the shape "
             f"{expected}, or as {size} bytes in a row."
         )
-    return data.ravel().view(dtype).reshape(expected)
+    # Flattening a sharded array would gather it.
+    return (data if data.dtype == dtype else data.ravel().view(dtype)).reshape(expected)

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant._dispatch import Operation
-from jaxquant._ops.inputs import FLOAT32, VALUE_DTYPES
+from jaxquant._ops.inputs import FLOAT32, VALUE_DTYPES, as_varying_as
 from jaxquant._pure import cast as pure
 from jaxquant._types.formats import FloatFormat, largest_value
 from jaxquant._types.names import DTYPE_FORMATS, is_float
@@ -17,19 +18,21 @@ from jaxquant._types.plans import CastPlan, Rounding
 _CAST = Operation(pure.cast, mapped=lambda _: (0, 1))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def convert(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> jax.Array:
+    if is_float(x.dtype) and is_float(plan.dtype):
+        return _between_floats(plan, as_varying_as(x, random), random)
+    return _CAST(plan, lax.stop_gradient(x), random)[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _between_floats(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> jax.Array:
     return _CAST(plan, x, random)[0]
 
 
-@convert.defjvp
-def _convert_jvp(plan: CastPlan, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-    x, y = primals[0], convert(plan, *primals)
-    if not is_float(plan.dtype):
-        return y, np.zeros(y.shape, jax.dtypes.float0)
-    if not is_float(x.dtype):
-        return y, jnp.zeros_like(y)
-    return y, passed_tangent(x, tangents[0], plan.dtype, plan.overflow)
+@_between_floats.defjvp
+def _between_floats_jvp(plan: CastPlan, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    tangent = passed_tangent(primals[0], tangents[0], plan.dtype, plan.overflow)
+    return _between_floats(plan, *primals), tangent
 
 
 def passed_tangent(x: jax.Array, tangent: jax.Array, dtype: np.dtype, overflow: str) -> jax.Array:

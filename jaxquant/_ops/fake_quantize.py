@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr
 from jax.typing import ArrayLike
 
 from jaxquant._ops.cast import cast
 from jaxquant._ops.convert import to_float, to_values
 from jaxquant._ops.dequantize import nonzero, scale_tangent
-from jaxquant._ops.inputs import FLOAT32, AnyArray, as_array, random_operand
+from jaxquant._ops.inputs import FLOAT32, AnyArray, as_array, as_varying_as, random_operand
 from jaxquant._ops.minmax import minmax
 from jaxquant._ops.parameters import given_params, rounded_params, shaped_params
 from jaxquant._ops.quantize import check_scheme_rounding, encode, plan_for
@@ -22,6 +24,7 @@ from jaxquant._types.checks import check_choice
 from jaxquant._types.names import is_float
 from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.plans import QuantizePlan
+from jaxquant._types.qarray import fits
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
 Estimator = str | Callable[[jax.Array, jax.Array], ArrayLike]
@@ -61,7 +64,8 @@ def fake_quantize(
     if callable(estimator):
         # It may close over traced values, which must not end up in a compilation cache.
         return _fake_quantize(*arguments, estimator)
-    return _jitted(*arguments, check_choice("estimator", estimator, ("clipped", "identity")))
+    choices = ("clipped", "identity")
+    return _jitted(*arguments, check_choice("estimator", estimator, choices, "a function"))
 
 
 def as_floats(name: str, x: Any) -> AnyArray:
@@ -74,7 +78,7 @@ def as_floats(name: str, x: Any) -> AnyArray:
 class _Options(NamedTuple):
     scheme: Scheme
     plan: QuantizePlan
-    estimator: Estimator
+    estimator: str | Jaxpr
 
 
 def _fake_quantize(
@@ -85,17 +89,37 @@ def _fake_quantize(
         params = shaped_params(params, scheme, x.shape)
         params = jax.tree.map(lambda leaf: to_float(leaf) if is_float(leaf.dtype) else leaf, params)
     rounding, random = random_operand(mode, key, x)
-    options = _Options(scheme, plan_for(scheme, x.ndim, rounding, "values"), estimator)
-    y, _ = _snap(options, x, params, random)
+    x = as_varying_as(x, (params, random))
+    slope, captured = _traced_slope(estimator, x) if callable(estimator) else (estimator, [])
+    options = _Options(scheme, plan_for(scheme, x.ndim, rounding, "values"), slope)
+    y, _ = _snap(options, x, params, random, captured)
     return y if y.dtype == source.dtype else cast(y, source.dtype)
 
 
 _jitted = jax.jit(_fake_quantize, static_argnums=(3, 4, 5))
 
 
+def _traced_slope(estimator: Callable[..., ArrayLike], x: jax.Array) -> tuple[Jaxpr, list[Any]]:
+    """The estimator, and what it closes over. Those values may be gone when a derivative is due."""
+
+    def slope(v: jax.Array, inside: jax.Array) -> jax.Array:
+        result = as_array("estimator(v, inside)", estimator(v, inside))
+        if not fits((1,) * (v.ndim - result.ndim) + result.shape, v.shape):
+            raise ValueError(
+                f"`estimator` must return a scalar or an array of shape {v.shape}, but returns "
+                f"the shape {result.shape}."
+            )
+        return jnp.broadcast_to(jnp.asarray(result, FLOAT32), v.shape)
+
+    traced = jax.make_jaxpr(slope)(
+        *(jax.typeof(x).update(dtype=t) for t in (FLOAT32, np.dtype(bool)))
+    )
+    return traced.jaxpr, list(traced.consts)
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _snap(
-    options: _Options, x: jax.Array, params: QParams | None, random: jax.Array | None
+    options: _Options, x: jax.Array, params: QParams | None, random: Any, captured: list[Any]
 ) -> tuple[jax.Array, QParams]:
     """The values, and the stored parameters that gave them."""
     if params is None:
@@ -107,12 +131,12 @@ def _snap(
 
 @partial(_snap.defjvp, symbolic_zeros=True)
 def _snap_jvp(options: _Options, primals: Any, tangents: Any) -> Any:
-    x, params, random = primals
+    x, params, random, captured = primals
     y, stored = _snap(options, *primals)
     d_x, d_params = jax.tree.map(nonzero, tangents[:2])
     # As a checkpoint, it keeps only its arguments for the backward pass, and no mask.
     tangent = jax.checkpoint(partial(_tangent, options), prevent_cse=False)(
-        x, params, stored, random, d_x, d_params or QParams(None)
+        x, params, stored, random, captured, d_x, d_params or QParams(None)
     )
     constant = jax.tree.map(lambda leaf: SymbolicZero(jax.typeof(leaf).to_tangent_aval()), stored)
     return (y, stored), (tangent, constant)
@@ -124,6 +148,7 @@ def _tangent(
     params: QParams | None,
     stored: QParams,
     random: jax.Array | None,
+    captured: list[Any],
     d_x: jax.Array | None,
     d_params: QParams,
 ) -> jax.Array:
@@ -132,14 +157,20 @@ def _tangent(
     scale, zero_point, tensor_scale = _straight_through(stored, params)
     d_scale, d_zero_point, d_tensor_scale = leaves_of(d_params)
     full_scale = blocks.split(scale if tensor_scale is None else scale * tensor_scale)
-    v = blocks.join(blocks.split(x.astype(FLOAT32)) / full_scale)
+    # XLA takes a subnormal scale for zero, and an MX block of zeros has one.
+    divisor = jnp.where(full_scale == 0, np.finfo(FLOAT32).smallest_normal, full_scale)
+    v = blocks.join(blocks.split(x.astype(FLOAT32)) / divisor)
 
     def times(coefficient: jax.Array, per_group: jax.Array) -> jax.Array:
         return blocks.join(blocks.split(coefficient) * per_group)
 
     tangent = jnp.zeros_like(inside, FLOAT32)
     if d_x is not None:
-        tangent += _input_term(options.estimator, v, inside, d_x.astype(FLOAT32))
+        d_x = d_x.astype(FLOAT32)
+        if isinstance(options.estimator, Jaxpr):
+            tangent += jax.core.eval_jaxpr(options.estimator, captured, v, inside)[0] * d_x
+        else:
+            tangent += d_x if options.estimator == "identity" else jnp.where(inside, d_x, 0)
     outside = (~inside).astype(FLOAT32)
     if d_scale is not None or d_tensor_scale is not None:
         levels = encode(options.plan._replace(output="levels"), x, stored, random)
@@ -152,12 +183,6 @@ def _tangent(
     if d_zero_point is not None:
         tangent -= times(outside, full_scale * blocks.split(d_zero_point))
     return tangent.astype(x.dtype)
-
-
-def _input_term(estimator: Estimator, v: jax.Array, inside: jax.Array, d_x: jax.Array) -> jax.Array:
-    if callable(estimator):
-        return jnp.broadcast_to(jnp.asarray(estimator(v, inside), FLOAT32), v.shape) * d_x
-    return d_x if estimator == "identity" else jnp.where(inside, d_x, 0)
 
 
 def _straight_through(stored: QParams, given: QParams | None) -> tuple[Any, Any, Any]:

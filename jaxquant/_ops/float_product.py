@@ -1,6 +1,5 @@
 """A float array times a `QArray`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,9 +9,16 @@ from jax import lax
 
 from jaxquant._dispatch import Operation, without_kernel
 from jaxquant._ops.codes import stored_operands
-from jaxquant._ops.contraction import Axes, as_matrices, as_rows, in_stored_order, lengths
+from jaxquant._ops.contraction import (
+    Axes,
+    as_matrices,
+    as_rows,
+    axes_from,
+    in_stored_order,
+    lengths,
+)
 from jaxquant._ops.dequantize import dequantize, value_tangent
-from jaxquant._ops.inputs import FLOAT32
+from jaxquant._ops.inputs import FLOAT32, as_varying_as
 from jaxquant._pure import matmul as pure
 from jaxquant._types.params import leaves_of
 from jaxquant._types.plans import DequantizePlan, MatmulPlan
@@ -28,6 +34,12 @@ def float_product(
     stored, data, params = stored_operands(q)
     order = in_stored_order(x_axes, q, q_axes)
     weights = as_matrices(q, stored, order.weights)
+    if weights is None and (axis := _stacking_axis(q, q_axes)) is not None:
+        stack = jnp.broadcast_to(x[..., None], (*x.shape, q.shape[axis]))
+        stack_axes = x_axes._replace(batch=(x.ndim, *x_axes.batch))
+        matrix_axes = axes_from((axis, *q_axes.batch), q_axes.summed, q.ndim)
+        y = float_product(stack, stack_axes, q, matrix_axes, dtype, precision)
+        return jnp.moveaxis(y, 0, q_axes.free.index(axis) - len(q_axes.free))
     if weights is None:
         without_kernel("matmul", "the summed axes are neither the first nor the last ones stored")
         shape = list(q.shape)
@@ -36,9 +48,18 @@ def float_product(
         w = jnp.broadcast_to(dequantize(q, FLOAT32), shape)
         return dense_product(x, x_axes, w, q_axes, dtype, precision)
 
-    rows = _as_varying_as(as_rows(x, order.x), jax.tree.leaves(q))
+    # This makes the cotangent of a replicated `x` a sum over the shards.
+    rows = as_varying_as(as_rows(x, order.x), q)
     (y,) = _MATMUL(MatmulPlan(weights, dtype, precision), rows, data, *leaves_of(params))
     return y.reshape(*y.shape[:-1], *lengths(q.shape, order.weights.free)).transpose(order.restore)
+
+
+def _stacking_axis(q: QArray, axes: Axes) -> int | None:
+    """A free axis along which whole matrices are stacked, so that it can serve as a batch axis."""
+    batch, free, summed = (lengths(q._permutation, part) for part in axes)
+    if summed and free and max((*batch, min(free))) < min(summed):
+        return q._permutation.index(min(free))
+    return None
 
 
 def dense_product(
@@ -52,19 +73,8 @@ def dense_product(
 ) -> jax.Array:
     sums = np.float64 if np.float64 in (a.dtype, b.dtype, dtype) else np.float32
     numbers = (a_axes.summed, b_axes.summed), (a_axes.batch, b_axes.batch)
-    return lax.dot_general(a.astype(sums), b.astype(sums), numbers, precision, **options).astype(
-        dtype
-    )
-
-
-def _as_varying_as(x: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
-    """Under `shard_map`, this makes the cotangent of a replicated `x` a sum over the shards."""
-
-    def varying(array: jax.Array) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
-
-    missing = frozenset().union(*map(varying, others)) - varying(x)
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+    y = lax.dot_general(a.astype(sums), b.astype(sums), numbers, precision, **options)
+    return y.astype(dtype)
 
 
 def _tangent(plan: MatmulPlan, operands: Any, tangents: Any) -> jax.Array:

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._ops.codes import assemble
-from jaxquant._ops.inputs import as_array
+from jaxquant._ops.inputs import as_array, saturated_int32
 from jaxquant._types.formats import storage_bits
-from jaxquant._types.layout import layout_for
 from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.qarray import QArray, checked_shape, stored_params
 from jaxquant._types.scheme import named_axes, with_axes
@@ -31,11 +30,9 @@ def take(q: QArray, index: Any) -> QArray:
     for axis, item in enumerate(items):
         if isinstance(item, slice):
             q = _slice(q, axis, item)
-    return (
-        _gather(q, _check_rows(items[0], q.shape[0]))
-        if items and not isinstance(items[0], slice)
-        else q
-    )
+    if not items or isinstance(items[0], slice):
+        return q
+    return _gather(q, _check_rows(items[0], q.shape[0]))
 
 
 def _slice(q: QArray, axis: int, part: slice) -> QArray:
@@ -45,19 +42,18 @@ def _slice(q: QArray, axis: int, part: slice) -> QArray:
     start, stop, step = part.indices(length)
     if (start, stop, step) == (0, length, 1):
         return q
-    block = layout.blocks.get(stored_axis - q.ndim, 1)
-    is_packed = layout.packs_last_axis and stored_axis == q.ndim - 1
-    bits = storage_bits(layout.format) if is_packed else 8
-    if block == 1 and not is_packed:
+    if (unit := layout.unit(stored_axis - q.ndim)) == 1:
         values = groups = part
     else:
         stop = max(start, stop)
-        if step != 1 or any(cut % block or cut * bits % 8 for cut in {start, stop} - {length}):
-            unit = np.lcm(block, 8 // np.gcd(bits, 8))
+        if step != 1 or any(cut % unit for cut in {start, stop} - {length}):
             raise ValueError(
                 f"The slice {part} cuts the blocks or packed bytes of axis {axis}. It must have "
                 f"the step 1, and start and stop at multiples of {unit}."
             )
+        block = layout.blocks.get(stored_axis - q.ndim, 1)
+        is_packed = layout.packs_last_axis and stored_axis == q.ndim - 1
+        bits = storage_bits(layout.format) if is_packed else 8
         values = slice((start * bits + 7) // 8, (stop * bits + 7) // 8)
         groups = slice(-(-start // block), -(-stop // block))
 
@@ -68,8 +64,7 @@ def _slice(q: QArray, axis: int, part: slice) -> QArray:
         lambda leaf: leaf if leaf.shape[stored_axis] == 1 else cut(leaf, groups), stored_params(q)
     )
     shape[stored_axis] = len(range(start, stop, step))
-    ragged = layout_for(layout.scheme, tuple(shape), q.dtype).ragged
-    return QArray(cut(q.data, values), *leaves_of(params), layout._replace(ragged=ragged))
+    return QArray(cut(q.data, values), *leaves_of(params), layout.resized(tuple(shape)))
 
 
 def _check_rows(index: Any, length: int) -> Any:
@@ -88,7 +83,7 @@ def _gather(q: QArray, rows: jax.Array) -> QArray:
     checked_shape(q)
     length = q.shape[0]
     # Clamped as JAX clamps, but once, so that codes and scales stay together.
-    rows = rows.astype(jnp.int32)
+    rows = saturated_int32(rows)
     rows = jnp.clip(jnp.where(rows < 0, rows + length, rows), 0, length - 1)
     named = named_axes(q.scheme, q.ndim)
     block = named.pop(-q.ndim, None)

@@ -1,11 +1,13 @@
 """Arrays, dtypes and rounding modes as users bring them."""
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant._pure.random import bits_like
 from jaxquant._types.checks import check_choice
@@ -26,6 +28,7 @@ def as_array(name: str, value: Any) -> AnyArray:
     array = as_given(name, value)
     if isinstance(array, jax.Array):
         return array
+    _check_has_arrays(name, array.dtype)
     if array.dtype == bool:
         return np.asarray(array.view(np.uint8) != 0)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
@@ -63,13 +66,67 @@ def as_given(name: str, value: Any) -> AnyArray:
     return value
 
 
+def in_range(
+    name: str, integers: AnyArray, low: int, high: int, dtype: np.dtype, context: str = ""
+) -> AnyArray:
+    """Host integers in `dtype`, once they are known to lie in a range. JAX arrays are not read."""
+    if isinstance(integers, jax.Array):
+        return integers
+    if DTYPE_FORMATS[integers.dtype].bits < 8:
+        integers = integers.astype(np.int8)
+    if integers.size and not low <= integers.min() <= integers.max() <= high:
+        outside = integers[(integers < low) | (integers > high)][0]
+        raise ValueError(f"`{name}` must lie in [{low}, {high}]{context}, but holds {outside}.")
+    return integers.astype(dtype)
+
+
 def as_dtype(name: str, value: Any, choices: Collection[str]) -> np.dtype:
-    if value in (int, float) if isinstance(value, type) else False:
+    if value is int or value is float:
         value = jax.dtypes.canonicalize_dtype(value)
     dtype = DTYPES[check_choice(name, dtype_name(value) or value, choices)]
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(f"`{name}` is {dtype}, which needs `jax_enable_x64`.")
+    _check_has_arrays(name, dtype)
     return dtype
+
+
+def _check_has_arrays(name: str, dtype: np.dtype) -> None:
+    if DTYPE_FORMATS[dtype].bits == 6 and not _jax_has_float6():
+        raise no_arrays(name, dtype.name)
+
+
+def no_arrays(name: str, format: Any) -> ValueError:
+    return ValueError(
+        f"`{name}` is {format}, of which this JAX has no arrays. `quantize` stores such values, "
+        f"`fake_quantize` rounds to them, and `QArray.from_codes` takes their codes."
+    )
+
+
+@cache
+def _jax_has_float6() -> bool:
+    try:
+        with jax.ensure_compile_time_eval():
+            jax.device_put(np.zeros(1, DTYPES["float6_e2m3fn"]))
+    except (jax.errors.JaxRuntimeError, TypeError):
+        return False
+    return True
+
+
+def saturated_int32(x: jax.Array) -> jax.Array:
+    if x.dtype in (np.uint32, np.int64, np.uint64):
+        limits = np.iinfo(np.int32)
+        x = jnp.clip(x, max(limits.min, np.iinfo(x.dtype).min), limits.max)
+    return x.astype(jnp.int32)
+
+
+def as_varying_as(x: jax.Array, others: Any) -> jax.Array:
+    """Under `shard_map`, `x` typed as differing between shards wherever one of `others` does."""
+
+    def varying(array: jax.Array) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    missing = frozenset().union(*map(varying, jax.tree.leaves(others))) - varying(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
 def check_rounding(rounding: str | None, default: str, key: Any) -> tuple[str, Any]:

@@ -68,16 +68,22 @@ def dot_general(
     >>> jq.dot_general(jnp.array([1.0, 10.0]), w, (((0,), (1,)), ((), ()))).tolist()
     [10.5, 21.5]
     """
+    if not isinstance(lhs, QArray) and not isinstance(rhs, QArray):
+        options = dimension_numbers, precision, preferred_element_type
+        return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
     a, b = as_source("lhs", lhs), as_source("rhs", rhs)
-    if not isinstance(a, QArray) and not isinstance(b, QArray):
-        return lax.dot_general(
-            a, b, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding
-        )
     axes = check_dimension_numbers(dimension_numbers, a.shape, b.shape)
     dtype = _check_result_dtype(preferred_element_type)
-    return _contract(
-        a, b, *axes, dtype, "highest" if precision is None else precision, out_sharding
-    )
+    return _contract(a, b, *axes, dtype, _check_precision(precision), out_sharding)
+
+
+def _check_precision(precision: Any) -> Any:
+    if precision is None:
+        return "highest"
+    # The kernels have one precision, so only this call would tell of a misspelled one.
+    vector = jax.ShapeDtypeStruct((1,), FLOAT32)
+    jax.eval_shape(partial(lax.dot, precision=precision), vector, vector)
+    return tuple(precision) if isinstance(precision, list) else precision
 
 
 def _check_result_dtype(dtype: Any) -> np.dtype | None:

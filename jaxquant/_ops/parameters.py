@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._ops.convert import to_float
-from jaxquant._ops.inputs import FLOAT32, AnyArray, as_array, as_given
+from jaxquant._ops.inputs import FLOAT32, AnyArray, as_array, as_given, in_range
 from jaxquant._pure import calibrate as pure
 from jaxquant._types.formats import IntFormat, integer_dtype
 from jaxquant._types.groups import Shape, align_extents, group_shape
@@ -81,15 +81,22 @@ def _check_zero_point(value: Any, scheme: Scheme) -> AnyArray | None:
                 f"{others[0]}. Only integers of up to 16 bits have a zero point."
             )
         return None
-    if not on_host or is_float(zero_point.dtype):
+    if zero_point.dtype == bool:
+        raise TypeError("`zero_point` must be a number, but holds bools.")
+    if is_float(zero_point.dtype):
         return as_array("zero_point", zero_point)
-    numbers = zero_point.astype(np.float64)
-    if (outside := zero_point[(numbers < format.low) | (numbers > format.high)]).size:
-        raise ValueError(
-            f"`zero_point` must lie in [{format.low}, {format.high}] for {scheme}, but holds "
-            f"{outside[0]}."
-        )
-    return zero_point.astype(integer_dtype(format))
+    limits = format.low, format.high
+    return in_range("zero_point", zero_point, *limits, integer_dtype(format), f" for {scheme}")
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def params_to_store(params: QParams, scheme: Scheme, shape: Shape) -> QParams:
+    """The leaves of a `QArray`. They span its batch axes, so that it can be scanned over them."""
+    batch = shape[: scheme.batch_dims]
+    return jax.tree.map(
+        lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]),
+        rounded_params(shaped_params(params, scheme, shape), scheme),
+    )
 
 
 def shaped_params(params: QParams, scheme: Scheme, shape: Shape) -> QParams:
@@ -137,12 +144,17 @@ def rounded_params(params: QParams, scheme: Scheme) -> QParams:
     """The parameters in the types that are stored. Codes are always computed from these."""
     scale, zero_point, tensor_scale = leaves_of(params)
     if scale.dtype != scheme.scale_dtype:
+        if scheme.scale_dtype.itemsize == 1:
+            # A tangent has its value's dtype, in which it would be NaN if negative or large.
+            scale = lax.stop_gradient(scale)
         scale = _rounded_scale(to_float(scale), scheme.scale_dtype)
-    return QParams(
+    rounded = QParams(
         scale,
         None if zero_point is None else _rounded_zero_point(zero_point, scheme),
         None if tensor_scale is None else to_float(tensor_scale),
     )
+    # A traced Python number is weakly typed, and would give the QArray another type.
+    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), rounded)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -159,7 +171,7 @@ def _rounded_zero_point(zero_point: jax.Array, scheme: Scheme) -> jax.Array:
     dtype = integer_dtype(format)
     if zero_point.dtype == dtype:
         return zero_point
-    numbers = zero_point if zero_point.dtype == np.float64 else zero_point.astype(FLOAT32)
+    numbers = zero_point.astype(FLOAT32)
     if is_float(zero_point.dtype):
         nearest = jnp.nan_to_num(jnp.round(lax.stop_gradient(numbers)))
         return jnp.clip(nearest, format.low, format.high).astype(dtype)

@@ -12,7 +12,7 @@ from jaxquant._ops.convert import to_values
 from jaxquant._ops.dequantize import as_source, source_values
 from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, check_rounding, random_operand
 from jaxquant._ops.minmax import minmax
-from jaxquant._ops.parameters import given_params, rounded_params, shaped_params
+from jaxquant._ops.parameters import given_params, params_to_store
 from jaxquant._pure import quantize as pure
 from jaxquant._types.formats import Codebook
 from jaxquant._types.layout import layout_for
@@ -86,7 +86,7 @@ def _quantize(
     x = to_values(source_values(source))
     layout = layout_for(scheme, x.shape, dtype)
     if params is not None:
-        params = rounded_params(shaped_params(params, scheme, x.shape), scheme)
+        params = params_to_store(params, scheme, x.shape)
     rounding, random = random_operand(mode, key, x)
     if layout.byte_per_code:
         x, params = jax.tree.map(lambda leaf: leaf[None], (x, params))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxquant._ops.fake_quantize import as_floats, fake_quantize
+from jaxquant._ops.inputs import as_varying_as
 from jaxquant._ops.quantize import check_scheme_rounding
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes
 
@@ -27,7 +28,7 @@ def quantize_gradient(
     array, scheme = jnp.asarray(as_floats("x", x)), as_scheme(scheme)
     named_axes(scheme, array.ndim)  # A wrong axis is reported here, not in the backward pass.
     _, key = check_scheme_rounding(scheme, rounding, key)
-    return _identity(scheme, rounding, array, key)
+    return _identity(scheme, rounding, as_varying_as(array, key), key)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -4,12 +4,11 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._dispatch import Operation
-from jaxquant._ops.inputs import AnyArray, as_dtype, as_given
+from jaxquant._ops.inputs import AnyArray, as_dtype, as_given, in_range, saturated_int32
 from jaxquant._pure import requantize as pure
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import IntFormat
@@ -77,27 +76,17 @@ def _requantize(plan: RequantizePlan, acc: jax.Array, **params: Any) -> jax.Arra
             raise ValueError(
                 f"`{name}` has shape {leaf.shape}, which does not broadcast to `acc`, {acc.shape}."
             )
-        return _saturated(leaf).reshape(shape)
+        return saturated_int32(leaf).reshape(shape)
 
     operands = map(aligned, ("multiplier", "shift", "zero_point", "bias"))
-    return _REQUANTIZE(plan, _saturated(acc), *operands)[0]
-
-
-def _saturated(x: jax.Array) -> jax.Array:
-    if x.dtype in (np.uint32, np.int64, np.uint64):
-        x = jnp.clip(x, max(_INT32.min, np.iinfo(x.dtype).min), _INT32.max)
-    return x.astype(jnp.int32)
+    return _REQUANTIZE(plan, saturated_int32(acc), *operands)[0]
 
 
 def _integers(name: str, value: Any, low: int = _INT32.min, high: int = _INT32.max) -> AnyArray:
     array = as_given(name, value)
     if not isinstance(DTYPE_FORMATS[array.dtype], IntFormat) and array.size:
         raise TypeError(f"`{name}` must hold integers, but holds {array.dtype}.")
-    if isinstance(array, jax.Array):
-        return array
-    if (outside := array[(array < low) | (array > high)]).size:
-        raise ValueError(f"`{name}` must lie in [{low}, {high}], but holds {outside[0]}.")
-    return array.astype(np.int32)
+    return in_range(name, array, low, high, _INT32.dtype)
 
 
 def fixed_point_multiplier(real: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -120,6 +109,5 @@ def fixed_point_multiplier(real: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     if (refused := values[~np.isfinite(values) | (values < 0) | (shift > _HIGHEST_SHIFT)]).size:
         raise ValueError(f"`real` must lie in [0, 2^{_HIGHEST_SHIFT}), but holds {refused[0]}.")
     kept = shift >= _LOWEST_SHIFT
-    return np.where(kept, multiplier, 0).astype(np.int32)[()], np.where(kept, shift, 0).astype(
-        np.int32
-    )[()]
+    multiplier, shift = np.where(kept, [multiplier, shift], 0).astype(np.int32)
+    return multiplier, shift

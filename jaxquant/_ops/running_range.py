@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxquant._ops.convert import to_values
 from jaxquant._ops.dequantize import as_source, source_values
 from jaxquant._ops.minmax import extremes, params_for_bounds, trainable
+from jaxquant._pure.float32 import from_order_key, order_key
 from jaxquant._types.checks import check_integer
 from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.params import QParams
@@ -79,9 +80,8 @@ def _update(seen: RunningRange, source: jax.Array | QArray) -> RunningRange:
             f"`x` has shape {x.shape}, whose groups under {seen.scheme} have the shape "
             f"{low.shape}, but this range was started for {seen.low.shape}."
         )
-    # The infinities that stand for "nothing yet" drop out here, like any others.
-    widest = extremes(jnp.stack([seen.low, seen.high, low, high], axis=-1), (None,))
-    new_low, new_high = (bound.squeeze(-1) for bound in widest)
+    new_low = from_order_key(jnp.minimum(order_key(seen.low), order_key(low)))
+    new_high = from_order_key(jnp.maximum(order_key(seen.high), order_key(high)))
     if (decay := seen.decay) is not None:
         both = jnp.isfinite(seen.low) & jnp.isfinite(low)
 

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: Any, choices: Collection[str], *others: str) -> str:
+    """`others` describe the legal values that are not strings, which the caller has handled."""
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
-        raise error(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+        listed = " or ".join([", ".join(map(repr, choices)), *others])
+        raise error(f"`{name}` must be one of {listed}, but is {value!r}.")
     return value
 
 

@@ -1,5 +1,6 @@
 """The static half of a `QArray`: what its leaves cannot say about themselves."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -69,19 +70,25 @@ class Layout(NamedTuple):
                 )
         return shape
 
+    def resized(self, shape: Shape) -> "Layout":
+        """This layout for stored codes of another shape."""
+        ragged = tuple(
+            (axis, length)
+            for axis, length in enumerate(shape, -len(shape))
+            if length % self.unit(axis)
+        )
+        return self._replace(ragged=ragged)
+
+    def unit(self, axis: int) -> int:
+        """The fewest codes along a stored axis that make whole blocks and whole bytes."""
+        bits = storage_bits(self.format) if axis == -1 and self.packs_last_axis else 8
+        return math.lcm(self.blocks.get(axis, 1), 8 // math.gcd(bits, 8))
+
     def _splits_a_code(self, data: Shape) -> bool:
         return -1 not in dict(self.ragged) and data[-1] * 8 % storage_bits(self.format) != 0
 
 
 def layout_for(scheme: Scheme, shape: Shape, dtype: np.dtype) -> Layout:
-    named = named_axes(scheme, len(shape))
-    ragged = {axis: shape[axis] for axis, block in named.items() if shape[axis] % block}
-    packed = is_packed(scheme._code_format)
-    if packed and shape and shape[-1] * storage_bits(scheme._code_format) % 8:
-        ragged[-1] = shape[-1]
-    return Layout(
-        with_axes(scheme, named),
-        dtype,
-        ragged=tuple(sorted(ragged.items())),
-        byte_per_code=packed and not shape,
-    )
+    stored = with_axes(scheme, named_axes(scheme, len(shape)))
+    byte_per_code = is_packed(scheme._code_format) and not shape
+    return Layout(stored, dtype, byte_per_code=byte_per_code).resized(shape)

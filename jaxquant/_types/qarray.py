@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant._types.formats import data_dtype
 from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.layout import Layout
 from jaxquant._types.params import QParams
-from jaxquant._types.scheme import Scheme, SchemeLike, with_axes
+from jaxquant._types.scheme import SCALE_DTYPES, Scheme, SchemeLike, with_axes
 
 
 @jax.tree_util.register_dataclass
@@ -179,6 +180,7 @@ def checked_shape(q: QArray) -> Shape:
     """The shape of the stored codes, once it is certain that the parameters fit it."""
     shape = q._layout.stored_shape(q.data.shape)
     groups = group_shape(shape, q._layout.extents(len(shape)))
+    _check_dtypes(q)
     for name, leaf in vars(stored_params(q)).items():
         if leaf is not None and not fits(leaf.shape, groups):
             raise ValueError(
@@ -187,6 +189,21 @@ def checked_shape(q: QArray) -> Shape:
                 f"sliced or sharded together; see `partition_specs`."
             )
     return shape
+
+
+def _check_dtypes(q: QArray) -> None:
+    legal = {
+        "data": (data_dtype(q._layout.format).name,),
+        "scale": SCALE_DTYPES,
+        "zero_point": ("int8", "uint8", "int16", "uint16", "int32"),
+        "tensor_scale": ("float32",),
+    }
+    for name, dtypes in legal.items():
+        if (leaf := getattr(q, name)) is not None and leaf.dtype.name not in dtypes:
+            raise TypeError(
+                f"The `{name}` of this QArray must hold {' or '.join(dtypes)}, but holds "
+                f"{leaf.dtype}. When casting a tree, leave its QArrays alone with `is_leaf`."
+            )
 
 
 def fits(shape: Shape, full: Shape) -> bool:

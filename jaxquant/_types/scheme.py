@@ -26,7 +26,7 @@ CONVENTIONS = {
     "tflite": Convention("divide", "nearest_away"),
 }
 E8M0 = DTYPES["float8_e8m0fnu"]
-_SCALE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu")
+SCALE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu")
 
 # The table of Dettmers et al., "QLoRA" (2023), appendix E.
 _NF4 = Codebook([
@@ -113,7 +113,7 @@ class Scheme:
             axis=axis,
             block_size=block_size,
             narrow_range=check_flag("narrow_range", narrow_range),
-            scale_dtype=DTYPES[check_choice("scale_dtype", scale_name, _SCALE_DTYPES)],
+            scale_dtype=DTYPES[check_choice("scale_dtype", scale_name, SCALE_DTYPES)],
             scale_rule=check_choice("scale_rule", scale_rule, ("floor", "ceil")),
             convention=check_choice("convention", convention, CONVENTIONS),
             batch_dims=check_integer("batch_dims", batch_dims, minimum=0),

@@ -1,0 +1,48 @@
+"""The `>>>` examples in docstrings, the README and the manual."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+
+ROOT = Path(__file__).parents[2]
+
+
+def docstrings():
+    for module in pkgutil.walk_packages(jq.__path__, "jaxquant."):
+        if not module.name.endswith("__main__"):
+            yield from doctest.DocTestFinder().find(importlib.import_module(module.name), globs={})
+
+
+def pages():
+    for path in ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")):
+        # A closing fence would be read as part of the last example's output.
+        text = re.sub(r"(?m)^ *```.*$", "", path.read_text(encoding="utf-8"))
+        yield doctest.DocTestParser().get_doctest(text, {}, path.name, str(path), 0)
+
+
+EXAMPLES = {test.name: test for test in (*docstrings(), *pages()) if test.examples}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    test, report = EXAMPLES[name], []
+    test.globs = {"__name__": "__main__", "jq": jq, "jax": jax, "jnp": jnp, "np": np}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    # Readers have JAX's default promotion rules, not the suite's strict ones.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        failed, _ = runner.run(test, out=report.append)
+    assert not failed, "".join(report)
+
+
+def test_the_examples_are_found():
+    assert {"jaxquant._ops.cast.cast", "jaxquant._types.qarray.QArray.from_codes"} <= set(EXAMPLES)
