@@ -10,7 +10,7 @@ from reference.formats import FLOATS, NF4, Float, Int, Table, format_of
 from reference.groups import group_shape, per_group, spread
 from reference.integers import fixed_point_multiplier, pack, requantize
 from reference.quantization import dequantize, fake_quantize, fma, quantize, stored_scale
-from reference.rounding import DETERMINISTIC, ROUNDINGS
+from reference.rounding import DETERMINISTIC, ROUNDINGS, round_to_integer
 
 __all__ = [
     "DETERMINISTIC",
@@ -37,6 +37,7 @@ __all__ = [
     "percentile_range",
     "quantize",
     "requantize",
+    "round_to_integer",
     "spread",
     "stored_scale",
 ]

@@ -50,7 +50,7 @@ def params_for_range(low, high, scheme):
     elif scheme.format == "nvfp4":
         overall = absmax.max(tuple(range(scheme.batch_dims, absmax.ndim)), keepdims=True)
         tensor_scale = _usable(overall / np.float32(2688), overall, "float32")
-        scale = _usable(absmax / qmax / tensor_scale, absmax, "float8_e4m3fn")
+        scale = stored_scale(np.clip(absmax / qmax / tensor_scale, 2**-6, 448), "float8_e4m3fn")
     else:
         scale = _usable(absmax / qmax, absmax, scheme.scale_dtype.name)
     unsigned = isinstance(format, Int) and not format.signed
@@ -60,7 +60,10 @@ def params_for_range(low, high, scheme):
 def _asymmetric(low, high, qmin, qmax, scheme):
     n, span = np.float32(qmax - qmin), high - low
     step = np.where(np.isinf(span), high / n - low / n, span / n)
-    scale = _usable(step, span, scheme.scale_dtype.name)
+    if scheme.scale_dtype.name == "float8_e8m0fnu":
+        scale = _power_of_two(step, 1, "ceil")
+    else:
+        scale = _usable(step, span, scheme.scale_dtype.name)
     # Adding zero makes the float32 form of an integer: it has no -0.
     return Params(scale, np.clip(np.rint(np.float32(qmin) - low / scale), qmin, qmax) + 0)
 
