@@ -1,11 +1,6 @@
-"""`cast` against the reference.
-
-A source meets each target in one mode, which changes from pair to pair. Set JAXQUANT_ALL_MODES=1
-for every mode of every pair, which takes several minutes.
-"""
+"""`cast` against the reference."""
 
 import itertools
-import os
 from functools import cache
 
 import jax
@@ -13,8 +8,8 @@ import numpy as np
 import pytest
 import reference
 from bits import assert_same_bits, every_value, width
-from value_checks import Case, cast_case, check
-from value_samples import SPECIALS, any_bits, around, boundaries
+from value_checks import THOROUGH, Case, cast_case, check
+from value_samples import SPECIALS, VALUE_DTYPES, any_bits, around, boundaries
 
 import jaxquant as jq
 
@@ -22,6 +17,7 @@ INTEGERS = [f"{sign}int{bits}" for bits in (2, 4, 8, 16, 32) for sign in ("", "u
 FLOAT6 = [name for name in reference.FLOATS if name.startswith("float6")]
 TARGETS = ["bool", *INTEGERS, *(name for name in reference.FLOATS if name not in FLOAT6)]
 SOURCES = [*(name for name in TARGETS if name != "float32"), "float8_e8m0fnu"]
+COMMON = {"bool", *INTEGERS[4:], *VALUE_DTYPES}
 
 
 def modes(target):
@@ -56,14 +52,12 @@ def from_float32(target):
 
 
 @cache
-def to_every_target(source):
-    x, cases = source_values(source), []
-    for turn, target in enumerate(TARGETS, 3 * SOURCES.index(source)):
-        chosen = modes(target)
-        if not os.environ.get("JAXQUANT_ALL_MODES"):
-            chosen = [chosen[turn % len(chosen)]]
-        cases += [cast_case(x, target, *mode) for mode in chosen]
-    return cases
+def pair_cases(source, target):
+    """Unless the run is thorough, one mode, which changes from pair to pair."""
+    chosen = modes(target)
+    turn = (3 * SOURCES.index(source) + TARGETS.index(target)) % len(chosen)
+    chosen = chosen if THOROUGH else [chosen[turn]]
+    return [cast_case(source_values(source), target, *mode) for mode in chosen]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -73,7 +67,12 @@ def test_float32_on_every_boundary_in_every_mode(target, backend):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_pair(source, backend):
-    check(*to_every_target(source))
+    targets = TARGETS
+    if backend == "jax" and not THOROUGH:
+        # It compiles slowly, and decodes and encodes in separate steps.
+        some = TARGETS[SOURCES.index(source) % 5 :: 5]
+        targets = [name for name in TARGETS if name in some or {source, name} <= COMMON]
+    check(*(case for target in targets for case in pair_cases(source, target)))
 
 
 @pytest.mark.parametrize(

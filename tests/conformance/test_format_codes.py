@@ -13,7 +13,6 @@ import jaxquant as jq
 
 ONE = reference.Params(np.float32(1))
 FLOATS = [*(name for name in reference.FLOATS if name != "float32"), *CUSTOM_FLOATS]
-INTEGERS = [f"{sign}int{bits}" for bits in range(2, 17) for sign in ("", "u")]
 
 
 def both_ways(scheme, roundings, params=ONE):
@@ -35,11 +34,12 @@ def float_cases(format):
 
 
 @cache
-def integer_cases(name):
-    turn = INTEGERS.index(name)
-    scheme = jq.Scheme(name, narrow_range=turn % 3 == 2)
-    params = reference.Params(np.float32(1), np.array(1))
-    return both_ways(scheme, [reference.ROUNDINGS[turn % len(reference.ROUNDINGS)]], params)
+def integer_cases(bits):
+    params, cases = reference.Params(np.float32(1), np.array(1)), []
+    for turn, name in enumerate([f"int{bits}", f"uint{bits}"], 2 * bits):
+        rounding = reference.ROUNDINGS[turn % len(reference.ROUNDINGS)]
+        cases += both_ways(jq.Scheme(name, narrow_range=turn % 3 == 2), [rounding], params)
+    return cases
 
 
 @pytest.mark.parametrize("format", FLOATS, ids=str)
@@ -47,9 +47,14 @@ def test_floats(format, backend):
     check(*float_cases(format))
 
 
-@pytest.mark.parametrize("bits", range(2, 17))
+@pytest.mark.parametrize("bits", [2, 3, 6, 8, 11, 16])
 def test_integers(bits, backend):
-    check(*integer_cases(f"int{bits}"), *integer_cases(f"uint{bits}"))
+    check(*integer_cases(bits))
+
+
+@pytest.mark.parametrize("bits", [4, 5, 7, 9, 10, 12, 13, 14, 15])
+def test_the_other_integers(bits, kernel):
+    check(*integer_cases(bits))
 
 
 @pytest.mark.parametrize("name", CODEBOOKS)

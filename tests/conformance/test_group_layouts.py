@@ -8,7 +8,7 @@ import reference
 from bits import assert_same_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from value_checks import calibrated_case, check, fake_quantize_case, round_trip_cases
+from value_checks import THOROUGH, calibrated_case, check, fake_quantize_case, round_trip_cases
 from value_samples import CODEBOOKS, CONVENTIONS, CUSTOM_FLOATS, SCALE_DTYPES, VALUE_DTYPES, weights
 
 import jaxquant as jq
@@ -98,7 +98,7 @@ def problems(draw):
 
 
 def test_any_scheme_on_any_shape(backend):
-    @settings(max_examples=8 if backend == "jax" else 40)
+    @settings(max_examples=150 if THOROUGH else 5 if backend == "jax" else 30)
     @given(problems())
     def run(problem):
         scheme, shape, dtype, rounding = problem

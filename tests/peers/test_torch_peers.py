@@ -49,7 +49,8 @@ def test_torch_quantize_per_tensor(scale, backend):
 def test_nf4_equals_bitsandbytes(backend):
     torch, functional, x = peer("torch"), peer("bitsandbytes.functional"), weights()
     packed, state = functional.quantize_4bit(torch.from_numpy(x), blocksize=64, quant_type="nf4")
-    q = jq.quantize(x, jq.Scheme("nf4"))
+    # It multiplies by 1 / absmax. Dividing moves about one value in four million to another code.
+    q = jq.quantize(x, jq.Scheme("nf4", convention="torch"))
     assert_same_bits(q.scale.ravel(), state.absmax.numpy())
     # bitsandbytes puts the first code of a pair in the high half of its byte.
     data = np.asarray(q.data).ravel()
@@ -61,6 +62,7 @@ def test_nvfp4_equals_torchao(backend):
     torch, nvfp4, x = peer("torch"), peer("torchao.prototype.mx_formats.nvfp4_tensor"), weights()
     tensor_scale = nvfp4.per_tensor_amax_to_scale(torch.from_numpy(x).abs().max())
     theirs = nvfp4.NVFP4Tensor.to_nvfp4(torch.from_numpy(x), per_tensor_scale=tensor_scale)
+    # It multiplies by (1 / tensor scale) / block scale, which can only matter at a tie.
     q = jq.quantize(x, "nvfp4")
     assert_same_bits(q.tensor_scale.squeeze(), tensor_scale.numpy())
     assert_same_bits(np.asarray(q.scale).view(np.uint8), theirs.scale.view(torch.uint8).numpy())
