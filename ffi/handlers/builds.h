@@ -1,0 +1,21 @@
+// The builds of the kernels in this library, and which of them this processor can run.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/jobs.h"
+
+namespace jaxquant {
+
+struct Build {
+  std::string_view name;  // An instruction set, and after a "+" its extension.
+  const Kernels& kernels;
+  const IntegerKernels& integer_kernels;
+  bool runnable;
+};
+
+// Slowest first.
+const std::vector<Build>& builds();
+
+}  // namespace jaxquant

@@ -1,0 +1,21 @@
+// The handlers. Each reads its arrays in the order that jaxquant/_types/plans.py gives.
+#pragma once
+
+#include "handlers/call.h"
+
+namespace jaxquant {
+
+void handle_cast(Call& call);
+void handle_quantize(Call& call);
+void handle_dequantize(Call& call);
+void handle_requantize(Call& call);
+void handle_extremes(Call& call);
+void handle_calibrate(Call& call);
+void handle_matmul(Call& call);
+void handle_integer_matmul(Call& call);
+
+// Calibration may go on to quantize.
+QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, const Array& random,
+                         const Array& output);
+
+}  // namespace jaxquant

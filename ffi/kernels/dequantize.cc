@@ -1,0 +1,47 @@
+#include "kernels/dequantize.h"
+
+#include "kernels/kernels.h"
+
+namespace jaxquant::JQ_BUILD {
+
+template <class Source, class Target>
+bool Dequantizer::loop(Source source, Target target, AffineView affine, View bias,
+                       Vectors run) const {
+  const Coder reader = source_, writer = target_;
+  const bool fused = job_.fused;
+  for (int64_t i = 0; i < run.count; i += kLanes) {
+    const int64_t at = run.first + i;
+    F32 level = reader.read(source, run.input, i);
+    if (is_integer(source) && affine.zero_point) level -= affine.zero_point.at(at);
+    const F32 scale = affine.full_scale(at);
+    const F32 y = !bias   ? level * scale
+                  : fused ? fma(level, scale, bias.at(at))
+                          : level * scale + bias.at(at);
+    writer.write(target, run.output, i, y);
+  }
+  return true;
+}
+
+void Dequantizer::run(int64_t start, int64_t count, uint8_t* output) {
+  const Type from = job_.codes.format.type, to = job_.output.format.type;
+  const AffineView affine = affine_.at(start, count);
+  const View bias = bias_.at(start, count);
+  in_whole_vectors(address_of(job_.codes, start), from, output, to, count, [&](Vectors run) {
+    const bool was_hot = if_hot<kS8, kU8, kS4, kU4, kF4, kCodebook4, kF8, kF6, kS16, kU16, kS32>(
+        from, [&](auto source) {
+          return if_hot<kF32, kBF16, kF16>(
+              to, [&](auto target) { return loop(source, target, affine, bias, run); });
+        });
+    if (!was_hot) loop(from, to, affine, bias, run);
+  });
+}
+
+void dequantize(const DequantizeJob& job, Range range) {
+  Dequantizer dequantizer(job);
+  for_each_tile(range, dequantizer.best_tile(), job.codes.ragged_row,
+                [&](int64_t start, int64_t count) {
+                  dequantizer.run(start, count, address_of(job.output, start));
+                });
+}
+
+}  // namespace jaxquant::JQ_BUILD

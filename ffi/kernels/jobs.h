@@ -1,0 +1,216 @@
+// What the handlers ask of the kernels. Every build includes this, so it holds plain data, and
+// only functions with internal linkage.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxquant {
+
+enum class Codec {
+  kAbsent,
+  kBool,
+  kSigned,
+  kUnsigned,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kMinifloat,
+  kPowerOfTwo,
+  kCodebook
+};
+
+// A codec and its storage width in one number, so that a loop can be compiled for it.
+enum class Type : int {};
+static constexpr Type type_of(Codec codec, int bits) { return Type(int(codec) * 64 + bits); }
+static constexpr Codec codec_of(Type type) { return Codec(int(type) / 64); }
+static constexpr int bits_of(Type type) { return int(type) % 64; }
+static constexpr bool is_integer(Type type) {
+  return codec_of(type) == Codec::kSigned || codec_of(type) == Codec::kUnsigned;
+}
+
+constexpr Type kBool = type_of(Codec::kBool, 8);
+constexpr Type kS4 = type_of(Codec::kSigned, 4), kU4 = type_of(Codec::kUnsigned, 4);
+constexpr Type kS8 = type_of(Codec::kSigned, 8), kU8 = type_of(Codec::kUnsigned, 8);
+constexpr Type kS16 = type_of(Codec::kSigned, 16), kU16 = type_of(Codec::kUnsigned, 16);
+constexpr Type kS32 = type_of(Codec::kSigned, 32), kU32 = type_of(Codec::kUnsigned, 32);
+constexpr Type kF32 = type_of(Codec::kFloat32, 32);
+constexpr Type kF16 = type_of(Codec::kFloat16, 16), kBF16 = type_of(Codec::kBFloat16, 16);
+constexpr Type kF4 = type_of(Codec::kMinifloat, 4), kF6 = type_of(Codec::kMinifloat, 6);
+constexpr Type kF8 = type_of(Codec::kMinifloat, 8), kE8M0 = type_of(Codec::kPowerOfTwo, 8);
+constexpr Type kCodebook4 = type_of(Codec::kCodebook, 4);
+
+enum class Specials { kIeee, kFn, kFnuz, kNone };
+
+constexpr int kLargestCodebook = 256;
+struct CodebookTables {
+  float entries[kLargestCodebook];      // NaN after the last.
+  float upper_edges[kLargestCodebook];  // Of each entry's cell. +inf from the last entry on.
+  float floor, ceiling;                 // floor < v <= ceiling is in range.
+};
+
+struct Format {
+  Type type;
+  int64_t low, high;
+  int exponent_bits, mantissa_bits, bias;
+  Specials specials;
+  const CodebookTables* codebook;
+};
+
+// Elements as a little-endian bit stream. Rows that end within a byte are padded, and only then is
+// `ragged_row` their length instead of 0.
+struct Stream {
+  uint8_t* data;  // Null for an absent operand.
+  Format format;
+  int64_t size;
+  int64_t ragged_row;
+};
+
+// `index` must fall on a byte.
+static inline uint8_t* address_of(const Stream& stream, int64_t index) {
+  const int bits = bits_of(stream.format.type);
+  const int64_t row = stream.ragged_row;
+  if (row == 0) return stream.data + index * bits / 8;
+  return stream.data + index / row * ((row * bits + 7) / 8) + index % row * bits / 8;
+}
+
+// Which group each element belongs to. There is at least one axis, and no two could be merged.
+constexpr int kMaxAxes = 32;
+struct Grouping {
+  int rank;
+  struct Axis {
+    int64_t length, block;
+  } axes[kMaxAxes];
+};
+
+struct Parameter {
+  Stream values;
+  Grouping grouping;
+};
+
+struct Affine {
+  Parameter scale, zero_point, tensor_scale;
+};
+
+// Either a word for each element, or Threefry keys that each serve `period` elements.
+struct RandomSource {
+  const uint32_t* words;
+  int64_t period;  // 0 if the words are the bits themselves.
+};
+
+struct Range {
+  int64_t begin, end;
+};
+
+enum class Rounding { kNearestEven, kNearestAway, kTowardZero, kFloor, kCeil, kToOdd, kStochastic };
+enum class Overflow { kSaturate, kWrap, kNonfinite };
+
+struct CastJob {
+  Stream input, output;
+  Rounding rounding;
+  Overflow overflow;
+  RandomSource random;
+};
+
+enum class Formula { kDivide, kReciprocal, kFused, kMinMax };
+enum class Output { kCodes, kValues, kLevels, kInside };
+
+struct QuantizeJob {
+  Stream input, output;
+  Format codes;
+  Affine affine;
+  Formula formula;
+  Rounding rounding;
+  Output kind;
+  RandomSource random;
+};
+
+struct DequantizeJob {
+  Stream codes, output;
+  Affine affine;
+  Parameter bias;
+  bool fused;
+};
+
+enum class Rule { kExtremes, kSymmetric, kAsymmetric };
+
+struct CalibrateJob {
+  Stream input;
+  Grouping grouping;
+  Rule rule;
+  Stream scale, zero_point;  // Under kExtremes, the minimum and the maximum.
+  Format codes;
+  float largest;
+  bool round_up;           // For power-of-two scales.
+  Parameter tensor_scale;  // Over the groups, not the elements.
+};
+
+// The running extremes of the groups from `first` on, as integers that sort like the floats. Both
+// arrays have kSlack entries to spare.
+struct Extremes {
+  int32_t *low, *high;
+  int64_t first;
+};
+constexpr int kSlack = 16;
+constexpr int32_t kNoLow = 0x7f800000, kNoHigh = ~kNoLow;  // +inf and -inf.
+
+enum class FixedPointRounding { kDouble, kSingleUp, kSingleAway };
+
+struct RequantizeJob {
+  Stream input, output;
+  Parameter multiplier, shift, zero_point, bias;  // Typed as float32, to move their bits unchanged.
+  FixedPointRounding rounding;
+};
+
+// (inputs x terms) times (terms x outputs). The weights are stored so if `sums_rows`, and
+// transposed if not.
+struct ProductShape {
+  int64_t terms, outputs;
+  bool sums_rows;
+};
+
+// One task's share of a product. Rows of the input and the result count across batches.
+struct Panel {
+  Range rows, outputs;
+  int64_t matrix;  // Which of the batch's weight matrices.
+};
+constexpr int kPanelRows = 128;
+constexpr int kFewRows = 4;  // Up to here, weights are decoded in registers.
+// How many outputs a panel may have, for few rows and for more.
+constexpr int kWidePanel = 4096, kNarrowPanel = 512;
+constexpr int64_t kScratchFloats = 1 << 18;
+
+struct MatmulJob {
+  Stream input, output;
+  DequantizeJob weights;
+  ProductShape shape;
+};
+
+struct IntegerMatmulJob {
+  Stream input, input_scale, input_zero_point;
+  Stream weights, scale, zero_point;
+  Stream output;
+  ProductShape shape;
+  int64_t block, blocks;
+  // Filled by `prepare_inputs`, for every input row and for one more that is all ones.
+  int8_t* prepared;
+  uint32_t* running_sums;  // Of code - zero point, before every eighth term.
+  int64_t rows, prepared_stride, sums_stride;
+};
+
+struct Kernels {
+  void (*cast)(const CastJob&, Range);
+  void (*quantize)(const QuantizeJob&, Range);
+  void (*dequantize)(const DequantizeJob&, Range);
+  void (*find_extremes)(const CalibrateJob&, Range elements, Extremes);
+  void (*choose_parameters)(const CalibrateJob&, Range groups, Extremes);
+  void (*requantize)(const RequantizeJob&, Range);
+  void (*matmul)(const MatmulJob&, const Panel&, float* scratch);
+};
+
+// These are compiled once more for each extension that brings a dot-product instruction.
+struct IntegerKernels {
+  void (*prepare_inputs)(const IntegerMatmulJob&, Range rows);
+  void (*matmul)(const IntegerMatmulJob&, const Panel&, float* scratch);
+};
+
+}  // namespace jaxquant

@@ -1,0 +1,9 @@
+#include "kernels/kernels.h"
+
+namespace jaxquant::JQ_BUILD {
+
+extern const Kernels kKernels;
+const Kernels kKernels = {cast,       quantize, dequantize, find_extremes, choose_parameters,
+                          requantize, matmul};
+
+}  // namespace jaxquant::JQ_BUILD

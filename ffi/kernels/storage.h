@@ -1,0 +1,90 @@
+// Codes of 2 to 32 bits, to and from a bit stream. `i` counts elements, and falls on a byte.
+#pragma once
+
+#include "kernels/jobs.h"
+#include "simd/simd.h"
+
+namespace jaxquant::JQ_BUILD {
+
+constexpr int even_byte(int i) { return 2 * i % 16; }
+constexpr int three_bytes_to_four(int i) { return i / 4 * 3 + i % 4; }
+constexpr int four_bytes_to_three(int i) { return (i / 3 * 4 + i % 3) % 16; }
+
+// Each lane's field of a stream of 2- or 4-bit fields, in its low bits, with other fields above.
+template <int kBits>
+JQ_INLINE U32 load_fields(const uint8_t* source) {
+  constexpr int kBytes = kLanes * kBits / 8;
+  uint32_t first = 0;
+  std::memcpy(&first, source, kBytes < 4 ? kBytes : 4);
+  U32 words = splat(first);
+  if constexpr (kBytes > 4) words = lane_numbers() < 8 ? words : splat(load<uint32_t>(source + 4));
+  return words >> U32(lane_numbers() * kBits & 31);
+}
+
+JQ_INLINE U32 load_sixes(const uint8_t* source) {
+  const Bytes stream = load_bytes<kLanes * 6 / 8>(source);
+  const auto q = ByteQuads(shuffle<three_bytes_to_four>(stream, stream));
+  return U32(widen_unsigned(
+      Bytes((q & 0x3f) | (q << 2 & 0x3f00) | (q << 4 & 0x3f0000) | (q << 6 & 0x3f000000))));
+}
+
+// Extended with the sign for a signed type, and with zeros for any other.
+JQ_INLINE I32 load_codes(Type type, const uint8_t* stream, int64_t i) {
+  const bool is_signed = codec_of(type) == Codec::kSigned;
+  const auto extended = [&](U32 fields, int bits) JQ_INLINE_LAMBDA {
+    return is_signed ? I32(fields << (32 - bits)) >> (32 - bits) : I32(fields & ((1u << bits) - 1));
+  };
+  switch (bits_of(type)) {
+    case 2:
+      return extended(load_fields<2>(stream + (i >> 2)), 2);
+    case 4:
+      return extended(load_fields<4>(stream + (i >> 1)), 4);
+    case 6:
+      return extended(load_sixes(stream + (i >> 2) * 3), 6);
+    case 8: {
+      const Bytes bytes = load_bytes<kLanes>(stream + i);
+      return is_signed ? widen_signed(bytes) : widen_unsigned(bytes);
+    }
+    case 16:
+      return is_signed ? load_s16(stream + 2 * i) : load_u16(stream + 2 * i);
+    default:
+      return load<I32>(stream + 4 * i);
+  }
+}
+
+// Joins the low kBits of neighbouring bytes, which halves their number.
+template <int kBits>
+JQ_INLINE Bytes join_pairs(Bytes bytes) {
+  constexpr uint16_t kMask = (1 << kBits) - 1;
+  const auto pairs = BytePairs(bytes);
+  const auto joined = Bytes((pairs & kMask) | (pairs >> (8 - kBits) & uint16_t{kMask << kBits}));
+  return shuffle<even_byte>(joined, joined);
+}
+
+JQ_INLINE Bytes join_sixes(Bytes bytes) {
+  const auto q = ByteQuads(bytes);
+  const auto joined =
+      Bytes((q & 0x3f) | (q >> 2 & 0xfc0) | (q >> 4 & 0x3f000) | (q >> 6 & 0xfc0000));
+  return shuffle<four_bytes_to_three>(joined, joined);
+}
+
+// Keeps each code's low bits.
+JQ_INLINE void store_codes(Type type, uint8_t* stream, int64_t i, I32 codes) {
+  switch (bits_of(type)) {
+    case 2:
+      return store_bytes<kLanes / 4>(stream + (i >> 2),
+                                     join_pairs<4>(join_pairs<2>(narrow(codes))));
+    case 4:
+      return store_bytes<kLanes / 2>(stream + (i >> 1), join_pairs<4>(narrow(codes)));
+    case 6:
+      return store_bytes<kLanes * 6 / 8>(stream + (i >> 2) * 3, join_sixes(narrow(codes)));
+    case 8:
+      return store_bytes<kLanes>(stream + i, narrow(codes));
+    case 16:
+      return store_16(stream + 2 * i, codes);
+    default:
+      return store(stream + 4 * i, codes);
+  }
+}
+
+}  // namespace jaxquant::JQ_BUILD

@@ -1,0 +1,77 @@
+// AVX2 with FMA and F16C, and AVX-VNNI if the build has it. scalar.h describes the functions.
+#pragma once
+
+#include <immintrin.h>
+
+#define JQ_HAS_FLOAT16
+
+namespace jaxquant::JQ_BUILD {
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+constexpr bool kIsVector = true;
+constexpr bool kDotTakesUnsigned = true;
+}  // namespace jaxquant::JQ_BUILD
+
+#include "simd/vector.h"
+
+namespace jaxquant::JQ_BUILD {
+
+JQ_INLINE I32 widen_unsigned(Bytes b) { return I32(_mm256_cvtepu8_epi32(__m128i(b))); }
+JQ_INLINE I32 widen_signed(Bytes b) { return I32(_mm256_cvtepi8_epi32(__m128i(b))); }
+JQ_INLINE Bytes narrow(I32 v) {
+  const __m256i low_bytes = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
+  return Bytes(_mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes),
+                                  _mm256_extracti128_si256(low_bytes, 1)));
+}
+
+JQ_INLINE I32 load_u16(const uint8_t* p) {
+  return I32(_mm256_cvtepu16_epi32(__m128i(load<Bytes>(p))));
+}
+JQ_INLINE I32 load_s16(const uint8_t* p) {
+  return I32(_mm256_cvtepi16_epi32(__m128i(load<Bytes>(p))));
+}
+JQ_INLINE void store_16(uint8_t* p, I32 v) {
+  const __m256i low_halves =
+      _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi64x(0x0d0c090805040100));
+  store(p, Bytes(_mm256_castsi256_si128(_mm256_permute4x64_epi64(low_halves, 0b1000))));
+}
+
+JQ_INLINE F32 load_f16(const uint8_t* p) { return _mm256_cvtph_ps(__m128i(load<Bytes>(p))); }
+JQ_INLINE void store_f16(uint8_t* p, F32 v) {
+  store(p, Bytes(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)));
+}
+
+JQ_INLINE F32 round_even(F32 v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT); }
+JQ_INLINE F32 round_to_zero(F32 v) { return _mm256_round_ps(v, _MM_FROUND_TO_ZERO); }
+JQ_INLINE F32 round_down(F32 v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEG_INF); }
+JQ_INLINE F32 round_up(F32 v) { return _mm256_round_ps(v, _MM_FROUND_TO_POS_INF); }
+
+JQ_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+JQ_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
+
+struct Table {
+  F32 low, high;
+};
+JQ_INLINE F32 look_up(const Table& table, I32 index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, __m256i(index)),
+                          _mm256_permutevar8x32_ps(table.high, __m256i(index)),
+                          F32(U32(index) << 28));
+}
+
+template <bool kSmall>
+JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
+  const auto x = __m256i(a), y = __m256i(b);
+#ifdef __AVXVNNI__
+  return U32(_mm256_dpbusd_avx_epi32(__m256i(sum), x, y));
+#else
+  // maddubs saturates its 16-bit sums, which only small operands cannot reach.
+  if (kSmall) return sum + U32(_mm256_madd_epi16(_mm256_maddubs_epi16(x, y), _mm256_set1_epi16(1)));
+  const __m256i even =
+      _mm256_madd_epi16(__m256i(a & 0x00ff00ff), _mm256_srai_epi16(_mm256_slli_epi16(y, 8), 8));
+  return sum + U32(even) + U32(_mm256_madd_epi16(_mm256_srli_epi16(x, 8), _mm256_srai_epi16(y, 8)));
+#endif
+}
+
+}  // namespace jaxquant::JQ_BUILD

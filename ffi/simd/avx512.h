@@ -1,0 +1,77 @@
+// AVX-512 F, BW, DQ and VL, and VNNI if the build has it. scalar.h describes the functions.
+#pragma once
+
+// GCC 12 takes the deliberately undefined operands in its own intrinsics for mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define JQ_HAS_FLOAT16
+
+namespace jaxquant::JQ_BUILD {
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+constexpr bool kIsVector = true;
+constexpr bool kDotTakesUnsigned = true;
+}  // namespace jaxquant::JQ_BUILD
+
+#include "simd/vector.h"
+
+namespace jaxquant::JQ_BUILD {
+
+JQ_INLINE I32 widen_unsigned(Bytes b) { return I32(_mm512_cvtepu8_epi32(__m128i(b))); }
+JQ_INLINE I32 widen_signed(Bytes b) { return I32(_mm512_cvtepi8_epi32(__m128i(b))); }
+JQ_INLINE Bytes narrow(I32 v) { return Bytes(_mm512_cvtepi32_epi8(__m512i(v))); }
+
+JQ_INLINE __m256i load_256(const uint8_t* p) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(p));
+}
+JQ_INLINE void store_256(uint8_t* p, __m256i v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(p), v);
+}
+
+JQ_INLINE I32 load_u16(const uint8_t* p) { return I32(_mm512_cvtepu16_epi32(load_256(p))); }
+JQ_INLINE I32 load_s16(const uint8_t* p) { return I32(_mm512_cvtepi16_epi32(load_256(p))); }
+JQ_INLINE void store_16(uint8_t* p, I32 v) { store_256(p, _mm512_cvtepi32_epi16(__m512i(v))); }
+
+JQ_INLINE F32 load_f16(const uint8_t* p) { return _mm512_cvtph_ps(load_256(p)); }
+JQ_INLINE void store_f16(uint8_t* p, F32 v) {
+  store_256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+JQ_INLINE F32 round_even(F32 v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT); }
+JQ_INLINE F32 round_to_zero(F32 v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_ZERO); }
+JQ_INLINE F32 round_down(F32 v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEG_INF); }
+JQ_INLINE F32 round_up(F32 v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_POS_INF); }
+
+JQ_INLINE F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+JQ_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
+
+struct Table {
+  F32 entries;
+};
+JQ_INLINE F32 look_up(const Table& table, I32 index) {
+  return _mm512_permutexvar_ps(__m512i(index), table.entries);
+}
+
+template <bool kSmall>
+JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
+  const auto x = __m512i(a), y = __m512i(b);
+#ifdef __AVX512VNNI__
+  return U32(_mm512_dpbusd_epi32(__m512i(sum), x, y));
+#else
+  // maddubs saturates its 16-bit sums, which only small operands cannot reach.
+  if (kSmall) return sum + U32(_mm512_madd_epi16(_mm512_maddubs_epi16(x, y), _mm512_set1_epi16(1)));
+  const __m512i even =
+      _mm512_madd_epi16(__m512i(a & 0x00ff00ff), _mm512_srai_epi16(_mm512_slli_epi16(y, 8), 8));
+  return sum + U32(even) + U32(_mm512_madd_epi16(_mm512_srli_epi16(x, 8), _mm512_srai_epi16(y, 8)));
+#endif
+}
+
+}  // namespace jaxquant::JQ_BUILD

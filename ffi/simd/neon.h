@@ -1,0 +1,66 @@
+// AArch64 NEON, and its dot product if the build has it. scalar.h describes the functions.
+#pragma once
+
+#include <arm_neon.h>
+
+#define JQ_HAS_FLOAT16
+
+namespace jaxquant::JQ_BUILD {
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+constexpr bool kIsVector = true;
+constexpr bool kDotTakesUnsigned = false;
+}  // namespace jaxquant::JQ_BUILD
+
+#include "simd/vector.h"
+
+namespace jaxquant::JQ_BUILD {
+
+JQ_INLINE I32 widen_unsigned(Bytes b) {
+  return I32(vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8(uint8x16_t(b))))));
+}
+JQ_INLINE I32 widen_signed(Bytes b) {
+  return I32(vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8(int8x16_t(b))))));
+}
+JQ_INLINE Bytes narrow(I32 v) {
+  return Bytes(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(vdupq_n_u32(0x0c080400))));
+}
+
+JQ_INLINE I32 load_u16(const uint8_t* p) { return I32(vmovl_u16(uint16x4_t(vld1_u8(p)))); }
+JQ_INLINE I32 load_s16(const uint8_t* p) { return I32(vmovl_s16(int16x4_t(vld1_u8(p)))); }
+JQ_INLINE void store_16(uint8_t* p, I32 v) { vst1_u8(p, uint8x8_t(vmovn_s32(int32x4_t(v)))); }
+
+JQ_INLINE F32 load_f16(const uint8_t* p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
+JQ_INLINE void store_f16(uint8_t* p, F32 v) { vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32(v))); }
+
+JQ_INLINE F32 round_even(F32 v) { return vrndnq_f32(v); }
+JQ_INLINE F32 round_to_zero(F32 v) { return vrndq_f32(v); }
+JQ_INLINE F32 round_down(F32 v) { return vrndmq_f32(v); }
+JQ_INLINE F32 round_up(F32 v) { return vrndpq_f32(v); }
+
+JQ_INLINE F32 min(F32 a, F32 b) { return vminq_f32(a, b); }
+JQ_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
+JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
+
+struct Table {
+  uint8x16x4_t bytes;
+};
+JQ_INLINE F32 look_up(const Table& table, I32 index) {
+  return F32(vqtbl4q_u8(table.bytes, uint8x16_t(U32(index & 15) * 0x04040404 + 0x03020100)));
+}
+
+template <bool kSmall>
+JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
+  const auto x = int8x16_t(a), y = int8x16_t(b);
+#ifdef __ARM_FEATURE_DOTPROD
+  return U32(vdotq_s32(int32x4_t(sum), x, y));
+#else
+  const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(y)), high = vmull_high_s8(x, y);
+  // Two products of -128 overflow 16 bits, so only small operands are paired up that narrow.
+  if (kSmall) return U32(vpadalq_s16(int32x4_t(sum), vpaddq_s16(low, high)));
+  return sum + U32(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
+#endif
+}
+
+}  // namespace jaxquant::JQ_BUILD

@@ -1,0 +1,86 @@
+// Plain C++, one lane at a time. It runs anywhere, and says what each function must do.
+#pragma once
+
+namespace jaxquant::JQ_BUILD {
+// Four lanes, because that many codes of any width fill whole bytes.
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+constexpr bool kIsVector = false;
+constexpr bool kDotTakesUnsigned = true;
+}  // namespace jaxquant::JQ_BUILD
+
+#include "simd/vector.h"
+
+namespace jaxquant::JQ_BUILD {
+
+template <class Vector, class Lane>
+JQ_INLINE Vector from_lanes(Lane lane) {
+  return Vector{lane(0), lane(1), lane(2), lane(3)};
+}
+
+JQ_INLINE I32 widen_unsigned(Bytes b) { return I32{b[0], b[1], b[2], b[3]}; }
+JQ_INLINE I32 widen_signed(Bytes b) {
+  return from_lanes<I32>([&](int i) { return int32_t{int8_t(b[i])}; });
+}
+// Narrowing keeps the low bits.
+JQ_INLINE Bytes narrow(I32 v) {
+  return Bytes{uint8_t(v[0]), uint8_t(v[1]), uint8_t(v[2]), uint8_t(v[3])};
+}
+
+JQ_INLINE I32 load_u16(const uint8_t* p) {
+  return from_lanes<I32>([&](int i) { return int32_t{load<uint16_t>(p + 2 * i)}; });
+}
+JQ_INLINE I32 load_s16(const uint8_t* p) {
+  return from_lanes<I32>([&](int i) { return int32_t{load<int16_t>(p + 2 * i)}; });
+}
+JQ_INLINE void store_16(uint8_t* p, I32 v) {
+  for (int i = 0; i < kLanes; ++i) store(p + 2 * i, uint16_t(v[i]));
+}
+
+template <class Function>
+JQ_INLINE F32 each_lane(F32 v, Function f) {
+  return from_lanes<F32>([&](int i) { return f(v[i]); });
+}
+JQ_INLINE F32 round_even(F32 v) {
+  return each_lane(v, [](float x) { return __builtin_rintf(x); });
+}
+JQ_INLINE F32 round_to_zero(F32 v) {
+  return each_lane(v, [](float x) { return __builtin_truncf(x); });
+}
+JQ_INLINE F32 round_down(F32 v) {
+  return each_lane(v, [](float x) { return __builtin_floorf(x); });
+}
+JQ_INLINE F32 round_up(F32 v) {
+  return each_lane(v, [](float x) { return __builtin_ceilf(x); });
+}
+
+// Neither operand may be NaN, and a tie between -0 and +0 may go either way.
+JQ_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+JQ_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+
+// a * b + c, rounded once.
+JQ_INLINE F32 fma(F32 a, F32 b, F32 c) {
+  return from_lanes<F32>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+}
+// a * b + c, rounded once or twice, whichever is faster.
+JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+// Sixteen floats, indexed by the low four bits of each lane.
+struct Table {
+  float entries[16];
+};
+JQ_INLINE F32 look_up(const Table& table, I32 index) {
+  return from_lanes<F32>([&](int i) { return table.entries[index[i] & 15]; });
+}
+
+// Adds the products of each lane's four bytes, exactly. Those of `b` are signed, and
+// kDotTakesUnsigned says what those of `a` are. With kSmall, they are all under 16.
+template <bool kSmall>
+JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += (a >> shift & 0xff) * U32(I32(b << (24 - shift)) >> 24);
+  }
+  return sum;
+}
+
+}  // namespace jaxquant::JQ_BUILD

@@ -1,0 +1,126 @@
+// The build's instruction set, and what the compiler's vector extensions give on top of any.
+#pragma once
+
+#include JQ_SIMD_HEADER
+
+namespace jaxquant::JQ_BUILD {
+
+// Subtracting zero broadcasts, and unlike adding it keeps the sign of -0.
+JQ_INLINE F32 splat(float value) { return value - F32{}; }
+JQ_INLINE I32 splat(int32_t value) { return value - I32{}; }
+JQ_INLINE U32 splat(uint32_t value) { return value - U32{}; }
+
+template <class T>
+JQ_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+JQ_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+JQ_INLINE T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
+}
+
+JQ_INLINE F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
+// Toward zero. The value must be in range.
+JQ_INLINE I32 to_int(F32 v) { return __builtin_convertvector(v, I32); }
+
+JQ_INLINE I32 magnitude_bits(F32 v) { return I32(v) & INT32_MAX; }
+JQ_INLINE F32 abs(F32 v) { return F32(magnitude_bits(v)); }
+// `magnitude` must not have a sign of its own.
+JQ_INLINE F32 with_sign_of(F32 v, F32 magnitude) {
+  return F32((I32(v) & INT32_MIN) | I32(magnitude));
+}
+
+template <int... kIndices>
+JQ_INLINE I32 lane_numbers(std::integer_sequence<int, kIndices...>) {
+  return I32{kIndices...};
+}
+JQ_INLINE I32 lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
+
+template <int (*kSource)(int), class Vector, int... kIndices>
+JQ_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, kIndices...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource(kIndices)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kSource(kIndices)...});
+#endif
+}
+
+// Element i of the result is element kSource(i) of `a` followed by `b`.
+template <int (*kSource)(int), class Vector>
+JQ_INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<kSource>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
+template <int kDistance>
+constexpr int partner_lane(int i) {
+  return i ^ kDistance;
+}
+template <int kFirst>
+constexpr int zipped_lane(int i) {
+  return kFirst + i / 2 + i % 2 * kLanes;
+}
+
+// Interleaves the lanes of `a` and `b`, in place.
+template <class Vector>
+JQ_INLINE void zip(Vector& a, Vector& b) {
+  const Vector first = shuffle<zipped_lane<0>>(a, b);
+  b = shuffle<zipped_lane<kLanes / 2>>(a, b);
+  a = first;
+}
+
+template <class Vector>
+JQ_INLINE void transpose(Vector (&rows)[kLanes]) {
+  JQ_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (!(i & distance)) zip(rows[i], rows[i + distance]);
+    }
+  }
+}
+
+template <int kDistance = kLanes / 2, class Vector, class Combine>
+JQ_INLINE auto reduce(Vector v, Combine combine) {
+  v = combine(v, shuffle<partner_lane<kDistance>>(v, v));
+  if constexpr (kDistance == 1) {
+    return v[0];
+  } else {
+    return reduce<kDistance / 2>(v, combine);
+  }
+}
+template <class Vector>
+JQ_INLINE auto reduce_add(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return a + b; });
+}
+JQ_INLINE int32_t reduce_min(I32 v) {
+  return reduce(v, [](I32 a, I32 b) { return min(a, b); });
+}
+JQ_INLINE int32_t reduce_max(I32 v) {
+  return reduce(v, [](I32 a, I32 b) { return max(a, b); });
+}
+
+JQ_INLINE F32 gather(const float* table, I32 index) {
+  F32 entries = {};
+  JQ_UNROLL for (int i = 0; i < kLanes; ++i) entries[i] = table[index[i]];
+  return entries;
+}
+
+// Reads exactly kCount bytes, and fills up with zeros.
+template <int kCount>
+JQ_INLINE Bytes load_bytes(const uint8_t* source) {
+  if constexpr (kCount == 16) return load<Bytes>(source);
+  if constexpr (kCount == 4) return Bytes(ByteQuads{load<uint32_t>(source)});
+  uint64_t low = 0, high = 0;
+  std::memcpy(&low, source, kCount < 8 ? kCount : 8);
+  if constexpr (kCount > 8) std::memcpy(&high, source + 8, kCount - 8);
+  return Bytes(ByteOctets{low, high});
+}
+
+template <int kCount>
+JQ_INLINE void store_bytes(uint8_t* target, Bytes bytes) {
+  std::memcpy(target, &bytes, kCount);
+}
+
+}  // namespace jaxquant::JQ_BUILD
