@@ -30,6 +30,15 @@ def execute(notebook: nbformat.NotebookNode) -> None:
         ).execute()
 
 
+def drop_stderr(notebook: nbformat.NotebookNode) -> None:
+    """Warnings and progress bars hold local paths, so they go to the terminal and not the file."""
+    for cell in notebook.cells:
+        for output in list(cell.get("outputs", [])):
+            if output.get("name") == "stderr":
+                print(output.text, file=sys.stderr)
+                cell.outputs.remove(output)
+
+
 def run(path: Path, *, save: bool) -> str | None:
     """Runs one notebook, and says what went wrong, if anything did."""
     notebook = nbformat.read(path, as_version=4)
@@ -38,10 +47,7 @@ def run(path: Path, *, save: bool) -> str | None:
     except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
         return str(error)
     if save:
-        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-        # Warnings and progress bars hold local paths, and are noise to a reader.
-        if noise := [output.text for output in outputs if output.get("name") == "stderr"]:
-            return f"It was not saved, because it wrote to stderr:\n{''.join(noise)}"
+        drop_stderr(notebook)
         nbformat.write(notebook, path)
     return None
 

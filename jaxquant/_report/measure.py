@@ -18,7 +18,7 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
 # Histograms have fixed bins, so those of several arrays add up.
-_VALUE_BINS = 160
+_VALUE_BINS = 100
 ERROR_EDGES = np.linspace(-8, 2, 101)  # log10(|error| / the array's root mean square)
 
 

@@ -60,9 +60,9 @@ def _errors(axes: Axes, totals: Sequence[Entry]) -> None:
     ]
     axes.set(xscale="log", ylim=(0, None), title="Error")
     axes.set(xlabel="|error| / root mean square of the array", ylabel="share of values")
-    if (visible := centres[shares.max(axis=0) > shares.max() / 200]).size:
+    if (visible := centres[shares.max(axis=0) > shares.max() / 20]).size:
         # The room on the left is for the legend.
-        axes.set_xlim(visible[0] / 10, visible[-1] * 2)
+        axes.set_xlim(visible[0] / 10, visible[-1] * 3)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.legend(lines, [_label(t.name) for t in totals], fontsize="small", loc="upper left")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxquant._report.records import Record
 
-_MOST_ROWS, _WORST_ROWS = 30, 8
+_MOST_ROWS, _WORST_ROWS = 30, 9
 _COLUMNS = {
     "path": ("array", ""),
     "scheme": ("scheme", ""),
@@ -55,12 +55,17 @@ def table_of(records: Sequence[Record], totals: Sequence[Record]) -> Table:
     shown, note = list(records), ""
     if len(records) > len(totals):
         if len(records) > _MOST_ROWS:
-            shown = sorted(records, key=lambda record: record["sqnr_db"])[:_WORST_ROWS]
-            note = f"The {_WORST_ROWS} lowest SQNRs of {len(records)}. `.records` has them all."
+            shown = [row for total in totals for row in _worst(records, total, len(totals))]
+            note = f"Each scheme's lowest SQNRs are shown. `.records` has all {len(records)}."
         shown = [*totals, *shown]
     keys = [key for key in _COLUMNS if key not in _OPTIONAL or any(dict(r)[key] for r in shown)]
     rows = [[_cell(key, dict(record)[key]) for key in keys] for record in shown]
     return Table([_COLUMNS[key][0] for key in keys], rows, keys.index("scheme") + 1, note)
+
+
+def _worst(records: Sequence[Record], total: Record, schemes: int) -> list[Record]:
+    own = [record for record in records if record["scheme"] == total["scheme"]]
+    return sorted(own, key=lambda record: record["sqnr_db"])[: max(_WORST_ROWS // schemes, 1)]
 
 
 def _cell(key: str, value: Any) -> str:

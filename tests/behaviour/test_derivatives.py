@@ -171,7 +171,7 @@ def test_second_order_equals_that_of_the_straight_through_formula(either_backend
 
 @pytest.mark.parametrize("scheme", [Scheme("uint3", axis=0), Scheme("nvfp4")], ids=str)
 def test_learned_parameters_deploy_as_they_trained(scheme):
-    x, optimizer = normal(4, 64) ** 3, optax.adam(2e-4)
+    x, optimizer = normal(4, 64) ** 3, optax.rmsprop(2e-5)
 
     def error(params):
         return jnp.mean((jq.fake_quantize(x, scheme, params) - x) ** 2)

@@ -111,7 +111,8 @@ def test_the_text_table():
 def test_a_long_table_keeps_the_worst_rows():
     lines = str(jq.analyze([AWKWARD["constant"]] * 39 + [W], "int4")).splitlines()
     assert [line.split()[0] for line in lines[1:3]] == ["(all)", "39"]
-    assert (len(lines), lines[-1]) == (11, "The 8 lowest SQNRs of 40. `.records` has them all.")
+    assert len(lines) == 12
+    assert lines[-1].endswith("`.records` has all 40.")
 
 
 def test_names_are_escaped():
