@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 
 import jaxquant as jq
 from benchmarks import report
@@ -74,6 +75,9 @@ def main() -> None:
     # The peers run on the CPU, and a cache on disk would hide the compile times.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
+    # Until a large block has been freed, glibc hands every result back to the system, and the
+    # first cases would time page faults.
+    np.empty(30 << 20, np.uint8)
     arguments = parse_arguments()
     cases = selected_cases(arguments)
     if not cases:

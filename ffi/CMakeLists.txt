@@ -32,6 +32,7 @@ file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cc)
 add_library(jaxquant_kernels MODULE ${handlers})
 target_include_directories(jaxquant_kernels SYSTEM PRIVATE "${xla_headers}")
 target_compile_definitions(jaxquant_kernels PRIVATE JQ_JAXLIB_VERSION="${jaxlib_version}")
+target_compile_options(jaxquant_kernels PRIVATE -ftree-vectorize) # For the few loops in handlers.
 # A package of its own, which Python finds even where a source folder hides the installed jaxquant.
 install(TARGETS jaxquant_kernels DESTINATION jaxquant_kernels)
 
@@ -45,7 +46,7 @@ endfunction()
 
 add_build(scalar scalar "${kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mbmi2)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_build(avx2 avx2 "${kernels}" ${avx2})
   add_build(avx512 avx512 "${kernels}" ${avx512})

@@ -24,9 +24,11 @@ void handle_cast(Call& call) {
 }
 
 QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, const Array& random,
-                         const Array& output) {
-  const auto kind = call.option<Output>("output", {"codes", "values", "levels", "inside"});
-  const Type type = kind == Output::kValues ? input.type() : kind == Output::kLevels ? kF32 : kBool;
+                         const Array& output, const Array& tangent) {
+  const auto kind = call.option<Output>(
+      "output", {"codes", "values", "levels", "inside", "by_input", "by_scale"});
+  const Type type = kind == Output::kValues ? input.type() : kind == Output::kInside ? kBool : kF32;
+  if (kind > Output::kInside) tangent.of_type({kF32}).of_shape(input.shape);
   return {input.of_values().stream,
           kind == Output::kCodes ? call.codes(output, input.shape)
                                  : output.of_type({type}).of_shape(input.shape).stream,
@@ -35,17 +37,22 @@ QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, c
           call.option<Formula>("formula", {"divide", "reciprocal", "fused", "minmax"}),
           call.rounding(),
           kind,
-          call.random(random, input.shape)};
+          call.random(random, input.shape),
+          kind > Output::kInside ? tangent.stream : Stream{}};
 }
 
-void handle_quantize(Call& call) {
+static void quantize(Call& call, const Array& tangent) {
   const Array input = call.operand(), scale = call.operand(), zero_point = call.operand(),
               tensor_scale = call.operand();
   const Array random = call.operand(), output = call.result();
-  const QuantizeJob job = quantize_job(
-      call, input, call.affine(input.shape, scale, zero_point, tensor_scale), random, output);
+  const QuantizeJob job =
+      quantize_job(call, input, call.affine(input.shape, scale, zero_point, tensor_scale), random,
+                   output, tangent);
   run(call, call.build().kernels.quantize, job, job.output);
 }
+
+void handle_quantize(Call& call) { quantize(call, {}); }
+void handle_tangent(Call& call) { quantize(call, call.operand()); }
 
 void handle_dequantize(Call& call) {
   const Array data = call.operand(), scale = call.operand(), zero_point = call.operand(),

@@ -42,6 +42,7 @@ std::string build_names(bool only_runnable) {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_cast, guarded<handle_cast>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_quantize, guarded<handle_quantize>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_tangent, guarded<handle_tangent>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_dequantize, guarded<handle_dequantize>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_requantize, guarded<handle_requantize>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_extremes, guarded<handle_extremes>, binding());

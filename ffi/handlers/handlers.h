@@ -7,6 +7,7 @@ namespace jaxquant {
 
 void handle_cast(Call& call);
 void handle_quantize(Call& call);
+void handle_tangent(Call& call);
 void handle_dequantize(Call& call);
 void handle_requantize(Call& call);
 void handle_extremes(Call& call);
@@ -16,6 +17,6 @@ void handle_integer_matmul(Call& call);
 
 // Calibration may go on to quantize.
 QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, const Array& random,
-                         const Array& output);
+                         const Array& output, const Array& tangent = {});
 
 }  // namespace jaxquant

@@ -52,19 +52,18 @@ class Product {
   }
 
   const ProductShape& shape() const { return shape_; }
-  bool has_few_rows() const { return rows_ <= kFewRows; }
-  int64_t cost() const {
-    return product(batches_) * divide_up(rows_, kFewRows) * shape_.terms * shape_.outputs;
-  }
 
   template <class Job>
-  void run(const Workers& workers, void (*kernel)(const Job&, const Panel&, float*), const Job& job,
-           int64_t widest) const {
-    // Panels begin on a byte of any packed row, and are as even as the widest allows.
-    constexpr int64_t kAlignment = 64;
+  void run(Call& call, void (*kernel)(const Job&, const Panel&, float*), const Job& job) const {
+    // Decoding a weight costs about as much as using it for four rows.
+    const Workers workers(call.pool(),
+                          product(batches_) * divide_up(rows_, 4) * shape_.terms * shape_.outputs);
+    // Long runs of each stored row stream best.
+    const int64_t widest = shape_.sums_rows && rows_ <= kFewRows ? kWidePanel : kNarrowPanel;
     const int64_t wanted =
         divide_up(divide_up(shape_.outputs, widest), workers.count()) * workers.count();
-    const int64_t width = divide_up(divide_up(shape_.outputs, wanted), kAlignment) * kAlignment;
+    const int64_t width =
+        divide_up(divide_up(shape_.outputs, wanted), kPanelAlignment) * kPanelAlignment;
     const int64_t across = divide_up(shape_.outputs, width), down = divide_up(rows_, kPanelRows);
 
     std::atomic<bool> out_of_memory = false;
@@ -115,11 +114,7 @@ void handle_matmul(Call& call) {
   require(job.weights.codes.ragged_row == 0 || job.weights.codes.ragged_row == columns,
           "padded rows must be the matrix's rows");
 
-  // Long runs of each stored row stream best.
-  const int64_t widest = job.shape.sums_rows && product.has_few_rows() ? kWidePanel
-                         : job.shape.sums_rows                         ? kNarrowPanel
-                                                                       : 192;
-  product.run(Workers(call.pool(), product.cost()), call.build().kernels.matmul, job, widest);
+  product.run(call, call.build().kernels.matmul, job);
 }
 
 void handle_integer_matmul(Call& call) {
@@ -173,8 +168,7 @@ void handle_integer_matmul(Call& call) {
   Workers(call.pool(), input.stream.size).run(rows + 1, [&](int64_t row, int) {
     kernels.prepare_inputs(job, {row, row + 1});
   });
-  product.run(Workers(call.pool(), product.cost()), kernels.matmul, job,
-              job.shape.sums_rows ? kNarrowPanel : 128);
+  product.run(call, kernels.matmul, job);
 }
 
 }  // namespace jaxquant

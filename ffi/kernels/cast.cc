@@ -64,6 +64,7 @@ JQ_NOINLINE bool cast_loop(const Caster& caster, Source source, Target target, M
                            Vectors run) {
   const Caster c = caster;
   for (int64_t i = 0; i < run.count; i += kLanes) {
+    run.prefetch_input(source, i);
     const U32 random = random_for(mode, c.random, run.first + i);
     if (is_integer(target)) {
       store_codes(target, run.output, i, to_integer(c, source, target, mode, run.input, i, random));

@@ -9,6 +9,11 @@ namespace jaxquant::JQ_BUILD {
 
 JQ_INLINE F32 canonical(F32 v) { return v == v ? v : F32(splat(kNanBits)); }
 
+// All 4-bit types have a table, but only on the widest vectors does it beat converting integers.
+constexpr bool is_looked_up(Type type) {
+  return bits_of(type) == 4 && (kLanes == 16 || !is_integer(type));
+}
+
 // Copy one into a local before a loop. Stores to the stream cannot alias it there.
 class Coder {
  public:
@@ -39,8 +44,7 @@ class Coder {
 #ifdef JQ_HAS_FLOAT16
     if (type == kF16) return load_f16(stream + 2 * i);
 #endif
-    if (bits_of(type) == 4 && !is_integer(type))
-      return look_up(table_, I32(load_fields<4>(stream + (i >> 1))));
+    if (is_looked_up(type)) return look_up(table_, I32(load_fields<4>(stream + (i >> 1))));
     return value_of(type, load_codes(type, stream, i));
   }
 

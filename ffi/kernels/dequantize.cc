@@ -11,9 +11,10 @@ bool Dequantizer::loop(Source source, Target target, AffineView affine, View bia
   const bool fused = job_.fused;
   for (int64_t i = 0; i < run.count; i += kLanes) {
     const int64_t at = run.first + i;
+    run.prefetch_input(source, i);
     F32 level = reader.read(source, run.input, i);
     if (is_integer(source) && affine.zero_point) level -= affine.zero_point.at(at);
-    const F32 scale = affine.full_scale(at);
+    const F32 scale = affine.scale.at(at);
     const F32 y = !bias   ? level * scale
                   : fused ? fma(level, scale, bias.at(at))
                           : level * scale + bias.at(at);

@@ -17,7 +17,7 @@ class Dequantizer {
   // Up to kTile elements, within one row if rows are padded.
   void run(int64_t start, int64_t count, uint8_t* output);
 
-  int64_t best_tile() const { return min(affine_.scale.best_tile(), bias_.best_tile()); }
+  int64_t best_tile() const { return min(affine_.best_tile(), bias_.best_tile()); }
 
  private:
   template <class Source, class Target>

@@ -56,6 +56,11 @@ class Finder {
     if (!symmetric_) bounds.low = magnitude < kInfinityBits ? min(bounds.low, key) : bounds.low;
   }
 
+  JQ_INLINE F32 read(int64_t start) const {
+    prefetch(data_, (start + kTile) * bits_of(source_) >> 3);
+    return coder_.read(source_, data_, start);
+  }
+
   // Fewer than kLanes values, and NaN after them.
   JQ_INLINE F32 read_some(int64_t start, int64_t count) const {
     const int width = bits_of(source_) / 8;
@@ -72,10 +77,10 @@ class Finder {
     Bounds even, odd;
     int64_t i = 0;
     for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-      include(even, coder_.read(source_, data_, start + i));
-      include(odd, coder_.read(source_, data_, start + i + kLanes));
+      include(even, read(start + i));
+      include(odd, read(start + i + kLanes));
     }
-    if (i + kLanes <= count) include(even, coder_.read(source_, data_, start + i));
+    if (i + kLanes <= count) include(even, read(start + i));
     if (const int64_t rest = count & (kLanes - 1))
       include(odd, read_some(start + count - rest, rest));
     return {min(even.low, odd.low), max(even.high, odd.high)};
@@ -84,12 +89,34 @@ class Finder {
   // Neighbours share a group. The first `offset` values of the first block lie before `start`.
   JQ_INLINE void along_blocks(int64_t start, int64_t count, int64_t block, int64_t offset,
                               int32_t* low, int32_t* high) const {
-    for (int64_t begin = 0, end = block - offset; begin < count; begin = end, end += block) {
+    int64_t begin = 0;
+    if (offset == 0 && block % kLanes == 0 && block <= kShortRow) {
+      for (; begin + kLanes * block <= count; begin += kLanes * block) {
+        of_short_blocks(start + begin, block, low, high);
+        low += kLanes, high += kLanes;
+      }
+    }
+    for (int64_t end = begin + block - offset; begin < count; begin = end, end += block) {
       const Bounds bounds = of_run(start + begin, min(end, count) - begin);
       *high = max(*high, reduce_max(bounds.high));
       if (!symmetric_) *low = min(*low, reduce_min(bounds.low));
       ++low, ++high;
     }
+  }
+
+  // One block for each lane. The quantizer that follows prefetches, while it waits on division.
+  JQ_INLINE void of_short_blocks(int64_t start, int64_t block, int32_t* low, int32_t* high) const {
+    I32 lows[kLanes], highs[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Bounds bounds;
+      for (const int64_t end = start + block; start < end; start += kLanes) {
+        include(bounds, coder_.read(source_, data_, start));
+      }
+      lows[lane] = bounds.low, highs[lane] = bounds.high;
+    }
+    store(high, max(load<I32>(high), reduce_each(highs, [](I32 a, I32 b) { return max(a, b); })));
+    if (!symmetric_)
+      store(low, min(load<I32>(low), reduce_each(lows, [](I32 a, I32 b) { return min(a, b); })));
   }
 
   // Each column is a group.
@@ -103,8 +130,7 @@ class Finder {
       for (int64_t i = 0; i < length; i += kLanes) {
         Bounds bounds = {load<I32>(low + i), load<I32>(high + i)};
         for (int64_t at = first + i; at < last; at += length) {
-          include(bounds, i + kLanes <= length ? coder_.read(source_, data_, at)
-                                               : read_some(at, length - i));
+          include(bounds, i + kLanes <= length ? read(at) : read_some(at, length - i));
         }
         store(high + i, bounds.high);
         if (!symmetric_) store(low + i, bounds.low);

@@ -3,14 +3,13 @@
 //
 //   sum (x - zx)(w - zw) = sum x w - zw sum (x - zx) - zx sum w
 
+#include "kernels/integer_few_rows.h"
 #include "kernels/integer_tiles.h"
 
 namespace jaxquant::JQ_BUILD {
 namespace {
 
 constexpr int kRows = 4;
-// A tile is long in the direction in which the weights are stored.
-constexpr int64_t kLongSide = 512, kShortSide = 64;
 constexpr int64_t kTileWords = kLongSide * kShortSide / 4;
 constexpr int64_t kSumsStride = kNarrowPanel + 16;
 static_assert(kPanelRows * kSumsStride + 3 * kTileWords <= kScratchFloats);
@@ -177,7 +176,7 @@ void write_results(const IntegerMatmulJob& job, const Panel& panel, float* total
   }
 }
 
-void multiply_panel(const IntegerMatmulJob& job, const Panel& panel, float* scratch) {
+void multiply_by_tiles(const IntegerMatmulJob& job, const Panel& panel, float* scratch) {
   const int64_t tile_terms = job.shape.sums_rows ? kShortSide : kLongSide;
   const int64_t tile_outputs = job.shape.sums_rows ? kLongSide : kShortSide;
   const auto strips = [&](int i) {
@@ -202,6 +201,20 @@ void multiply_panel(const IntegerMatmulJob& job, const Panel& panel, float* scra
     }
   }
   write_results(job, panel, totals);
+}
+
+void multiply_panel(const IntegerMatmulJob& job, const Panel& panel, float* scratch) {
+  if (suits_row_by_row(job, panel)) {
+    for (int64_t row = panel.rows.begin; row < panel.rows.end; ++row) {
+      const RowProduct product(job, panel, row);
+      job.shape.sums_rows ? product.along_outputs() : product.along_terms(scratch);
+    }
+    return;
+  }
+  for (int64_t n = panel.outputs.begin; n < panel.outputs.end; n += kNarrowPanel) {
+    const Range outputs = {n, min(n + kNarrowPanel, panel.outputs.end)};
+    multiply_by_tiles(job, {panel.rows, outputs, panel.matrix}, scratch);
+  }
 }
 
 }  // namespace

@@ -8,6 +8,8 @@ namespace jaxquant::JQ_BUILD {
 
 constexpr int kStripVectors = kRegisters / 8;
 constexpr int64_t kStrip = kStripVectors * kLanes;
+// A tile is long in the direction in which the weights are stored.
+constexpr int64_t kLongSide = 512, kShortSide = 64;
 
 // What is added to every code to give it the signedness that `dot4` takes.
 JQ_INLINE int32_t weight_offset(Type type) {
@@ -24,20 +26,22 @@ JQ_INLINE bool has_even_terms_first(const IntegerMatmulJob& job) {
 // Reads that may run past a row, where the result does not count, but never past the buffer.
 class Fenced {
  public:
-  Fenced(const uint8_t* data, int64_t bytes) : data_(data), bytes_(bytes) {}
+  // Each read prefetches what lies `ahead` bytes on.
+  Fenced(const uint8_t* data, int64_t bytes, int64_t ahead)
+      : data_(data), bytes_(bytes), ahead_(ahead) {}
 
-  template <class Read>
+  template <int64_t kBytes = sizeof(F32), class Read>
   JQ_INLINE auto read(int64_t offset, Read read) const {
-    if (__builtin_expect(offset + int64_t{sizeof(F32)} <= bytes_, true))
-      return read(data_ + offset);
-    uint8_t padded[sizeof(F32)] = {};
+    prefetch(data_, offset + ahead_);
+    if (__builtin_expect(offset + kBytes <= bytes_, true)) return read(data_ + offset);
+    uint8_t padded[kBytes] = {};
     if (offset < bytes_) std::memcpy(padded, data_ + offset, bytes_ - offset);
     return read(padded);
   }
 
  private:
   const uint8_t* data_;
-  int64_t bytes_;
+  int64_t bytes_, ahead_;
 };
 
 // Lines of words, cut into strips that each lie in one piece.
@@ -61,7 +65,8 @@ JQ_NOINLINE void pack_weights(const IntegerMatmulJob& job, TileShape shape, Stri
   const int64_t rows = sums_rows ? all_terms : all_outputs,
                 columns = sums_rows ? all_outputs : all_terms;
   const int64_t row_bytes = ceil_div(columns * kBits, 8);
-  const Fenced codes(job.weights.data, job.weights.size / columns * row_bytes);
+  const Fenced codes(job.weights.data, job.weights.size / columns * row_bytes,
+                     kShortSide * row_bytes);
   const auto offset_of = [&](int64_t row, int64_t column) {
     return (shape.matrix * rows + row) * row_bytes + column * kBits / 8;
   };
@@ -99,7 +104,7 @@ JQ_NOINLINE void pack_weights(const IntegerMatmulJob& job, TileShape shape, Stri
       U32 words[kLanes];
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) words[i] =
           codes.read(first + i * row_bytes, [](const uint8_t* p) { return load<U32>(p); }) ^ flip;
-      transpose(words);
+      interleave(words);
       uint32_t* line = tile.at(k / 4, n);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
         if constexpr (kBits == 4) {
@@ -118,7 +123,9 @@ template <class Stored>
 JQ_NOINLINE bool pack_parameter(const IntegerMatmulJob& job, const Stream& parameter, Stored type,
                                 TileShape shape, Strips tile) {
   const int width = bits_of(type) / 8;
-  const Fenced values(parameter.data, parameter.size * width);
+  const int64_t ahead = job.shape.sums_rows ? ceil_div(kShortSide, job.block) * job.shape.outputs
+                                            : kShortSide * job.blocks;
+  const Fenced values(parameter.data, parameter.size * width, ahead * width);
   const auto read = [&](int64_t index) JQ_INLINE_LAMBDA {
     return values.read(index * width, [&](const uint8_t* p) { return load_codes(type, p, 0); });
   };
@@ -139,7 +146,7 @@ JQ_NOINLINE bool pack_parameter(const IntegerMatmulJob& job, const Stream& param
       I32 lines[kLanes];
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) lines[i] =
           read(matrix + (shape.outputs.begin + n + i) * job.blocks + first + block);
-      transpose(lines);
+      interleave(lines);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) store(tile.at(block + i, n), lines[i]);
     }
   }

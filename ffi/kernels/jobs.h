@@ -112,7 +112,8 @@ struct CastJob {
 };
 
 enum class Formula { kDivide, kReciprocal, kFused, kMinMax };
-enum class Output { kCodes, kValues, kLevels, kInside };
+// The last two are derivatives of kValues, by the input and by the scale, times `tangent`.
+enum class Output { kCodes, kValues, kLevels, kInside, kInputTangent, kScaleTangent };
 
 struct QuantizeJob {
   Stream input, output;
@@ -122,6 +123,7 @@ struct QuantizeJob {
   Rounding rounding;
   Output kind;
   RandomSource random;
+  Stream tangent;  // In float32, one for each element.
 };
 
 struct DequantizeJob {
@@ -173,11 +175,12 @@ struct Panel {
   Range rows, outputs;
   int64_t matrix;  // Which of the batch's weight matrices.
 };
-constexpr int kPanelRows = 128;
-constexpr int kFewRows = 4;  // Up to here, weights are decoded in registers.
+constexpr int kPanelRows = 256;
+constexpr int kFewRows = 32;  // Up to here, weights are decoded in registers.
 // How many outputs a panel may have, for few rows and for more.
 constexpr int kWidePanel = 4096, kNarrowPanel = 512;
-constexpr int64_t kScratchFloats = 1 << 18;
+constexpr int kPanelAlignment = 128;  // A panel begins on a whole vector of 4-bit codes.
+constexpr int64_t kScratchFloats = 1 << 19;
 
 struct MatmulJob {
   Stream input, output;

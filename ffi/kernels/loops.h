@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/jobs.h"
+#include "kernels/prefetch.h"
 #include "simd/simd.h"
 
 namespace jaxquant::JQ_BUILD {
@@ -55,6 +56,11 @@ struct Vectors {
   const uint8_t* input;
   uint8_t* output;
   int64_t first, count;
+
+  // One tile ahead, which is also where a fused calibration reads next.
+  JQ_INLINE void prefetch_input(Type source, int64_t i) const {
+    prefetch(input, (i + kTile) * bits_of(source) >> 3);
+  }
 };
 
 // Runs `loop` over `count` elements. The remainder goes through the same loop, by way of a padded

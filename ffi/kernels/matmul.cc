@@ -7,10 +7,10 @@ namespace jaxquant::JQ_BUILD {
 void matmul(const MatmulJob& job, const Panel& panel, float* scratch) {
   const int64_t rows = panel.rows.end - panel.rows.begin,
                 outputs = panel.outputs.end - panel.outputs.begin;
-  const Rows sums = {scratch, Rows::stride_for(outputs + 4 * kLanes)};
+  const Rows sums = {scratch, Task::sums_stride(outputs)};
   std::memset(sums.data, 0, rows * sums.stride * sizeof(float));
   const Task task = {job, panel, rows, outputs, sums, sums[rows]};
-  if (rows > kFewRows || !multiply_few_rows(task)) multiply_by_tiles(task);
+  if (!multiply_few_rows(task)) multiply_by_tiles(task);
 
   const Type type = job.output.format.type;
   const Coder writer(job.output.format);

@@ -23,6 +23,10 @@ struct Task {
   Rows sums;  // Zero at first, with room for a strip of columns past the last.
   float* scratch;
 
+  static constexpr int64_t sums_stride(int64_t outputs) {
+    return Rows::stride_for(outputs + 4 * kLanes);
+  }
+
   // The flat index of the weight for a term and one of the panel's outputs.
   int64_t weight_index(int64_t term, int64_t output) const {
     const auto [terms, all_outputs, sums_rows] = job.shape;
@@ -33,14 +37,19 @@ struct Task {
 
   // Some terms of each input row, in float32 and with zeros up to a whole vector.
   void read_inputs(int64_t first_term, int64_t count, Rows inputs) const {
+    const int64_t width = bits_of(job.input.format.type) / 8, terms = job.shape.terms;
     for (int64_t row = 0; row < rows; ++row) {
-      read_floats(job.input, (panel.rows.begin + row) * job.shape.terms + first_term, count,
-                  inputs[row]);
+      const int64_t start = (panel.rows.begin + row) * terms + first_term;
+      for (int64_t byte = 0; count < terms && byte < count * width; byte += kCacheLine) {
+        prefetch(job.input.data, (start + 2 * terms) * width + byte);
+      }
+      read_floats(job.input, start, count, inputs[row]);
     }
   }
 };
 
-// Decodes weights in registers. Returns false, having done nothing, if they are too irregular.
+// Decodes weights in registers. Returns false, having done nothing, if there are too many rows
+// or the weights are too irregular.
 bool multiply_few_rows(const Task& task);
 // Dequantizes a tile of weights at a time, for any format and grouping.
 void multiply_by_tiles(const Task& task);

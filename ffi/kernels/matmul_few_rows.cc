@@ -1,5 +1,5 @@
-// Products with so few input rows that decoding the weights is most of the work. Codes go from
-// memory to a register and are used once, and a scale is applied to its block's sum.
+// Products with so few input rows that decoding the weights is much of the work. Codes go from
+// memory to a register, and are decoded again for every few rows.
 
 #include <initializer_list>
 
@@ -8,10 +8,14 @@
 namespace jaxquant::JQ_BUILD {
 namespace {
 
-constexpr int64_t kMostTerms = 1 << 15;
-static_assert(kFewRows *
-                  (Rows::stride_for(kWidePanel + 4 * kLanes) + Rows::stride_for(kMostTerms)) <=
-              kScratchFloats);
+constexpr int kRowsAtOnce = kRegisters == 32 ? 4 : 3;
+
+template <class Body>
+JQ_INLINE void for_each_few_rows(int64_t rows, Body body) {
+  for (int64_t m = 0; m < rows; m += kRowsAtOnce) {
+    with_count<kRowsAtOnce>(rows - m, [&](auto count) { body(m, count); });
+  }
+}
 
 // Sixteen nibbles load fastest as two interleaved halves. It is cheaper to reorder the inputs or
 // the sums once, than to put every vector of weights in order.
@@ -19,10 +23,8 @@ constexpr bool is_interleaved(Type type) { return kLanes == 16 && bits_of(type) 
 constexpr int interleaved_lane(int i) { return i / 2 + i % 2 * (kLanes / 2); }
 constexpr int ordered_lane(int i) { return i % (kLanes / 2) * 2 + i / (kLanes / 2); }
 
-JQ_INLINE F32 read_levels(const Coder& coder, Type type, const uint8_t* row, int64_t i) {
-  if (!is_interleaved(type)) return coder.read(type, row, i);
-  const auto words = U32(load<uint64_t>(row + (i >> 1)) - U64{});
-  return look_up(coder.table(), I32(words >> U32(lane_numbers() / 2 * 4)));
+JQ_INLINE I32 interleaved_codes(const uint8_t* row, int64_t i) {
+  return I32(U32(load<uint64_t>(row + (i >> 1)) - U64{}) >> U32(lane_numbers() / 2 * 4));
 }
 
 // Weights stored (out, in), with blocks of whole vectors along the terms.
@@ -35,28 +37,51 @@ struct WeightRows {
   const float *scales[kOutputs], *zero_points[kOutputs];
 };
 
-template <int kRows, bool kHasZeroPoint, class Codes, class Block>
+// Dequantizes one block of one output.
+template <class Codes>
+class BlockReader {
+ public:
+  BlockReader() = default;
+
+  JQ_INLINE BlockReader(const Coder& coder, const WeightRows& w, int output, int64_t group)
+      : scale_(splat(w.scales[output][group])),
+        zero_point_(w.zero_points[0] ? splat(w.zero_points[output][group]) : F32{}) {
+    // A table that fits one register is scaled once for the whole block.
+    if (is_interleaved(Codes{})) table_ = (load<F32>(&coder.table()) - zero_point_) * scale_;
+  }
+
+  JQ_INLINE F32 read(const Coder& coder, const uint8_t* row, int64_t i) const {
+    if constexpr (is_interleaved(Codes{})) {
+      return look_up(load<Table>(&table_), interleaved_codes(row, i));
+    }
+    const F32 level = coder.read(Codes{}, row, i);
+    return (is_integer(Codes{}) ? level - zero_point_ : level) * scale_;
+  }
+
+ private:
+  F32 scale_, zero_point_, table_ = {};
+};
+
+template <int kRows, class Codes, class Block>
 JQ_NOINLINE bool accumulate(const Coder& shared, Codes type, Block block, const WeightRows& w,
                             Rows inputs, int64_t terms, Rows sums) {
   const Coder coder = shared;
+  const int64_t row_bytes = terms * bits_of(type) / 8;
   F32 total[kRows][kOutputs] = {};
   for (int64_t first = 0, group = 0; first < terms; first += block, ++group) {
-    F32 partial[kRows][kOutputs];
-    const auto step = [&](int64_t k, bool is_first) JQ_INLINE_LAMBDA {
+    BlockReader<Codes> readers[kOutputs];
+    JQ_UNROLL for (int n = 0; n < kOutputs; ++n) readers[n] = {coder, w, n, group};
+    // The next outputs follow these in memory, and are fetched at the pace that these are read.
+    prefetch(w.scales[0], kOutputs * (group + terms / block) * sizeof(float));
+    for (int64_t i = 0; i < block; i += kLanes) {
+      const int64_t k = first + i;
+      prefetch(w.codes[0], kOutputs * (row_bytes + (k * bits_of(type) >> 3)));
       JQ_UNROLL for (int n = 0; n < kOutputs; ++n) {
-        F32 level = read_levels(coder, type, w.codes[n], k);
-        if (kHasZeroPoint) level -= w.zero_points[n][group];
+        const F32 weights = readers[n].read(coder, w.codes[n], k);
         JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-          const F32 x = load<F32>(inputs[m] + k);
-          partial[m][n] = is_first ? x * level : multiply_add(x, level, partial[m][n]);
+          total[m][n] = multiply_add(load<F32>(inputs[m] + k), weights, total[m][n]);
         }
       }
-    };
-    step(first, true);
-    for (int64_t k = kLanes; k < block; k += kLanes) step(first + k, false);
-    JQ_UNROLL for (int n = 0; n < kOutputs; ++n) {
-      JQ_UNROLL for (int m = 0; m < kRows; ++m) total[m][n] =
-          multiply_add(partial[m][n], splat(w.scales[n][group]), total[m][n]);
     }
   }
   JQ_UNROLL for (int m = 0; m < kRows; ++m) {
@@ -75,8 +100,8 @@ class Blocked {
     if (!parameter_.values.data) return;
     const int64_t count = min<int64_t>(kOutputs, task.outputs - first);
     const bool is_one = parameter_.values.size == 1;
-    const int64_t start = is_one ? 0 : task.weight_index(0, first) / block_,
-                  stride = is_one ? 0 : groups_;
+    const int64_t start = is_one ? 0 : task.weight_index(0, first) / block_;
+    const int64_t stride = is_one ? 0 : groups_;
     const float* values = spread_.groups(start, is_one ? 1 : count * groups_, false);
     for (int n = 0; n < kOutputs; ++n) rows[n] = values + min<int64_t>(n, count - 1) * stride;
   }
@@ -101,42 +126,44 @@ int64_t regular_block(const MatmulJob& job) {
   return affine.tensor_scale.values.size <= 1 ? block : 0;
 }
 
-template <int kRows, class Codes>
+template <class Codes>
 bool multiply(const Task& task, Codes type, Rows inputs) {
   const int64_t terms = task.job.shape.terms, block = regular_block(task.job);
   if (block == 0) return false;
   task.read_inputs(0, terms, inputs);
-  if (is_interleaved(type)) {
-    for (int m = 0; m < kRows; ++m) {
-      for (float* x = inputs[m]; x < inputs[m] + terms; x += kLanes)
-        store(x, shuffle<interleaved_lane>(load<F32>(x), F32{}));
+  for (int64_t m = 0; is_interleaved(type) && m < task.rows; ++m) {
+    for (float* x = inputs[m]; x < inputs[m] + terms; x += kLanes) {
+      store(x, shuffle<interleaved_lane>(load<F32>(x), F32{}));
     }
   }
 
   const DequantizeJob& weights = task.job.weights;
   const Coder coder(weights.codes.format);
-  Blocked scales(weights.affine.scale, terms, block),
-      zero_points(weights.affine.zero_point, terms, block);
-  const float* tensor_scale =
-      reinterpret_cast<const float*>(weights.affine.tensor_scale.values.data);
+  Blocked scales(weights.affine.scale, terms, block);
+  Blocked zero_points(weights.affine.zero_point, terms, block);
   for (int64_t first = 0; first < task.outputs; first += kOutputs) {
     WeightRows w = {};
-    for (int n = 0; n < kOutputs; ++n)
-      w.codes[n] =
-          address_of(weights.codes, task.weight_index(0, min(first + n, task.outputs - 1)));
+    for (int n = 0; n < kOutputs; ++n) {
+      const int64_t output = min(first + n, task.outputs - 1);
+      w.codes[n] = address_of(weights.codes, task.weight_index(0, output));
+    }
     scales.point_at(task, first, w.scales);
     zero_points.point_at(task, first, w.zero_points);
-    const Rows sums = task.sums.from(0, first);
-    const auto without_zero_point = [&](auto length) {
-      return accumulate<kRows, false>(coder, type, length, w, inputs, terms, sums);
-    };
-    if (w.zero_points[0]) {
-      accumulate<kRows, true>(coder, type, block, w, inputs, terms, sums);
-    } else if (kRows > 1 || !if_hot<int64_t{16}, int64_t{32}>(block, without_zero_point)) {
-      without_zero_point(block);
-    }
-    for (int m = 0; tensor_scale && m < kRows; ++m) {
-      for (int n = 0; n < kOutputs; ++n) sums[m][n] *= *tensor_scale;
+    for_each_few_rows(task.rows, [&](int64_t m, auto rows) {
+      const auto with_block = [&](auto length) {
+        return accumulate<rows>(coder, type, length, w, inputs.from(m, 0), terms,
+                                task.sums.from(m, first));
+      };
+      if constexpr (bits_of(Codes{}) == 4) {
+        if (if_hot<int64_t{32}>(block, with_block)) return;
+      }
+      with_block(block);
+    });
+  }
+
+  if (const uint8_t* tensor_scale = weights.affine.tensor_scale.values.data) {
+    for (int64_t m = 0; m < task.rows; ++m) {
+      for (int64_t n = 0; n < task.outputs; ++n) task.sums[m][n] *= load<float>(tensor_scale);
     }
   }
   return true;
@@ -144,10 +171,11 @@ bool multiply(const Task& task, Codes type, Rows inputs) {
 
 }  // namespace dots
 
-// Weights stored (in, out). A pass takes some rows that share their parameters.
+// Weights stored (in, out). A pass takes some rows that share their parameters, so that a scale is
+// applied to the pass's sum.
 namespace strips {
 
-// More rows than this are too many streams for the prefetcher.
+// More rows than this evict each other when their length is a power of two.
 constexpr int64_t kMostRowsInPass = 32;
 
 struct Pass {
@@ -166,21 +194,21 @@ JQ_INLINE void accumulate_strip(const Coder& coder, Type type, const Pass& pass,
   }
   const uint8_t* row = pass.codes + n * bits_of(type) / 8;
   for (int64_t k = 0; k < pass.terms; ++k, row += pass.row_bytes) {
-    // The same strip of the next pass. An address past the weights does no harm here.
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(row) + pass.terms * pass.row_bytes),
-                       0, 2);
+    prefetch(row, pass.terms * pass.row_bytes);
     JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-      F32 level = read_levels(coder, type, row, v * kLanes);
+      F32 level = is_interleaved(type) ? look_up(coder.table(), interleaved_codes(row, v * kLanes))
+                                       : coder.read(type, row, v * kLanes);
       if (kHasZeroPoint) level -= zero_point[v];
-      JQ_UNROLL for (int m = 0; m < kRows; ++m) partial[m][v] =
-          multiply_add(splat(pass.inputs[m][k]), level, partial[m][v]);
+      JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+        partial[m][v] = multiply_add(splat(pass.inputs[m][k]), level, partial[m][v]);
+      }
     }
   }
   JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const F32 scale = pass.affine.full_scale(n + v * kLanes);
+    const F32 scale = pass.affine.scale.at(n + v * kLanes);
     JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-      const F32 sum =
-          is_interleaved(type) ? shuffle<ordered_lane>(partial[m][v], F32{}) : partial[m][v];
+      F32 sum = partial[m][v];
+      if (is_interleaved(type)) sum = shuffle<ordered_lane>(sum, F32{});
       float* total = pass.sums[m] + n + v * kLanes;
       store(total, multiply_add(sum, scale, load<F32>(total)));
     }
@@ -189,11 +217,13 @@ JQ_INLINE void accumulate_strip(const Coder& coder, Type type, const Pass& pass,
 
 template <int kRows, bool kHasZeroPoint, class Codes>
 JQ_NOINLINE void accumulate(const Coder& shared, Codes type, Pass pass, int64_t outputs) {
-  constexpr int kVectors = kRows == 1 ? 8 : kRegisters / 8;
+  // No wider than a cache line, which is what a step prefetches.
+  constexpr int kVectors = kRows == 1 && bits_of(Codes{}) == 4 ? 8 : 4;
   const Coder coder = shared;
   int64_t n = 0;
-  for (; n + kVectors * kLanes <= outputs; n += kVectors * kLanes)
+  for (; n + kVectors * kLanes <= outputs; n += kVectors * kLanes) {
     accumulate_strip<kRows, kVectors, kHasZeroPoint>(coder, type, pass, n);
+  }
   for (; n < outputs; n += kLanes) accumulate_strip<kRows, 1, kHasZeroPoint>(coder, type, pass, n);
 }
 
@@ -203,32 +233,38 @@ int64_t rows_alike(const Parameter& parameter, int64_t start, int64_t length) {
   const Position position = locate(parameter.grouping, start);
   const Grouping::Axis last = last_axis(parameter.grouping);
   if (last.length == length) return position.rows_onwards;
-  return max<int64_t>(
-      min(last.block - position.column % last.block, last.length - position.column) / length, 1);
+  const int64_t run = min(last.block - position.column % last.block, last.length - position.column);
+  return max<int64_t>(run / length, 1);
 }
 
-template <int kRows, class Codes>
+template <class Codes>
 bool multiply(const Task& task, Codes type, Rows inputs) {
-  const auto [terms, outputs, sums_rows] = task.job.shape;
+  const int64_t terms = task.job.shape.terms, outputs = task.job.shape.outputs;
   if (outputs % kLanes) return false;
   task.read_inputs(0, terms, inputs);
   const DequantizeJob& weights = task.job.weights;
+  const Affine& affine = weights.affine;
   const Coder coder(weights.codes.format);
-  AffineSpread affine(weights.affine);
+  AffineSpread spread(affine);
   for (int64_t k = 0, count; k < terms; k += count) {
     const int64_t start = task.weight_index(k, 0);
     count = min(kMostRowsInPass, terms - k);
-    for (const Parameter* parameter :
-         {&weights.affine.scale, &weights.affine.zero_point, &weights.affine.tensor_scale}) {
+    for (const Parameter* parameter : {&affine.scale, &affine.zero_point, &affine.tensor_scale}) {
       count = min(count, rows_alike(*parameter, start - task.panel.outputs.begin, outputs));
     }
-    const Pass pass = {address_of(weights.codes, start), outputs * bits_of(type) / 8, count,
-                       affine.at(start, task.outputs),   inputs.from(0, k),           task.sums};
-    if (pass.affine.zero_point) {
-      accumulate<kRows, true>(coder, type, pass, task.outputs);
-    } else {
-      accumulate<kRows, false>(coder, type, pass, task.outputs);
-    }
+    const AffineView view = spread.at(start, task.outputs);
+    for_each_few_rows(task.rows, [&](int64_t m, auto rows) {
+      const Pass pass = {address_of(weights.codes, start),
+                         outputs * bits_of(type) / 8,
+                         count,
+                         view,
+                         inputs.from(m, k),
+                         task.sums.from(m, 0)};
+      if constexpr (is_integer(Codes{}) || is_interleaved(Codes{})) {
+        if (view.zero_point) return accumulate<rows, true>(coder, type, pass, task.outputs);
+      }
+      accumulate<rows, false>(coder, type, pass, task.outputs);
+    });
   }
   return true;
 }
@@ -237,21 +273,18 @@ bool multiply(const Task& task, Codes type, Rows inputs) {
 }  // namespace
 
 bool multiply_few_rows(const Task& task) {
-  if (task.job.shape.terms > kMostTerms) return false;
   const Rows inputs = {task.scratch, Rows::stride_for(task.job.shape.terms)};
+  // Not the room that this panel leaves, which depends on the number of threads.
+  constexpr int64_t kRoom = kScratchFloats - kFewRows * Task::sums_stride(kWidePanel);
+  if (task.rows > kFewRows || task.rows * inputs.stride > kRoom) return false;
+
   const auto multiply = [&](auto type) {
-    bool done = false;
-    with_count<kFewRows>(task.rows, [&](auto rows) {
-      done = task.job.shape.sums_rows ? strips::multiply<rows>(task, type, inputs)
-                                      : dots::multiply<rows>(task, type, inputs);
-    });
-    return done;
+    return task.job.shape.sums_rows ? strips::multiply(task, type, inputs)
+                                    : dots::multiply(task, type, inputs);
   };
-  // All 4-bit types have a table, but only on the widest vectors does it beat converting integers.
   const Type type = task.job.weights.codes.format.type;
-  if (bits_of(type) == 4 && (kLanes == 16 || !is_integer(type)))
-    return if_hot<kCodebook4>(kCodebook4, multiply);
-  if constexpr (kLanes < 16) {
+  if (is_looked_up(type)) return if_hot<kCodebook4>(kCodebook4, multiply);
+  if constexpr (!is_looked_up(kS4)) {
     if (if_hot<kS4, kU4>(type, multiply)) return true;
   }
   return if_hot<kS8, kU8, kF8>(type, multiply);

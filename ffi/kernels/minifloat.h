@@ -26,10 +26,14 @@ class Minifloat {
         largest_code_(all_ones_),
         smallest_normal_bits_((128 - format.bias) << 23),
         quantum_(power_of_two(1 - format.bias - mantissa_bits_)),
-        half_binade_(power_of_two(mantissa_bits_ - 1)) {
+        half_binade_(power_of_two(mantissa_bits_ - 1)),
+        rebias_(uint32_t(127 - format.bias) << 23) {
+    // With float32's own bias, subnormals are right as they are.
+    if (rebias_) doubling_ = 2, leading_one_ = power_of_two(1 - format.bias);
     if (format.specials == Specials::kIeee) {
       infinity_code_ = all_ones_ >> mantissa_bits_ << mantissa_bits_;
       largest_code_ = infinity_code_ - 1;
+      special_bits_ = kInfinityBits;
       nan_code_ = infinity_code_ | 1 << (mantissa_bits_ - 1);
     } else if (format.specials == Specials::kFn) {
       nan_code_ = largest_code_--;
@@ -46,9 +50,8 @@ class Minifloat {
   JQ_INLINE F32 decode(I32 codes) const {
     const I32 field = codes & all_ones_;
     const auto sign = F32(U32(codes) << (31 - sign_position_));
-    const I32 special = field == infinity_code_ ? splat(kInfinityBits) : splat(kNanBits);
-    const F32 value =
-        with_sign_of(sign, field > largest_code_ ? F32(special) : magnitude_of(field));
+    const auto special = F32(U32(field) << (23 - mantissa_bits_) | special_bits_);
+    const F32 value = with_sign_of(sign, field > largest_code_ ? special : magnitude_of(field));
     if (!unsigned_zero_) return value;
     return I32(value) == INT32_MIN ? F32(splat(kNanBits)) : value;
   }
@@ -78,9 +81,9 @@ class Minifloat {
  private:
   // The value of a finite code's exponent and mantissa fields.
   JQ_INLINE F32 magnitude_of(I32 field) const {
-    const U32 normal =
-        (U32(field) << (23 - mantissa_bits_)) + uint32_t(smallest_normal_bits_ - (1 << 23));
-    return field < 1 << mantissa_bits_ ? to_float(field) * quantum_ : F32(normal);
+    const auto as_if_normal = F32((U32(field) << (23 - mantissa_bits_)) + rebias_);
+    // A subnormal has twice that step and no leading 1. For a normal number this gives more.
+    return min(as_if_normal, multiply_add(as_if_normal, splat(doubling_), splat(-leading_one_)));
   }
 
   JQ_INLINE I32 unbounded_field(F32 v, Rounding mode, U32 random) const {
@@ -113,7 +116,8 @@ class Minifloat {
   bool unsigned_zero_ = false;
   int32_t all_ones_ = 0, largest_code_ = 0, infinity_code_ = -1, nan_code_ = 0;
   int32_t smallest_normal_bits_ = 0, largest_bits_ = 0;  // As float32.
-  float quantum_ = 0, half_binade_ = 0;
+  float quantum_ = 0, half_binade_ = 0, doubling_ = 1, leading_one_ = 0;
+  uint32_t rebias_ = 0, special_bits_ = kNanBits;
 };
 
 }  // namespace jaxquant::JQ_BUILD

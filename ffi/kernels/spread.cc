@@ -40,20 +40,28 @@ View Spread::varying(int64_t start, int64_t count) {
   const Position position = locate(parameter_.grouping, start);
   const int64_t end = position.column + count;
   if (end <= length) {
-    if (block == 1) return {groups(position.row_group + position.column, count, true), 0};
+    if (block == 1)
+      return {groups(position.row_group + position.column, count, true), View::kPerElement};
     const int64_t first = position.row_group + position.column / block,
                   offset = position.column % block;
-    if (offset + count <= block) return {groups(first, 1, false), View::kUniform};
+    if (offset + count <= block) return repeated(first, 1, View::kUniform);
     if (offset == 0 && block >= kLanes && (block & (block - 1)) == 0) {
       const int shift = __builtin_ctzll(block);
-      return {groups(first, ((count - 1) >> shift) + 1, false), shift};
+      return repeated(first, ((count - 1) >> shift) + 1, shift);
     }
   }
   // Among rows with the same groups, it does not matter in which of them a tile starts.
   const bool within_such_rows = end <= position.rows_onwards * length;
   const int64_t key = within_such_rows ? start - position.rows_before * length : start;
   if (!expanded_.holds(key, count)) expand(start, count, expanded_.refill(key, count));
-  return {expanded_.floats, 0};
+  return {expanded_.floats, View::kPerElement};
+}
+
+View Spread::repeated(int64_t first_group, int64_t count, int shift) {
+  const float* values = groups(first_group, count, false);
+  float* floats = expanded_.refill(Cache::kNoKey, count);
+  for (int64_t i = 0; i < count; ++i) store(floats + i * kLanes, splat(values[i]));
+  return {floats, shift};
 }
 
 // Whole vectors are written from left to right, each run covering what the last one overshot.
@@ -74,6 +82,14 @@ void Spread::expand(int64_t start, int64_t count, float* floats) {
       for (int64_t i = begin; i < min(end, piece); i += kLanes) store(floats + done + i, value);
     }
   }
+}
+
+View AffineSpread::product(View a, View b, int64_t count) {
+  const int shift = min(a.shift, b.shift);
+  for (int64_t i = 0; i <= (count - 1) >> shift; ++i) {
+    store(products_ + i * kLanes, a.at(i << shift) * b.at(i << shift));
+  }
+  return {products_, shift};
 }
 
 }  // namespace jaxquant::JQ_BUILD

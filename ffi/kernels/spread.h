@@ -7,17 +7,15 @@
 
 namespace jaxquant::JQ_BUILD {
 
-// Element i has the parameter values[i >> shift]. Unless `shift` is 0, a vector's lanes share it.
+// A vector of parameters for every 2^shift elements, so that loops read any grouping the same way.
 struct View {
   const float* values;  // Null for an absent parameter.
   int shift;
 
-  static constexpr int kUniform = 63;
+  static constexpr int kPerElement = __builtin_ctz(kLanes), kUniform = 62;
 
   explicit operator bool() const { return values != nullptr; }
-  JQ_INLINE F32 at(int64_t i) const {
-    return shift ? splat(values[i >> shift]) : load<F32>(values + i);
-  }
+  JQ_INLINE F32 at(int64_t i) const { return load<F32>(values + (i >> shift) * kLanes); }
 };
 
 // Decodes `count` elements, and may write up to the end of the last vector.
@@ -30,8 +28,9 @@ class Spread {
   // For up to kTile elements. It can be read in whole vectors, until the next call.
   JQ_INLINE View at(int64_t start, int64_t count) {
     if (!parameter_.values.data) return {};
-    if (parameter_.values.size == 1) return {groups(0, 1, false), View::kUniform};
-    return varying(start, count);
+    if (parameter_.values.size > 1) return varying(start, count);
+    return expanded_.count ? View{expanded_.floats, View::kUniform}
+                           : repeated(0, 1, View::kUniform);
   }
 
   // The values of up to kTile consecutive groups.
@@ -50,7 +49,9 @@ class Spread {
 
  private:
   struct Cache {
-    int64_t key = -1, count = 0;
+    static constexpr int64_t kNoKey = -1;
+
+    int64_t key = kNoKey, count = 0;
     alignas(F32) float floats[kTile + kLanes];
 
     bool holds(int64_t wanted_key, int64_t wanted_count) const {
@@ -64,6 +65,7 @@ class Spread {
   };
 
   View varying(int64_t start, int64_t count);
+  View repeated(int64_t first_group, int64_t count, int shift);
   void expand(int64_t start, int64_t count, float* floats);
 
   const Parameter& parameter_;
@@ -71,22 +73,27 @@ class Spread {
 };
 
 struct AffineView {
-  View scale, zero_point, tensor_scale;
-
-  JQ_INLINE F32 full_scale(int64_t i) const {
-    return tensor_scale ? scale.at(i) * tensor_scale.at(i) : scale.at(i);
-  }
+  View scale, zero_point;
 };
 
-struct AffineSpread {
-  Spread scale, zero_point, tensor_scale;
-
+// The scale has the tensor scale multiplied in.
+class AffineSpread {
+ public:
   explicit AffineSpread(const Affine& affine)
-      : scale(affine.scale), zero_point(affine.zero_point), tensor_scale(affine.tensor_scale) {}
+      : scale_(affine.scale), zero_point_(affine.zero_point), tensor_scale_(affine.tensor_scale) {}
 
   JQ_INLINE AffineView at(int64_t start, int64_t count) {
-    return {scale.at(start, count), zero_point.at(start, count), tensor_scale.at(start, count)};
+    const View scale = scale_.at(start, count), factor = tensor_scale_.at(start, count);
+    return {factor ? product(scale, factor, count) : scale, zero_point_.at(start, count)};
   }
+
+  int64_t best_tile() const { return min(scale_.best_tile(), zero_point_.best_tile()); }
+
+ private:
+  View product(View a, View b, int64_t count);
+
+  Spread scale_, zero_point_, tensor_scale_;
+  alignas(F32) float products_[kTile];
 };
 
 }  // namespace jaxquant::JQ_BUILD

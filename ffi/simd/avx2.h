@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C, and AVX-VNNI if the build has it. scalar.h describes the functions.
+// AVX2 with FMA, F16C and BMI2, and AVX-VNNI if the build has it. scalar.h describes the functions.
 #pragma once
 
 #include <immintrin.h>

@@ -72,11 +72,13 @@ JQ_INLINE void zip(Vector& a, Vector& b) {
   a = first;
 }
 
-template <class Vector>
-JQ_INLINE void transpose(Vector (&rows)[kLanes]) {
-  JQ_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-      if (!(i & distance)) zip(rows[i], rows[i + distance]);
+// Lays out the first lane of every vector, then the second, and so on. With kLanes vectors, that
+// is a transposition.
+template <class Vector, int kCount>
+JQ_INLINE void interleave(Vector (&vectors)[kCount]) {
+  JQ_UNROLL for (int distance = kCount / 2; distance > 0; distance /= 2) {
+    JQ_UNROLL for (int i = 0; i < kCount; ++i) {
+      if (!(i & distance)) zip(vectors[i], vectors[i + distance]);
     }
   }
 }
@@ -99,6 +101,23 @@ JQ_INLINE int32_t reduce_min(I32 v) {
 }
 JQ_INLINE int32_t reduce_max(I32 v) {
   return reduce(v, [](I32 a, I32 b) { return max(a, b); });
+}
+
+template <int kFirst>
+constexpr int every_other_lane(int i) {
+  return kFirst + 2 * i;
+}
+
+// Lane i of the result reduces vectors[i]. This takes a third of the work of one at a time.
+template <class Vector, class Combine>
+JQ_INLINE Vector reduce_each(Vector (&vectors)[kLanes], Combine combine) {
+  JQ_UNROLL for (int count = kLanes / 2; count > 0; count /= 2) {
+    JQ_UNROLL for (int i = 0; i < count; ++i) {
+      const Vector a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = combine(shuffle<every_other_lane<0>>(a, b), shuffle<every_other_lane<1>>(a, b));
+    }
+  }
+  return vectors[0];
 }
 
 JQ_INLINE F32 gather(const float* table, I32 index) {

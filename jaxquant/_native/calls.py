@@ -29,6 +29,7 @@ from jaxquant._types.plans import (
     RequantizePlan,
     Rounding,
     Stored,
+    TangentPlan,
     Weights,
 )
 
@@ -63,6 +64,8 @@ def _options(plan: Any) -> Attributes:
                 "formula": plan.formula,
                 "output": plan.output,
             }
+        case TangentPlan():
+            return _options(plan.quantize)
         case ExtremesPlan():
             return _extents(plan.extents)
         case CalibratePlan():

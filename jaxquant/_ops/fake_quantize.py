@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr
 from jax.typing import ArrayLike
 
+from jaxquant._dispatch import Operation
 from jaxquant._ops.cast import cast
 from jaxquant._ops.convert import to_float, to_values
 from jaxquant._ops.dequantize import nonzero, scale_tangent
@@ -19,15 +20,21 @@ from jaxquant._ops.inputs import FLOAT32, AnyArray, as_array, as_varying_as, ran
 from jaxquant._ops.minmax import minmax
 from jaxquant._ops.parameters import given_params, rounded_params, shaped_params
 from jaxquant._ops.quantize import check_scheme_rounding, encode, plan_for
+from jaxquant._pure import tangent as pure
 from jaxquant._pure.blocks import Blocks
 from jaxquant._types.checks import check_choice
 from jaxquant._types.names import is_float
 from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.plans import QuantizePlan
+from jaxquant._types.plans import QuantizePlan, TangentPlan
 from jaxquant._types.qarray import fits
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
 Estimator = str | Callable[[jax.Array, jax.Array], ArrayLike]
+
+# It scales each element of its first operand, so it is its own derivative and its own transpose.
+_TANGENT = Operation(pure.tangent, mapped=lambda _: (0, 1, 5))
+_TANGENT.define_jvp(lambda plan, operands, tangents: _TANGENT(plan, tangents[0], *operands[1:])[0])
+_TANGENT.define_transpose(lambda plan, cotangent, _, *others: _TANGENT(plan, cotangent, *others)[0])
 
 
 def fake_quantize(
@@ -153,36 +160,38 @@ def _tangent(
     d_params: QParams,
 ) -> jax.Array:
     blocks = Blocks(x.shape, options.plan.extents)
-    inside = encode(options.plan._replace(output="inside"), x, stored, random)
+    constants = *lax.stop_gradient((x, *leaves_of(stored))), random
     scale, zero_point, tensor_scale = _straight_through(stored, params)
+    full_scale = scale if tensor_scale is None else scale * tensor_scale
     d_scale, d_zero_point, d_tensor_scale = leaves_of(d_params)
-    full_scale = blocks.split(scale if tensor_scale is None else scale * tensor_scale)
-    # XLA takes a subnormal scale for zero, and an MX block of zeros has one.
-    divisor = jnp.where(full_scale == 0, np.finfo(FLOAT32).smallest_normal, full_scale)
-    v = blocks.join(blocks.split(x.astype(FLOAT32)) / divisor)
 
-    def times(coefficient: jax.Array, per_group: jax.Array) -> jax.Array:
-        return blocks.join(blocks.split(coefficient) * per_group)
+    def derivative(output: str, tangent: jax.Array) -> jax.Array:
+        return _TANGENT(TangentPlan(options.plan._replace(output=output)), tangent, *constants)[0]
 
-    tangent = jnp.zeros_like(inside, FLOAT32)
+    def spread(per_group: jax.Array) -> jax.Array:
+        return blocks.join(blocks.split(jnp.ones_like(x, FLOAT32)) * blocks.split(per_group))
+
+    # XLA drops the mask unless a term below uses it.
+    inside = encode(options.plan._replace(output="inside"), x, stored, random)
+    terms = []
     if d_x is not None:
         d_x = d_x.astype(FLOAT32)
         if isinstance(options.estimator, Jaxpr):
-            tangent += jax.core.eval_jaxpr(options.estimator, captured, v, inside)[0] * d_x
+            v = pure.quotient(blocks, x, full_scale)
+            terms.append(jax.core.eval_jaxpr(options.estimator, captured, v, inside)[0] * d_x)
         else:
-            tangent += d_x if options.estimator == "identity" else jnp.where(inside, d_x, 0)
-    outside = (~inside).astype(FLOAT32)
+            terms.append(d_x if options.estimator == "identity" else derivative("by_input", d_x))
     if d_scale is not None or d_tensor_scale is not None:
-        levels = encode(options.plan._replace(output="levels"), x, stored, random)
         # Rounding is straight-through, so to second order its error is a constant.
-        slope = levels - lax.stop_gradient(jnp.where(inside, v, 0))
-        if zero_point is not None:
-            slope -= times(outside, blocks.split(zero_point - lax.stop_gradient(zero_point)))
         d_full = scale_tangent(scale, tensor_scale, d_scale, d_tensor_scale)
-        tangent += times(slope, blocks.split(d_full))
+        terms.append(derivative("by_scale", spread(d_full)))
+        if params and params.zero_point is not None and is_float(params.zero_point.dtype):
+            # Zero, but not to second order: a clipped value's level moves with the zero point.
+            moved = lax.stop_gradient(zero_point) - zero_point
+            terms.append(jnp.where(inside, 0, spread(moved * d_full)))
     if d_zero_point is not None:
-        tangent -= times(outside, full_scale * blocks.split(d_zero_point))
-    return tangent.astype(x.dtype)
+        terms.append(jnp.where(inside, 0, spread(-full_scale * d_zero_point)))
+    return sum(terms, jnp.zeros_like(x, FLOAT32)).astype(x.dtype)
 
 
 def _straight_through(stored: QParams, given: QParams | None) -> tuple[Any, Any, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxquant._dispatch import Operation
 from jaxquant._ops.codes import stored_operands
@@ -37,7 +38,7 @@ def summed_block(q: QArray, axes: Axes) -> int | None:
         return None
     if len(axes.summed) > 1:
         return 1
-    return q._layout.blocks.get(q._permutation[varying[0]] - q.ndim, 1)
+    return _block_sizes(q)[varying[0]]
 
 
 def common_block(x: QArray, x_axes: Axes, q: QArray, q_axes: Axes) -> int | None:
@@ -81,9 +82,7 @@ def integer_product(
 
 def steps_of(q: Any) -> jax.Array:
     """`code - zero_point` in int32."""
-    extents = q._layout.extents(q.ndim)
-    blocks = Blocks(q.shape, tuple(extents[axis] for axis in q._permutation))
-    return pure.steps(blocks, q.codes, q.params.zero_point)
+    return pure.steps(Blocks(q.shape, _block_sizes(q)), q.codes, q.params.zero_point)
 
 
 def _per_block(q: QArray, axes: Axes, count: int, *, scaled: bool) -> tuple[Any, Any]:
@@ -93,9 +92,19 @@ def _per_block(q: QArray, axes: Axes, count: int, *, scaled: bool) -> tuple[Any,
     if scale is not None and params.tensor_scale is not None:
         scale *= params.tensor_scale
     shape = (*lengths(q.shape, axes.batch + axes.free), count)
-    return jax.tree.map(
-        lambda leaf: jnp.broadcast_to(as_rows(leaf, axes), shape), (scale, params.zero_point)
-    )
+
+    def spread(leaf: jax.Array) -> jax.Array:
+        for axis in axes.batch + axes.free:
+            if leaf.shape[axis] not in (1, q.shape[axis]):
+                repeated = jnp.repeat(leaf, _block_sizes(q)[axis], axis)
+                leaf = lax.slice_in_dim(repeated, 0, q.shape[axis], axis=axis)
+        return jnp.broadcast_to(as_rows(leaf, axes), shape)
+
+    return jax.tree.map(spread, (scale, params.zero_point))
+
+
+def _block_sizes(q: QArray) -> tuple[int, ...]:
+    return tuple(q._layout.blocks.get(axis - q.ndim, 1) for axis in q._permutation)
 
 
 def _tangent(plan: IntegerMatmulPlan, operands: Any, tangents: Any) -> jax.Array:

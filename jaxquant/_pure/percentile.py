@@ -59,7 +59,7 @@ def _select(keys: jax.Array, rank: jax.Array, axes: tuple[int, ...]) -> jax.Arra
     """The key of that rank, found bit by bit. Unlike a sort, counting moves no data."""
 
     def try_bit(step: jax.Array, found: jax.Array) -> jax.Array:
-        candidate = found | (_SIGN >> step.astype(jnp.uint32))
+        candidate = found | (_SIGN >> jnp.asarray(step, jnp.uint32))
         below = jnp.sum(keys < candidate, axes, jnp.int32, keepdims=True)
         return jnp.where(below <= rank, candidate, found)
 

@@ -67,6 +67,19 @@ class QuantizePlan(NamedTuple):
         return (Result(x.shape, dtypes[self.output]),)
 
 
+class TangentPlan(NamedTuple):
+    """(tangent, x, scale, zero_point, tensor_scale, random) -> a derivative times `tangent`
+
+    Both are float32, with the shape of `x`. The derivative is that of the values of `quantize`,
+    whose `output` is here "by_input" or "by_scale".
+    """
+
+    quantize: QuantizePlan
+
+    def results(self, tangent: Any, *_: Any) -> Results:
+        return (Result(tangent.shape, _FLOAT32),)
+
+
 class ExtremesPlan(NamedTuple):
     """(x) -> (low, high): each group's finite extremes, or (inf, -inf) if it has none"""
 

@@ -191,7 +191,9 @@ def test_learned_parameters_deploy_as_they_trained(scheme):
 
 
 @pytest.mark.parametrize("learned", [False, True])
-@pytest.mark.parametrize("options", [{}, {"estimator": lambda v, _: jnp.cos(v)}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"estimator": lambda v, _: jnp.cos(v)}], ids=["default", "own estimator"]
+)
 def test_the_backward_pass_keeps_only_the_input_and_parameters(options, learned):
     scheme, x = Scheme("uint4", block_size=100), np.ones((64, 1024), jnp.bfloat16)
     params = jax.eval_shape(lambda: jq.calibrate(x, scheme))
