@@ -1,6 +1,7 @@
 """One JAX primitive for each operation, lowered to a kernel or to the pure function."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,11 +11,16 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxquant._backends import Choice, current_choice, warn_of_missing_kernels
-from jaxquant._native import calls
-from jaxquant._native.library import library, registered_target
+from jaxquant._backends import Choice, current_choice, use_backend, warn_of_missing_kernels
+from jaxquant._native import calls, lowering, shards
+from jaxquant._native.library import library
+from jaxquant._pure.random import bits_from_keys
+from jaxquant._types.plans import taking_bits
 
 _logger = logging.getLogger("jaxquant")
+
+# Takes a plan and its operands, and returns its results.
+_Function = Callable[..., Sequence[Any]]
 
 
 class _Call(NamedTuple):
@@ -34,16 +40,21 @@ class Operation:
 
     Under `vmap`, every operand gains a leading axis. `mapped` is told which operands are mapped,
     and names those that need the batch's full length. For the others it may be 1.
+
+    Where a sharded call cannot run on a kernel, `in_parts(plan)` may offer a function like `pure`
+    that builds it from other operations, which can.
     """
 
     def __init__(
         self,
-        pure: Callable[..., Sequence[Any]],
+        pure: _Function,
         mapped: Callable[[list[bool]], Collection[int]] = lambda _: (0,),
+        in_parts: Callable[[Any], _Function | None] = lambda _: None,
     ) -> None:
         self._name = pure.__name__
         self._pure = pure
         self._mapped = mapped
+        self._in_parts = in_parts
         self._primitive = Primitive(f"jaxquant_{self._name}")
         self._primitive.multiple_results = True
         self._primitive.def_impl(self._run_eagerly)
@@ -82,9 +93,6 @@ class Operation:
         with jax.disable_jit(False):
             return self._jitted(*operands, call=call)
 
-    def _run_pure(self, *operands: Any, call: _Call) -> list[Any]:
-        return _present(self._pure(call.plan, *call.fill(operands)))
-
     def _result_types(self, *operands: Any, call: _Call) -> Sequence[Any]:
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty and all(operand.sharding.mesh.empty for operand in operands):
@@ -95,7 +103,7 @@ class Operation:
     @lru_cache(maxsize=1024)  # noqa: B019 - operations live as long as the process
     def _traced_types(self, operands: tuple[Any, ...], call: _Call, mesh: Any) -> Sequence[Any]:
         """Tracing is slow, but it is the public way to get shardings and varying axes right."""
-        return jax.make_jaxpr(partial(self._run_pure, call=call))(*operands).out_avals
+        return jax.make_jaxpr(partial(_run, self._pure, call))(*operands).out_avals
 
     def _batch(self, operands: Any, axes: Any, *, call: _Call) -> Any:
         moved = [
@@ -118,20 +126,46 @@ class Operation:
     def _lower(self, ctx: Any, *values: Any, call: _Call) -> Any:
         operands = call.fill(ctx.avals_in)
         arrays = [*operands, *call.plan.results(*operands)]
+
+        def lower(function: _Function) -> Any:
+            return mlir.lower_fun(partial(_run, function, call))(ctx, *values)
+
         if call.backend.name == "jax":
             reason = "it was asked for"
         elif any(0 in array.shape for array in _present(arrays)):
             reason = "an array is empty"
         elif reason := _obstacle(ctx, call) or calls.obstacle(call.plan, arrays) or "":
             without_kernel(self._name, reason, call.backend)
+        elif (devices := _devices_to_share_among(ctx.module_context.axis_context)) == 1:
+            return lowering.call(self._name, self._attributes(call, arrays), ctx, values)
+        elif taking_bits(call.plan) != call.plan:
+            return lower(self._with_bits_drawn)
+        elif not isinstance(views := shards.cuttable(call.plan, operands, devices), str):
+            attributes = self._attributes(call, arrays)
+            return lowering.call_per_shard(self._name, attributes, ctx, values, views)
+        elif parts := self._in_parts(call.plan):
+            _logger.debug("%s runs in parts: it may be sharded, and %s", self._name, views)
+            return lower(parts)
         else:
-            builds = library().builds
-            build = builds.get(call.backend.name) or list(builds.values())[-1]
-            _logger.debug("%s runs on %s: backend %r", self._name, build, call.backend.name)
-            lower = jax.ffi.ffi_lowering(registered_target(self._name))
-            return lower(ctx, *values, build=build, **calls.attributes(call.plan, arrays))
+            reason = f"it may be sharded, and {views}"
+            without_kernel(self._name, reason, call.backend)
         _logger.debug("%s runs on jax: %s", self._name, reason)
-        return mlir.lower_fun(partial(self._run_pure, call=call))(ctx, *values)
+        return lower(self._pure)
+
+    def _with_bits_drawn(self, plan: Any, *operands: Any) -> Sequence[Any]:
+        """A kernel does not know where its shard lies, and so which random bits are its own."""
+        return self(taking_bits(plan), *operands[:-1], bits_from_keys(operands[-1], operands[0]))
+
+    def _attributes(self, call: _Call, arrays: Sequence[Any]) -> calls.Attributes:
+        builds = library().builds
+        build = builds.get(call.backend.name) or list(builds.values())[-1]
+        _logger.debug("%s runs on %s: backend %r", self._name, build, call.backend.name)
+        return {"build": build, **calls.attributes(call.plan, arrays)}
+
+
+def _run(function: _Function, call: _Call, *operands: Any) -> list[Any]:
+    with use_backend(call.backend.name, strict=call.backend.strict):
+        return _present(function(call.plan, *call.fill(operands)))
 
 
 def without_kernel(name: str, reason: str, backend: Choice | None = None) -> None:
@@ -152,16 +186,15 @@ def _obstacle(ctx: Any, call: _Call) -> str | None:
         if not call.backend.strict:
             warn_of_missing_kernels()
         return library().failure
-    if not _sees_one_shard(module.axis_context):
-        return "its operands may be sharded, and a kernel would gather them"
     return None
 
 
-def _sees_one_shard(context: Any) -> bool:
+def _devices_to_share_among(context: Any) -> int:
+    """Among how many devices XLA may cut an array. Within a manual axis it is cut already."""
     if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape
-        return all(size == 1 or axis in context.manual_axes for axis, size in sizes.items())
-    return context.num_devices == 1
+        sizes = context.mesh.shape.items()
+        return math.prod(size for axis, size in sizes if axis not in context.manual_axes)
+    return context.num_devices
 
 
 def _present(values: Sequence[Any]) -> list[Any]:

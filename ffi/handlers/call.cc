@@ -128,7 +128,8 @@ Shape Call::blocks(const Shape& shape) const {
 Parameter parameter_of(const Array& array, const Shape& shape, const Shape& blocks) {
   if (!array) return {};
   require(bits_of(array.type()) >= 8, "no parameter may be packed");
-  return {array.stream, grouping_of(array.shape, shape, blocks)};
+  const Shape& groups = array.shape.empty() ? Shape(shape.size(), 1) : array.shape;
+  return {array.stream, grouping_of(groups, shape, blocks)};
 }
 
 Affine Call::affine(const Shape& shape, const Array& scale, const Array& zero_point,

@@ -26,7 +26,7 @@ struct Array {
   const Array& of_shape(const Shape& expected) const;
 };
 
-// `array` as a parameter of an array of `shape`. It may be absent.
+// `array` as a parameter of an array of `shape`. It may be absent, or a scalar.
 Parameter parameter_of(const Array& array, const Shape& shape, const Shape& blocks);
 
 class Call {

@@ -61,7 +61,7 @@ void handle_dequantize(Call& call) {
   const Shape& shape = output.of_values().shape;
   const DequantizeJob job = {call.codes(data, shape), output.stream,
                              call.affine(shape, scale, zero_point, tensor_scale),
-                             parameter_of(bias, shape, shape), call.flag("fused")};
+                             parameter_of(bias, shape, call.blocks(shape)), call.flag("fused")};
   run(call, call.build().kernels.dequantize, job, job.codes);
 }
 
@@ -72,7 +72,7 @@ void handle_requantize(Call& call) {
     if (is_optional && !array) return Parameter{};
     array.of_type({kS32});
     array.stream.format = {kF32, 0, 0, 0, 0, 0, Specials::kNone, nullptr};
-    return parameter_of(array, input.shape, input.shape);
+    return parameter_of(array, input.shape, call.blocks(input.shape));
   };
   const Parameter multiplier = words(false), shift = words(false), zero_point = words(false),
                   bias = words(true);

@@ -67,7 +67,7 @@ def _options(plan: Any) -> Attributes:
         case TangentPlan():
             return _options(plan.quantize)
         case ExtremesPlan():
-            return _extents(plan.extents)
+            return extents_attribute(plan.extents)
         case CalibratePlan():
             return {
                 **(_options(plan.then) if plan.then else _codes(plan.format, plan.extents)),
@@ -78,7 +78,7 @@ def _options(plan: Any) -> Attributes:
         case DequantizePlan():
             return {**_stored(plan.stored), "fused": np.int64(plan.fused)}
         case RequantizePlan():
-            return {"rounding": plan.rounding}
+            return {"rounding": plan.rounding, **extents_attribute(())}
         case MatmulPlan():
             return _weights(plan.weights)
         case IntegerMatmulPlan():
@@ -90,13 +90,13 @@ def _rounding(rounding: Rounding) -> Attributes:
     return {"rounding": rounding.mode, "from_keys": np.int64(rounding.from_keys)}
 
 
-def _extents(extents: Extents) -> Attributes:
+def extents_attribute(extents: Extents) -> Attributes:
     # 0 is a whole axis. The leading 1 changes nothing, and keeps the attribute from being empty.
     return {"extents": np.array([1, *(extent or 0 for extent in extents)], np.int64)}
 
 
 def _codes(format: Format, extents: Extents) -> Attributes:
-    described = {"code_format": _row(format), **_extents(extents)}
+    described = {"code_format": _row(format), **extents_attribute(extents)}
     if isinstance(format, Codebook):
         described.update(entries=np.array(format.values, np.float32), edges=codebook_edges(format))
     return described

@@ -44,6 +44,7 @@ def registered_target(operation: str) -> str:
     name = f"jaxquant_{operation}_v{INTERFACE_VERSION}"
     handler = getattr(library().handle, f"jaxquant_{operation}")
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    jax.ffi.register_ffi_target_as_batch_partitionable(name)
     return name
 
 

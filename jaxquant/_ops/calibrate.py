@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxquant._ops.convert import to_float, to_values
 from jaxquant._ops.dequantize import as_source, source_values
+from jaxquant._ops.encode import encode, plan_for
 from jaxquant._ops.minmax import extremes, minmax, params_for_bounds, trainable
-from jaxquant._ops.quantize import encode, plan_for
 from jaxquant._pure.blocks import Blocks
 from jaxquant._pure.percentile import percentile_bounds
 from jaxquant._types.checks import check_choice

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._ops.convert import convert, passed_tangent, to_float
 from jaxquant._ops.dequantize import as_source, source_values
+from jaxquant._ops.encode import QUANTIZE
 from jaxquant._ops.inputs import FLOAT32, as_dtype, check_rounding, no_arrays, random_operand
-from jaxquant._ops.quantize import QUANTIZE
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, FloatFormat, Format, IntFormat
 from jaxquant._types.names import CODE_FORMATS, DTYPE_FORMATS, DTYPES, dtype_name, is_float

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._ops.encode import encode
 from jaxquant._ops.minmax import extremes
-from jaxquant._ops.quantize import encode
 from jaxquant._pure import float32
 from jaxquant._types.names import CODE_FORMATS
 from jaxquant._types.params import QParams

@@ -16,10 +16,10 @@ from jaxquant._dispatch import Operation
 from jaxquant._ops.cast import cast
 from jaxquant._ops.convert import to_float, to_values
 from jaxquant._ops.dequantize import nonzero, scale_tangent
+from jaxquant._ops.encode import check_scheme_rounding, encode, plan_for
 from jaxquant._ops.inputs import FLOAT32, AnyArray, as_array, as_varying_as, random_operand
 from jaxquant._ops.minmax import minmax
 from jaxquant._ops.parameters import given_params, rounded_params, shaped_params
-from jaxquant._ops.quantize import check_scheme_rounding, encode, plan_for
 from jaxquant._pure import tangent as pure
 from jaxquant._pure.blocks import Blocks
 from jaxquant._types.checks import check_choice

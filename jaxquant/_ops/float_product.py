@@ -17,14 +17,25 @@ from jaxquant._ops.contraction import (
     in_stored_order,
     lengths,
 )
-from jaxquant._ops.dequantize import dequantize, value_tangent
+from jaxquant._ops.dequantize import decode, dequantize, value_tangent
 from jaxquant._ops.inputs import FLOAT32, as_varying_as
 from jaxquant._pure import matmul as pure
 from jaxquant._types.params import leaves_of
 from jaxquant._types.plans import DequantizePlan, MatmulPlan
 from jaxquant._types.qarray import QArray
 
-_MATMUL = Operation(pure.matmul, mapped=lambda mapped: (0, 1) if any(mapped[1:]) else (0,))
+
+def _dequantize_first(plan: MatmulPlan, x: jax.Array, data: jax.Array, *params: Any) -> Any:
+    """The kernel dequantizes each shard, and XLA sums across them."""
+    w = decode(DequantizePlan(plan.weights.stored, FLOAT32), data, *params, None)
+    return (pure.dense_matmul(plan, x, w.reshape(plan.weights.matrix_shape(data))),)
+
+
+_MATMUL = Operation(
+    pure.matmul,
+    mapped=lambda mapped: (0, 1) if any(mapped[1:]) else (0,),
+    in_parts=lambda _: _dequantize_first,
+)
 
 
 def float_product(

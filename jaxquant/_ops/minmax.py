@@ -1,5 +1,7 @@
 """Parameters from each group's extremes: the step that every calibration ends with."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -7,6 +9,7 @@ from jax import lax
 
 from jaxquant._dispatch import Operation
 from jaxquant._ops.convert import to_float
+from jaxquant._ops.encode import QUANTIZE
 from jaxquant._ops.inputs import FLOAT32
 from jaxquant._pure import calibrate as pure
 from jaxquant._types.formats import largest_value
@@ -16,7 +19,17 @@ from jaxquant._types.plans import CalibratePlan, ExtremesPlan, QuantizePlan
 from jaxquant._types.scheme import Scheme, extents_of
 
 _EXTREMES = Operation(pure.extremes)
-_CALIBRATE = Operation(pure.calibrate, mapped=lambda _: (0, 2))
+
+
+def _in_two_steps(plan: CalibratePlan, x: jax.Array, tensor_scale: Any, random: Any) -> Any:
+    """XLA reduces across shards, and the kernel quantizes each of them."""
+    scale, zero_point, _ = pure.calibrate(plan._replace(then=None), x, tensor_scale, None)
+    return scale, zero_point, *QUANTIZE(plan.then, x, scale, zero_point, tensor_scale, random)
+
+
+_CALIBRATE = Operation(
+    pure.calibrate, mapped=lambda _: (0, 2), in_parts=lambda plan: plan.then and _in_two_steps
+)
 
 
 def extremes(x: jax.Array, extents: Extents) -> tuple[jax.Array, jax.Array]:

@@ -4,24 +4,18 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant._dispatch import Operation
 from jaxquant._ops.convert import to_values
 from jaxquant._ops.dequantize import as_source, source_values
-from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, check_rounding, random_operand
+from jaxquant._ops.encode import check_scheme_rounding, encode, plan_for
+from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, random_operand
 from jaxquant._ops.minmax import minmax
 from jaxquant._ops.parameters import given_params, params_to_store
-from jaxquant._pure import quantize as pure
-from jaxquant._types.formats import Codebook
 from jaxquant._types.layout import layout_for
 from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.plans import QuantizePlan, Rounding
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import CONVENTIONS, Scheme, SchemeLike, as_scheme, extents_of
-
-QUANTIZE = Operation(pure.quantize, mapped=lambda _: (0, 4))
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
 
 def quantize(
@@ -55,27 +49,6 @@ def quantize(
     scheme = as_scheme(scheme)
     mode, key = check_scheme_rounding(scheme, rounding, key)
     return _quantize(as_source("x", x), given_params(scheme, scale, zero_point), key, scheme, mode)
-
-
-def check_scheme_rounding(scheme: Scheme, rounding: str | None, key: Any) -> tuple[str, Any]:
-    if rounding is not None and isinstance(scheme._code_format, Codebook):
-        raise ValueError(
-            f"`rounding` must be None for a codebook, which takes the nearest entry, but is "
-            f"{rounding!r}."
-        )
-    return check_rounding(rounding, CONVENTIONS[scheme.convention].rounding, key)
-
-
-def plan_for(scheme: Scheme, ndim: int, rounding: Rounding, output: str) -> QuantizePlan:
-    formula = CONVENTIONS[scheme.convention].formula
-    return QuantizePlan(scheme._code_format, extents_of(scheme, ndim), formula, rounding, output)
-
-
-def encode(
-    plan: QuantizePlan, x: jax.Array, params: QParams, random: jax.Array | None
-) -> jax.Array:
-    """The plan's output for stored parameters, as a constant."""
-    return QUANTIZE(plan, *lax.stop_gradient((x, *leaves_of(params))), random)[0]
 
 
 @partial(jax.jit, static_argnums=(3, 4))

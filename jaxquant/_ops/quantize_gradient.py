@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxquant._ops.encode import check_scheme_rounding
 from jaxquant._ops.fake_quantize import as_floats, fake_quantize
 from jaxquant._ops.inputs import as_varying_as
-from jaxquant._ops.quantize import check_scheme_rounding
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes
 
 

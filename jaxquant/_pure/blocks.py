@@ -4,6 +4,7 @@ from typing import overload
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxquant._types.groups import Extents, Shape, align_extents, group_shape
 
@@ -27,27 +28,24 @@ class Blocks:
         """Views an array that has, along each axis, an entry a value, an entry a group, or one."""
         if array is None or not any(self._sizes):
             return array
-        shape: list[int] = []
-        padding = []
-        for length, count, size in zip(array.shape, self._groups, self._sizes, strict=True):
+        # One axis at a time, which is as much as explicit sharding can follow.
+        for axis, size in reversed(list(enumerate(self._sizes))):
             if size is None:
-                parts = [length]
-            else:
-                parts = [length, 1] if length in (1, count) else [count, size]
-            shape += parts
-            padding.append((0, parts[0] * parts[1] - length if size else 0))
-        if any(after for _, after in padding):
-            array = jnp.pad(array, padding, constant_values=fill)
-        return array.reshape(shape)
+                continue
+            length, count = array.shape[axis], self._groups[axis]
+            parts = (length, 1) if length in (1, count) else (count, size)
+            if missing := parts[0] * parts[1] - length:
+                padding = [(0, missing * (i == axis)) for i in range(array.ndim)]
+                array = jnp.pad(array, padding, constant_values=fill)
+            array = array.reshape(*array.shape[:axis], *parts, *array.shape[axis + 1 :])
+        return array
 
     def join(self, view: jax.Array) -> jax.Array:
         """Undoes `split` for an array with an entry for each value."""
-        padded = tuple(
-            count * size if size else length
-            for length, count, size in zip(self._shape, self._groups, self._sizes, strict=True)
-        )
-        array = view.reshape(padded)
-        return array if padded == self._shape else array[tuple(map(slice, self._shape))]
+        for axis, size in enumerate(self._sizes):
+            if size is not None:
+                view = lax.collapse(view, axis, axis + 2)
+        return view if view.shape == self._shape else view[tuple(map(slice, self._shape))]
 
     @property
     def inner_axes(self) -> tuple[int, ...]:

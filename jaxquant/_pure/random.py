@@ -7,14 +7,16 @@ from jaxquant._types.plans import Rounding
 
 
 def random_bits(rounding: Rounding, random: jax.Array | None, x: jax.Array) -> jax.Array | None:
-    """One uint32 for each element of `x`. Each key serves the axes of `x` after the keys' own."""
-    if random is None or not rounding.from_keys:
-        return random
-    if random.ndim > 1:
-        return jax.vmap(lambda key, row: random_bits(rounding, key, row))(random, x)
-    key = jax.random.wrap_key_data(random, impl="threefry2x32")
+    """One uint32 for each element of `x`."""
+    return bits_from_keys(random, x) if random is not None and rounding.from_keys else random
+
+
+def bits_from_keys(keys: jax.Array, x: jax.Array) -> jax.Array:
+    """Each Threefry key serves the axes of `x` after the keys' own."""
+    if keys.ndim > 1:
+        return jax.vmap(bits_from_keys)(keys, x)
     with jax.threefry_partitionable(True):
-        return bits_like(key, x)
+        return bits_like(jax.random.wrap_key_data(keys, impl="threefry2x32"), x)
 
 
 def bits_like(key: jax.Array, x: jax.Array) -> jax.Array:

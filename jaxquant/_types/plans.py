@@ -193,3 +193,15 @@ class IntegerMatmulPlan(NamedTuple):
     def results(self, x: Any, x_scale: Any, x_zero_point: Any, data: Any, *_: Any) -> Results:
         dtype = np.dtype(np.int32) if x_scale is None else _FLOAT32
         return (Result(self.weights.product_shape(x, data), dtype),)
+
+
+def taking_bits(plan: Any) -> Any:
+    """The plan, changed if need be so that its last operand holds random bits instead of keys."""
+    match plan:
+        case CastPlan() | QuantizePlan():
+            return plan._replace(rounding=Rounding(plan.rounding.mode))
+        case TangentPlan():
+            return TangentPlan(taking_bits(plan.quantize))
+        case CalibratePlan():
+            return plan._replace(then=taking_bits(plan.then))
+    return plan

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from bits import assert_same_bits
 
 import jaxquant as jq
-from bits import assert_same_bits
 
 flatbuffers = pytest.importorskip("flatbuffers")
 litert = pytest.importorskip("ai_edge_litert.interpreter")

@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
+from bits import assert_same_bits
 
 import jaxquant as jq
-from bits import assert_same_bits
 
 # These libraries warn of their own deprecations, on import and on use.
 pytestmark = pytest.mark.filterwarnings("ignore")
