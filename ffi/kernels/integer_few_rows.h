@@ -50,13 +50,13 @@ class RowProduct {
     const int64_t row_bytes = job_.shape.terms / 2;
     const I32 block_of_lane = lane_numbers() * 8 >> shift;
     const uint32_t flip = offset_ * 0x11111111;
-    const Fenced scales(job_.scale.data, job_.scale.size * 4, 4 * blocks * 4);
+    const Fenced scales(job_.scale.data, job_.scale.size * 4, kStreamAhead / 4);
     for (int64_t n = outputs_.begin; n < outputs_.end; ++n) {
       const uint8_t* row = codes_ + n * row_bytes;
       const int64_t first_scale = first_scale_ + n * blocks;
       F32 total = {};
       for (int64_t i = 0; i < vectors; ++i) {
-        prefetch(row, 4 * row_bytes + i * sizeof(U32));
+        prefetch(row, kStreamAhead + i * sizeof(U32));
         const U32 codes = load<U32>(row + i * sizeof(U32)) ^ flip;
         U32 sum = dot4<true>(inputs[i].correction, codes & 0x0f0f0f0f, inputs[i].even);
         sum = dot4<true>(sum, codes >> 4 & 0x0f0f0f0f, inputs[i].odd);

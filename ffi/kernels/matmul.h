@@ -30,9 +30,12 @@ struct Task {
   // The flat index of the weight for a term and one of the panel's outputs.
   int64_t weight_index(int64_t term, int64_t output) const {
     const auto [terms, all_outputs, sums_rows] = job.shape;
-    output += panel.outputs.begin;
-    return panel.matrix * terms * all_outputs +
-           (sums_rows ? term * all_outputs + output : output * terms + term);
+    if (!sums_rows) return stored_row(output) * terms + term;
+    return (panel.matrix * terms + term) * all_outputs + panel.outputs.begin + output;
+  }
+  // For weights stored (out, in).
+  int64_t stored_row(int64_t output) const {
+    return panel.matrix * job.shape.outputs + panel.outputs.begin + output;
   }
 
   // Some terms of each input row, in float32 and with zeros up to a whole vector.

@@ -66,16 +66,16 @@ template <int kRows, class Codes, class Block>
 JQ_NOINLINE bool accumulate(const Coder& shared, Codes type, Block block, const WeightRows& w,
                             Rows inputs, int64_t terms, Rows sums) {
   const Coder coder = shared;
-  const int64_t row_bytes = terms * bits_of(type) / 8;
+  const int64_t ahead = max(kStreamAhead, kOutputs * terms * bits_of(type) / 8);
   F32 total[kRows][kOutputs] = {};
   for (int64_t first = 0, group = 0; first < terms; first += block, ++group) {
     BlockReader<Codes> readers[kOutputs];
     JQ_UNROLL for (int n = 0; n < kOutputs; ++n) readers[n] = {coder, w, n, group};
     // The next outputs follow these in memory, and are fetched at the pace that these are read.
-    prefetch(w.scales[0], kOutputs * (group + terms / block) * sizeof(float));
+    prefetch(w.scales[0], ahead / 4 + kOutputs * group * sizeof(float));
     for (int64_t i = 0; i < block; i += kLanes) {
       const int64_t k = first + i;
-      prefetch(w.codes[0], kOutputs * (row_bytes + (k * bits_of(type) >> 3)));
+      prefetch(w.codes[0], ahead + kOutputs * (k * bits_of(type) >> 3));
       JQ_UNROLL for (int n = 0; n < kOutputs; ++n) {
         const F32 weights = readers[n].read(coder, w.codes[n], k);
         JQ_UNROLL for (int m = 0; m < kRows; ++m) {
@@ -94,13 +94,13 @@ JQ_NOINLINE bool accumulate(const Coder& shared, Codes type, Block block, const 
 class Blocked {
  public:
   Blocked(const Parameter& parameter, int64_t terms, int64_t block)
-      : spread_(parameter), parameter_(parameter), groups_(terms / block), block_(block) {}
+      : spread_(parameter), parameter_(parameter), groups_(terms / block) {}
 
   void point_at(const Task& task, int64_t first, const float* (&rows)[kOutputs]) {
     if (!parameter_.values.data) return;
     const int64_t count = min<int64_t>(kOutputs, task.outputs - first);
     const bool is_one = parameter_.values.size == 1;
-    const int64_t start = is_one ? 0 : task.weight_index(0, first) / block_;
+    const int64_t start = is_one ? 0 : task.stored_row(first) * groups_;
     const int64_t stride = is_one ? 0 : groups_;
     const float* values = spread_.groups(start, is_one ? 1 : count * groups_, false);
     for (int n = 0; n < kOutputs; ++n) rows[n] = values + min<int64_t>(n, count - 1) * stride;
@@ -109,7 +109,7 @@ class Blocked {
  private:
   Spread spread_;
   const Parameter& parameter_;
-  int64_t groups_, block_;
+  int64_t groups_;
 };
 
 // The length of the blocks that scales and zero points share, or 0 if they lie any other way.
