@@ -2,6 +2,7 @@
 
 from jaxquant import compat
 from jaxquant._backends import available_backends, use_backend
+from jaxquant._files import exported as _exported  # noqa: F401
 from jaxquant._files.container import load, save
 from jaxquant._ops.calibrate import calibrate
 from jaxquant._ops.cast import cast

@@ -11,6 +11,7 @@ def needs_extra(extra: str, user: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         package = (error.name or "a package").partition(".")[0]
         raise ModuleNotFoundError(
-            f"{user} needs {package}, which `pip install 'jaxquant[{extra}]'` installs.",
+            f"{user} needs {package}, which is part of the extra jaxquant[{extra}]. "
+            f"Run `pip install {package}`.",
             name=error.name,
         ) from error

@@ -112,7 +112,9 @@ def _bolt_dequantize(
     shape = codes.shape
     if bias is not None and not (shape and shape[-1] == bias.size):
         bias = bias.ravel()
-        if codes.size % bias.size:
+        if shape and shape[-1] % bias.size == 0:
+            bias = jnp.tile(bias, shape[-1] // bias.size)
+        elif codes.size % bias.size:
             bias = jnp.resize(bias, shape)
         else:
             codes = codes.reshape(codes.size // bias.size, bias.size)

@@ -43,9 +43,8 @@ class BlockReader {
  public:
   BlockReader() = default;
 
-  JQ_INLINE BlockReader(const Coder& coder, const WeightRows& w, int output, int64_t group)
-      : scale_(splat(w.scales[output][group])),
-        zero_point_(w.zero_points[0] ? splat(w.zero_points[output][group]) : F32{}) {
+  JQ_INLINE BlockReader(const Coder& coder, float scale, float zero_point)
+      : scale_(splat(scale)), zero_point_(splat(zero_point)) {
     // A table that fits one register is scaled once for the whole block.
     if (is_interleaved(Codes{})) table_ = (load<F32>(&coder.table()) - zero_point_) * scale_;
   }
@@ -62,26 +61,37 @@ class BlockReader {
   F32 scale_, zero_point_, table_ = {};
 };
 
+// A block that is `Known` is unrolled, and has no zero point.
 template <int kRows, class Codes, class Block>
-JQ_NOINLINE bool accumulate(const Coder& shared, Codes type, Block block, const WeightRows& w,
-                            Rows inputs, int64_t terms, Rows sums) {
+JQ_NOINLINE bool accumulate(const Coder& shared, Block block, const WeightRows& w, Rows inputs,
+                            int64_t terms, Rows sums) {
+  constexpr bool kIsKnown = !std::is_integral_v<Block>;
+  constexpr int kBits = bits_of(Codes{});
   const Coder coder = shared;
-  const int64_t ahead = max(kStreamAhead, kOutputs * terms * bits_of(type) / 8);
+  const int64_t length = block, ahead = max(kStreamAhead, kOutputs * terms * kBits / 8);
   F32 total[kRows][kOutputs] = {};
-  for (int64_t first = 0, group = 0; first < terms; first += block, ++group) {
+  for (uint64_t first = 0, group = 0; first < uint64_t(terms); first += length, ++group) {
     BlockReader<Codes> readers[kOutputs];
-    JQ_UNROLL for (int n = 0; n < kOutputs; ++n) readers[n] = {coder, w, n, group};
+    JQ_UNROLL for (int n = 0; n < kOutputs; ++n) {
+      const float zero_point = !kIsKnown && w.zero_points[0] ? w.zero_points[n][group] : 0;
+      readers[n] = {coder, w.scales[n][group], zero_point};
+    }
     // The next outputs follow these in memory, and are fetched at the pace that these are read.
     prefetch(w.scales[0], ahead / 4 + kOutputs * group * sizeof(float));
-    for (int64_t i = 0; i < block; i += kLanes) {
-      const int64_t k = first + i;
-      prefetch(w.codes[0], ahead + kOutputs * (k * bits_of(type) >> 3));
+    const auto add_vector = [&](int64_t i) JQ_INLINE_LAMBDA {
+      if (!kIsKnown || i % 32 == 0)
+        prefetch(w.codes[0], ahead + (first + i) * (kOutputs * kBits / 8));
       JQ_UNROLL for (int n = 0; n < kOutputs; ++n) {
-        const F32 weights = readers[n].read(coder, w.codes[n], k);
+        const F32 weights = readers[n].read(coder, w.codes[n] + first * kBits / 8, i);
         JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-          total[m][n] = multiply_add(load<F32>(inputs[m] + k), weights, total[m][n]);
+          total[m][n] = multiply_add(load<F32>(inputs[m] + first + i), weights, total[m][n]);
         }
       }
+    };
+    if constexpr (kIsKnown) {
+      JQ_UNROLL for (int64_t i = 0; i < length; i += kLanes) add_vector(i);
+    } else {
+      for (int64_t i = 0; i < length; i += kLanes) add_vector(i);
     }
   }
   JQ_UNROLL for (int m = 0; m < kRows; ++m) {
@@ -151,11 +161,14 @@ bool multiply(const Task& task, Codes type, Rows inputs) {
     zero_points.point_at(task, first, w.zero_points);
     for_each_few_rows(task.rows, [&](int64_t m, auto rows) {
       const auto with_block = [&](auto length) {
-        return accumulate<rows>(coder, type, length, w, inputs.from(m, 0), terms,
-                                task.sums.from(m, first));
+        return accumulate<rows, Codes>(coder, length, w, inputs.from(m, 0), terms,
+                                       task.sums.from(m, first));
       };
       if constexpr (bits_of(Codes{}) == 4) {
-        if (if_hot<int64_t{32}>(block, with_block)) return;
+        if (!w.zero_points[0] && if_hot<int64_t{32}>(block, with_block)) return;
+        if constexpr (decltype(rows)::value == 1) {
+          if (!w.zero_points[0] && if_hot<int64_t{16}, int64_t{64}>(block, with_block)) return;
+        }
       }
       with_block(block);
     });

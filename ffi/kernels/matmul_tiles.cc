@@ -1,6 +1,8 @@
 // Products that dequantize a tile of weights, and use it for every input row while it is in cache.
 // In a tile, vectors run along the outputs, whichever way the weights are stored.
 
+#include <algorithm>
+
 #include "kernels/dequantize.h"
 #include "kernels/matmul.h"
 
@@ -16,9 +18,9 @@ constexpr int64_t kStripTerms = 64, kInputTerms = 256;
 
 constexpr int64_t kInputStride = Rows::stride_for(kInputTerms);
 constexpr int64_t kTileFloats = kStripTerms * Rows::stride_for(kNarrowPanel);
-static_assert(kPanelRows * Task::sums_stride(kNarrowPanel) + (kPanelRows + kLanes) * kInputStride +
-                  kTileFloats <=
-              kScratchFloats);
+constexpr int64_t kSumsFloats = std::max(kPanelRows * Task::sums_stride(kNarrowPanel),
+                                         2 * kFewRows * Task::sums_stride(kWidePanel));
+static_assert(kSumsFloats + kTileFloats + (kPanelRows + kLanes) * kInputStride <= kScratchFloats);
 
 template <int kUsedRows>
 JQ_NOINLINE void accumulate(const float* inputs, Rows weights, int64_t terms, Rows sums) {

@@ -32,7 +32,7 @@ def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
     _check_parts(stored)
     parts = {part: getattr(q, part) for part in _PARTS}
     return {
-        "scheme": _describe(stored.scheme),
+        "scheme": describe_scheme(stored.scheme),
         "shape": list(stored.shape),
         "transpose": list(q._permutation),
         "dtype": q.dtype.name,
@@ -45,7 +45,7 @@ def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
 
 
 def read_qarray(node: Node, tensors: TensorReader) -> QArray:
-    scheme = _scheme_from(node["scheme"])
+    scheme = scheme_from(node["scheme"])
     format = scheme._code_format
     shape = tuple(check_integer("shape", length, minimum=0) for length in node["shape"])
     name = check_choice("dtype", node["dtype"], ("float32", "float16", "bfloat16", "float64"))
@@ -72,7 +72,7 @@ def read_qarray(node: Node, tensors: TensorReader) -> QArray:
     return jax.device_put(dataclasses.replace(stored, _layout=layout))
 
 
-def _describe(scheme: Scheme) -> Node:
+def describe_scheme(scheme: Scheme) -> Node:
     format: Any = scheme.format
     if isinstance(format, FloatFormat):
         format = {field: getattr(format, field) for field in _FLOAT_FIELDS}
@@ -82,13 +82,14 @@ def _describe(scheme: Scheme) -> Node:
     return {"format": format, "scale_dtype": scheme.scale_dtype.name, **options}
 
 
-def _scheme_from(node: Node) -> Scheme:
+def scheme_from(node: Node, batch_dims: int = 0) -> Scheme:
     format = node["format"]
     if isinstance(format, dict) and "values" in format:
         format = Codebook(format["values"])
     elif isinstance(format, dict):
         format = FloatFormat(**{field: format[field] for field in _FLOAT_FIELDS})
-    return Scheme(format, **{option: node[option] for option in ("scale_dtype", *_OPTIONS)})
+    options = {option: node[option] for option in ("scale_dtype", *_OPTIONS)}
+    return Scheme(format, batch_dims=batch_dims, **options)
 
 
 def _order_from(transpose: list[Any], ndim: int) -> tuple[int, ...]:

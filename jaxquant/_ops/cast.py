@@ -14,7 +14,14 @@ from jaxquant._ops.encode import QUANTIZE
 from jaxquant._ops.inputs import FLOAT32, as_dtype, check_rounding, no_arrays, random_operand
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, FloatFormat, Format, IntFormat
-from jaxquant._types.names import CODE_FORMATS, DTYPE_FORMATS, DTYPES, dtype_name, is_float
+from jaxquant._types.names import (
+    CODE_FORMATS,
+    DTYPE_FORMATS,
+    DTYPES,
+    FORMAT_NAMES,
+    dtype_name,
+    is_float,
+)
 from jaxquant._types.plans import CastPlan, QuantizePlan, Rounding
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import PRESETS, Scheme
@@ -98,6 +105,8 @@ def _overflow_modes(format: Format) -> tuple[str, ...]:
 
 
 def _check_target(dtype: Any) -> np.dtype:
+    if isinstance(dtype, FloatFormat):
+        dtype = FORMAT_NAMES.get(dtype, dtype)
     name = dtype_name(dtype) or dtype
     if isinstance(name, FloatFormat | Codebook | Scheme) or (
         isinstance(name, str) and name not in DTYPES and (name in CODE_FORMATS or name in PRESETS)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._dispatch import Operation
 from jaxquant._ops.codes import broadcast_to, stored_operands
 from jaxquant._ops.convert import to_float, to_values
+from jaxquant._ops.explicit import split_like
 from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, VALUE_DTYPES, AnyArray, as_array, as_dtype
 from jaxquant._pure import dequantize as pure
 from jaxquant._pure.blocks import Blocks
@@ -29,7 +30,8 @@ def dequantize(
     """The values that `q` stands for: `(code - zero_point) * scale`, rounded once in float32.
 
     Codes for NaN, ±inf and -0 keep their meaning, and subnormals are never flushed. It is
-    differentiable in the scales and in `bias`.
+    differentiable in the scales and in `bias`. A derivative has the dtype of its scale, so float32
+    numbers that were rounded to 8-bit scales get none. `fake_quantize` learns those.
 
     Args:
       q: The quantized array.
@@ -68,6 +70,8 @@ def _dequantize(q: QArray, bias: jax.Array | None, dtype: np.dtype, fused: bool)
         bias = bias.transpose(np.argsort(q._permutation))
         bias = bias[..., None] if q._layout.byte_per_code else bias
     stored, data, params = stored_operands(q)
+    if bias is not None:
+        data = split_like(data, bias)
     plan = DequantizePlan(stored, dtype if dtype in VALUE_DTYPES else FLOAT32, fused)
     y = to_float(decode(plan, data, *leaves_of(params), bias), dtype)
     return (y.squeeze(-1) if q._layout.byte_per_code else y).transpose(q._permutation)

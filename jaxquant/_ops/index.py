@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._ops.codes import assemble
+from jaxquant._ops.explicit import sharding_for, spec_of
 from jaxquant._ops.inputs import as_array, saturated_int32
 from jaxquant._types.formats import storage_bits
 from jaxquant._types.params import QParams, leaves_of
@@ -94,11 +95,19 @@ def _gather(q: QArray, rows: jax.Array) -> QArray:
     def pick(leaf: jax.Array) -> jax.Array:
         if len(leaf) == 1:
             return leaf.reshape((1,) * rows.ndim + leaf.shape[1:])
-        return leaf[rows // (block or 1)]
+        return _rows_of(leaf, rows // (block or 1))
 
     params: QParams = jax.tree.map(pick, q.params)
     if q._layout.order or (q._layout.packs_last_axis and q.ndim == 1):
-        return assemble(q.codes[rows], scheme, params, q.dtype)
+        return assemble(_rows_of(q.codes, rows), scheme, params, q.dtype)
     ragged = tuple(entry for entry in q._layout.ragged if entry[0] != -q.ndim)
     layout = q._layout._replace(scheme=scheme, ragged=ragged)
-    return dataclasses.replace(q, data=q.data[rows], **vars(params), _layout=layout)
+    return dataclasses.replace(q, data=_rows_of(q.data, rows), **vars(params), _layout=layout)
+
+
+def _rows_of(table: jax.Array, rows: jax.Array) -> jax.Array:
+    spec = (
+        *spec_of(rows),
+        *(axis if axis not in spec_of(rows) else None for axis in spec_of(table)[1:]),
+    )
+    return table.at[rows].get(out_sharding=sharding_for(spec, table, rows))

@@ -48,8 +48,9 @@ def common_block(x: QArray, x_axes: Axes, q: QArray, q_axes: Axes) -> int | None
     blocks = {summed_block(x, x_axes), summed_block(q, q_axes)} - {None}
     if len(blocks) > 1 or any(block and block % _BLOCK_MULTIPLE for block in blocks):
         return None
-    block = blocks.pop() if blocks else math.prod(lengths(q.shape, q_axes.summed))
-    return block if block and block <= _LONGEST_BLOCK else None
+    terms = math.prod(lengths(q.shape, q_axes.summed))
+    block = blocks.pop() if blocks else terms
+    return block if terms and block and block <= _LONGEST_BLOCK else None
 
 
 def integer_product(

@@ -15,6 +15,7 @@ from jaxquant._ops.codes import broadcast_to
 from jaxquant._ops.contraction import Axes, axes_from, check_dimension_numbers
 from jaxquant._ops.convert import to_float
 from jaxquant._ops.dequantize import as_source, source_values
+from jaxquant._ops.explicit import product_by_shards, sharding_for
 from jaxquant._ops.float_product import dense_product, float_product
 from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, as_dtype
 from jaxquant._ops.integer_product import (
@@ -37,7 +38,7 @@ def matmul(
     A float operand is never quantized. Sums are in float32, and the result has the float operand's
     dtype. Two integer `QArray`s are summed exactly in int32, and with per-tensor or per-axis scales
     `preferred_element_type=int32` returns those sums. It is differentiable in the float operand
-    and in the scales.
+    and, as `dequantize` is, in the scales.
 
     >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
     >>> (jnp.array([1.0, 10.0]) @ w).tolist()
@@ -130,18 +131,22 @@ def _contract(
     dtype = _result_dtype(a, b) if dtype is None else dtype
     if dtype == np.int32:
         _check_sums_exist(a, a_axes, b, b_axes)
-    if out_sharding is not None or _has_explicit_sharding(a, b):
-        without_kernel("matmul", "its operands are sharded explicitly")
+    if out_sharding is not None or sharding_for((), a, b):
         a, b = _broadcast_batch(a, a_axes, b, b_axes), _broadcast_batch(b, b_axes, a, a_axes)
+
+        def on_one_shard(a: Operand, b: Operand) -> jax.Array:
+            return _contract(a, b, a_axes, b_axes, dtype, precision, None)
+
+        if (y := product_by_shards(on_one_shard, a, a_axes, b, b_axes)) is not None:
+            return y if out_sharding is None else jax.reshard(y, out_sharding)
+        without_kernel("matmul", "its sums or its `out_sharding` span explicit shards")
         if dtype == np.int32:
             numbers = (a_axes.summed, b_axes.summed), (a_axes.batch, b_axes.batch)
             return lax.dot_general(steps_of(a), steps_of(b), numbers, out_sharding=out_sharding)
         x, w = source_values(a), source_values(b)
         return dense_product(x, a_axes, w, b_axes, dtype, precision, out_sharding=out_sharding)
 
-    if isinstance(b, QArray) and (
-        not isinstance(a, QArray) or math.prod(a.shape) <= math.prod(b.shape)
-    ):
+    if isinstance(b, QArray) and not (isinstance(a, QArray) and _size(a) > _size(b)):
         return _times_weights(a, a_axes, b, b_axes, dtype, precision)
     assert isinstance(a, QArray)
     y = _times_weights(b, b_axes, a, a_axes, dtype, precision)
@@ -163,6 +168,11 @@ def _times_weights(
     return float_product(values, x_axes, q, q_axes, dtype, precision)
 
 
+def _size(q: QArray) -> int:
+    """A symbolic length is that of a batch of inputs, and counts for nothing."""
+    return math.prod(length for length in q.shape if isinstance(length, int))
+
+
 def _result_dtype(a: Operand, b: Operand) -> np.dtype:
     dtypes = [x.dtype for x in (a, b) if not isinstance(x, QArray)] or [a.dtype, b.dtype]
     return dtypes[0] if len(set(dtypes)) == 1 and dtypes[0].name in FLOAT_NAMES else FLOAT32
@@ -179,10 +189,6 @@ def _check_sums_exist(a: Any, a_axes: Axes, b: Any, b_axes: Axes) -> None:
             "`preferred_element_type` is int32, but a scale or zero point varies along a summed "
             "axis, so no single sum exists. Use per-tensor scales, or scales along the other axes."
         )
-
-
-def _has_explicit_sharding(*operands: Operand) -> bool:
-    return any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(operands))
 
 
 def _broadcast_batch(x: Operand, x_axes: Axes, other: Operand, other_axes: Axes) -> Operand:

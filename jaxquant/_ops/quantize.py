@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxquant._ops.convert import to_values
 from jaxquant._ops.dequantize import as_source, source_values
 from jaxquant._ops.encode import check_scheme_rounding, encode, plan_for
+from jaxquant._ops.explicit import split_like
 from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, random_operand
 from jaxquant._ops.minmax import minmax
 from jaxquant._ops.parameters import given_params, params_to_store
@@ -60,6 +61,7 @@ def _quantize(
     layout = layout_for(scheme, x.shape, dtype)
     if params is not None:
         params = params_to_store(params, scheme, x.shape)
+        params = jax.tree.map(lambda leaf: split_like(leaf, x), params)
     rounding, random = random_operand(mode, key, x)
     if layout.byte_per_code:
         x, params = jax.tree.map(lambda leaf: leaf[None], (x, params))

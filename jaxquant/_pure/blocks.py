@@ -1,5 +1,6 @@
 """A view in which every block has an axis of its own, so that parameters simply broadcast."""
 
+import math
 from typing import overload
 
 import jax
@@ -7,6 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._types.groups import Extents, Shape, align_extents, group_shape
+
+
+def check_whole_shards(array: jax.Array, axis: int, count: int, units: str) -> None:
+    """Refuses an explicit sharding that does not share out the `count` units along an axis."""
+    sharding = jax.typeof(array).sharding
+    shards = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
+    if count % shards:
+        raise ValueError(
+            f"An axis that is sharded {shards} ways holds {count} {units}. A shard must hold "
+            f"whole blocks and whole bytes, so shard another axis."
+        )
 
 
 class Blocks:
@@ -37,6 +49,7 @@ class Blocks:
             if missing := parts[0] * parts[1] - length:
                 padding = [(0, missing * (i == axis)) for i in range(array.ndim)]
                 array = jnp.pad(array, padding, constant_values=fill)
+            check_whole_shards(array, axis, parts[0], f"blocks of {size}")
             array = array.reshape(*array.shape[:axis], *parts, *array.shape[axis + 1 :])
         return array
 

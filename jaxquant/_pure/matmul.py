@@ -50,7 +50,9 @@ def integer_matmul(
 
     scale = _inputs_by_outputs(plan.weights, scale)
     if x.shape[-1] <= plan.block:
-        return (_product(x, w).astype(jnp.float32) * _product(x_scale, scale),)
+        # One scale after the other: XLA would flush their product, where that is subnormal.
+        scale = scale.reshape(*scale.shape[:-2], *(1,) * (x.ndim - scale.ndim + 1), w.shape[-1])
+        return (_product(x, w).astype(jnp.float32) * x_scale * scale,)
     # A sum for each block would take K / block times the result's memory. Scaling the steps
     # instead keeps to the error bound, and is one float product on any accelerator.
     return (_product(_scaled(x_blocks, x, x_scale), _scaled(w_blocks, w, scale)),)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._pure.blocks import check_whole_shards
 from jaxquant._types.formats import (
     CodeFormat,
     data_dtype,
@@ -45,6 +46,7 @@ def _regroup(fields: jax.Array, old_bits: int, new_bits: int, length: int) -> ja
     old_count, new_count = word_bits // old_bits, word_bits // new_bits
     *rows, old_length = fields.shape
     words = (old_length + old_count - 1) // old_count
+    check_whole_shards(fields, len(rows), words, f"runs of {word_bits} bits")
     if padding := words * old_count - old_length:
         fields = jnp.pad(fields, [(0, 0)] * len(rows) + [(0, padding)])
 

@@ -162,6 +162,11 @@ class Codebook:
         """The width of an index."""
         return (len(self.values) - 1).bit_length()
 
+    def __repr__(self) -> str:
+        if len(self.values) <= 16:
+            return f"Codebook({list(self.values)})"
+        return f"Codebook(<{len(self.values)} from {self.values[0]:g} to {self.values[-1]:g}>)"
+
 
 CodeFormat = IntFormat | FloatFormat | Codebook
 Format = CodeFormat | BoolFormat | PowerOfTwoFormat

@@ -24,10 +24,12 @@ class QArray:
     """A quantized array. `quantize`, `from_codes` and `from_packed` make one.
 
     It is a pytree whose leaves keep the array's rank, so it can be stacked, mapped and scanned
-    over leading axes. It never turns into a float array by itself: use `dequantize` or `@`.
+    over leading axes. Mapping any other axis is an error that cannot always be detected. It never
+    turns into a float array by itself: use `dequantize` or `@`.
 
     Attributes:
       data: The stored codes, always integers. Those under 8 bits are packed along the last axis.
+        Like the other leaves, it keeps its stored order of axes under `.T`.
       scale: The scales, in the scheme's `scale_dtype`.
       zero_point: The integer zero points, or None for 0.
       tensor_scale: A float32 factor on every scale, or None.

@@ -85,10 +85,11 @@ def check_products(q, w, rows, dtype=np.float32):
 def test_every_format_on_the_kernels(name, layout, kernel):
     for shape in (256, 128), (203, 77):
         q, w = weights(name, *shape)
-        check_products(q[layout], w, rows=(1, 3, 21))
+        check_products(q[layout], w, rows=(1, 7, 37))
 
 
 @pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.sampled
 def test_every_format_on_the_jax_backend(name):
     q, w = weights(name, 203, 77)
     x = normal(3, 203)
@@ -108,7 +109,7 @@ def test_any_number_of_rows(name, layout, kernel):
 @pytest.mark.parametrize("shape", [(1, 1), (2, 33), (33, 1), (31, 17), (2100, 35), (65, 1100)])
 def test_awkward_shapes(shape, layout, kernel):
     q, w = weights("uint4 blocks", *shape)
-    check_products(q[layout], w, rows=(1, 4, 18))
+    check_products(q[layout], w, rows=(1, 4, 34))
 
 
 @either_layout

@@ -95,6 +95,7 @@ def test_negative_axes(groups):
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0)])
 @pytest.mark.parametrize("scheme", ["uint8", jq.Scheme("int6", axis=0), "nvfp4"], ids=str)
+@pytest.mark.sampled
 def test_empty_arrays(scheme, shape):
     @jax.jit
     def run(x):

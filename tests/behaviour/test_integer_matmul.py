@@ -123,9 +123,23 @@ def test_scaled_products(operands, layout, backend):
 
 
 @either_layout
-@pytest.mark.parametrize("shape", [(1, 256, 64), (2, 33, 3), (35, 1056, 67)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 256, 64), (3, 384, 640), (2, 33, 3), (35, 1056, 67)], ids=str
+)
 def test_int8_inputs_on_symmetric_int4_blocks(shape, layout, kernel):
     check_scaled("int8", 32, "int4", 32, shape, layout, zero_point=False)
+
+
+@either_layout
+@pytest.mark.parametrize(("format", "block"), [("int4", 8), ("uint4", 64), ("int3", 256)])
+def test_one_row_of_int8_inputs(format, block, layout, kernel):
+    check_scaled("int8", "row", format, block, (1, 512, 256), layout, zero_point=False)
+
+
+def test_blocks_along_a_free_axis(either_backend):
+    x = jq.quantize(normal(5, 24), Scheme("uint8", block_size=(2, 8)))
+    w = jq.quantize(normal(24, 7), Scheme("uint4", block_size=(8, 3)))
+    assert_close_tree(x @ w, jq.dequantize(x) @ jq.dequantize(w))
 
 
 @pytest.mark.parametrize("blocks", [(16, 32), (5, 5)])

@@ -60,6 +60,7 @@ def round_trips(x):
 @pytest.mark.parametrize(
     ("spec", "mode"), [*((s, AxisType.Auto) for s in SPECS), (SPECS[0], AxisType.Explicit)], ids=str
 )
+@pytest.mark.sampled
 def test_each_kernel_sees_one_shard(spec, mode):
     actual, share = sharded(round_trips, spec, mode=mode)
     assert share == 1 / 4
@@ -67,6 +68,7 @@ def test_each_kernel_sees_one_shard(spec, mode):
 
 
 @pytest.mark.parametrize("spec", [P("i"), P(None, "j"), P(None, ("i", "j"))], ids=str)
+@pytest.mark.sampled
 def test_fewer_blocks_than_devices(spec):
     def function(x):
         return jq.dequantize(jq.quantize(x, "mxfp4")), jq.fake_quantize(x, SCHEMES[1])

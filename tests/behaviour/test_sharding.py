@@ -75,6 +75,7 @@ def test_shard_map_and_its_gradient(name, either_backend):
 
 @pytest.mark.parametrize("estimator", ["clipped", lambda v, inside: jnp.cos(v)])
 @pytest.mark.parametrize("split", [0, 1])
+@pytest.mark.sampled
 def test_a_replicated_operand_sums_its_gradient_over_shards(split, estimator, either_backend):
     def one(x, scale):
         y = jq.fake_quantize(x, ROWS, scale, estimator=estimator)
@@ -124,6 +125,7 @@ def test_a_shard_that_cuts_a_block_or_a_byte_is_an_error(scheme, columns, messag
 
 @either_mode
 @every_operation
+@pytest.mark.sampled
 def test_sharded_operands(name, mode):
     def both(*arguments):
         return OPERATIONS[name](*arguments), gradient(name)(*arguments)
@@ -138,6 +140,7 @@ def test_sharded_operands(name, mode):
 
 @either_mode
 @pytest.mark.parametrize("name", ["quantize", "dequantize", "matmul", "integer_matmul"])
+@pytest.mark.sampled
 def test_vmap_over_a_sharded_axis(name, mode):
     mapped = jax.vmap(OPERATIONS[name], (0, 0, None))
     specs = P("i"), P("i"), P()
@@ -147,6 +150,7 @@ def test_vmap_over_a_sharded_axis(name, mode):
 
 @either_mode
 @pytest.mark.parametrize("scheme", [jq.Scheme("nf4", block_size=24, axis=0), jq.Scheme("uint2")])
+@pytest.mark.sampled
 def test_mse_search_and_round_trip_on_sharded_columns(scheme, mode):
     def round_trip(x):
         q = jq.quantize(x, scheme, jq.calibrate(x, scheme, "mse"))

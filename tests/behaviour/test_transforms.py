@@ -35,6 +35,7 @@ def test_eagerly(name, either_backend):
 
 
 @every_operation
+@pytest.mark.sampled
 def test_with_jit_disabled(name):
     with jax.disable_jit():
         actual = OPERATIONS[name](*example())
@@ -72,6 +73,7 @@ def test_gradient_for_each_example(name, either_backend):
 
 
 @pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - {"quantize_gradient", "cast"}))
+@pytest.mark.sampled
 def test_forward_mode_agrees_with_reverse_mode(name):
     x, scale, key = example()
     tangents = normal(*x.shape, seed=1), normal(*scale.shape, seed=1)
@@ -82,6 +84,7 @@ def test_forward_mode_agrees_with_reverse_mode(name):
 
 
 @every_operation
+@pytest.mark.sampled
 def test_x64_changes_nothing(name):
     with jax.enable_x64():
         actual = jax.jit(OPERATIONS[name])(*example())
@@ -89,6 +92,7 @@ def test_x64_changes_nothing(name):
 
 
 @every_operation
+@pytest.mark.sampled
 def test_export_is_plain_stablehlo(name):
     exported = jax.export.export(
         jax.jit(lambda *a: jax.tree.leaves((OPERATIONS[name](*a), gradient(name)(*a)))),

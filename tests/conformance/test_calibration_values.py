@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 from bits import assert_same_bits
-from value_checks import Case, check, quantize_case, run
+from value_checks import Case, check, quantize_case
 from value_samples import F32, SPECIALS, any_bits, around, narrowed, weights
 
 import jaxquant as jq
@@ -109,7 +109,7 @@ def test_mse_is_never_worse_than_minmax(scheme, backend):
         difference = np.subtract(y, x, where=np.isfinite(x), out=np.zeros_like(x))
         return reference.per_group(np.add, np.float64(difference) ** 2, scheme)
 
-    found = jax.tree.map(np.asarray, run(lambda x: jq.calibrate(x, scheme, "mse"), x))
+    found = jax.tree.map(np.asarray, jax.jit(lambda x: jq.calibrate(x, scheme, "mse"))(x))
     searched, plain = error(reference.Params(**vars(found))), error(reference.calibrate(x, scheme))
     assert np.all(searched <= plain)
     assert searched.sum() < 0.95 * plain.sum()

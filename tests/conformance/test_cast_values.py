@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import reference
 from bits import assert_same_bits, every_value, width
-from value_checks import THOROUGH, Case, cast_case, check
+from effort import THOROUGH
+from value_checks import Case, cast_case, check
 from value_samples import SPECIALS, VALUE_DTYPES, any_bits, around, boundaries
 
 import jaxquant as jq

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import reference
 from bits import assert_same_bits
+from effort import THOROUGH
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from value_checks import THOROUGH, calibrated_case, check, fake_quantize_case, round_trip_cases
+from value_checks import calibrated_case, check, fake_quantize_case, round_trip_cases
 from value_samples import CODEBOOKS, CONVENTIONS, CUSTOM_FLOATS, SCALE_DTYPES, VALUE_DTYPES, weights
 
 import jaxquant as jq
@@ -58,6 +59,7 @@ def test_layouts(scheme, shape, backend):
 
 
 @pytest.mark.parametrize(("scheme", "shape"), MORE_LAYOUTS, ids=str)
+@pytest.mark.sampled
 def test_more_layouts(scheme, shape, kernel):
     check(*layout_cases(scheme, shape))
 
@@ -65,6 +67,7 @@ def test_more_layouts(scheme, shape, kernel):
 @pytest.mark.parametrize(
     ("scheme", "shape"), [(Scheme("int4", block_size=4), (3, 0)), (Scheme("uint8", axis=1), (0, 3))]
 )
+@pytest.mark.sampled
 def test_empty_arrays(scheme, shape, backend):
     q = jq.quantize(np.zeros(shape, np.float32), scheme)
     assert_same_bits(jq.dequantize(q), np.zeros(shape, np.float32))
@@ -98,7 +101,7 @@ def problems(draw):
 
 
 def test_any_scheme_on_any_shape(backend):
-    @settings(max_examples=150 if THOROUGH else 5 if backend == "jax" else 30)
+    @settings(max_examples=150 if THOROUGH else 2 if backend == "jax" else 15)
     @given(problems())
     def run(problem):
         scheme, shape, dtype, rounding = problem

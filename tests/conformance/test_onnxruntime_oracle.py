@@ -3,16 +3,16 @@
 from functools import cache
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 from bits import assert_same_bits
-from onnx import helper, numpy_helper
 from value_checks import Case, check
 from value_samples import given_params, narrowed, near_ties
 
 import jaxquant as jq
 from jaxquant import Scheme
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+helper, numpy_helper = onnx.helper, onnx.numpy_helper
 
 
 def run_graph(nodes, x, constants, outputs):

@@ -21,6 +21,7 @@ import jaxquant as jq
     ],
     ids=["typed", "legacy", "not partitionable", "rbg"],
 )
+@pytest.mark.sampled
 def test_the_bits_are_those_of_jax_random(make_key, partitionable, backend):
     scheme = jq.Scheme("int4", axis=1, block_size=4)
     x = weights(scheme, (3, 10, 37))

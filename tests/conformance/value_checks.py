@@ -1,9 +1,5 @@
-"""Calls of the package, each paired with what the reference says it must return.
+"""Calls of the package, each paired with what the reference says it must return."""
 
-JAXQUANT_THOROUGH=1 lifts the limits that keep the suite's compile time down. It takes many minutes.
-"""
-
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,15 +10,6 @@ from bits import assert_same_bits
 from value_samples import given_params, near_ties, weights
 
 import jaxquant as jq
-
-THOROUGH = os.environ.get("JAXQUANT_THOROUGH") == "1"
-
-
-def run(function, *arguments):
-    """Compiles with all of XLA's rewrites, but not LLVM's, which take half of the time."""
-    quick = not THOROUGH and jax.default_backend() == "cpu"
-    options = {"xla_backend_optimization_level": 0} if quick else None
-    return jax.jit(function, compiler_options=options)(*arguments)
 
 
 class Case(NamedTuple):
@@ -42,7 +29,7 @@ def check(*cases):
     def run_all(arguments):
         return [case.function(*each) for case, each in zip(cases, arguments, strict=True)]
 
-    for case, result in zip(cases, run(run_all, [c.arguments for c in cases]), strict=True):
+    for case, result in zip(cases, jax.jit(run_all)([c.arguments for c in cases]), strict=True):
         actual, structure = jax.tree.flatten_with_path(result)
         assert structure == jax.tree.structure(case.expected), case.note
         first = case.arguments[0]

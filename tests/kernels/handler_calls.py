@@ -1,0 +1,60 @@
+"""One well-formed call of each handler, recorded so that it can be changed and made directly."""
+
+from functools import cache
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+import jaxquant as jq
+from jaxquant._native import lowering
+from jaxquant._native.library import registered_target
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((3, 40), np.float32)
+BLOCKS = jq.Scheme("uint4", block_size=16)
+
+
+CALLERS = {
+    "cast": lambda: jq.cast(X, "float8_e5m2", rounding="stochastic", key=jax.random.key(0)),
+    "quantize": lambda: jq.quantize(X, jq.Scheme("nf4", block_size=8), np.ones((3, 5))),
+    "tangent": lambda: jax.grad(lambda x: jq.fake_quantize(x, BLOCKS, np.ones((3, 3))).sum())(X),
+    "dequantize": lambda: jq.dequantize(jq.quantize(X, BLOCKS), bias=X[0]),
+    "requantize": lambda: jq.requantize(X.view(np.int32), "int8", 1 << 30, [-1] * 40, bias=3),
+    "extremes": lambda: jq.RunningRange.start(BLOCKS, X.shape).update(X),
+    "calibrate": lambda: jq.quantize(X, BLOCKS),
+    "matmul": lambda: X @ jq.quantize(X, BLOCKS).T,
+    "integer_matmul": lambda: jq.quantize(X, "uint8") @ jq.quantize(X, BLOCKS).T,
+}
+
+
+class HandlerCall(NamedTuple):
+    name: str
+    operands: list[Any]
+    results: list[jax.ShapeDtypeStruct]
+    attributes: dict[str, Any]
+
+    def run(self):
+        call = jax.ffi.ffi_call(registered_target(self.name), self.results)
+        return jax.device_get(jax.jit(lambda *xs: call(*xs, **self.attributes))(*self.operands))
+
+
+def random_bytes(shape, dtype):
+    """No value in a buffer may make a handler fail."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return RNG.integers(256, size=size, dtype=np.uint8).view(dtype).reshape(shape)
+
+
+@cache
+def recorded(name):
+    return record(name, CALLERS[name])
+
+
+def record(name, caller):
+    with mock.patch.object(lowering, "call", wraps=lowering.call) as spy, jq.use_backend("auto"):
+        jax.jit(lambda: caller()).lower()
+    _, attributes, context, _ = next(c.args for c in spy.call_args_list if c.args[0] == name)
+    operands = [random_bytes(x.shape, x.dtype) for x in context.avals_in]
+    results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in context.avals_out]
+    return HandlerCall(name, operands, results, attributes)

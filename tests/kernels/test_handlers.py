@@ -1,0 +1,93 @@
+"""Direct calls to the handlers, which must never trust their caller."""
+
+import contextlib
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from bits import assert_same_bits
+from effort import THOROUGH
+from handler_calls import CALLERS, random_bytes, record, recorded
+
+import jaxquant as jq
+from jaxquant._native.library import library
+
+every_handler = pytest.mark.parametrize("name", CALLERS)
+
+
+def refused():
+    return pytest.raises(jax.errors.JaxRuntimeError, match="Malformed jaxquant call")
+
+
+def with_attribute(call, name, value):
+    return call._replace(attributes=call.attributes | {name: value})
+
+
+def with_array(call, index, shape, dtype):
+    arrays = [*call.operands, *call.results]
+    count = len(call.operands)
+    arrays[index] = (random_bytes if index < count else jax.ShapeDtypeStruct)(shape, dtype)
+    return call._replace(operands=arrays[:count], results=arrays[count:])
+
+
+@every_handler
+def test_a_buffer_of_the_wrong_size_is_refused(name):
+    call = recorded(name)
+    call.run()
+    for index, array in enumerate([*call.operands, *call.results]):
+        # No grouping of these arrays has 7 entries along its last axis.
+        changes = [((*array.shape[:-1], 7), array.dtype), (array.shape, np.int16)]
+        if index < len(call.operands):
+            changes.append(((0, *array.shape[1:]), array.dtype))
+        for change in changes:
+            with refused():
+                with_array(call, index, *change).run()
+
+
+@every_handler
+def test_missing_and_unknown_attributes_are_refused(name):
+    call = recorded(name)
+    changed = [call._replace(attributes={}), call._replace(operands=call.operands[:-1])]
+    changed += [with_attribute(call, "formats", call.attributes["formats"][:-1])]
+    for attribute, value in call.attributes.items():
+        if isinstance(value, str):
+            changed += [with_attribute(call, attribute, wrong) for wrong in ("sse", np.int64(1))]
+    for each in changed:
+        with refused():
+            each.run()
+
+
+@every_handler
+def test_any_number_in_an_attribute_gives_a_result_or_an_error(name):
+    """A fault here ends the process. tools/sanitize.sh makes the quiet ones do so too."""
+    call, rng = recorded(name), np.random.default_rng(0)
+    places = [
+        (attribute, index)
+        for attribute, value in call.attributes.items()
+        if np.asarray(value).dtype == np.int64
+        for index in np.ndindex(np.shape(value))
+    ]
+    numbers = [-(2**63), -1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 127, 2**31, 2**63 - 1]
+    attempts, served = 400 if THOROUGH else 12, 0
+    for _ in range(attempts):
+        attribute, index = places[rng.integers(len(places))]
+        value = np.array(call.attributes[attribute])
+        value[index] = rng.choice(numbers)
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            with_attribute(call, attribute, value[()]).run()
+            served += 1
+    assert 0 < served < attempts
+
+
+@pytest.mark.parametrize("build", library().built)
+def test_every_build_gives_the_same_integer_sums(build):
+    """A backend takes its best build, so this is where those without VNNI or dotprod run."""
+    if build not in library().runnable:
+        pytest.skip(f"{build}: this processor lacks its instructions")
+    x = random_bytes((5, 100), np.int8)
+    for format, codes in ("int8", random_bytes((100, 70), np.int8)), ("int4", x.T >> 4):
+        a, b = jq.QArray.from_codes(x, "int8", 1.0), jq.QArray.from_codes(codes, format, 1.0)
+        call = record("integer_matmul", partial(jq.matmul, a, b, preferred_element_type="int32"))
+        call = with_attribute(call._replace(operands=[a.data, b.data]), "build", build)
+        assert_same_bits(call.run()[0], x.astype(np.int32) @ codes.astype(np.int32))

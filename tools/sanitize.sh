@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Runs the kernels' tests under AddressSanitizer and UBSan, with every buffer at a guard page.
+#
+#   tools/sanitize.sh g++|clang++ [pytest arguments]
+#
+# It needs Linux, CMake, and `python` with ".[test]" installed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+compiler=$1
+shift
+build=$PWD/build/sanitize-$(basename "$compiler")
+
+flags="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+if "$compiler" --version | grep -q clang; then
+  flags+=" -shared-libasan"
+  runtime=$("$compiler" -print-file-name="libclang_rt.asan-$(uname -m).so")
+else
+  runtime=$("$compiler" -print-file-name=libasan.so)
+fi
+tools/build_kernels.sh "$build" -DCMAKE_CXX_COMPILER="$compiler" -DCMAKE_BUILD_TYPE=Sanitize \
+  -DCMAKE_CXX_FLAGS="$flags"
+headers=$(python -c 'import jax; print(jax.ffi.include_dir())')
+"$compiler" -std=c++17 -O1 -shared -fPIC -Iffi -isystem "$headers" tests/guard_pages.cc \
+  ffi/handlers/formats.cc -o "$build/guard_pages.so"
+
+[ $# -gt 0 ] || set -- tests/kernels/test_{handlers,threads}.py \
+  tests/conformance/test_{array_lengths,group_layouts,known_traps,requantize_values}.py \
+  tests/behaviour/test_{float,integer}_matmul.py --backend={scalar,neon,avx2,avx512} --all-cases
+# Python leaks on purpose, and the runtime must find the C++ library to intercept exceptions.
+export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONPATH=$build/site
+LD_PRELOAD="$runtime $("$compiler" -print-file-name=libstdc++.so)" \
+  python -m pytest -q -n auto --capture=sys --guard-pages="$build/guard_pages.so" "$@"
