@@ -44,7 +44,8 @@ function(add_build name simd sources)
   target_link_libraries(jaxquant_kernels PRIVATE ${name})
 endfunction()
 
-add_build(scalar scalar "${kernels}")
+# This build has no specialized loops, and Clang would report the helpers that only those use.
+add_build(scalar scalar "${kernels}" "$<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-unused-function>")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mbmi2)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

@@ -257,3 +257,12 @@ def test_second_order_in_the_input_and_the_scales(either_backend):
         return jax.jit(jax.hessian(loss))(normal(11))
 
     assert_close_tree(hessian(quantized), hessian(dense))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@either_layout
+def test_huge_inputs_on_tiny_weights(layout, rows, either_backend):
+    """Their products with the bare codes overflow, though the result does not."""
+    q = jq.quantize((normal(64, 32) + 1) * np.float32(1e-6), SCHEMES["nvfp4"])
+    x = np.full((rows, 64), 1e37, np.float32)
+    assert_accurate(x @ stored_as(layout, q), x, np.asarray(jq.dequantize(q)))

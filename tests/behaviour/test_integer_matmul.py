@@ -172,3 +172,14 @@ def test_gradients_by_both_scales(either_backend):
 
     gradient, scales = jax.jit(jax.grad(loss), static_argnums=1), (normal(3), normal(3, 2))
     assert_close_tree(gradient(scales, jq.matmul), gradient(scales, dense))
+
+
+@pytest.mark.parametrize("scheme", [Scheme("int8"), Scheme("int4", block_size=32)], ids=str)
+def test_a_sum_of_no_terms_is_zero(scheme):
+    q = jq.quantize(np.zeros((3, 0), np.float32), scheme)
+    assert_same_bits(q @ q.T, np.zeros((3, 3), np.float32))
+
+
+def test_scales_whose_own_product_underflows(either_backend):
+    q = jq.QArray.from_codes(np.full(128, 127), "int8", 2.0**-67)
+    assert_same_bits(q @ q, np.float32(128 * 127**2 * 2.0**-134))

@@ -199,3 +199,44 @@ def test_rows_of_a_table_whose_columns_are_sharded(mode):
         lambda q, rows: jq.dequantize(q[rows]), mesh_of(mode, i=4), (q, rows), (P(None, "i"), P())
     )
     assert_same_bits(actual, np.asarray(jq.dequantize(q))[rows])
+
+
+@pytest.mark.parametrize("specs", [(P(), P("i")), (P("i"), P()), (P("j"), P("i"))], ids=str)
+def test_explicitly_sharded_rows_and_indices(specs):
+    q, rows = jq.quantize(normal(6, 64), "mxfp4"), np.array([[5, 0], [2, 2]])
+    expected = np.asarray(jq.dequantize(q))[rows]
+    with jax.set_mesh(mesh_of(AxisType.Explicit, i=2, j=2)):
+        q, rows = jax.device_put((q, rows), specs)
+        assert_same_bits(jq.dequantize(q[rows]), expected)
+
+
+@pytest.mark.parametrize("split", [("i", None), (None, "j"), ("i", "j")], ids=str)
+@pytest.mark.sampled
+def test_explicit_products_and_their_gradients_stay_fused(split, either_backend):
+    def both(x, q):
+        return x @ q, jax.grad(lambda x: jnp.sin(x @ q).sum())(x), jq.quantize(x, ROWS) @ q
+
+    x, q = normal(4, 64), jq.quantize(normal(64, 16), jq.Scheme("int4", axis=0, block_size=32))
+    mesh, specs = mesh_of(AxisType.Explicit, i=2, j=2), (P(split[0]), P(None, split[1]))
+    actual = run_without_gathering(both, mesh, (x, q), specs)
+    assert jax.typeof(actual[0]).sharding.spec == P(*split)
+    assert_close_tree(actual, both(x, q))
+
+
+def test_parameters_follow_an_explicitly_sharded_array():
+    def uses(x, bias):
+        stack = jq.quantize(x, jq.Scheme("int8", axis=1, batch_dims=1), np.arange(1, 9) / 8)
+        bolt = jq.compat.bolt_dequantize(stack.codes, 4.0, np.float32([1, 2, 3, 4]))
+        return jq.dequantize(stack, bias=bias), bolt
+
+    arguments, specs = (normal(4, 2, 8), normal(8)), (P("i", None, "j"), P("j"))
+    actual = run_without_gathering(uses, mesh_of(AxisType.Explicit, i=2, j=2), arguments, specs)
+    assert_same_tree(actual, uses(*arguments))
+
+
+@pytest.mark.parametrize(("scheme", "columns"), [("mxfp8", 96), ("int4", 6)])
+def test_an_explicit_shard_that_cuts_a_block_or_a_byte_is_an_error(scheme, columns):
+    with jax.set_mesh(mesh_of(AxisType.Explicit, i=2)):
+        x = jax.device_put(normal(2, columns), P(None, "i"))
+        with pytest.raises(ValueError, match=r"sharded 2 ways.*whole blocks and whole bytes"):
+            jq.quantize(x, scheme)

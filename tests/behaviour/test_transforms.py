@@ -111,6 +111,27 @@ def test_an_exported_program_runs(name):
     assert_same_tree(actual, jax.tree.leaves(expected(name, *example())))
 
 
+def test_an_exported_program_with_our_pytrees_is_serialized():
+    def step(q, params, seen):
+        x = jq.dequantize(q).T
+        return jq.quantize(x, ROWS, params), seen.update(x)
+
+    x = X[0]
+    q = jq.quantize(x[:, :41], jq.Scheme(jq.Codebook([-1, 0, 2]), block_size=8)).T
+    arguments = q, jq.calibrate(x, ROWS), jq.RunningRange.start(ROWS, (len(x), 41))
+    stored = jax.export.export(jax.jit(step))(*arguments).serialize()
+    assert_same_tree(jax.export.deserialize(stored).call(*arguments), step(*arguments))
+
+
+def test_an_exported_integer_product_with_a_symbolic_batch():
+    def layer(x):
+        return jq.quantize(x, ROWS) @ jq.quantize(X[1], ROWS).T
+
+    shape = jax.export.symbolic_shape(f"batch, {X.shape[-1]}")
+    exported = jax.export.export(jax.jit(layer))(jax.ShapeDtypeStruct(shape, X.dtype))
+    assert_close_tree(exported.call(X[0, :3]), layer(X[0, :3]))
+
+
 @pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.parametrize("scheme", ["int4", "float6_e3m2fn"])
 def test_packed_scalars_under_vmap(scheme, calibrated, either_backend):

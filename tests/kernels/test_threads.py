@@ -51,7 +51,9 @@ def test_calls_from_several_python_threads():
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cores cannot be chosen here")
 def test_one_core(tmp_path):
-    subprocess.run([sys.executable, __file__, tmp_path / "results"], check=True, timeout=600)
+    command = [sys.executable, __file__, tmp_path / "results"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(command, env=environment, check=True, timeout=600)
     with np.load(tmp_path / "results.npz") as results:
         assert_same_results(results.values(), jax.jit(work)(W))
 
