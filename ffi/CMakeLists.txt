@@ -58,6 +58,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_definitions(jaxquant_kernels PRIVATE JQ_HAS_AVX2_VNNI)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # GCC's first scheduling pass hoists so many loads that the sums no longer fit in registers.
+  add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
   add_build(neon neon "${kernels}")
   add_build(neon_dotprod neon kernels/integer_matmul.cc -march=armv8.2-a+dotprod)
 endif()

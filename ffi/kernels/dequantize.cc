@@ -4,7 +4,7 @@
 
 namespace jaxquant::JQ_BUILD {
 
-template <class Source, class Target>
+template <bool kHasBias, class Source, class Target>
 bool Dequantizer::loop(Source source, Target target, AffineView affine, View bias,
                        Vectors run) const {
   const Coder reader = source_, writer = target_;
@@ -15,9 +15,9 @@ bool Dequantizer::loop(Source source, Target target, AffineView affine, View bia
     F32 level = reader.read(source, run.input, i);
     if (is_integer(source) && affine.zero_point) level -= affine.zero_point.at(at);
     const F32 scale = affine.scale.at(at);
-    const F32 y = !bias   ? level * scale
-                  : fused ? fma(level, scale, bias.at(at))
-                          : level * scale + bias.at(at);
+    const F32 y = !kHasBias ? level * scale
+                  : fused   ? fma(level, scale, bias.at(at))
+                            : level * scale + bias.at(at);
     writer.write(target, run.output, i, y);
   }
   return true;
@@ -28,12 +28,23 @@ void Dequantizer::run(int64_t start, int64_t count, uint8_t* output) {
   const AffineView affine = affine_.at(start, count);
   const View bias = bias_.at(start, count);
   in_whole_vectors(address_of(job_.codes, start), from, output, to, count, [&](Vectors run) {
-    const bool was_hot = if_hot<kS8, kU8, kS4, kU4, kF4, kCodebook4, kF8, kF6, kS16, kU16, kS32>(
-        from, [&](auto source) {
-          return if_hot<kF32, kBF16, kF16>(
-              to, [&](auto target) { return loop(source, target, affine, bias, run); });
-        });
-    if (!was_hot) loop(from, to, affine, bias, run);
+    const auto with_bias = [&](auto source, auto target) {
+      return loop<true>(source, target, affine, bias, run);
+    };
+    const auto without = [&](auto source, auto target) {
+      return loop<false>(source, target, affine, bias, run);
+    };
+    const auto to_any_float = [&](auto body) {
+      return [=](auto source) {
+        return if_hot<kF32, kBF16, kF16>(to, [&](auto target) { return body(source, target); });
+      };
+    };
+    if (bias) {
+      if (!if_hot<kS8, kU8, kS32>(from, to_any_float(with_bias))) with_bias(from, to);
+    } else if (!if_hot<kS8, kU8, kS4, kU4, kF4, kCodebook4, kF8, kF6, kS16, kU16, kS32>(
+                   from, to_any_float(without))) {
+      without(from, to);
+    }
   });
 }
 

@@ -20,7 +20,7 @@ class Dequantizer {
   int64_t best_tile() const { return min(affine_.best_tile(), bias_.best_tile()); }
 
  private:
-  template <class Source, class Target>
+  template <bool kHasBias, class Source, class Target>
   JQ_NOINLINE bool loop(Source source, Target target, AffineView affine, View bias,
                         Vectors run) const;
 

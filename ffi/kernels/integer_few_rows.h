@@ -60,10 +60,9 @@ class RowProduct {
         const U32 codes = load<U32>(row + i * sizeof(U32)) ^ flip;
         U32 sum = dot4<true>(inputs[i].correction, codes & 0x0f0f0f0f, inputs[i].even);
         sum = dot4<true>(sum, codes >> 4 & 0x0f0f0f0f, inputs[i].odd);
-        const auto table =
-            scales.read<sizeof(Table)>(4 * (first_scale + (i * kNibbles >> shift)),
-                                       [](const uint8_t* p) { return load<Table>(p); });
-        const F32 scale = look_up(table, block_of_lane) * inputs[i].scale;
+        const F32 nearby = scales.read(4 * (first_scale + (i * kNibbles >> shift)),
+                                       [](const uint8_t* p) { return load<F32>(p); });
+        const F32 scale = permute(nearby, block_of_lane) * inputs[i].scale;
         total = multiply_add(to_float(I32(sum)), scale, total);
       }
       results_[n] = reduce_add(total);

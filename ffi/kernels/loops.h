@@ -59,7 +59,8 @@ struct Vectors {
 
   // One tile ahead, which is also where a fused calibration reads next.
   JQ_INLINE void prefetch_input(Type source, int64_t i) const {
-    prefetch(input, (i + kTile) * bits_of(source) >> 3);
+    const int bits = bits_of(source);
+    prefetch(input, kTile * bits / 8 + (bits % 8 ? i * bits >> 3 : i * (bits / 8)));
   }
 };
 

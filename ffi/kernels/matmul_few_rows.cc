@@ -49,13 +49,18 @@ class BlockReader {
     if (is_interleaved(Codes{})) table_ = (load<F32>(&coder.table()) - zero_point_) * scale_;
   }
 
+  // With kScaled false, the caller applies `scale()` to the block's sum.
+  template <bool kScaled>
   JQ_INLINE F32 read(const Coder& coder, const uint8_t* row, int64_t i) const {
     if constexpr (is_interleaved(Codes{})) {
       return look_up(load<Table>(&table_), interleaved_codes(row, i));
     }
-    const F32 level = coder.read(Codes{}, row, i);
-    return (is_integer(Codes{}) ? level - zero_point_ : level) * scale_;
+    F32 level = coder.read(Codes{}, row, i);
+    if (is_integer(Codes{})) level -= zero_point_;
+    return kScaled ? level * scale_ : level;
   }
+
+  F32 scale() const { return scale_; }
 
  private:
   F32 scale_, zero_point_, table_ = {};
@@ -67,6 +72,8 @@ JQ_NOINLINE bool accumulate(const Coder& shared, Block block, const WeightRows& 
                             int64_t terms, Rows sums) {
   constexpr bool kIsKnown = !std::is_integral_v<Block>;
   constexpr int kBits = bits_of(Codes{});
+  // One row has registers to spare for a block's own sums, which saves a product for each weight.
+  constexpr bool kScalesSums = kRows == 1 && !is_interleaved(Codes{});
   const Coder coder = shared;
   const int64_t length = block, ahead = max(kStreamAhead, kOutputs * terms * kBits / 8);
   F32 total[kRows][kOutputs] = {};
@@ -78,13 +85,16 @@ JQ_NOINLINE bool accumulate(const Coder& shared, Block block, const WeightRows& 
     }
     // The next outputs follow these in memory, and are fetched at the pace that these are read.
     prefetch(w.scales[0], ahead / 4 + kOutputs * group * sizeof(float));
+    F32 of_block[kRows][kOutputs] = {};
+    auto& sum = kScalesSums ? of_block : total;
     const auto add_vector = [&](int64_t i) JQ_INLINE_LAMBDA {
       if (!kIsKnown || i % 32 == 0)
         prefetch(w.codes[0], ahead + (first + i) * (kOutputs * kBits / 8));
       JQ_UNROLL for (int n = 0; n < kOutputs; ++n) {
-        const F32 weights = readers[n].read(coder, w.codes[n] + first * kBits / 8, i);
+        const F32 weights =
+            readers[n].template read<!kScalesSums>(coder, w.codes[n] + first * kBits / 8, i);
         JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-          total[m][n] = multiply_add(load<F32>(inputs[m] + first + i), weights, total[m][n]);
+          sum[m][n] = multiply_add(load<F32>(inputs[m] + first + i), weights, sum[m][n]);
         }
       }
     };
@@ -92,6 +102,9 @@ JQ_NOINLINE bool accumulate(const Coder& shared, Block block, const WeightRows& 
       JQ_UNROLL for (int64_t i = 0; i < length; i += kLanes) add_vector(i);
     } else {
       for (int64_t i = 0; i < length; i += kLanes) add_vector(i);
+    }
+    JQ_UNROLL for (int n = 0; kScalesSums && n < kOutputs; ++n) {
+      total[0][n] = multiply_add(of_block[0][n], readers[n].scale(), total[0][n]);
     }
   }
   JQ_UNROLL for (int m = 0; m < kRows; ++m) {

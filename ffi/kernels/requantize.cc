@@ -18,11 +18,11 @@ JQ_INLINE I64 shifted_right(I64 v, I64 count, I64 ties_down) {
 
 JQ_INLINE I64 scaled(FixedPointRounding rounding, I64 a, I64 multiplier, I64 shift) {
   if (rounding == FixedPointRounding::kDouble) {
-    const I64 high =
-        shifted_right(saturated(shifted_left(a, max(shift, I64{}))) * multiplier, wide(31), I64{});
+    const I64 product = widening_product(saturated(shifted_left(a, max(shift, I64{}))), multiplier);
+    const I64 high = shifted_right(product, wide(31), I64{});
     return shifted_right(high, max(-shift, I64{}), high >> 63);
   }
-  return shifted_right(a * multiplier, 31 - shift,
+  return shifted_right(widening_product(a, multiplier), 31 - shift,
                        rounding == FixedPointRounding::kSingleAway ? a >> 63 : I64{});
 }
 

@@ -10,15 +10,26 @@ constexpr int even_byte(int i) { return 2 * i % 16; }
 constexpr int three_bytes_to_four(int i) { return i / 4 * 3 + i % 4; }
 constexpr int four_bytes_to_three(int i) { return (i / 3 * 4 + i % 3) % 16; }
 
-// Each lane's field of a stream of 2- or 4-bit fields, in its low bits, with other fields above.
+// For a stream of 2- or 4-bit fields: in each lane, the word that holds its field.
 template <int kBits>
-JQ_INLINE U32 load_fields(const uint8_t* source) {
+JQ_INLINE U32 load_words(const uint8_t* source) {
   constexpr int kBytes = kLanes * kBits / 8;
   uint32_t first = 0;
   std::memcpy(&first, source, kBytes < 4 ? kBytes : 4);
-  U32 words = splat(first);
-  if constexpr (kBytes > 4) words = lane_numbers() < 8 ? words : splat(load<uint32_t>(source + 4));
-  return words >> U32(lane_numbers() * kBits & 31);
+  if constexpr (kBytes <= 4) return splat(first);
+  return lane_numbers() < 8 ? splat(first) : splat(load<uint32_t>(source + 4));
+}
+
+// Each lane's field in its low bits, with other fields above.
+template <int kBits>
+JQ_INLINE U32 load_fields(const uint8_t* source) {
+  return load_words<kBits>(source) >> U32(lane_numbers() * kBits & 31);
+}
+
+template <int kBits>
+JQ_INLINE I32 load_extended_fields(const uint8_t* source, bool is_signed) {
+  const U32 on_top = load_words<kBits>(source) << U32(32 - kBits - (lane_numbers() * kBits & 31));
+  return is_signed ? I32(on_top) >> (32 - kBits) : I32(on_top >> (32 - kBits));
 }
 
 JQ_INLINE U32 load_sixes(const uint8_t* source) {
@@ -31,16 +42,15 @@ JQ_INLINE U32 load_sixes(const uint8_t* source) {
 // Extended with the sign for a signed type, and with zeros for any other.
 JQ_INLINE I32 load_codes(Type type, const uint8_t* stream, int64_t i) {
   const bool is_signed = codec_of(type) == Codec::kSigned;
-  const auto extended = [&](U32 fields, int bits) JQ_INLINE_LAMBDA {
-    return is_signed ? I32(fields << (32 - bits)) >> (32 - bits) : I32(fields & ((1u << bits) - 1));
-  };
   switch (bits_of(type)) {
     case 2:
-      return extended(load_fields<2>(stream + (i >> 2)), 2);
+      return load_extended_fields<2>(stream + (i >> 2), is_signed);
     case 4:
-      return extended(load_fields<4>(stream + (i >> 1)), 4);
-    case 6:
-      return extended(load_sixes(stream + (i >> 2) * 3), 6);
+      return load_extended_fields<4>(stream + (i >> 1), is_signed);
+    case 6: {
+      const U32 fields = load_sixes(stream + (i >> 2) * 3);
+      return is_signed ? I32(fields << 26) >> 26 : I32(fields);
+    }
     case 8: {
       const Bytes bytes = load_bytes<kLanes>(stream + i);
       return is_signed ? widen_signed(bytes) : widen_unsigned(bytes);

@@ -51,12 +51,17 @@ JQ_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 
+JQ_INLINE I64 widening_product(I64 a, I64 b) {
+  return I64(_mm256_mul_epi32(__m256i(a), __m256i(b)));
+}
+
+JQ_INLINE F32 permute(F32 v, I32 index) { return _mm256_permutevar8x32_ps(v, __m256i(index)); }
+
 struct Table {
   F32 low, high;
 };
 JQ_INLINE F32 look_up(const Table& table, I32 index) {
-  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, __m256i(index)),
-                          _mm256_permutevar8x32_ps(table.high, __m256i(index)),
+  return _mm256_blendv_ps(permute(table.low, index), permute(table.high, index),
                           F32(U32(index) << 28));
 }
 

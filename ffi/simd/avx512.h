@@ -53,12 +53,16 @@ JQ_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 
+JQ_INLINE I64 widening_product(I64 a, I64 b) {
+  return I64(_mm512_mul_epi32(__m512i(a), __m512i(b)));
+}
+
+JQ_INLINE F32 permute(F32 v, I32 index) { return _mm512_permutexvar_ps(__m512i(index), v); }
+
 struct Table {
   F32 entries;
 };
-JQ_INLINE F32 look_up(const Table& table, I32 index) {
-  return _mm512_permutexvar_ps(__m512i(index), table.entries);
-}
+JQ_INLINE F32 look_up(const Table& table, I32 index) { return permute(table.entries, index); }
 
 template <bool kSmall>
 JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {

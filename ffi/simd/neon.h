@@ -43,11 +43,22 @@ JQ_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
 JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 
+JQ_INLINE I64 widening_product(I64 a, I64 b) {
+  return I64(vmull_s32(vmovn_s64(int64x2_t(a)), vmovn_s64(int64x2_t(b))));
+}
+
+JQ_INLINE uint8x16_t bytes_of_lanes(I32 index) {
+  return uint8x16_t(U32(index) * 0x04040404 + 0x03020100);
+}
+JQ_INLINE F32 permute(F32 v, I32 index) {
+  return F32(vqtbl1q_u8(uint8x16_t(v), bytes_of_lanes(index)));
+}
+
 struct Table {
   uint8x16x4_t bytes;
 };
 JQ_INLINE F32 look_up(const Table& table, I32 index) {
-  return F32(vqtbl4q_u8(table.bytes, uint8x16_t(U32(index & 15) * 0x04040404 + 0x03020100)));
+  return F32(vqtbl4q_u8(table.bytes, bytes_of_lanes(index & 15)));
 }
 
 template <bool kSmall>

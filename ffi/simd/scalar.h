@@ -65,6 +65,14 @@ JQ_INLINE F32 fma(F32 a, F32 b, F32 c) {
 // a * b + c, rounded once or twice, whichever is faster.
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
+// Both operands must fit in 32 bits.
+JQ_INLINE I64 widening_product(I64 a, I64 b) { return a * b; }
+
+// Lane i of the result is lane index[i] of `v`, which must exist.
+JQ_INLINE F32 permute(F32 v, I32 index) {
+  return from_lanes<F32>([&](int i) { return v[index[i]]; });
+}
+
 // Sixteen floats, indexed by the low four bits of each lane.
 struct Table {
   float entries[16];

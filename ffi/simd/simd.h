@@ -126,11 +126,11 @@ JQ_INLINE F32 gather(const float* table, I32 index) {
   return entries;
 }
 
-// Reads exactly kCount bytes, and fills up with zeros.
+// Reads exactly kCount bytes. The rest of the result means nothing.
 template <int kCount>
 JQ_INLINE Bytes load_bytes(const uint8_t* source) {
   if constexpr (kCount == 16) return load<Bytes>(source);
-  if constexpr (kCount == 4) return Bytes(ByteQuads{load<uint32_t>(source)});
+  if constexpr (kCount == 4) return Bytes(load<uint32_t>(source) - ByteQuads{});
   uint64_t low = 0, high = 0;
   std::memcpy(&low, source, kCount < 8 ? kCount : 8);
   if constexpr (kCount > 8) std::memcpy(&high, source + 8, kCount - 8);
