@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxquant._files.arrays import Node, TensorReader, TensorWriter
+from jaxquant._ops.codes import check_stored_codes
 from jaxquant._types.checks import check_choice, check_flag, check_integer
 from jaxquant._types.formats import (
     Codebook,
@@ -14,7 +15,6 @@ from jaxquant._types.formats import (
     data_shape,
     integer_dtype,
     is_packed,
-    storage_bits,
 )
 from jaxquant._types.layout import layout_for
 from jaxquant._types.qarray import QArray, checked_shape
@@ -113,8 +113,4 @@ def _check_parts(q: QArray) -> None:
                 f"The `{part}` of a QArray holds {leaf.dtype}, but {scheme} takes "
                 f"{' or '.join(map(str, choices)) or 'none'}."
             )
-    count = len(format.values) if isinstance(format, Codebook) else 1 << format.bits
-    if count - scheme.narrow_range < 1 << storage_bits(format):
-        # Some stored patterns are no codes. `from_codes` refuses those, without having to run.
-        codes = np.asarray(q.codes)
-        jax.eval_shape(lambda: QArray.from_codes(codes, scheme, 1.0))
+    check_stored_codes(q)

@@ -90,9 +90,20 @@ def from_packed(
     layout = layout_for(scheme, shape, as_dtype("dtype", dtype, FLOAT_NAMES))
     data = _check_data(data, shape, scheme)
     params = params_to_store(_required_params(scheme, scale, zero_point), scheme, shape)
-    # JAX may share a host buffer, which its owner is free to overwrite.
-    data = data if isinstance(data, jax.Array) else jnp.array(data)
+    if isinstance(data, jax.Array):
+        return QArray(data, *leaves_of(params), layout)
+    with jax.ensure_compile_time_eval():
+        # JAX may share a host buffer, which its owner is free to overwrite.
+        data = jnp.array(data)
+        check_stored_codes(QArray(data, jnp.ones((1,) * len(shape)), None, None, layout))
     return QArray(data, *leaves_of(params), layout)
+
+
+def check_stored_codes(q: QArray) -> None:
+    """Refuses patterns that the storage can hold, but that are no codes of the format."""
+    low, high = _code_range(q._layout.format)
+    if high - low + 1 < 1 << storage_bits(q._layout.format):
+        _check_codes(np.asarray(q.codes), q.scheme)
 
 
 def _required_params(scheme: Scheme, scale: Any, zero_point: Any) -> QParams:

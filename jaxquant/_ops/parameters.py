@@ -1,6 +1,6 @@
 """Scales and zero points, from what users give to what a `QArray` stores."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -26,6 +26,12 @@ def given_params(
     scheme: Scheme, scale: Any, zero_point: Any, *, allow_zero: bool = False
 ) -> QParams | None:
     """The parameters as arrays, or None to calibrate. Host values are checked, JAX arrays not."""
+    # Checking plain numbers takes as long as the rest of an eager call. As keys, -0 and 0 are one.
+    is_plain = type(scale) in (float, int) and type(zero_point) in (int, type(None)) and scale != 0
+    return (_checked_once if is_plain else _checked)(scheme, scale, zero_point, allow_zero)
+
+
+def _checked(scheme: Scheme, scale: Any, zero_point: Any, allow_zero: bool) -> QParams | None:
     tensor_scale = None
     if isinstance(scale, QParams):
         if zero_point is not None:
@@ -42,6 +48,9 @@ def given_params(
         if tensor_scale is None
         else check_scale("tensor_scale", tensor_scale, FLOAT32, allow_zero),
     )
+
+
+_checked_once = lru_cache(maxsize=256, typed=True)(_checked)
 
 
 def check_scale(name: str, value: Any, dtype: np.dtype, allow_zero: bool) -> AnyArray:

@@ -155,6 +155,20 @@ def test_round_trips(scheme):
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(twins))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "data", "code"),
+    [
+        ("int3", b"\x41", 4),
+        (jq.Scheme("int8", narrow_range=True), b"\x01\x80", -128),
+        (jq.Codebook([0, 1, 2]), b"\x0d", 3),
+        (jq.FloatFormat(3, 1), b"\x01\x08", 32),
+    ],
+)
+def test_bytes_that_hold_no_code_are_refused(scheme, data, code):
+    with pytest.raises(ValueError, match=f"must lie in .* but holds {code}"):
+        jax.jit(lambda: QArray.from_packed(data, (2,), scheme, 1.0))()
+
+
 def test_a_qarray_does_not_follow_the_buffer_it_was_read_from():
     # JAX shares memory that is aligned to 64 bytes.
     memory = np.zeros(128, np.uint8)
