@@ -1,6 +1,7 @@
 """Settings for the whole suite, and the fixtures that run a test on each backend."""
 
 import ctypes
+import gc
 
 import jax
 import pytest
@@ -13,6 +14,8 @@ from jaxquant._backends import KERNELS, why_missing
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tracing makes so many objects that collecting them at the usual pace takes a tenth of the time.
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile(
     "seeded",

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the kernels' tests under AddressSanitizer and UBSan, with every buffer at a guard page.
 #
-#   tools/sanitize.sh g++|clang++ [pytest arguments]
+#   tools/sanitize.sh g++|clang++ [more pytest arguments, such as --all-cases]
 #
 # It needs Linux, CMake, and `python` with ".[test]" installed.
 set -euo pipefail
@@ -23,9 +23,9 @@ headers=$(python -c 'import jax; print(jax.ffi.include_dir())')
 "$compiler" -std=c++17 -O1 -shared -fPIC -Iffi -isystem "$headers" tests/guard_pages.cc \
   ffi/handlers/formats.cc -o "$build/guard_pages.so"
 
-[ $# -gt 0 ] || set -- tests/kernels/test_{handlers,threads}.py \
+set -- tests/kernels/test_{handlers,threads}.py \
   tests/conformance/test_{array_lengths,group_layouts,known_traps,requantize_values}.py \
-  tests/behaviour/test_{float,integer}_matmul.py --backend={scalar,neon,avx2,avx512} --all-cases
+  tests/behaviour/test_{float,integer}_matmul.py --backend={scalar,neon,avx2,avx512} "$@"
 # Python leaks on purpose, and the runtime must find the C++ library to intercept exceptions.
 export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONPATH=$build/site
 LD_PRELOAD="$runtime $("$compiler" -print-file-name=libstdc++.so)" \

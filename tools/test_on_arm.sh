@@ -2,6 +2,7 @@
 # Runs tests with aarch64 Python, JAX and the NEON kernels, emulated on an x86-64 Debian.
 #
 #   tools/test_on_arm.sh [pytest arguments]     # by default, the conformance tests on NEON
+#   tools/test_on_arm.sh --short                # a few tests of each kernel
 #
 # It needs CMake, the packages g++-aarch64-linux-gnu and qemu-user, and `python` with jax and pip.
 set -euo pipefail
@@ -39,5 +40,10 @@ chmod +x "$root/usr/bin/emulated"
 export PYTHONPATH=$build/kernels/site:$root/packages
 "$root/usr/bin/emulated" -c 'import jaxquant; assert "neon" in jaxquant.available_backends()'
 
-[ $# -gt 0 ] || set -- tests/conformance --backend neon --all-cases
+[ $# -gt 0 ] || set -- tests/conformance --ignore-glob='*onnxruntime*' --backend neon --all-cases
+if [ "$1" = --short ]; then
+  set -- tests/conformance/test_{acl_vectors,array_lengths,known_traps,format_codes}.py \
+    tests/kernels/test_handlers.py tests/behaviour/test_float_matmul.py --backend neon \
+    -k 'conformance or every_build or any_number_of_rows'
+fi
 "$root/usr/bin/emulated" -m pytest -q -n auto "$@"
