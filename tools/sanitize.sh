@@ -28,5 +28,7 @@ set -- tests/kernels/test_{handlers,threads}.py \
   tests/behaviour/test_{float,integer}_matmul.py --backend={scalar,neon,avx2,avx512} "$@"
 # Python leaks on purpose, and the runtime must find the C++ library to intercept exceptions.
 export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONPATH=$build/site
-LD_PRELOAD="$runtime $("$compiler" -print-file-name=libstdc++.so)" \
-  python -m pytest -q -n auto --capture=sys --guard-pages="$build/guard_pages.so" "$@"
+LD_PRELOAD="$runtime $("$compiler" -print-file-name=libstdc++.so)"
+export LD_PRELOAD
+python -c 'from jaxquant._native.library import library; print(library().handle)' | grep -F "$build"
+python -m pytest -q -n auto --capture=sys --guard-pages="$build/guard_pages.so" "$@"
