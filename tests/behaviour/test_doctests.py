@@ -2,8 +2,10 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import jax
@@ -46,3 +48,12 @@ def test_example(name, tmp_path, monkeypatch):
 
 def test_the_examples_are_found():
     assert {"jaxquant._ops.cast.cast", "jaxquant._types.qarray.QArray.from_codes"} <= set(EXAMPLES)
+
+
+def test_the_api_page_has_every_signature():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    listed = dict(re.findall(r"(?m)^\| `([\w.]+)\((.*?)\)`", page))
+    assert {name.partition(".")[0] for name in listed} | {"Report"} == set(jq.__all__)
+    for name, arguments in listed.items():
+        parameters = inspect.signature(attrgetter(name)(jq)).parameters
+        assert re.findall(r"(?:^|, )(\w+)", arguments) == list(parameters), name
