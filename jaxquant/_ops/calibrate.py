@@ -40,7 +40,7 @@ def calibrate(
     Args:
       x: An array or a `QArray`.
       scheme: A `Scheme`, or anything that `Scheme` takes as its format.
-      method: `"minmax"` covers every value. `"percentile"` lets the outer ones clip. `"mse"`
+      method: `"minmax"` reaches the extremes. `"percentile"` lets the outer ones clip. `"mse"`
         searches for the range with the least squared error, and is never worse than `"minmax"`.
       percentile: From 50 to 100: where the range ends for `method="percentile"`.
 

@@ -36,9 +36,9 @@ def matmul(
     """`a @ b` with NumPy's rules for shapes, where either operand or both may be a `QArray`.
 
     A float operand is never quantized. Sums are in float32, and the result has the float operand's
-    dtype. Two integer `QArray`s are summed exactly in int32, and with per-tensor or per-axis scales
-    `preferred_element_type=int32` returns those sums. It is differentiable in the float operand
-    and, as `dequantize` is, in the scales.
+    dtype. For two integer `QArray`s with per-tensor or per-axis scales,
+    `preferred_element_type=int32` returns their exact sums. It is differentiable in the float
+    operand and, as `dequantize` is, in the scales.
 
     >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
     >>> (jnp.array([1.0, 10.0]) @ w).tolist()
