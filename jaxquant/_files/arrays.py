@@ -80,7 +80,9 @@ def _dtype_named(name: str) -> np.dtype:
         return np.dtype(name)
     if name.startswith(("float", "int", "uint")) and hasattr(ml_dtypes, name):
         return np.dtype(getattr(ml_dtypes, name))
-    raise TypeError(f"An array must have a dtype that JAX knows, but one has {name}.")
+    raise TypeError(
+        f"A file holds bools, integers, floats, complex64 and complex128, but not {name}."
+    )
 
 
 def _stored_dtype(dtype: np.dtype) -> np.dtype:

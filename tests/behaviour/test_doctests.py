@@ -38,6 +38,8 @@ EXAMPLES = {test.name: test for test in (*docstrings(), *pages()) if test.exampl
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     test, report = EXAMPLES[name], []
+    if any("flax" in example.source for example in test.examples):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     test.globs = {"__name__": "__main__", "jq": jq, "jax": jax, "jnp": jnp, "np": np}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     # Readers have JAX's default promotion rules, not the suite's strict ones.

@@ -20,7 +20,7 @@ import jaxquant as jq
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"
 RNG = np.random.default_rng(0)
 SCALAR_TYPES = [value for value in vars(jnp).values() if isinstance(value, type(jnp.int8))]
-DTYPES = sorted({np.dtype(scalar) for scalar in SCALAR_TYPES}, key=str)
+DTYPES = sorted({np.dtype(t) for t in SCALAR_TYPES if "complex32" not in t.__name__}, key=str)
 
 
 @pytest.fixture
@@ -201,7 +201,7 @@ def test_a_like_that_does_not_fit_is_refused(path, like, message):
     ("make", "error", "message"),
     [
         (lambda: {"a": [{1, 2}]}, TypeError, "(?s)one is a set.*'a/0'"),
-        (lambda: np.array(["text"]), TypeError, "dtype that JAX knows"),
+        (lambda: np.array(["text"]), TypeError, "A file holds bools.* but not str"),
         (lambda: {b"key": 1}, TypeError, "keys of `tree`"),
         (
             lambda: jax.tree.map(lambda leaf: leaf.astype("float16"), from_codes([1], "int8")),

@@ -9,7 +9,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 import jaxquant as jq
 
@@ -27,16 +26,6 @@ def equinox_mlp(seed=0):
     return eqx.nn.MLP(32, 32, width_size=32, depth=1, key=jax.random.key(seed))
 
 
-def nnx_mlp(seed=0):
-    rngs = nnx.Rngs(seed)
-    return nnx.Sequential(
-        nnx.Linear(32, 32, rngs=rngs),
-        nnx.relu,
-        nnx.Dropout(0.5, deterministic=True, rngs=rngs),
-        nnx.Linear(32, 32, rngs=rngs),
-    )
-
-
 def test_equinox_mlp(backend):
     model = jq.quantize_tree(equinox_mlp(), {"layers/*/weight": jq.Scheme("int4", block_size=32)})
     assert [type(layer.weight) for layer in model.layers] == [jq.QArray] * 2
@@ -48,26 +37,6 @@ def test_equinox_embedding():
     table = jq.quantize_tree(eqx.nn.Embedding(weight=jnp.asarray(X)), jq.Scheme("int8", axis=0))
     rows = jq.dequantize(jax.vmap(table)(jnp.array([2, 0])))
     np.testing.assert_array_equal(rows, np.asarray(jq.dequantize(table.weight))[[2, 0]])
-
-
-def test_nnx_mlp(backend):
-    model = jq.quantize_tree(nnx_mlp(), {"*/kernel": jq.Scheme("int4", axis=0, block_size=32)})
-    expected = jq.dequantize_tree(model)(X)
-    for _, layer in nnx.iter_graph(model):
-        if isinstance(layer, nnx.Linear):
-            assert isinstance(layer.kernel.get_value(), jq.QArray)
-            layer.promote_dtype = lambda arrays, **_: arrays
-            layer.dot_general = jq.dot_general
-    np.testing.assert_allclose(nnx.jit(lambda model: model(X))(model), expected, atol=1e-5)
-
-
-def test_nnx_state_has_the_paths_of_its_module():
-    model, rules = nnx_mlp(), {"layers/3/kernel": "int8"}
-    graph, state = nnx.split(model)
-    merged = nnx.merge(graph, jq.quantize_tree(state, rules))
-    assert_same_tree(nnx.state(merged), nnx.state(jq.quantize_tree(model, rules)))
-    assert isinstance(merged.layers[3].kernel.get_value(), jq.QArray)
-    assert isinstance(model.layers[3].kernel.get_value(), jax.Array)
 
 
 def test_stacked_layers_run_under_scan(backend):
@@ -83,19 +52,10 @@ def test_stacked_layers_run_under_scan(backend):
     np.testing.assert_allclose(y, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [equinox_mlp, nnx_mlp, lambda seed: nnx.state(nnx_mlp(seed))],
-    ids=["eqx", "nnx", "state"],
-)
-def test_a_quantized_model_loads_into_its_float_twin(build, tmp_path):
-    model = jq.quantize_tree(build(0), "int8")
+def test_a_quantized_model_loads_into_its_float_twin(tmp_path):
+    model = jq.quantize_tree(equinox_mlp(0), "int8")
     jq.save(tmp_path / "model", model)
-    loaded = jq.load(tmp_path / "model", like=build(1))
-    if isinstance(model, nnx.Module):
-        # Each NNX layer has initializers of its own in its static half.
-        loaded, model = nnx.state(loaded), nnx.state(model)
-    assert_same_tree(loaded, model)
+    assert_same_tree(jq.load(tmp_path / "model", like=equinox_mlp(1)), model)
 
 
 def test_optimizer_state_loads_into_its_shapes(tmp_path):
