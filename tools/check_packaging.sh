@@ -9,7 +9,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 git clone -q "$checkout" source
-python -m build --sdist --outdir . source > /dev/null
+python -m build -q --sdist --outdir . source > /dev/null
 
 install_and_run() {
   python -m venv --clear --without-pip environment
@@ -29,7 +29,7 @@ for way; do
   echo "Installing: $way"
   case $way in
     wheel)
-      python -m build --wheel --outdir . source > /dev/null
+      python -m build -q --wheel --outdir . source > /dev/null
       expect_kernels ./jaxquant-*-py3-none-*.whl
       ;;
     sdist) expect_kernels ./jaxquant-*.tar.gz ;;
