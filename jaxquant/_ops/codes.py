@@ -90,12 +90,11 @@ def from_packed(
     layout = layout_for(scheme, shape, as_dtype("dtype", dtype, FLOAT_NAMES))
     data = _check_data(data, shape, scheme)
     params = params_to_store(_required_params(scheme, scale, zero_point), scheme, shape)
-    if isinstance(data, jax.Array):
-        return QArray(data, *leaves_of(params), layout)
-    with jax.ensure_compile_time_eval():
-        # JAX may share a host buffer, which its owner is free to overwrite.
-        data = jnp.array(data)
-        check_stored_codes(QArray(data, jnp.ones((1,) * len(shape)), None, None, layout))
+    if not isinstance(data, jax.Array):
+        with jax.ensure_compile_time_eval():
+            # JAX may share a host buffer, which its owner is free to overwrite.
+            data = jnp.array(data)
+            check_stored_codes(QArray(data, jnp.ones((1,) * len(shape)), None, None, layout))
     return QArray(data, *leaves_of(params), layout)
 
 

@@ -16,9 +16,13 @@ def spec_of(x: jax.Array | QArray) -> tuple[Any, ...]:
     return tuple(jax.typeof(x).sharding.spec)
 
 
+def split_leaves(*arrays: Any) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(arrays) if any(spec_of(leaf))]
+
+
 def sharding_for(spec: Sequence[Any], *arrays: Any) -> jax.NamedSharding | None:
     """`spec` on the mesh of those `arrays` that are split, or None if none is."""
-    split = [leaf for leaf in jax.tree.leaves(arrays) if any(spec_of(leaf))]
+    split = split_leaves(*arrays)
     return jax.NamedSharding(jax.typeof(split[0]).sharding.mesh, jax.P(*spec)) if split else None
 
 

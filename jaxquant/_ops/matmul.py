@@ -15,7 +15,7 @@ from jaxquant._ops.codes import broadcast_to
 from jaxquant._ops.contraction import Axes, axes_from, check_dimension_numbers
 from jaxquant._ops.convert import to_float
 from jaxquant._ops.dequantize import as_source, source_values
-from jaxquant._ops.explicit import product_by_shards, sharding_for
+from jaxquant._ops.explicit import product_by_shards, split_leaves
 from jaxquant._ops.float_product import dense_product, float_product
 from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, as_dtype
 from jaxquant._ops.integer_product import (
@@ -131,7 +131,7 @@ def _contract(
     dtype = _result_dtype(a, b) if dtype is None else dtype
     if dtype == np.int32:
         _check_sums_exist(a, a_axes, b, b_axes)
-    if out_sharding is not None or sharding_for((), a, b):
+    if out_sharding is not None or split_leaves(a, b):
         a, b = _broadcast_batch(a, a_axes, b, b_axes), _broadcast_batch(b, b_axes, a, a_axes)
 
         def on_one_shard(a: Operand, b: Operand) -> jax.Array:
