@@ -30,8 +30,9 @@ class Fenced {
   Fenced(const uint8_t* data, int64_t bytes, int64_t ahead)
       : data_(data), bytes_(bytes), ahead_(ahead) {}
 
-  template <int64_t kBytes = sizeof(F32), class Read>
+  template <class Read>
   JQ_INLINE auto read(int64_t offset, Read read) const {
+    constexpr int64_t kBytes = sizeof(F32);
     prefetch(data_, offset + ahead_);
     if (__builtin_expect(offset + kBytes <= bytes_, true)) return read(data_ + offset);
     uint8_t padded[kBytes] = {};
