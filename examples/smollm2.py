@@ -92,6 +92,9 @@ def main() -> None:
         for name in ("tokenizer.json", "model.safetensors")
     )
     tokenizer = Tokenizer.from_file(tokenizer_file)
+    # From tokenizers 1.0, only a compiled tokenizer encodes. transformers needs an older release.
+    if hasattr(tokenizer, "compile"):
+        tokenizer = tokenizer.compile()
     float_weights = llama.from_checkpoint(CONFIG, load_file(weights_file))
     prompt = tokenizer.encode(CHAT.format(arguments.prompt)).ids
     text = np.array(tokenizer.encode(FIXED_TEXT).ids[: arguments.text_tokens])
