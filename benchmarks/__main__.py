@@ -1,4 +1,4 @@
-"""Times jaxquant beside its peers, and ends with a table of the speed targets."""
+"""Times jaxquant beside its peers."""
 
 import argparse
 import contextlib
@@ -13,7 +13,6 @@ import jaxquant as jq
 from benchmarks import report
 from benchmarks.cases import Case, Result, Scope
 from benchmarks.suites import basic, build, decode, formats, matmul, overhead, training
-from benchmarks.targets import judge
 from benchmarks.timing import Effort, measure
 
 SUITES = {
@@ -93,25 +92,16 @@ def main() -> None:
     with jq.use_backend(arguments.backend) if arguments.backend else contextlib.nullcontext():
         results = run(cases, effort)
 
-    narrowed = arguments.suites or arguments.filter
-    verdicts = [
-        judge(target, results.get(name, []), list(suite.cases(Scope())))
-        for name, suite in SUITES.items()
-        for target in suite.TARGETS
-    ]
-    verdicts = [v for v in verdicts if not narrowed or v.outcome != "not run"]
-    if arguments.quick:
-        verdicts = [verdict._replace(outcome="not judged") for verdict in verdicts]
     backend = arguments.backend or os.environ.get("JAXQUANT_BACKEND") or "auto"
     setup = report.describe_setup(jq.available_backends()[-1] if backend == "auto" else backend)
     setup += ". A smoke run, whose times mean nothing" if arguments.quick else ""
 
-    markdown = report.as_markdown(setup, results, verdicts)
+    markdown = report.as_markdown(setup, results)
     print(f"\n{markdown}", end="")
     if arguments.markdown:
         arguments.markdown.write_text(markdown, encoding="utf-8")
     if arguments.json:
-        arguments.json.write_text(report.as_json(setup, results, verdicts))
+        arguments.json.write_text(report.as_json(setup, results))
     if arguments.chart:
         chart.draw([result for rows in results.values() for result in rows], setup, arguments.chart)
 

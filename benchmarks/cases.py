@@ -60,7 +60,6 @@ class Result:
     bytes_moved: int | None
     facts: Mapping[str, float]
 
-    def speedup(self, *peers: str) -> float | None:
-        """How many times faster we are than the fastest of `peers`. None if one is missing."""
-        times = [self.seconds[peer] for peer in peers if peer in self.seconds]
-        return min(times) / self.seconds[OURS] if times and None not in times else None
+    def speedup(self, peer: str) -> float:
+        """How many times faster we are than `peer`."""
+        return self.seconds[peer] / self.seconds[OURS]

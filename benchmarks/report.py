@@ -10,7 +10,6 @@ from pathlib import Path
 
 from benchmarks.cases import COPY, OURS, Result
 from benchmarks.contenders import THREADS
-from benchmarks.targets import Verdict
 
 _LEGEND = (
     "Times are medians. Under each peer is its time divided by ours, so above 1x jaxquant is "
@@ -32,32 +31,21 @@ def progress_line(result: Result) -> str:
     return ", ".join(f"{name} {cell}" for name, cell in cells.items() if name != "Case")
 
 
-def as_markdown(
-    setup: str, results: Mapping[str, Sequence[Result]], verdicts: Sequence[Verdict]
-) -> str:
+def as_markdown(setup: str, results: Mapping[str, Sequence[Result]]) -> str:
     sections = [f"{setup}.\n\n{_LEGEND}"]
     for suite, rows in results.items():
         sections.append(f"### {suite}\n\n{_table([_cells(result) for result in rows])}")
-    if verdicts:
-        sections.append(f"### Targets\n\n{_table([_verdict_cells(v) for v in verdicts])}")
     return "\n\n".join(sections) + "\n"
 
 
-def as_json(
-    setup: str, results: Mapping[str, Sequence[Result]], verdicts: Sequence[Verdict]
-) -> str:
+def as_json(setup: str, results: Mapping[str, Sequence[Result]]) -> str:
     cases = [
         {"suite": suite, "name": r.case.name, "size": r.case.size, "seconds": r.seconds}
         | {"bytes_moved": r.bytes_moved, "facts": r.facts}
         for suite, rows in results.items()
         for r in rows
     ]
-    targets = [
-        {"claim": v.target.claim, "at_least": v.target.at_least, "at_most": v.target.at_most}
-        | {"value": v.value, "outcome": v.outcome, "worst_case": v.worst_case}
-        for v in verdicts
-    ]
-    return json.dumps({"setup": setup, "cases": cases, "targets": targets}, indent=1) + "\n"
+    return json.dumps({"setup": setup, "cases": cases}, indent=1) + "\n"
 
 
 def _processor() -> str:
@@ -85,18 +73,6 @@ def _cells(result: Result) -> dict[str, str]:
         for heading, name in (("GB/s", OURS), ("copy GB/s", COPY)):
             cells[heading] = _number(result.bytes_moved / result.seconds[name] / 1e9)
     return cells | {name: _number(value) for name, value in result.facts.items()}
-
-
-def _verdict_cells(verdict: Verdict) -> dict[str, str]:
-    target = verdict.target
-    sign, bound = ("≤", target.at_most) if target.at_least is None else ("≥", target.at_least)
-    return {
-        "Target": target.claim,
-        "Goal": f"{sign} {_number(bound)}{target.unit}",
-        "Measured": "" if verdict.value is None else _number(verdict.value) + target.unit,
-        "Outcome": verdict.outcome,
-        "Worst case": verdict.worst_case,
-    }
 
 
 def _table(rows: Sequence[Mapping[str, str]]) -> str:

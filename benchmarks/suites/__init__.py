@@ -1,1 +1,1 @@
-"""One suite a file. Each has `cases(scope)` and `TARGETS`."""
+"""One suite a file. Each has `cases(scope)`."""

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from benchmarks.cases import COPY, OURS, TEMPORARY_BYTES, Case, Contest, Entry, Scope
+from benchmarks.cases import COPY, OURS, Case, Contest, Entry, Scope
 from benchmarks.contenders import Node, jitted, memory_copy, on_onnxruntime, on_torch
 from benchmarks.data import normal, square
-from benchmarks.targets import Target, fact, from_size, slowdown, speedup
 
 CHANNELS = 64
 AXES = {"per tensor": None, "per axis NCHW": 1, "per axis NHWC": 3}
@@ -205,36 +204,3 @@ def cases(scope: Scope) -> Iterator[Case]:
             name = f"cast {source} to {target} {extra}".strip()
             yield Case(name, size, partial(cast_contest, source, target, extra, size))
         yield Case("between fusable neighbours: quantize", size, partial(neighbours_contest, size))
-
-
-_ALL = ("dequantize *", "quantize *", "cast *")
-TARGETS = [
-    Target(
-        "dequantize, quantize, cast from 2^16: mean speed over jnp",
-        _ALL,
-        speedup("jnp"),
-        at_least=2.5,
-        sizes=from_size(16),
-        mean=True,
-    ),
-    Target(
-        "dequantize, quantize, cast from 2^16: worst speed over jnp",
-        _ALL,
-        speedup("jnp"),
-        at_least=0.95,
-        sizes=from_size(16),
-    ),
-    Target(
-        "dequantize, quantize, cast from 2^20: mean over the faster of onnxruntime and torch",
-        _ALL,
-        speedup("onnxruntime", "torch"),
-        at_least=0.9,
-        sizes=from_size(20),
-        mean=True,
-    ),
-    Target(
-        "per-axis time over per-tensor", ["* per axis *"], slowdown("ours per tensor"), at_most=1.3
-    ),
-    # The allowance is for the scales and zero points, which are rounded before the kernel runs.
-    Target("memory beyond input and output", _ALL, fact(TEMPORARY_BYTES), at_most=1024, unit=" B"),
-]

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.cases import Case, Contest, Scope
-from benchmarks.targets import Target, fact
 
 
 def build_wheel() -> Contest:
@@ -27,6 +26,3 @@ def build_wheel() -> Contest:
 
 def cases(scope: Scope) -> Iterator[Case]:
     yield Case("clean build", None, build_wheel)
-
-
-TARGETS = [Target("clean build (suite `build`)", ["*"], fact("seconds"), at_most=120, unit=" s")]

@@ -10,7 +10,6 @@ import numpy as np
 from benchmarks.cases import OURS, Case, Contender, Contest, Scope
 from benchmarks.contenders import tree_bytes
 from benchmarks.data import normal
-from benchmarks.targets import Target, fact, speedup
 from examples import llama
 
 CONTEXT = 128
@@ -63,9 +62,3 @@ def cases(scope: Scope) -> Iterator[Case]:
     config = llama.SMOLLM2_135M
     config = config._replace(depth=1, vocabulary=256) if scope.quick else config
     yield Case("decode a token from int4", None, partial(decode_contest, config))
-
-
-TARGETS = [
-    Target("decoding from int4: speed over float32", ["*"], speedup("float32 jnp"), at_least=2.5),
-    Target("int4 model: size over float32", ["*"], fact(SIZE), at_most=0.2),
-]

@@ -14,7 +14,6 @@ import jaxquant as jq
 from benchmarks.cases import COPY, OURS, Case, Contest, Scope
 from benchmarks.contenders import jitted, memory_copy, on_torch, tree_bytes
 from benchmarks.data import normal, square
-from benchmarks.targets import Target, slowdown, speedup
 
 BLOCK = 32
 BLOCK_AXES = {"last axis": 1, "first axis": 0}
@@ -213,23 +212,3 @@ def cases(scope: Scope) -> Iterator[Case]:
         for operation, preset in product(("dequantize", "calibrate and quantize"), PRESETS):
             contest = partial(preset_contest, operation, preset, size)
             yield Case(f"{operation} {preset}", size, contest)
-
-
-def _over_jnp(work: str, pattern: str, goal: float) -> Target:
-    return Target(f"{work} at 2^20: speed over jnp", [pattern], speedup("jnp"), goal, sizes=[20])
-
-
-TARGETS = [
-    _over_jnp("fp8 cast", "cast * float8_*", 3),
-    _over_jnp("fp4 cast", "cast * float4_*", 20),
-    _over_jnp("packed int4 dequantize", "dequantize int4 blocks, last axis", 4),
-    _over_jnp("calibrate and quantize in blocks", "calibrate * blocks, last axis", 2),
-    _over_jnp("stochastic rounding", "stochastic *", 5),
-    Target(
-        "blocks along the first axis at 2^20: time over the last axis",
-        ["*, first axis"],
-        slowdown("ours, last axis"),
-        at_most=1.5,
-        sizes=[20],
-    ),
-]

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from benchmarks.cases import OURS, TEMPORARY_BYTES, Case, Contender, Contest, Entry, Scope
+from benchmarks.cases import OURS, Case, Contender, Contest, Entry, Scope
 from benchmarks.contenders import jitted, on_onnxruntime
 from benchmarks.data import normal
-from benchmarks.targets import Target, fact, speedup
 
 BLOCK = 32
 ROWS = {"1 row": 1, "16 rows": 16, "256 rows": 256}
@@ -103,33 +102,3 @@ def cases(scope: Scope) -> Iterator[Case]:
     for format, (layout, summed) in product(OTHER_FORMATS, LAYOUTS.items()):
         contest = partial(float_contest, format, summed, 1, width)
         yield Case(f"{format} {layout}, 1 row", None, contest)
-
-
-_ONE_ROW = ["int4 *, 1 row"]
-TARGETS = [
-    *(
-        Target(
-            f"int4 matmul, {count}: speed over MatMulNBits",
-            [f"int4 *, {count}"],
-            speedup("onnxruntime"),
-            at_least=1,
-        )
-        for count in ROWS
-    ),
-    Target("int4 matmul, 1 row: speed over qwix", _ONE_ROW, speedup("qwix"), at_least=50),
-    Target("int4 matmul, 1 row: speed over float32", _ONE_ROW, speedup("float32 jnp"), at_least=3),
-    Target(
-        "int8 inputs on int4: speed over MatMulNBits at accuracy_level 4",
-        ["int8 inputs *"],
-        speedup("onnxruntime"),
-        at_least=0.8,
-    ),
-    # XLA does not see a kernel's own tile, but would see a dequantized matrix: 64 MiB.
-    Target(
-        "matmul: XLA's temporary memory",
-        ["int4 *", "*, 1 row"],
-        fact(TEMPORARY_BYTES),
-        at_most=1 << 18,
-        unit=" B",
-    ),
-]

@@ -14,7 +14,6 @@ from benchmarks.cases import OURS, Case, Contender, Contest, Scope
 from benchmarks.contenders import eager
 from benchmarks.data import normal
 from benchmarks.suites import basic, formats, training
-from benchmarks.targets import Target, slowdown
 
 ON_JAX_BACKEND = {
     "dequantize int8 per tensor",
@@ -118,17 +117,3 @@ def cases(scope: Scope) -> Iterator[Case]:
         yield Case(f"eager {name}, 256 values", None, partial(eager_contest, name))
     depth = 2 if scope.quick else 50
     yield Case(f"compile {depth} int4 layers", None, partial(compile_contest, depth))
-
-
-TARGETS = [
-    Target(
-        "JAX backend at 2^24: mean time over naive jnp",
-        ["JAX backend: *"],
-        slowdown("jnp"),
-        at_most=5,
-        sizes=[24],
-        mean=True,
-    ),
-    Target("compiling 50 layers: time over float", ["compile *"], slowdown("jnp"), at_most=2),
-    Target("eager call: time over the jnp lines", ["eager *"], slowdown("jnp"), at_most=1),
-]

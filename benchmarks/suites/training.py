@@ -14,7 +14,6 @@ import jaxquant as jq
 from benchmarks.cases import OURS, Case, Contest, Scope
 from benchmarks.contenders import jitted, tree_bytes
 from benchmarks.data import normal, square
-from benchmarks.targets import Target, fact, from_size, slowdown, speedup
 
 # Takes the width of the codes, the values and a scale that broadcasts to them.
 Snap = Callable[[int, jax.Array, jax.Array], jax.Array]
@@ -112,23 +111,3 @@ def cases(scope: Scope) -> Iterator[Case]:
     width, batch = (64, 8) if scope.quick else (1024, 128)
     name = f"training step of an MLP, width {width}, batch {batch}"
     yield Case(name, None, partial(step_contest, width, batch))
-
-
-TARGETS = [
-    Target(
-        f"fake_quantize from 2^20, {passes}: speed over jnp",
-        [pattern],
-        speedup("jnp"),
-        at_least=goal,
-        sizes=from_size(20),
-    )
-    for passes, pattern, goal in (
-        ("forward", "*, forward", 1.5),
-        ("forward and backward", "* and backward*", 1),
-    )
-] + [
-    Target(
-        "MLP training step: time over its jnp twin", ["training *"], slowdown("jnp"), at_most=1.1
-    ),
-    Target("kept for the backward pass, over the input", ["*learned scale"], fact(KEPT), at_most=1),
-]
