@@ -1,25 +1,26 @@
 """Cast, quantize and dequantize for JAX, with the same bits everywhere."""
 
 from jaxquant import compat
-from jaxquant._backends import available_backends, use_backend
+from jaxquant._backends.choice import available_backends, use_backend
+from jaxquant._calibrate.calibrate import calibrate
+from jaxquant._calibrate.running_range import RunningRange
+from jaxquant._convert.cast import cast
+from jaxquant._convert.dequantize import dequantize
+from jaxquant._convert.fake_quantize import fake_quantize
+from jaxquant._convert.quantize import quantize
+from jaxquant._convert.quantize_gradient import quantize_gradient
+from jaxquant._convert.requantize import fixed_point_multiplier, requantize
 from jaxquant._files import exported as _exported  # noqa: F401
+from jaxquant._files import pickled as _pickled  # noqa: F401
 from jaxquant._files.container import load, save
-from jaxquant._ops.calibrate import calibrate
-from jaxquant._ops.cast import cast
-from jaxquant._ops.dequantize import dequantize
-from jaxquant._ops.fake_quantize import fake_quantize
-from jaxquant._ops.matmul import dot_general, matmul
-from jaxquant._ops.quantize import quantize
-from jaxquant._ops.quantize_gradient import quantize_gradient
-from jaxquant._ops.requantize import fixed_point_multiplier, requantize
-from jaxquant._ops.running_range import RunningRange
+from jaxquant._products.matmul import dot_general, matmul
+from jaxquant._ptq.trees import dequantize_tree, quantize_tree
 from jaxquant._report.report import Report, analyze
-from jaxquant._sharding import partition_specs
-from jaxquant._trees import dequantize_tree, quantize_tree
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
+from jaxquant._views.partition_specs import partition_specs
 
 __version__ = "0.1.0"
 

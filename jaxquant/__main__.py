@@ -6,8 +6,8 @@ import platform
 import jax
 
 import jaxquant
-from jaxquant._backends import KERNELS, current_choice, why_missing
-from jaxquant._native.library import library
+from jaxquant._backends.choice import KERNELS, current_choice, why_missing
+from jaxquant._backends.cpu.library import library
 
 
 def main() -> None:

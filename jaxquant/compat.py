@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant._ops import compat_arithmetic as arithmetic
-from jaxquant._ops.convert import to_float, to_values
-from jaxquant._ops.dequantize import dequantize
-from jaxquant._ops.inputs import FLOAT32, FLOAT_NAMES, as_array, as_dtype, in_range
-from jaxquant._ops.parameters import check_scale
+from jaxquant._arguments.arrays import as_array, in_range
+from jaxquant._arguments.dtypes import as_dtype
+from jaxquant._arguments.parameters import check_scale
+from jaxquant._convert import compat_arithmetic as arithmetic
+from jaxquant._convert.dequantize import dequantize
+from jaxquant._convert.floats import to_float, to_values
 from jaxquant._types.checks import check_flag
+from jaxquant._types.names import FLOAT32, FLOAT_NAMES
 from jaxquant._types.qarray import QArray
 
 __all__ = ["bolt_dequantize", "dequantize_minmax", "quantize_minmax"]

@@ -9,7 +9,7 @@ from effort import THOROUGH
 from hypothesis import HealthCheck, settings
 
 import jaxquant as jq
-from jaxquant._backends import KERNELS, why_missing
+from jaxquant._backends.choice import KERNELS, why_missing
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -30,5 +30,5 @@ set -- tests/kernels/test_{handlers,threads}.py \
 export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONPATH=$build/site
 LD_PRELOAD="$runtime $("$compiler" -print-file-name=libstdc++.so)"
 export LD_PRELOAD
-python -c 'from jaxquant._native.library import library; print(library().handle)' | grep -F "$build"
+python -c 'from jaxquant._backends.cpu.library import library; print(library().handle)' | grep -F "$build"
 python -m pytest -q -n auto --capture=sys --guard-pages="$build/guard_pages.so" "$@"

@@ -1,4 +1,4 @@
-// One call from XLA, checked as it is read. jaxquant/_native/calls.py is the other side.
+// One call from XLA, checked as it is read. jaxquant/_backends/cpu/attributes.py is the other side.
 #pragma once
 
 #include <initializer_list>

@@ -50,7 +50,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_calibrate, guarded<handle_calibrate>, bin
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_matmul, guarded<handle_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_integer_matmul, guarded<handle_integer_matmul>, binding());
 
-// INTERFACE_VERSION in jaxquant/_native/library.py says when to raise this.
+// INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.
 extern "C" int jaxquant_interface_version() { return 1; }
 
 extern "C" const char* jaxquant_jaxlib_version() { return JQ_JAXLIB_VERSION; }

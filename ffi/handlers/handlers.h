@@ -1,4 +1,4 @@
-// The handlers. Each reads its arrays in the order that jaxquant/_types/plans.py gives.
+// The handlers. Each reads its arrays in the order that its plan in jaxquant/_plans gives.
 #pragma once
 
 #include "handlers/call.h"

@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from jaxquant._arguments.paths import listed
 from jaxquant._extras import needs_extra
 from jaxquant._files.arrays import TensorReader, TensorWriter
 from jaxquant._files.like import OMITTED, fill
 from jaxquant._files.nodes import read_tree, write_tree
-from jaxquant._paths import listed
 
 VERSION = 1
 _KEY = "jaxquant"

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant._calibrate.running_range import RunningRange
 from jaxquant._files.qarrays import describe_scheme, scheme_from
-from jaxquant._ops.running_range import RunningRange
 from jaxquant._types.layout import Layout
 from jaxquant._types.names import DTYPES
 from jaxquant._types.params import QParams

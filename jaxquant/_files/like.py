@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxquant._paths import (
+from jaxquant._arguments.paths import (
     Keys,
     children,
     is_leaf,

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant._arguments.paths import Keys, children, is_leaf, path_of, unboxed
 from jaxquant._files.arrays import TensorReader, TensorWriter, on_device
 from jaxquant._files.qarrays import read_qarray, write_qarray
-from jaxquant._paths import Keys, children, is_leaf, path_of, unboxed
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 

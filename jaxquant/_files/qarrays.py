@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxquant._files.arrays import Node, TensorReader, TensorWriter
-from jaxquant._ops.codes import check_stored_codes
 from jaxquant._types.checks import check_choice, check_flag, check_integer
 from jaxquant._types.formats import (
     Codebook,
@@ -19,6 +18,7 @@ from jaxquant._types.formats import (
 from jaxquant._types.layout import layout_for
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import Scheme
+from jaxquant._views.codes import check_stored_codes
 
 # Spelled out, so that a new field of either class cannot change the layout unnoticed.
 _PARTS = ("data", "scale", "zero_point", "tensor_scale")

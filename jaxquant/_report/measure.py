@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._ops.cast import cast
-from jaxquant._ops.dequantize import dequantize
-from jaxquant._ops.fake_quantize import fake_quantize
-from jaxquant._trees import calibrate_and_quantize
+from jaxquant._convert.cast import cast
+from jaxquant._convert.dequantize import dequantize
+from jaxquant._convert.fake_quantize import fake_quantize
+from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.formats import Codebook, CodeFormat, IntFormat
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxquant._arguments.paths import leaves_with_keys, path_of
 from jaxquant._extras import needs_extra
-from jaxquant._paths import leaves_with_keys, path_of
+from jaxquant._ptq.trees import holds_floats, is_matrix
 from jaxquant._report.measure import combined, measure
 from jaxquant._report.records import Entry, Record
 from jaxquant._report.tables import table_of
-from jaxquant._trees import holds_floats, is_matrix
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
 if TYPE_CHECKING:

@@ -51,6 +51,11 @@ DTYPES: dict[str, np.dtype] = {
 DTYPE_FORMATS: dict[np.dtype, Format] = {dtype: FORMATS[name] for name, dtype in DTYPES.items()}
 FORMAT_NAMES: dict[Format, str] = {format: name for name, format in FORMATS.items()}
 
+FLOAT32 = DTYPES["float32"]
+# What the backends read and write as values. Everything else passes through float32.
+VALUE_DTYPES = (FLOAT32, DTYPES["float16"], DTYPES["bfloat16"])
+FLOAT_NAMES = ("float32", "float16", "bfloat16", "float64")
+
 
 def dtype_name(value: Any) -> str | None:
     """The name of whatever stands for a dtype or a named format, or None."""

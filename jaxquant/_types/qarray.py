@@ -66,7 +66,7 @@ class QArray:
         >>> jq.dequantize(jq.QArray.from_codes([-8, 7], "int4", 0.5)).tolist()
         [-4.0, 3.5]
         """
-        from jaxquant._ops.codes import from_codes
+        from jaxquant._views.codes import from_codes
 
         return from_codes(codes, scheme, scale, zero_point, dtype)
 
@@ -85,14 +85,14 @@ class QArray:
         >>> jq.QArray.from_packed(b"\\x78", (2,), "int4", 1.0).codes.tolist()
         [-8, 7]
         """
-        from jaxquant._ops.codes import from_packed
+        from jaxquant._views.codes import from_packed
 
         return from_packed(data, shape, scheme, scale, zero_point, dtype)
 
     @property
     def codes(self) -> jax.Array:
         """The unpacked codes: in the format's dtype from 8 bits up, and otherwise as integers."""
-        from jaxquant._ops.codes import unpacked_codes
+        from jaxquant._views.codes import unpacked_codes
 
         return unpacked_codes(self)
 
@@ -147,17 +147,17 @@ class QArray:
 
     def __getitem__(self, index: Any) -> QArray:
         """Gathers rows by an integer or an array of them, or slices whole blocks and bytes."""
-        from jaxquant._ops.index import take
+        from jaxquant._views.index import take
 
         return take(self, index)
 
     def __matmul__(self, other: ArrayLike | QArray) -> jax.Array:
-        from jaxquant._ops.matmul import matmul
+        from jaxquant._products.matmul import matmul
 
         return matmul(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        from jaxquant._ops.matmul import matmul
+        from jaxquant._products.matmul import matmul
 
         return matmul(other, self)
 

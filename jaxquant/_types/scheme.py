@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -13,9 +13,12 @@ from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, IntFormat
 from jaxquant._types.groups import Extents
 from jaxquant._types.names import CODE_FORMATS, DTYPES, FORMAT_NAMES, dtype_name
 
+# Under "minmax", which only `compat` uses, the zero point is a float32 minimum.
+Formula = Literal["divide", "reciprocal", "fused", "minmax"]
+
 
 class Convention(NamedTuple):
-    formula: str
+    formula: Formula
     rounding: str
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant._backends import KERNELS
+from jaxquant._backends.choice import KERNELS
 
 X = np.float32([1.5, 2.5])
 BEST = jq.available_backends()[-1]

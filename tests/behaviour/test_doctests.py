@@ -49,7 +49,9 @@ def test_example(name, tmp_path, monkeypatch):
 
 
 def test_the_examples_are_found():
-    assert {"jaxquant._ops.cast.cast", "jaxquant._types.qarray.QArray.from_codes"} <= set(EXAMPLES)
+    assert {"jaxquant._convert.cast.cast", "jaxquant._types.qarray.QArray.from_codes"} <= set(
+        EXAMPLES
+    )
 
 
 def test_the_api_page_has_every_signature():

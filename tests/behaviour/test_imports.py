@@ -11,19 +11,29 @@ import jaxquant
 PACKAGE = Path(jaxquant.__file__).parent
 MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 
-BACKENDS = {"_dispatch", "_backends", "_native"}
-MAY_IMPORT = {
-    "_types": {"_types"},
-    "_native": {"_native", "_types"},
-    "_pure": {"_pure", "_types"},
-    "_backends": {"_native", "_types"},
-    "_dispatch": {"_backends", "_native", "_pure", "_types"},
-    "_ops": {"_ops", "_dispatch", "_pure", "_types"},
-}
+# From the top down. A module may import its own floor and those below.
+FLOORS = [
+    ("compat",),
+    ("_files", "_report"),
+    ("_ptq",),
+    ("_products", "_views", "_convert", "_calibrate"),
+    ("_arguments",),
+    ("_backends.dispatch",),
+    ("_backends.choice",),
+    ("_backends.cpu",),
+    ("_backends.xla",),
+    ("_backends.exact", "_backends"),
+    ("_plans",),
+    ("_types", "_extras"),
+]
+OPERATIONS = 3
 
 
-def room_of(module):
-    return Path(module).parts[0].removesuffix(".py")
+def floor_of(name):
+    path = f"{name.removeprefix('jaxquant.').replace('/', '.')}."
+    return next(
+        i for i, rooms in enumerate(FLOORS) if path.startswith(tuple(f"{r}." for r in rooms))
+    )
 
 
 def imports(nodes):
@@ -43,11 +53,13 @@ def parse(module):
 def test_imports_point_down(module):
     # The operators of a QArray import their operations when they are called.
     nodes = parse(module).body if module == "_types/qarray.py" else ast.walk(parse(module))
-    used = {f"{name}.".split(".")[1] for name in imports(nodes) if name.startswith("jaxquant")}
-    if (room := room_of(module)) in MAY_IMPORT:
-        assert used <= MAY_IMPORT[room]
-    else:
-        assert not used & {*BACKENDS, "_pure"}
+    own = floor_of(module)
+    for name in imports(nodes):
+        if name.startswith("jaxquant"):
+            assert floor_of(name) >= own, name
+            # Only the operations know that there are backends.
+            if name.startswith("jaxquant._backends"):
+                assert own == OPERATIONS or module.startswith("_backends"), name
 
 
 def test_nothing_uses_private_jax():

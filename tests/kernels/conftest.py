@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import jaxquant as jq
-from jaxquant._native.library import library
+from jaxquant._backends.cpu.library import library
 
 
 @pytest.fixture(autouse=True)

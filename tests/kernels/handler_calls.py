@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 import jaxquant as jq
-from jaxquant._native import lowering
-from jaxquant._native.library import registered_target
+from jaxquant._backends.cpu import lowering
+from jaxquant._backends.cpu.library import registered_target
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 40), np.float32)
@@ -54,7 +54,7 @@ def recorded(name):
 def record(name, caller):
     with mock.patch.object(lowering, "call", wraps=lowering.call) as spy, jq.use_backend("auto"):
         jax.jit(lambda: caller()).lower()
-    _, attributes, context, _ = next(c.args for c in spy.call_args_list if c.args[0] == name)
-    operands = [random_bytes(x.shape, x.dtype) for x in context.avals_in]
-    results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in context.avals_out]
+    _, attributes, site = next(c.args for c in spy.call_args_list if c.args[0] == name)
+    operands = [random_bytes(x.shape, x.dtype) for x in site.context.avals_in]
+    results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in site.context.avals_out]
     return HandlerCall(name, operands, results, attributes)

@@ -11,7 +11,7 @@ from effort import THOROUGH
 from handler_calls import CALLERS, random_bytes, record, recorded
 
 import jaxquant as jq
-from jaxquant._native.library import library
+from jaxquant._backends.cpu.library import library
 
 every_handler = pytest.mark.parametrize("name", CALLERS)
 

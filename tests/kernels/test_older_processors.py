@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from handler_calls import CALLERS, recorded
 
-from jaxquant._native.library import library
+from jaxquant._backends.cpu.library import library
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"),

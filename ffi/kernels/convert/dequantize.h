@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/convert/spread.h"
+
+namespace jaxquant::JQ_BUILD {
+
+// Dequantizes one piece after another, keeping the parameters that they share.
+class Dequantizer {
+ public:
+  explicit Dequantizer(const DequantizeJob& job)
+      : job_(job),
+        source_(job.codes.format),
+        target_(job.output.format),
+        affine_(job.affine),
+        bias_(job.bias) {}
+
+  // Up to kTile elements, within one row if rows are padded.
+  void run(int64_t start, int64_t count, uint8_t* output);
+
+  int64_t best_tile() const { return min(affine_.best_tile(), bias_.best_tile()); }
+
+ private:
+  template <bool kHasBias, class Source, class Target>
+  JQ_NOINLINE bool loop(Source source, Target target, AffineView affine, View bias,
+                        Vectors run) const;
+
+  const DequantizeJob& job_;
+  Coder source_, target_;
+  AffineSpread affine_;
+  Spread bias_;
+};
+
+}  // namespace jaxquant::JQ_BUILD

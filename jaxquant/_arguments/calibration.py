@@ -1,0 +1,22 @@
+"""The choice of a calibration method."""
+
+import numbers
+
+from jaxquant._arguments.suspect import warn
+from jaxquant._types.checks import check_choice
+
+_DEFAULT_PERCENTILE = 99.99
+
+
+def check_method(method: str, percentile: float) -> tuple[str, float]:
+    check_choice("method", method, ("minmax", "percentile", "mse"))
+    if not isinstance(percentile, numbers.Real):
+        raise TypeError(f"`percentile` must be a Python number, but is {percentile!r}.")
+    if not 50 <= percentile <= 100:
+        raise ValueError(f"`percentile` must lie in [50, 100], but is {percentile}.")
+    if method != "percentile" and percentile != _DEFAULT_PERCENTILE:
+        warn(
+            f"`percentile`={percentile} has no effect under `method`={method!r}. Pass "
+            f"`method='percentile'` too."
+        )
+    return method, float(percentile)

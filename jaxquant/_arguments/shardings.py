@@ -1,0 +1,45 @@
+"""Under explicit sharding and `shard_map`, an array's type says how it is split."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxquant._types.qarray import QArray
+
+
+def spec_of(x: jax.Array | QArray) -> tuple[Any, ...]:
+    """The mesh axes that split each axis of `x`. All are None unless it is sharded explicitly."""
+    if isinstance(x, QArray):
+        return tuple(spec_of(x.data)[axis] for axis in x._permutation)
+    return tuple(jax.typeof(x).sharding.spec)
+
+
+def split_leaves(*arrays: Any) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(arrays) if any(spec_of(leaf))]
+
+
+def sharding_for(spec: Sequence[Any], *arrays: Any) -> jax.NamedSharding | None:
+    """`spec` on the mesh of those `arrays` that are split, or None if none is."""
+    split = split_leaves(*arrays)
+    return jax.NamedSharding(jax.typeof(split[0]).sharding.mesh, jax.P(*spec)) if split else None
+
+
+def split_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, also split wherever `like`, of the same rank, is. Axes of length 1 stay whole."""
+    spec = [
+        own or (None if length == 1 else other)
+        for own, other, length in zip(spec_of(x), spec_of(like), x.shape, strict=True)
+    ]
+    return x if tuple(spec) == spec_of(x) else jax.reshard(x, sharding_for(spec, like))
+
+
+def as_varying_as(x: jax.Array, others: Any) -> jax.Array:
+    """Under `shard_map`, `x` typed as differing between shards wherever one of `others` does."""
+
+    def varying(array: jax.Array) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    missing = frozenset().union(*map(varying, jax.tree.leaves(others))) - varying(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x

@@ -1,0 +1,1 @@
+"""What carries out a plan, and the dispatch that picks it."""

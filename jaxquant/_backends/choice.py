@@ -1,0 +1,84 @@
+"""Which backends there are, and which one the caller asked for."""
+
+import os
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import NamedTuple
+
+import jax
+
+from jaxquant._backends.backend import Backend
+from jaxquant._backends.cpu.backend import CpuBackend
+from jaxquant._backends.cpu.library import library
+from jaxquant._backends.xla.backend import XLA
+from jaxquant._types.checks import check_choice, check_flag
+
+KERNELS = ("scalar", "neon", "avx2", "avx512")
+
+
+class Choice(NamedTuple):
+    name: str
+    backend: Backend
+    strict: bool = False
+
+
+# JAX makes this part of every cache key, so a compiled function never outlives its choice.
+_chosen = jax.make_user_context(default_value=None)
+
+
+def available_backends() -> tuple[str, ...]:
+    """`"jax"`, then the kernels that this processor can run, slowest first.
+
+    >>> jq.available_backends()[0]
+    'jax'
+    """
+    return ("jax", *library().builds)
+
+
+def use_backend(name: str, *, strict: bool = False) -> AbstractContextManager[None]:
+    """A context in which operations run on the backend `name`. The bits are the same on all.
+
+    `name` is `"auto"` or one of `available_backends()`. Outside any such context the environment
+    variable `JAXQUANT_BACKEND` decides, and without that it is `"auto"`. With `strict=True`, a call
+    that no kernel serves raises `NotImplementedError` instead of running in JAX.
+
+    >>> with jq.use_backend("jax"):
+    ...     jq.cast([2.5], "int8", rounding="ceil").tolist()
+    [3]
+    """
+    return _chosen(_choice("name", name)._replace(strict=check_flag("strict", strict)))
+
+
+def use_build(build: str, *, strict: bool = False) -> AbstractContextManager[None]:
+    """`use_backend` for one of `library().runnable`, such as "avx2" where "avx2+vnni" runs too."""
+    check_choice("build", build, library().runnable)
+    return _chosen(Choice(build, CpuBackend(build), strict))
+
+
+def current_choice() -> Choice:
+    return _chosen.value or _default_choice()
+
+
+def why_missing(kernel: str) -> str:
+    loaded = library()
+    if loaded.failure:
+        return loaded.failure
+    if kernel in loaded.built:
+        return "this processor lacks its instructions"
+    return "it is for another processor architecture"
+
+
+@cache
+def _default_choice() -> Choice:
+    return _choice("JAXQUANT_BACKEND", os.environ.get("JAXQUANT_BACKEND") or "auto")
+
+
+def _choice(argument: str, name: str) -> Choice:
+    choices = ("auto", *available_backends())
+    if name in KERNELS and name not in choices:
+        raise ValueError(
+            f"`{argument}` is {name!r}, which is not available: {why_missing(name)}. The choices "
+            f"here are {', '.join(map(repr, choices))}."
+        )
+    check_choice(argument, name, choices)
+    return Choice(name, XLA if name == "jax" else CpuBackend(library().builds.get(name)))

@@ -1,0 +1,1 @@
+"""Plans as calls to the compiled kernels."""

@@ -1,0 +1,139 @@
+"""Turns a plan into the attributes that ffi/handlers/call.h reads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxquant._backends.backend import NoKernelError
+from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
+from jaxquant._plans.convert import (
+    CastPlan,
+    DequantizePlan,
+    QuantizePlan,
+    RequantizePlan,
+    Rounding,
+    TangentPlan,
+)
+from jaxquant._plans.products import IntegerMatmulPlan, MatmulPlan, Weights
+from jaxquant._plans.stored import Stored
+from jaxquant._types.formats import (
+    SPECIALS,
+    BoolFormat,
+    Codebook,
+    FloatFormat,
+    Format,
+    IntFormat,
+    PowerOfTwoFormat,
+    codebook_edges,
+    storage_bits,
+)
+from jaxquant._types.groups import Extents
+from jaxquant._types.names import DTYPE_FORMATS
+
+Attributes = dict[str, Any]
+
+
+def array_formats(arrays: Sequence[Any]) -> Attributes:
+    if any(array is not None and array.dtype.itemsize > 4 for array in arrays):
+        raise NoKernelError("the kernels have no 64-bit types")
+    formats = [None if array is None else DTYPE_FORMATS[array.dtype] for array in arrays]
+    return {"formats": np.concatenate([_row(format) for format in formats])}
+
+
+def cast(plan: CastPlan) -> Attributes:
+    return {**_rounding(plan.rounding), "overflow": plan.overflow}
+
+
+def quantize(plan: QuantizePlan) -> Attributes:
+    return {
+        **_codes(plan.format, plan.extents),
+        **_rounding(plan.rounding),
+        "formula": plan.formula,
+        "output": plan.output,
+    }
+
+
+def tangent(plan: TangentPlan) -> Attributes:
+    return {**quantize(plan.quantize), "output": f"by_{plan.by}"}
+
+
+def dequantize(plan: DequantizePlan) -> Attributes:
+    return {**_stored(plan.stored), "fused": np.int64(plan.fused)}
+
+
+def requantize(plan: RequantizePlan) -> Attributes:
+    return {"rounding": plan.rounding, **extents_attribute(())}
+
+
+def extremes(plan: ExtremesPlan) -> Attributes:
+    return extents_attribute(plan.extents)
+
+
+def calibrate(plan: CalibratePlan) -> Attributes:
+    return {
+        **(quantize(plan.quantize) if plan.quantize else _codes(plan.format, plan.extents)),
+        "symmetric": np.int64(plan.symmetric),
+        "largest": np.array([plan.largest], np.float32),
+        "scale_rule": plan.scale_rule,
+    }
+
+
+def matmul(plan: MatmulPlan) -> Attributes:
+    return _weights(plan.weights)
+
+
+def integer_matmul(plan: IntegerMatmulPlan) -> Attributes:
+    if max(plan.input_bits, plan.weights.stored.format.bits) > 8:
+        raise NoKernelError("the integer kernel takes codes of up to 8 bits")
+    return {**_weights(plan.weights), "block": np.int64(plan.block)}
+
+
+def _rounding(rounding: Rounding) -> Attributes:
+    return {"rounding": rounding.mode, "from_keys": np.int64(rounding.from_keys)}
+
+
+def extents_attribute(extents: Extents) -> Attributes:
+    # 0 is a whole axis. The leading 1 changes nothing, and keeps the attribute from being empty.
+    return {"extents": np.array([1, *(extent or 0 for extent in extents)], np.int64)}
+
+
+def _codes(format: Format, extents: Extents) -> Attributes:
+    described = {"code_format": _row(format), **extents_attribute(extents)}
+    if isinstance(format, Codebook):
+        described.update(entries=np.array(format.values, np.float32), edges=codebook_edges(format))
+    return described
+
+
+def _stored(stored: Stored) -> Attributes:
+    return {**_codes(stored.format, stored.extents), "padding": np.int64(stored.padding)}
+
+
+def _weights(weights: Weights) -> Attributes:
+    return {
+        **_stored(weights.stored),
+        "row_axes": np.int64(weights.row_axes),
+        "column_axes": np.int64(weights.column_axes),
+        "sums_rows": np.int64(weights.sums_rows),
+    }
+
+
+def _row(format: Format | None) -> np.ndarray:
+    """A format as six integers: its kind, its storage width, and what that kind needs."""
+    row = np.zeros(6, np.int64)
+    match format:
+        case None:
+            return row
+        case BoolFormat():
+            row[0] = 1
+        case IntFormat():
+            row[0], row[2:5] = 2, (format.signed, format.low, format.high)
+        case FloatFormat():
+            layout = format.exponent_bits, format.mantissa_bits, format.bias
+            row[0], row[2:] = 3, (*layout, SPECIALS.index(format.specials))
+        case PowerOfTwoFormat():
+            row[0] = 4
+        case Codebook():
+            row[0] = 5
+    row[1] = storage_bits(format)
+    return row

@@ -1,0 +1,65 @@
+"""The backend that calls the compiled kernels."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.interpreters import mlir
+
+from jaxquant._backends.backend import NoKernelError, Site
+from jaxquant._backends.cpu import lowering, parts, shards
+from jaxquant._backends.cpu.attributes import Attributes, array_formats
+from jaxquant._backends.cpu.handlers import HANDLERS
+from jaxquant._backends.cpu.library import library, warn_of_missing_kernels
+
+_logger = logging.getLogger("jaxquant")
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    build: str | None = None  # Such as "avx2+vnni". None is the fastest that runs here.
+
+    def lower(self, site: Site) -> Sequence[Any]:
+        _check_can_call_kernels(site)
+        plan, handler = site.plan, HANDLERS[type(site.plan)]
+        attributes = {**array_formats(site.arrays), **handler.attributes(plan)}
+        devices = _devices_to_share_among(site.context.module_context.axis_context)
+        if devices == 1:
+            return lowering.call(plan.name, self._on_build(site, attributes), site)
+        if plan.with_random_bits() != plan:
+            return site.trace(lambda operands: parts.with_bits_drawn(site.run, plan, operands))
+        try:
+            views = shards.cuttable(handler.grid(plan, site.arrays), site, devices)
+        except NoKernelError as reason:
+            if (in_parts := handler.in_parts(plan)) is None:
+                raise NoKernelError(f"it may be sharded, and {reason}") from None
+            _logger.debug("%s runs in parts: it may be sharded, and %s", plan.name, reason)
+            return site.trace(lambda operands: in_parts(site.run, plan, operands))
+        return lowering.call_per_shard(plan.name, self._on_build(site, attributes), site, views)
+
+    def _on_build(self, site: Site, attributes: Attributes) -> Attributes:
+        build = self.build or library().runnable[-1]
+        _logger.debug("%s runs on %s", site.plan.name, build)
+        return {"build": build, **attributes}
+
+
+def _check_can_call_kernels(site: Site) -> None:
+    module = site.context.module_context
+    if module.lowering_parameters.for_export:
+        raise NoKernelError("an exported program must not depend on the kernel library")
+    if tuple(module.platforms) != ("cpu",):
+        raise NoKernelError("the kernels run on CPUs")
+    if failure := library().failure:
+        if not site.strict:
+            warn_of_missing_kernels()
+        raise NoKernelError(failure)
+
+
+def _devices_to_share_among(context: Any) -> int:
+    """Among how many devices XLA may cut an array. Within a manual axis it is cut already."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return math.prod(size for axis, size in sizes if axis not in context.manual_axes)
+    return context.num_devices

@@ -1,0 +1,44 @@
+"""What each kind of plan needs to reach its handler in ffi/handlers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jaxquant._backends.backend import Run
+from jaxquant._backends.cpu import attributes, parts, shards
+from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
+from jaxquant._plans.convert import (
+    CastPlan,
+    DequantizePlan,
+    QuantizePlan,
+    RequantizePlan,
+    TangentPlan,
+)
+from jaxquant._plans.plan import Plan
+from jaxquant._plans.products import IntegerMatmulPlan, MatmulPlan
+
+
+class Handler(NamedTuple):
+    attributes: Callable[[Any], attributes.Attributes]
+    # For a call that may be sharded: how its arrays line up, so that each shard can be a call,
+    grid: Callable[[Any, Sequence[Any]], shards.Grid]
+    # and failing that, perhaps a way to build it from other plans.
+    in_parts: Callable[[Any], Callable[[Run, Any, Any], Sequence[Any]] | None] = lambda _: None
+
+
+HANDLERS: dict[type[Plan[Any]], Handler] = {
+    CastPlan: Handler(attributes.cast, shards.elementwise_grid),
+    QuantizePlan: Handler(attributes.quantize, shards.quantize_grid),
+    TangentPlan: Handler(attributes.tangent, shards.tangent_grid),
+    DequantizePlan: Handler(attributes.dequantize, shards.dequantize_grid),
+    RequantizePlan: Handler(attributes.requantize, shards.elementwise_grid),
+    ExtremesPlan: Handler(attributes.extremes, shards.extremes_grid),
+    CalibratePlan: Handler(
+        attributes.calibrate,
+        shards.calibrate_grid,
+        in_parts=lambda plan: plan.quantize and parts.calibrate_then_quantize,
+    ),
+    MatmulPlan: Handler(
+        attributes.matmul, shards.product_grid, in_parts=lambda _: parts.dequantize_then_multiply
+    ),
+    IntegerMatmulPlan: Handler(attributes.integer_matmul, shards.product_grid),
+}

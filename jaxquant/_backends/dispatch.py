@@ -1,0 +1,152 @@
+"""One JAX primitive for each kind of plan. Its backend is settled when it is lowered."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxquant._backends.backend import NoKernelError, Site
+from jaxquant._backends.choice import Choice, current_choice
+from jaxquant._backends.xla.backend import IMPLEMENTATIONS, XLA
+from jaxquant._plans.plan import Operands, Plan
+
+_logger = logging.getLogger("jaxquant")
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A primitive's only parameter."""
+
+    plan: Plan[Any]
+    structure: Any  # Of the operands, whose leaves the primitive takes.
+    choice: Choice
+
+    def operands(self, leaves: Sequence[Any]) -> Any:
+        return self.structure.unflatten(leaves)
+
+    def bind(self, *leaves: Any) -> Sequence[Any]:
+        return _PRIMITIVES[type(self.plan)].bind(*leaves, call=self)
+
+
+def run(plan: Plan[Operands], operands: Operands, choice: Choice | None = None) -> tuple[Any, ...]:
+    """The plan's results, by default from the backend that the caller chose."""
+    leaves, structure = jax.tree.flatten(operands)
+    outputs = iter(_Call(plan, structure, choice or current_choice()).bind(*leaves))
+    return tuple(result and next(outputs) for result in plan.results(operands))
+
+
+def define_jvp(kind: type[Plan[Any]], tangent_of: Callable[[Any, Any, Any], jax.Array]) -> None:
+    """`tangent_of(plan, operands, tangents)` gives the one result's. None stands for zero."""
+
+    def rule(leaves: Any, tangents: Any, *, call: _Call) -> Any:
+        nonzero = call.operands([None if type(t) is ad.Zero else t for t in tangents])
+        return call.bind(*leaves), [tangent_of(call.plan, call.operands(leaves), nonzero)]
+
+    ad.primitive_jvps[_PRIMITIVES[kind]] = rule
+
+
+def define_transpose(kind: type[Plan[Any]], cotangent_of: Callable[..., jax.Array]) -> None:
+    """For a plan that is linear in its first operand.
+
+    `cotangent_of(plan, operands, cotangent)` finds that operand's abstract value in its place.
+    """
+
+    def rule(cotangents: Any, linear: Any, *others: Any, call: _Call) -> Any:
+        operands = call.operands([linear.aval, *others])
+        first = cotangent_of(call.plan, operands, ad.instantiate_zeros(cotangents[0]))
+        return [first] + [None] * len(others)
+
+    ad.primitive_transposes[_PRIMITIVES[kind]] = rule
+
+
+def without_kernel(name: str, reason: str, choice: Choice | None = None) -> None:
+    """Notes that a call is about to run in JAX, which `strict=True` forbids."""
+    choice = choice or current_choice()
+    if choice.strict and choice.backend != XLA:
+        raise NotImplementedError(f"No kernel serves this {name} (strict=True): {reason}.")
+    _logger.debug("%s runs on jax: %s", name, reason)
+
+
+def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
+    plan, choice = call.plan, call.choice
+    operands = call.operands(context.avals_in)
+    site = Site(plan, operands, context, values, partial(run, choice=choice), choice.strict)
+    if choice.backend == XLA:
+        _logger.debug("%s runs on jax: it was asked for", plan.name)
+    elif any(0 in array.shape for array in (*context.avals_in, *context.avals_out)):
+        _logger.debug("%s runs on jax: an array is empty", plan.name)
+    else:
+        try:
+            return choice.backend.lower(site)
+        except NoKernelError as error:
+            reason = str(error)
+        without_kernel(plan.name, reason, choice)
+    return XLA.lower(site)
+
+
+_jitted = jax.jit(_Call.bind, static_argnums=0)
+
+
+def _run_eagerly(*leaves: Any, call: _Call) -> Sequence[Any]:
+    with jax.disable_jit(False):
+        return _jitted(call, *leaves)
+
+
+def _result_types(*leaves: Any, call: _Call) -> Sequence[Any]:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty and all(leaf.sharding.mesh.empty for leaf in leaves):
+        results = call.plan.results(call.operands(leaves))
+        return [jax.core.ShapedArray(*result) for result in results if result]
+    return _traced_types(leaves, call, mesh)
+
+
+@lru_cache(maxsize=4096)
+def _traced_types(leaves: tuple[Any, ...], call: _Call, mesh: Any) -> Sequence[Any]:
+    """Tracing is slow, but it is the public way to get shardings and varying axes right."""
+    return jax.make_jaxpr(partial(XLA.evaluate, call.plan))(call.operands(leaves)).out_avals
+
+
+def _batch(leaves: Any, axes: Any, *, call: _Call) -> Any:
+    paths = jax.tree.leaves_with_path(call.operands(range(len(leaves))))
+    names = [path[0].name for path, _ in paths]
+    mapped = {
+        i: jnp.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+    }
+    example = next(iter(mapped.values()))
+    spanning = call.plan.spanning_batch({names[i] for i in mapped})
+
+    def with_batch(index: int, x: jax.Array) -> jax.Array:
+        if index in mapped:
+            return mapped[index]
+        return _broadcast_like(x, example) if names[index] in spanning else x[None]
+
+    outputs = call.bind(*map(with_batch, range(len(leaves)), leaves))
+    return outputs, [0] * len(outputs)
+
+
+def _broadcast_like(x: jax.Array, example: jax.Array) -> jax.Array:
+    """Repeats `x` along a new leading axis that is as long, and as sharded, as `example`'s."""
+    sharding = jax.typeof(example).sharding
+    if sharding.spec[0] is None:
+        return jnp.broadcast_to(x, (len(example), *x.shape))
+    spec = jax.P(sharding.spec[0], *jax.typeof(x).sharding.spec)
+    return jnp.broadcast_to(x, (len(example), *x.shape), out_sharding=sharding.update(spec=spec))
+
+
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(f"jaxquant_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(_run_eagerly)
+    primitive.def_abstract_eval(_result_types)
+    batching.primitive_batchers[primitive] = _batch
+    mlir.register_lowering(primitive, _lower)
+    return primitive
+
+
+_PRIMITIVES = {kind: _primitive(kind.name) for kind in IMPLEMENTATIONS}

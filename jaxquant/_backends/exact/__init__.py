@@ -1,0 +1,1 @@
+"""Float arithmetic done on the bits, which no compiler rewrites."""

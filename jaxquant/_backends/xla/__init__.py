@@ -1,0 +1,1 @@
+"""Every plan in plain JAX, for any platform."""

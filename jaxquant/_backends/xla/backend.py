@@ -1,0 +1,48 @@
+"""The backend that serves every plan."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxquant._backends.backend import Site
+from jaxquant._backends.xla.calibrate import calibrate, extremes
+from jaxquant._backends.xla.cast import cast
+from jaxquant._backends.xla.dequantize import dequantize
+from jaxquant._backends.xla.matmul import integer_matmul, matmul
+from jaxquant._backends.xla.quantize import quantize
+from jaxquant._backends.xla.requantize import requantize
+from jaxquant._backends.xla.tangent import tangent
+from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
+from jaxquant._plans.convert import (
+    CastPlan,
+    DequantizePlan,
+    QuantizePlan,
+    RequantizePlan,
+    TangentPlan,
+)
+from jaxquant._plans.plan import Operands, Plan
+from jaxquant._plans.products import IntegerMatmulPlan, MatmulPlan
+
+IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
+    CastPlan: cast,
+    QuantizePlan: quantize,
+    TangentPlan: tangent,
+    DequantizePlan: dequantize,
+    RequantizePlan: requantize,
+    ExtremesPlan: extremes,
+    CalibratePlan: calibrate,
+    MatmulPlan: matmul,
+    IntegerMatmulPlan: integer_matmul,
+}
+
+
+@dataclass(frozen=True)
+class XlaBackend:
+    def evaluate(self, plan: Plan[Operands], operands: Operands) -> Sequence[Any]:
+        return IMPLEMENTATIONS[type(plan)](plan, *operands)
+
+    def lower(self, site: Site) -> Sequence[Any]:
+        return site.trace(lambda operands: self.evaluate(site.plan, operands))
+
+
+XLA = XlaBackend()

@@ -1,0 +1,1 @@
+"""The operations that choose scales and zero points from data."""

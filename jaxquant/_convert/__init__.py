@@ -1,0 +1,1 @@
+"""The operations that turn values into codes, codes into values, and dtypes into dtypes."""

@@ -1,1 +1,0 @@
-"""The compiled kernels: finding them, and describing calls to them."""

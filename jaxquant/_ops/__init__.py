@@ -1,1 +1,0 @@
-"""The public operations: they check arguments, settle shapes and define derivatives."""

@@ -1,0 +1,1 @@
+"""Plans: everything about a call that is known before its arrays are."""

@@ -1,0 +1,48 @@
+"""What every plan says, so that dispatch and backends need not know which one they have."""
+
+import abc
+from collections.abc import Collection
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import jax
+import numpy as np
+
+from jaxquant._types.groups import Shape
+
+# A named tuple of arrays and `QParams`. A parameter has the rank of the array that it belongs to,
+# and None is an absent operand.
+Operands = TypeVar("Operands", bound=tuple[Any, ...])
+
+
+class Result(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+
+Results = tuple[Result | None, ...]
+
+
+class Plan(abc.ABC, Generic[Operands]):
+    """The static description of a call. Each kind is a frozen dataclass."""
+
+    name: ClassVar[str]  # Of its primitive and its handler.
+
+    @abc.abstractmethod
+    def results(self, operands: Operands) -> Results:
+        """It reads only the operands' shapes and dtypes."""
+
+    @abc.abstractmethod
+    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
+        """The operands that need the full length of the axis that `vmap` puts before the `mapped`.
+
+        The others may have length 1 there.
+        """
+
+    def with_random_bits(self) -> Self:
+        """This plan, changed if need be so that its operand `random` holds bits and not keys."""
+        return self
+
+
+def slots(operands: tuple[Any, ...]) -> list[Any]:
+    """Every array in order, with None for those that are absent."""
+    return jax.tree.leaves(operands, is_leaf=lambda array: array is None)

@@ -1,0 +1,34 @@
+"""How a backend reads a `QArray`."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxquant._types.formats import CodeFormat, is_packed, storage_bits
+from jaxquant._types.groups import Extents, Shape
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray, checked_shape, stored_params
+
+
+class Stored(NamedTuple):
+    """How to read a `data` operand."""
+
+    format: CodeFormat
+    extents: Extents
+    padding: int  # How many more codes would fit in the last byte of a packed row.
+
+    def shape(self, data: Any) -> Shape:
+        if not is_packed(self.format):
+            return data.shape
+        return (*data.shape[:-1], data.shape[-1] * 8 // storage_bits(self.format) - self.padding)
+
+
+def stored_operands(q: QArray) -> tuple[Stored, jax.Array, QParams]:
+    """What a backend needs to read `q`. Codes that keep a byte each gain an axis of length 1."""
+    layout, shape = q._layout, checked_shape(q)
+    data, params, extents = q.data, stored_params(q), layout.extents(len(shape))
+    if layout.byte_per_code:
+        data, params = jax.tree.map(lambda leaf: leaf[..., None], (data, params))
+        shape, extents = (*shape, 1), (*extents, 1)
+    capacity = data.shape[-1] * 8 // storage_bits(layout.format) if is_packed(layout.format) else 0
+    return Stored(layout.format, extents, capacity and capacity - shape[-1]), data, params

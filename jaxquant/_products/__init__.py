@@ -1,0 +1,1 @@
+"""The operations that multiply by a `QArray`."""

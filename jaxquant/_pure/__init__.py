@@ -1,1 +1,0 @@
-"""The numerical contract in plain JAX, for every platform."""

@@ -1,0 +1,1 @@
+"""A `QArray`'s codes, rows, slices and shards, reached without arithmetic."""

@@ -1,0 +1,92 @@
+"""`partition_specs`."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxquant._arguments.paths import is_qarray, leaves_with_keys, path_of, with_leaves
+from jaxquant._types.qarray import QArray
+
+
+def partition_specs(tree: Any, specs: Any) -> Any:
+    """Turns the spec of each `QArray` in `tree` into specs for its codes and parameters.
+
+    A parameter is split with the codes, and replicated along axes where it has length 1. A shard
+    that would cut a block or a packed byte is an error: here if the mesh is known, from a
+    `NamedSharding` or `jax.set_mesh`, and otherwise when the shard is used.
+
+    Args:
+      tree: A pytree of arrays and `QArray`s, or what `jax.eval_shape` gives for one.
+      specs: The `PartitionSpec`s or `NamedSharding`s that the unquantized tree would take. One
+        may stand for a whole subtree.
+
+    Returns:
+      A tree like `tree`, for `jax.device_put`, `jax.shard_map` or `in_shardings`.
+
+    >>> q = jq.quantize(jnp.ones((8, 64)), jq.Scheme("int8", axis=0))
+    >>> specs = jq.partition_specs(q, jax.P("rows", "columns"))
+    >>> tuple(specs.data), tuple(specs.scale)
+    (('rows', 'columns'), ('rows', None))
+    """
+    if any(map(is_qarray, jax.tree.leaves(specs, is_leaf=is_qarray))):
+        raise TypeError(
+            "`specs` holds a QArray, but needs one spec in its place. When you map over a "
+            "quantized tree, pass `is_leaf=lambda x: isinstance(x, jaxquant.QArray)`."
+        )
+    one_a_leaf: list[Any] = []
+
+    def spread(spec: Any, subtree: Any) -> None:
+        one_a_leaf.extend(spec for _ in jax.tree.leaves(subtree, is_leaf=is_qarray))
+
+    try:
+        jax.tree.map(spread, specs, tree, is_leaf=lambda spec: spec is None)
+    except ValueError as error:
+        raise ValueError(
+            f"`specs` must have the structure of `tree`, or of its upper levels. {error}"
+        ) from None
+    pairs = zip(leaves_with_keys(tree), one_a_leaf, strict=True)
+    return with_leaves(tree, [_spec_for(path_of(keys), leaf, spec) for (keys, leaf), spec in pairs])
+
+
+def _spec_for(path: str, leaf: Any, given: Any) -> Any:
+    if given is None or not is_qarray(leaf):
+        return given
+    where = f"the QArray at {path!r}" if path else "the QArray"
+    if not isinstance(given, PartitionSpec | NamedSharding):
+        raise TypeError(
+            f"`specs` must hold a PartitionSpec or a NamedSharding for {where}, but holds "
+            f"{given!r}."
+        )
+    spec = given.spec if isinstance(given, NamedSharding) else given
+    mesh = given.mesh if isinstance(given, NamedSharding) else jax.sharding.get_abstract_mesh()
+    if len(spec) > leaf.ndim:
+        raise ValueError(f"`specs` holds {spec} for {where}, which has only {leaf.ndim} axes.")
+    entries = [*spec, *[None] * (leaf.ndim - len(spec))]
+    for axis, entry in enumerate(entries):
+        names = entry if isinstance(entry, tuple) else (entry,)
+        _check_shards(where, leaf, axis, math.prod(mesh.shape.get(name, 1) for name in names))
+    stored = [entries[axis] for axis in np.argsort(leaf._permutation)]
+
+    def like_given(partitions: list[Any]) -> Any:
+        own = spec.update(partitions=partitions)
+        return given.update(spec=own) if isinstance(given, NamedSharding) else own
+
+    def for_part(part: Any) -> Any:
+        pairs = zip(stored, part.shape, strict=True)
+        return like_given([None if length == 1 else entry for entry, length in pairs])
+
+    return dataclasses.replace(jax.tree.map(for_part, leaf), data=like_given(stored))
+
+
+def _check_shards(where: str, q: QArray, axis: int, shards: int) -> None:
+    unit = q._layout.unit(q._permutation[axis] - q.ndim)
+    if shards > 1 and q.shape[axis] % (shards * unit):
+        raise ValueError(
+            f"`specs` cuts axis {axis} of {where}, of length {q.shape[axis]}, into {shards} "
+            f"shards. To hold whole blocks and bytes, each needs a multiple of {unit} values. "
+            f"Shard another axis, or choose another block size."
+        )
