@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import jaxquant as jq
 from jaxquant._backends.choice import KERNELS, why_missing
+from jaxquant._backends.cpu.library import library
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -105,3 +106,26 @@ def backend(request):
 def kernel(request):
     """Runs the test once on each kernel, with `strict=True`."""
     yield from _use(request.param)
+
+
+@pytest.fixture(params=["jax", "kernel"])
+def either_backend(request):
+    """Runs the test on the JAX backend and on the fastest kernel, with `strict=True`."""
+    chosen = request.config.getoption("backend") or jq.available_backends()
+    names = [
+        name
+        for name in jq.available_backends()
+        if name in chosen and (name == "jax") == (request.param == "jax")
+    ]
+    if not names or (request.param == "kernel" and jax.default_backend() != "cpu"):
+        pytest.skip(f"no {request.param} backend is available and chosen")
+    with jq.use_backend(names[-1], strict=True):
+        yield names[-1]
+
+
+@pytest.fixture
+def on_the_fastest_kernel():
+    if library().failure or jax.default_backend() != "cpu":
+        pytest.skip(library().failure or "the default device is not a CPU")
+    with jq.use_backend("auto", strict=True):
+        yield

@@ -20,12 +20,12 @@ fi
 tools/build_kernels.sh "$build" -DCMAKE_CXX_COMPILER="$compiler" -DCMAKE_BUILD_TYPE=Sanitize \
   -DCMAKE_CXX_FLAGS="$flags"
 headers=$(python -c 'import jax; print(jax.ffi.include_dir())')
-"$compiler" -std=c++17 -O1 -shared -fPIC -Iffi -isystem "$headers" tests/guard_pages.cc \
+"$compiler" -std=c++17 -O1 -shared -fPIC -Iffi -isystem "$headers" tests/helpers/guard_pages.cc \
   ffi/handlers/formats.cc -o "$build/guard_pages.so"
 
-set -- tests/kernels/test_{handlers,threads}.py \
-  tests/conformance/test_{array_lengths,group_layouts,known_traps,requantize_values}.py \
-  tests/behaviour/test_{float,integer}_matmul.py --backend={scalar,neon,avx2,avx512} "$@"
+set -- tests/backends/test_{handlers,threads}.py \
+  tests/convert/test_{array_lengths,group_layouts,known_traps,requantize_values}.py \
+  tests/products/test_{float,integer}_matmul.py --backend={scalar,neon,avx2,avx512} "$@"
 # Python leaks on purpose, and the runtime must find the C++ library to intercept exceptions.
 export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONPATH=$build/site
 LD_PRELOAD="$runtime $("$compiler" -print-file-name=libstdc++.so)"

@@ -40,10 +40,10 @@ chmod +x "$root/usr/bin/emulated"
 export PYTHONPATH=$build/kernels/site:$root/packages
 "$root/usr/bin/emulated" -c 'import jaxquant; assert "neon" in jaxquant.available_backends()'
 
-[ $# -gt 0 ] || set -- tests/conformance --ignore-glob='*onnxruntime*' --backend neon --all-cases
+[ $# -gt 0 ] || set -- tests/{convert,calibrate} -m conformance --ignore-glob='*onnxruntime*' --backend neon --all-cases
 if [ "$1" = --short ]; then
-  set -- tests/conformance/test_{acl_vectors,array_lengths,known_traps,format_codes}.py \
-    tests/kernels/test_handlers.py tests/behaviour/test_float_matmul.py --backend neon \
-    -k 'conformance or every_build or any_number_of_rows'
+  set -- tests/convert/test_{acl_vectors,array_lengths,known_traps,format_codes}.py \
+    tests/backends/test_handlers.py tests/products/test_float_matmul.py --backend neon \
+    -k 'convert or every_build or any_number_of_rows'
 fi
 "$root/usr/bin/emulated" -m pytest -q -n auto "$@"

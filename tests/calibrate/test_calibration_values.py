@@ -14,6 +14,8 @@ from value_samples import F32, SPECIALS, any_bits, around, narrowed, weights
 import jaxquant as jq
 from jaxquant import Scheme
 
+pytestmark = pytest.mark.conformance
+
 SCHEMES = [
     Scheme("int8", axis=0),
     Scheme("uint8", axis=0),

@@ -15,7 +15,7 @@ import pytest
 
 import jaxquant as jq
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 def docstrings():

@@ -13,6 +13,8 @@ from handler_calls import CALLERS
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.usefixtures("on_the_fastest_kernel")
+
 STATM = Path("/proc/self/statm")
 
 

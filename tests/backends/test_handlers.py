@@ -13,6 +13,8 @@ from handler_calls import CALLERS, random_bytes, record, recorded
 import jaxquant as jq
 from jaxquant._backends.cpu.library import library
 
+pytestmark = pytest.mark.usefixtures("on_the_fastest_kernel")
+
 every_handler = pytest.mark.parametrize("name", CALLERS)
 
 

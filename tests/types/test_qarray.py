@@ -10,25 +10,10 @@ import numpy as np
 import pytest
 from bits import assert_same_bits
 from operations import assert_same_tree, normal
+from qarray_samples import W, every_scheme, values
 
 import jaxquant as jq
-from jaxquant import Codebook, FloatFormat, QArray, Scheme
-
-W = normal(10, 35)
-SCHEMES = [
-    Scheme("uint8", axis=0),
-    Scheme("int3", axis=1, narrow_range=True),
-    Scheme("uint12", block_size=(4, 16), scale_dtype="bfloat16"),
-    Scheme("mxfp8", axis=0, block_size=4),
-    Scheme("mxfp6_e3m2"),
-    Scheme("nvfp4", axis=0, block_size=4),
-    Scheme(Codebook([-1, 0, 2]), block_size=8),
-]
-every_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: str(scheme)[7:20])
-
-
-def values(q):
-    return np.asarray(jq.dequantize(q))
+from jaxquant import FloatFormat, QArray, Scheme
 
 
 def traced(scheme, shape, *params):
@@ -178,98 +163,12 @@ def test_a_qarray_does_not_follow_the_buffer_it_was_read_from():
     assert not np.asarray(q.data).any()
 
 
-@every_scheme
-def test_transposing_shares_the_leaves(scheme):
-    q = jq.quantize(W, scheme)
-    assert q.T.data is q.data
-    assert (q.T.shape, q.T.nbytes) == (W.T.shape, q.nbytes)
-    assert_same_bits(values(q.T), values(q).T)
-    assert_same_bits(values(QArray.from_codes(q.T.codes, q.T.scheme, q.T.params)), values(q).T)
-
-
-def test_a_stack_of_transposed_arrays():
-    x = normal(3, 4, 5)
-    stacked = jax.vmap(lambda x: jq.quantize(x, Scheme("int4", axis=0)).T)(x)
-    plain = values(jq.quantize(x, Scheme("int4", axis=0, batch_dims=1)))
-    assert_same_bits(values(stacked), plain.mT)
-    assert_same_bits(values(stacked.T), plain.mT.T)
-    assert_same_bits(values(stacked[1]), plain[1].T)
-    with pytest.raises(ValueError, match="Transpose it after"):
-        jax.vmap(jq.dequantize)(stacked.T)
-
-
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(35,), (10, 1), (2, 10, 35)])
 def test_bias_broadcasts_both_ways(shape, transposed):
     q = jq.quantize(W[:1].T if transposed else W[:1], Scheme("int4", block_size=(4, 4)))
     q, bias = q.T if transposed else q, normal(*shape)
     assert_same_bits(jq.dequantize(q, bias=bias), values(q) + bias)
-
-
-@every_scheme
-def test_rows(scheme):
-    q, rows = jq.quantize(W, scheme), np.array([[9, 0, -1], [4, 4, 3]])
-    indices = [rows, 7]
-    actual = jax.jit(lambda q: [jq.dequantize(side[i]) for side in (q, q.T) for i in indices])(q)
-    assert_same_tree(actual, [side[i] for side in (values(q), values(q).T) for i in indices])
-
-
-def test_rows_leave_the_table_quantized():
-    q = jq.quantize(normal(100, 64), "mxfp4")
-    assert "100,64]" not in str(jax.make_jaxpr(lambda q, rows: jq.dequantize(q[rows]))(q, [1, 2]))
-
-
-def test_elements_of_a_packed_vector():
-    q = jq.quantize(W[0], Scheme("int4", block_size=8))
-    assert_same_bits(values(q[[34, 9]]), values(q)[[34, 9]])
-    assert_same_bits(values(q[9]), values(q)[9])
-
-
-@pytest.mark.parametrize("dtype", ["int32", "uint32"])
-def test_traced_rows_are_clamped_with_their_scales(dtype):
-    q = jq.quantize(W, Scheme("int8", axis=0, block_size=4))
-    rows = jnp.asarray(np.array([10, np.iinfo(dtype).max], dtype))
-    assert_same_bits(values(q[rows]), values(q)[[9, 9]])
-
-
-@pytest.mark.parametrize(
-    "index",
-    [np.s_[::-3], np.s_[..., 16:], np.s_[2:4, 8:24], np.s_[3, :8], np.s_[:, 35:], ()],
-    ids=str,
-)
-def test_slices_of_whole_blocks_and_bytes(index):
-    q = jq.quantize(W, Scheme("uint6", block_size=8))
-    assert_same_bits(values(q[index]), values(q)[index])
-    assert q[index].T.shape == W[index].T.shape
-
-
-def test_slicing_a_row_whose_scale_axis_was_mapped_away():
-    q = jq.quantize(W, Scheme("int4", axis=0))
-    assert_same_bits(jax.vmap(lambda row: jq.dequantize(row[2:]))(q), values(q)[:, 2:])
-
-
-def test_iteration_gives_rows():
-    q = jq.quantize(W[:2], "int4")
-    assert_same_bits([values(row) for row in q], values(q))
-
-
-@pytest.mark.parametrize(
-    ("index", "error", "message"),
-    [
-        (np.s_[1:], ValueError, "multiples of 4"),
-        (np.s_[:, :3], ValueError, "multiples of 2"),
-        (np.s_[:, ::2], ValueError, "step 1"),
-        (np.s_[:, 0], TypeError, "first axis"),
-        (None, TypeError, "first axis"),
-        (0.5, TypeError, "integers"),
-        (np.ones(10, bool), TypeError, "bool"),
-        (10, IndexError, "10 rows"),
-        (np.s_[0, :, :], IndexError, "2 axes"),
-    ],
-)
-def test_bad_indices(index, error, message):
-    with pytest.raises(error, match=message):
-        jq.quantize(W, Scheme("int4", axis=0, block_size=4))[index]
 
 
 def test_leaves_joined_within_a_block_are_refused():

@@ -14,6 +14,8 @@ from value_samples import SPECIALS, VALUE_DTYPES, any_bits, around, boundaries
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 INTEGERS = [f"{sign}int{bits}" for bits in (2, 4, 8, 16, 32) for sign in ("", "u")]
 FLOAT6 = [name for name in reference.FLOATS if name.startswith("float6")]
 TARGETS = ["bool", *INTEGERS, *(name for name in reference.FLOATS if name not in FLOAT6)]

@@ -15,6 +15,8 @@ from value_samples import CODEBOOKS, CONVENTIONS, CUSTOM_FLOATS, SCALE_DTYPES, V
 import jaxquant as jq
 from jaxquant import Scheme
 
+pytestmark = pytest.mark.conformance
+
 LAYOUTS = [
     (Scheme("uint8"), ()),
     (Scheme("int4"), ()),

@@ -23,6 +23,8 @@ from value_samples import (
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 ROWS = (37, 203)
 
 

@@ -20,6 +20,8 @@ from value_samples import (
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 SCALES = np.concatenate(
     [SPECIALS, any_bits("float32", 100), np.geomspace(1e-9, 300, 30, dtype="f")]
 )

@@ -10,6 +10,8 @@ from value_checks import Case, check
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 
 def dequantize(case, x):
     scheme = jq.Scheme(case["dtype"], axis=case["axis"])

@@ -13,10 +13,13 @@ from handler_calls import CALLERS, recorded
 
 from jaxquant._backends.cpu.library import library
 
-pytestmark = pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"),
-    reason="it needs an x86-64 machine with qemu-user",
-)
+pytestmark = [
+    pytest.mark.usefixtures("on_the_fastest_kernel"),
+    pytest.mark.skipif(
+        platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"),
+        reason="it needs an x86-64 machine with qemu-user",
+    ),
+]
 
 
 def plain(value):

@@ -12,6 +12,8 @@ from value_samples import CUSTOM_FLOATS, given_params, near_ties, weights
 import jaxquant as jq
 from jaxquant import Scheme
 
+pytestmark = pytest.mark.conformance
+
 SHAPE = (21, 135)
 
 

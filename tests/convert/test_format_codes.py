@@ -11,6 +11,8 @@ from value_samples import CODEBOOKS, CUSTOM_FLOATS, boundaries, every_code
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 ONE = reference.Params(np.float32(1))
 FLOATS = [*(name for name in reference.FLOATS if name != "float32"), *CUSTOM_FLOATS]
 

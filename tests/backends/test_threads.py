@@ -12,6 +12,8 @@ from bits import assert_same_bits
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.usefixtures("on_the_fastest_kernel")
+
 # Large enough for every kernel to use several threads. A fifth of the values are subnormal.
 W = np.random.default_rng(0).standard_normal((640, 1024), np.float32)
 W[::5] *= np.float32(1e-39)

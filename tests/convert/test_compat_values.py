@@ -10,6 +10,8 @@ from value_samples import VALUE_DTYPES, any_bits, narrowed
 
 from jaxquant import compat
 
+pytestmark = pytest.mark.conformance
+
 
 def multiply_add(level, scale, bias, dtype, fused):
     y = reference.fma(level, scale, bias) if fused else level * scale + bias

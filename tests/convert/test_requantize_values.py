@@ -10,6 +10,8 @@ from value_samples import any_bits
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 ROUNDINGS = ("double", "single_up", "single_away")
 INT32 = np.iinfo(np.int32)
 

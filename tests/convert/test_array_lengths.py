@@ -9,6 +9,8 @@ from value_samples import any_bits, near_ties, weights
 
 from jaxquant import Scheme
 
+pytestmark = pytest.mark.conformance
+
 VECTORS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65]
 TILES = [255, 257, 511, 513, 1023, 1024, 1025, 2047, 2049, 4095, 4096, 4097]
 CHUNKS = [2**15 - 1, 2**15 + 1, 2**16, 2**17 + 15, 2**18 + 1]

@@ -11,6 +11,8 @@ from value_samples import given_params, narrowed, near_ties
 import jaxquant as jq
 from jaxquant import Scheme
 
+pytestmark = pytest.mark.conformance
+
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 helper, numpy_helper = onnx.helper, onnx.numpy_helper
 

@@ -10,6 +10,8 @@ from value_samples import weights
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.mark.parametrize(
     ("make_key", "partitionable"),

@@ -10,6 +10,8 @@ from value_samples import CONVENTIONS, narrowed
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.conformance
+
 
 def codes(x, scale, zero_point=None, convention="onnx"):
     scheme = jq.Scheme("int8", convention=convention)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 
-PATH = Path(__file__).parents[2] / "tools" / "exhaustive.py"
+PATH = Path(__file__).parents[1] / "tools" / "exhaustive.py"
 spec = importlib.util.spec_from_file_location("exhaustive", PATH)
 exhaustive = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(exhaustive)
