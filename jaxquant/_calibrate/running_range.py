@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxquant._arguments.arrays import as_source
-from jaxquant._backends.exact.float32 import from_order_key, order_key
+from jaxquant._backends.exact.float32 import add, from_order_key, multiply, order_key
 from jaxquant._calibrate.minmax import extremes, params_for_bounds, trainable
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_values
@@ -20,8 +20,6 @@ from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, extents_of
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @jax.tree_util.register_dataclass
@@ -85,13 +83,15 @@ def _update(seen: RunningRange, source: jax.Array | QArray) -> RunningRange:
     new_high = from_order_key(jnp.maximum(order_key(seen.high), order_key(high)))
     if (decay := seen.decay) is not None:
         both = jnp.isfinite(seen.low) & jnp.isfinite(low)
-
-        def average(old: jax.Array, new: jax.Array) -> jax.Array:
-            return jnp.clip(decay * old + (1 - decay) * new, -_LARGEST, _LARGEST)
-
-        new_low = jnp.where(both, average(seen.low, low), new_low)
-        new_high = jnp.where(both, average(seen.high, high), new_high)
+        new_low = jnp.where(both, _average(seen.low, low, decay), new_low)
+        new_high = jnp.where(both, _average(seen.high, high, decay), new_high)
     return dataclasses.replace(seen, low=new_low, high=new_high)
+
+
+def _average(old: jax.Array, new: jax.Array, decay: float) -> jax.Array:
+    average = add(multiply(old, decay), multiply(new, 1 - decay))
+    # The two weights are rounded, and may add up to a little more than 1.
+    return jnp.nan_to_num(average)
 
 
 @jax.jit

@@ -19,7 +19,8 @@ def quantize_gradient(
 ) -> jax.Array:
     """Returns `x`. On the way back, its cotangent goes through `fake_quantize`.
 
-    The cotangent is calibrated on itself, and NaN in it stays NaN. There is no forward mode.
+    NaN and ±inf in the cotangent stay, so that loss scaling sees an overflow. The rest of it is
+    calibrated on itself. There is no forward mode.
 
     >>> weights = jnp.array([6.0, 0.7])
     >>> loss = lambda x: jq.quantize_gradient(x, "float4_e2m1fn") @ weights
@@ -42,7 +43,8 @@ def _forward(scheme: Scheme, mode: str, x: jax.Array, key: Any) -> tuple[jax.Arr
 
 
 def _backward(scheme: Scheme, mode: str, key: Any, cotangent: jax.Array) -> Any:
-    return round_trip(cotangent, None, key, scheme, mode, "clipped"), None
+    rounded = round_trip(cotangent, None, key, scheme, mode, "clipped")
+    return jnp.where(jnp.isinf(cotangent), cotangent, rounded), None
 
 
 _identity.defvjp(_forward, _backward)

@@ -218,6 +218,15 @@ def test_quantize_gradient(options, either_backend):
     assert_same_tree(pull_back(cotangent), (jq.fake_quantize(cotangent, "mxfp4", **options),))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), [("float8_e5m2", "float32"), ("int8", "float16"), ("mxfp4", "bfloat16")]
+)
+def test_an_overflow_in_the_cotangent_stays_visible(scheme, dtype):
+    cotangent = np.array([np.inf, -np.inf, np.nan, 1, 0], jnp.dtype(dtype))
+    pull_back = jax.vjp(lambda x: jq.quantize_gradient(x, scheme), jnp.zeros(5, dtype))[1]
+    assert_same_bits(pull_back(cotangent)[0], cotangent)
+
+
 def test_quantize_has_derivative_zero():
     assert not slope_of(lambda x: jq.dequantize(jq.quantize(x, "int8", 0.5)), X).any()
     assert not slope_of(lambda x: jq.dequantize(jq.quantize(x, "mxfp8")), X).any()
