@@ -1,17 +1,12 @@
 """Direct calls to the handlers, which must never trust their caller."""
 
 import contextlib
-from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from bits import assert_same_bits
 from effort import THOROUGH
-from handler_calls import CALLERS, random_bytes, record, recorded
-
-import jaxquant as jq
-from jaxquant._backends.cpu.library import library
+from handler_calls import CALLERS, random_bytes, recorded
 
 pytestmark = pytest.mark.usefixtures("on_the_fastest_kernel")
 
@@ -80,16 +75,3 @@ def test_any_number_in_an_attribute_gives_a_result_or_an_error(name):
             with_attribute(call, attribute, value[()]).run()
             served += 1
     assert 0 < served < attempts
-
-
-@pytest.mark.parametrize("build", library().built)
-def test_every_build_gives_the_same_integer_sums(build):
-    """A backend takes its best build, so this is where those without VNNI or dotprod run."""
-    if build not in library().runnable:
-        pytest.skip(f"{build}: this processor lacks its instructions")
-    x = random_bytes((5, 100), np.int8)
-    for format, codes in ("int8", random_bytes((100, 70), np.int8)), ("int4", x.T >> 4):
-        a, b = jq.QArray.from_codes(x, "int8", 1.0), jq.QArray.from_codes(codes, format, 1.0)
-        call = record("integer_matmul", partial(jq.matmul, a, b, preferred_element_type="int32"))
-        call = with_attribute(call._replace(operands=[a.data, b.data]), "build", build)
-        assert_same_bits(call.run()[0], x.astype(np.int32) @ codes.astype(np.int32))

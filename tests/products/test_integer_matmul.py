@@ -68,14 +68,14 @@ def check_scaled(x_format, x_groups, w_format, w_groups, shape, layout, **option
     ("x_format", "w_format"),
     [("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8"), ("int8", "uint4"), ("uint8", "int4")],
 )
-def test_sums_are_exact(x_format, w_format, layout, backend):
+def test_sums_are_exact(x_format, w_format, layout, jax_or_build):
     check_sums(x_format, w_format, (7, 203, 37), layout)
 
 
 @either_layout
 @pytest.mark.parametrize("w_format", ["int8", "int4"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 256, 64), (3, 1031, 5), (70, 35, 131)], ids=str)
-def test_sums_of_awkward_sizes(shape, w_format, layout, kernel):
+def test_sums_of_awkward_sizes(shape, w_format, layout, build):
     check_sums("int8", w_format, shape, layout, zero_point=False)
 
 
@@ -90,7 +90,7 @@ def test_sums_of_wide_codes_wrap():
 
 @either_layout
 @pytest.mark.parametrize("terms", [64, 40_000])
-def test_extreme_codes_never_saturate(terms, layout, backend):
+def test_extreme_codes_never_saturate(terms, layout, jax_or_build):
     x_codes, w_codes = np.tile([[255], [0], [255]], terms), np.tile([[-128], [127]] * 2, terms)
     x_zero, w_zero = np.array([0, 255, 128]), np.array([127, -128, 0, 0])
     x = jq.QArray.from_codes(x_codes, Scheme("uint8", axis=0), 1.0, x_zero)
@@ -118,7 +118,7 @@ def test_extreme_codes_never_saturate(terms, layout, backend):
     ],
     ids=str,
 )
-def test_scaled_products(operands, layout, backend):
+def test_scaled_products(operands, layout, jax_or_build):
     check_scaled(*operands, (6, 203, 37), layout)
 
 
@@ -126,13 +126,13 @@ def test_scaled_products(operands, layout, backend):
 @pytest.mark.parametrize(
     "shape", [(1, 256, 64), (3, 384, 640), (2, 33, 3), (35, 1056, 67)], ids=str
 )
-def test_int8_inputs_on_symmetric_int4_blocks(shape, layout, kernel):
+def test_int8_inputs_on_symmetric_int4_blocks(shape, layout, build):
     check_scaled("int8", 32, "int4", 32, shape, layout, zero_point=False)
 
 
 @either_layout
 @pytest.mark.parametrize(("format", "block"), [("int4", 8), ("uint4", 64), ("int3", 256)])
-def test_one_row_of_int8_inputs(format, block, layout, kernel):
+def test_one_row_of_int8_inputs(format, block, layout, build):
     check_scaled("int8", "row", format, block, (1, 512, 256), layout, zero_point=False)
 
 
