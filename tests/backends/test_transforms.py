@@ -13,6 +13,7 @@ from operations import (
     OPERATIONS,
     ROWS,
     SCALES,
+    WITHOUT_DERIVATIVE,
     X,
     assert_close_tree,
     assert_result,
@@ -54,6 +55,15 @@ def test_nested_vmap_over_inner_axes_parameters_and_keys(name, either_backend):
         ]
     )
     assert_result(name, actual, wanted)
+
+
+@pytest.mark.parametrize("name", WITHOUT_DERIVATIVE)
+def test_a_result_without_a_derivative_is_a_constant(name):
+    x, scale, key = example()
+    leaves = jax.device_get(jax.tree.leaves(expected(name, x, scale, key)))
+    total = sum(np.sum(leaf.astype(np.float64) * normal(*leaf.shape)) for leaf in leaves)
+    wanted = np.float32(total) * normal(*x.shape), np.zeros_like(scale)
+    assert_close_tree(expected(name, x, scale, key, of_gradient=True), wanted)
 
 
 @every_operation

@@ -66,6 +66,7 @@ PRODUCTS = {
     "integer_matmul": lambda x, s, k: _rows(x, s) @ _weights(),
 }
 OPERATIONS = CONVERSIONS | PRODUCTS
+WITHOUT_DERIVATIVE = ("quantize_calibrated", "calibrate", "requantize", "compat")
 
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
 
@@ -75,13 +76,15 @@ def example(index=0):
 
 
 def loss(name):
-    """A scalar in which every float of the result has a weight of its own."""
+    """A scalar in which every number of the result has a weight of its own."""
 
-    def function(*arguments):
-        leaves = jax.tree.leaves(OPERATIONS[name](*arguments))
-        floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
-        terms = (jnp.sum(leaf.astype(jnp.float32) * normal(*leaf.shape)) for leaf in floats)
-        return sum(terms, 0 * jnp.sum(arguments[0]))
+    def weighted(array):
+        return jnp.sum(array.astype(jnp.float32) * normal(*array.shape))
+
+    def function(x, *others):
+        total = sum(map(weighted, jax.tree.leaves(OPERATIONS[name](x, *others))))
+        # The gradient of this product is the result, so it shows a wrong one.
+        return total * weighted(x) if name in WITHOUT_DERIVATIVE else total
 
     return function
 
@@ -100,7 +103,9 @@ def expected(name, *arguments, of_gradient=False):
     if not arguments:
         return stack([expected(name, *example(i), of_gradient=of_gradient) for i in range(len(X))])
     with jq.use_backend("jax"):
-        return _reference(name, of_gradient)(*arguments)
+        result = _reference(name, of_gradient)(*arguments)
+    assert any(map(np.any, jax.device_get(jax.tree.leaves(result)))), "zeros would show no fault"
+    return result
 
 
 def stack(trees):
