@@ -1,5 +1,7 @@
 """Paths such as "layers/0/weight", by which rules, files and reports name a pytree's leaves."""
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +13,8 @@ from jaxquant._types.qarray import QArray
 Keys = tuple[Hashable, ...]
 
 _MOST_LISTED = 20
+# Python's stack, and its JSON, have room for a little more.
+_DEEPEST = 256
 
 
 def is_qarray(node: Any) -> bool:
@@ -26,12 +30,17 @@ def unboxed(node: Any) -> Any:
 
     People write `layer.kernel` for such a weight, so its box is no part of the path.
     """
-    while not is_leaf(node):
-        entries = _entries(node)
+    for _ in range(_DEEPEST):
+        entries = [] if is_leaf(node) else _entries(node)
         if [entry for entry, _ in entries] != [GetAttrKey("value")]:
-            break
+            return node
         node = entries[0][1]
-    return node
+    raise _too_deep(("value",) * _DEEPEST)
+
+
+def check_depth(keys: Keys) -> None:
+    if len(keys) > _DEEPEST:
+        raise _too_deep(keys)
 
 
 def children(node: Any) -> list[tuple[Hashable, Any]]:
@@ -39,8 +48,17 @@ def children(node: Any) -> list[tuple[Hashable, Any]]:
     return [(_plain_key(entry), child) for entry, child in _entries(node)]
 
 
+def with_children(node: Any, subtrees: Iterable[Any]) -> Any:
+    """A new node like `node`, from subtrees in the order of `children`."""
+    if type(node) not in (dict, defaultdict):
+        return jax.tree.unflatten(_one_level(node)[1], subtrees)
+    items = dict(zip(_ordered_keys(node), subtrees, strict=True))
+    return items if type(node) is dict else defaultdict(node.default_factory, items)
+
+
 def leaves_with_keys(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """The leaves in JAX's order, where a `QArray` is one leaf."""
+    check_depth(keys)
     tree = unboxed(tree)
     if is_leaf(tree):
         yield keys, tree
@@ -66,9 +84,29 @@ def listed(paths: Iterable[str]) -> str:
     return ", ".join(shown) or "none"
 
 
+def _too_deep(keys: Keys) -> ValueError:
+    return ValueError(
+        f"The tree contains itself, or is more than {_DEEPEST} levels deep, along the path "
+        f"{path_of((*keys[:8], '...'))!r}."
+    )
+
+
 def _entries(node: Any) -> list[tuple[Any, Any]]:
-    flat = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    return [(path[0], child) for path, child in flat]
+    if type(node) in (dict, defaultdict):
+        return [(DictKey(key), node[key]) for key in _ordered_keys(node)]
+    return [(path[0], child) for path, child in _one_level(node)[0]]
+
+
+def _ordered_keys(node: dict[Any, Any]) -> list[Any]:
+    # JAX sorts keys too, but refuses those that do not compare, such as 0 and "a".
+    with contextlib.suppress(TypeError):
+        return sorted(node)
+    return list(node)
+
+
+def _one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    # JAX must never follow a cycle: it does not give back the stack that it runs out of.
+    return jax.tree.flatten_with_path(node, lambda path, _: bool(path), is_leaf_takes_path=True)
 
 
 def _plain_key(entry: Any) -> Hashable:

@@ -1,20 +1,18 @@
 """`save` and `load`: the safetensors file around a tree."""
 
-import json
 import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from jaxquant._arguments.paths import listed
 from jaxquant._extras import needs_extra
 from jaxquant._files.arrays import TensorReader, TensorWriter
+from jaxquant._files.description import description_in, metadata_for
 from jaxquant._files.like import OMITTED, fill
 from jaxquant._files.nodes import read_tree, write_tree
+from jaxquant._files.replace import replacing
+from jaxquant._files.stream import write_safetensors
 
-VERSION = 1
-_KEY = "jaxquant"
 # Any field of a damaged description may hold any JSON.
 _MALFORMED = (AttributeError, OverflowError, RecursionError, TypeError, ValueError)
 
@@ -22,8 +20,9 @@ _MALFORMED = (AttributeError, OverflowError, RecursionError, TypeError, ValueErr
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Writes a pytree of arrays and `QArray`s to a safetensors file, bit for bit.
 
-    An existing file is replaced only once the new one is complete. Nothing is pickled: numbers and
-    strings are stored as JSON, and functions and classes not at all. It needs `jaxquant[files]`.
+    An existing file is replaced only once the new one is complete. An array that stands at several
+    places is stored once. Nothing is pickled: numbers and strings are stored as JSON, and functions
+    and classes not at all. An object that holds arrays but is no pytree is refused.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -31,37 +30,17 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     ...     jq.load(f"{folder}/m.safetensors")
     {'w': QArray(float32[64], Scheme('int4'), 36 bytes), 'step': 7}
     """
-    with needs_extra("files", "`save`"):
-        from safetensors import SafetensorError
-        from safetensors.numpy import save_file
-
-    # Write through a symbolic link, as `open` would.
-    target = _check_path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"`path` is {str(path)!r}, whose folder does not exist.")
-    writer = TensorWriter()
-    description = json.dumps({"version": VERSION, "tree": write_tree(tree, writer)})
-
-    # Beside the target, since a rename is atomic only within one file system.
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxquant-") as folder:
-        draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
-        try:
-            save_file(writer.tensors, draft, metadata={_KEY: description})
-        except SafetensorError as error:
-            raise OSError(f"{str(path)!r} could not be written: {error}") from error
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        # safetensors may make its file private. Keep the old mode, or follow the umask.
-        ordinary.touch()
-        shutil.copymode(target if target.exists() else ordinary, draft)
-        os.replace(draft, target)
+    target, writer = _check_path(path), TensorWriter()
+    with replacing(target) as file:
+        metadata = metadata_for(write_tree(tree, writer))
+        write_safetensors(file, writer.tensors, metadata)
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
-    """Reads a file that `save` wrote. One that is truncated, inconsistent or newer is refused.
+    """Reads a file that `save` wrote. One that is truncated, damaged or newer is refused.
 
     JAX arrays come back on the default device, and NumPy arrays as such. So do 64-bit arrays
-    without `jax_enable_x64`: nothing is narrowed.
+    without `jax_enable_x64`: nothing is narrowed. It needs `jaxquant[files]`.
 
     Args:
       path: The file.
@@ -89,7 +68,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     except SafetensorError as error:
         raise ValueError(f"{name} is truncated, or is no safetensors file: {error}") from None
     with opened as file:
-        description = _description(name, file.metadata() or {})
+        description = description_in(name, file.metadata() or {})
         reader = TensorReader(file.keys(), file.get_tensor)
         try:
             tree = read_tree(description["tree"], reader, None if like is None else OMITTED)
@@ -105,25 +84,6 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
 def _check_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"`path` must be a string or a Path, but is a {type(path).__name__}.")
-    return Path(path)
-
-
-def _description(name: str, metadata: dict[str, str]) -> dict[str, Any]:
-    if _KEY not in metadata:
-        raise ValueError(
-            f"{name} is a safetensors file that `jaxquant.save` did not write. Read it with "
-            f"`safetensors.numpy.load_file`."
-        )
-    try:
-        description = json.loads(metadata[_KEY])
-    except (RecursionError, ValueError) as error:
-        raise ValueError(f"{name} is inconsistent. Its description is not JSON: {error}") from None
-    version = description.get("version") if isinstance(description, dict) else None
-    if type(version) is not int or version < 1:
-        raise ValueError(f"{name} is inconsistent. Its format version is {version!r}.")
-    if version > VERSION:
-        raise ValueError(
-            f"{name} has format version {version}, but this jaxquant reads only up to {VERSION}. "
-            f"Upgrade jaxquant."
-        )
-    return description
+    # A folder that is really named "~" keeps its files.
+    is_literal = os.path.lexists(os.fspath(path).partition(os.sep)[0])
+    return Path(path if is_literal else os.path.expanduser(path))

@@ -1,24 +1,21 @@
 """Puts the leaves of a file into a tree of the caller's own classes."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from jaxquant._arguments.paths import (
-    Keys,
-    children,
-    is_leaf,
-    leaves_with_keys,
-    listed,
-    path_of,
-    with_leaves,
-)
+import jax
+
+from jaxquant._arguments.paths import Keys, leaves_with_keys, listed, path_of
+from jaxquant._arguments.suspect import warn
+from jaxquant._arguments.ties import with_leaves_and_ties
+from jaxquant._files.arrays import host_bits
+from jaxquant._files.callables import holds_arrays, is_function
 
 # Stands where a function was saved.
 OMITTED = object()
 
 
 def fill(like: Any, loaded: Any) -> Any:
-    found, wanted = dict(_stored_leaves(loaded)), list(leaves_with_keys(like))
+    found, wanted = dict(leaves_with_keys(loaded)), list(leaves_with_keys(like))
     expected = {keys for keys, _ in wanted}
     missing = [keys for keys, leaf in wanted if keys not in found and not callable(leaf)]
     extra = [keys for keys, leaf in found.items() if keys not in expected and leaf is not OMITTED]
@@ -27,26 +24,32 @@ def fill(like: Any, loaded: Any) -> Any:
             f"`like` does not have the structure of the file. Only in `like`: "
             f"{listed(map(path_of, missing))}. Only in the file: {listed(map(path_of, extra))}."
         )
-    return with_leaves(like, [_fitted(keys, own, found.get(keys, OMITTED)) for keys, own in wanted])
-
-
-def _stored_leaves(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    if is_leaf(tree):
-        yield keys, tree
-        return
-    # JAX would sort a dict, but the keys of another class need not be comparable.
-    for key, child in tree.items() if isinstance(tree, dict) else children(tree):
-        yield from _stored_leaves(child, (*keys, key))
+    leaves = [_fitted(keys, own, found.get(keys, OMITTED)) for keys, own in wanted]
+    # By their bits, since a file of version 1 has a copy for each use of a layer.
+    return with_leaves_and_ties(like, leaves, same=_have_same_bits)
 
 
 def _fitted(keys: Keys, own: Any, stored: Any) -> Any:
     if stored is OMITTED and callable(own):
+        if not is_function(own) and holds_arrays(own):
+            warn(
+                f"The {type(own).__name__} at {path_of(keys)!r} is no pytree, so its arrays are "
+                f"those of `like`, and not from the file."
+            )
         return own
     if _kind(own) != _kind(stored):
         raise ValueError(
             f"At {path_of(keys)!r}, `like` has {_kind(own)}, but the file has {_kind(stored)}."
         )
     return stored
+
+
+def _have_same_bits(one: Any, other: Any) -> bool:
+    def contents(leaf: Any) -> Any:
+        parts, structure = jax.tree.flatten(leaf)
+        return structure, [(a.dtype, a.shape, a.tobytes()) for a in map(host_bits, parts)]
+
+    return one is other or contents(one) == contents(other)
 
 
 def _kind(leaf: Any) -> str:

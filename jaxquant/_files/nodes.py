@@ -1,22 +1,27 @@
 """A pytree as JSON nodes that name its tensors, and back."""
 
+import json
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxquant._arguments.paths import Keys, children, is_leaf, path_of, unboxed
-from jaxquant._files.arrays import TensorReader, TensorWriter, on_device
+from jaxquant._arguments.arrays import from_torch
+from jaxquant._arguments.paths import Keys, check_depth, children, is_leaf, path_of, unboxed
+from jaxquant._arguments.suspect import warn
+from jaxquant._files.arrays import Node, TensorReader, TensorWriter, is_key
+from jaxquant._files.callables import check_can_be_omitted
 from jaxquant._files.qarrays import read_qarray, write_qarray
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 
 
 def write_tree(tree: Any, tensors: TensorWriter, keys: Keys = ()) -> Any:
+    check_depth(keys)
     tree = unboxed(tree)
     if is_leaf(tree):
         try:
-            return _write_leaf(tree, tensors, path_of(keys) or "array")
+            return _write_leaf(from_torch(tree), tensors, path_of(keys) or "array")
         except (TypeError, ValueError) as error:
             if keys:
                 error.add_note(f"This is about the leaf at {path_of(keys)!r}.")
@@ -52,13 +57,14 @@ def _write_key(key: Any, parent: Keys) -> Any:
 def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
     if isinstance(leaf, QArray):
         return {"type": "qarray", **write_qarray(name, leaf, tensors)}
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        data = tensors.add(name, jax.random.key_data(leaf))
-        return {"type": "key", "impl": str(jax.random.key_impl(leaf)), **data}
+    if is_key(leaf):
+        return {"type": "key", "impl": str(jax.random.key_impl(leaf)), **tensors.add(name, leaf)}
     if isinstance(leaf, jax.Array):
         return {"type": "array", **tensors.add(name, leaf)}
     if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str):
-        return {"type": "numpy", **tensors.add(name, leaf)}
+        if np.ma.is_masked(leaf):
+            warn(f"The mask of the array at {name!r} is not saved. Make `.mask` a leaf of its own.")
+        return {"type": "numpy", **tensors.add(name, np.asarray(leaf))}
     if isinstance(leaf, str | int):
         return leaf
     # JSON has no NaN or inf.
@@ -67,6 +73,7 @@ def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
     if isinstance(leaf, complex):
         return {"type": "complex", "real": repr(leaf.real), "imag": repr(leaf.imag)}
     if callable(leaf):
+        check_can_be_omitted(name, leaf)
         return {"type": "omitted"}
     raise TypeError(
         f"The leaves of `tree` must be arrays, QArrays, numbers, strings or functions, but one is "
@@ -74,36 +81,45 @@ def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
     )
 
 
-def read_tree(node: Any, tensors: TensorReader, omitted: Any) -> Any:
+def read_tree(root: Any, tensors: TensorReader, omitted: Any) -> Any:
     """The tree in Python's own containers, with `omitted` wherever a function was."""
+    # Equal nodes name the same tensors, and so were one leaf.
+    leaves: dict[str, Any] = {}
 
-    def read(child: Any) -> Any:
-        return read_tree(child, tensors, omitted)
+    def read(node: Any) -> Any:
+        if node is None or isinstance(node, str | int):
+            return node
+        match node["type"]:
+            case "dict" | "qparams":
+                items = {read(key): read(child) for key, child in node["items"]}
+                if len(items) < len(node["items"]):
+                    raise ValueError("A dict has the same key twice.")
+                return QParams(**items) if node["type"] == "qparams" else items
+            case "list":
+                return list(map(read, node["items"]))
+            case "tuple":
+                return tuple(map(read, node["items"]))
+            case "float":
+                return float(node["value"])
+            case "complex":
+                return complex(float(node["real"]), float(node["imag"]))
+            case "omitted":
+                return omitted
+        if (text := json.dumps(node)) not in leaves:
+            leaves[text] = _read_array(node, tensors)
+        return leaves[text]
 
-    if node is None or isinstance(node, str | int):
-        return node
+    return read(root)
+
+
+def _read_array(node: Node, tensors: TensorReader) -> Any:
     match node["type"]:
-        case "dict" | "qparams":
-            items = {read(key): read(child) for key, child in node["items"]}
-            if len(items) < len(node["items"]):
-                raise ValueError("A dict has the same key twice.")
-            return QParams(**items) if node["type"] == "qparams" else items
-        case "list":
-            return list(map(read, node["items"]))
-        case "tuple":
-            return tuple(map(read, node["items"]))
         case "qarray":
             return read_qarray(node, tensors)
         case "key":
             return jax.random.wrap_key_data(jax.device_put(tensors.read(node)), impl=node["impl"])
         case "array":
-            return on_device(tensors.read(node))
+            return tensors.on_device(node, tensors.read(node))
         case "numpy":
             return tensors.read(node)
-        case "float":
-            return float(node["value"])
-        case "complex":
-            return complex(float(node["real"]), float(node["imag"]))
-        case "omitted":
-            return omitted
     raise ValueError(f"A node has the unknown type {node['type']!r}.")

@@ -69,7 +69,10 @@ def read_qarray(node: Node, tensors: TensorReader) -> QArray:
     stored = QArray(**parts, _layout=layout)
     _check_parts(stored)
     layout = layout._replace(order=_order_from(node["transpose"], len(shape)))
-    return jax.device_put(dataclasses.replace(stored, _layout=layout))
+    for part in _PARTS:
+        if parts[part] is not None:
+            parts[part] = tensors.on_device(node[part], parts[part])
+    return QArray(**parts, _layout=layout)
 
 
 def describe_scheme(scheme: Scheme) -> Node:

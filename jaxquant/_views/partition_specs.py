@@ -37,6 +37,7 @@ def partition_specs(tree: Any, specs: Any) -> Any:
             "`specs` holds a QArray, but needs one spec in its place. When you map over a "
             "quantized tree, pass `is_leaf=lambda x: isinstance(x, jaxquant.QArray)`."
         )
+    leaves = list(leaves_with_keys(tree))
     one_a_leaf: list[Any] = []
 
     def spread(spec: Any, subtree: Any) -> None:
@@ -48,7 +49,7 @@ def partition_specs(tree: Any, specs: Any) -> Any:
         raise ValueError(
             f"`specs` must have the structure of `tree`, or of its upper levels. {error}"
         ) from None
-    pairs = zip(leaves_with_keys(tree), one_a_leaf, strict=True)
+    pairs = zip(leaves, one_a_leaf, strict=True)
     return with_leaves(tree, [_spec_for(path_of(keys), leaf, spec) for (keys, leaf), spec in pairs])
 
 

@@ -1,11 +1,11 @@
 """`save` and `load`."""
 
 import collections
+import functools
 import json
 import math
-import os
-import stat
 import sys
+import zlib
 from pathlib import Path
 
 import jax
@@ -21,11 +21,6 @@ VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"
 RNG = np.random.default_rng(0)
 SCALAR_TYPES = [value for value in vars(jnp).values() if isinstance(value, type(jnp.int8))]
 DTYPES = sorted({np.dtype(t) for t in SCALAR_TYPES if "complex32" not in t.__name__}, key=str)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "tree.safetensors"
 
 
 def round_trip(path, tree, **options):
@@ -165,12 +160,91 @@ def contents(path):
     return description, safetensors.numpy.load_file(path)
 
 
-def test_save_still_writes_version_1(path):
+def test_version_2_adds_only_checksums_to_an_unshared_tree(path):
     jq.save(path, version_1_tree())
     (description, tensors), (old_description, old_tensors) = contents(path), contents(VERSION_1)
-    assert description == old_description
+
+    def without_checksum(node):
+        if "tensor" in node:
+            assert node.pop("crc32") == zlib.crc32(tensors[node["tensor"]].tobytes())
+        return node
+
+    tree = json.loads(json.dumps(description["tree"]), object_hook=without_checksum)
+    assert tree == old_description["tree"]
+    assert description["checksum"] == zlib.crc32(
+        json.dumps(description).rpartition(",")[0].encode()
+    )
     assert fingerprint(tensors) == fingerprint(old_tensors)
     assert tensors["blocks.data"].tolist() == [[0x21, 0x03], [0xED, 0x0F]]
+
+
+def test_the_bytes_are_those_that_safetensors_would_write(path):
+    jq.save(path, {f"é {d}": random_bits(d, (3,)) for d in DTYPES} | {"empty": np.ones((2, 0))})
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    assert path.read_bytes() == safetensors.numpy.save(safetensors.numpy.load_file(path), metadata)
+
+
+def test_a_flipped_bit_in_any_byte_is_refused(path):
+    jq.save(path, {"w": np.arange(3.0), "step": 7, "name": "mlp"})
+    good = path.read_bytes()
+    for position in range(len(good)):
+        for bit in 1, 1 << position % 8:
+            damaged = bytearray(good)
+            damaged[position] ^= bit
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match=r"tree\.safetensors"):
+                jq.load(path)
+
+
+def test_a_shared_array_is_stored_once_and_comes_back_shared(path):
+    q = from_codes([[1, 2]], "int4")
+    leaves = [q, jnp.ones(2), np.ones(2), jax.random.key(0)]
+    first, second, transposed = round_trip(path, [leaves, leaves, q.T])
+    assert set(contents(path)[1]) == {"0/0.data", "0/0.scale", "0/1", "0/2", "0/3"}
+    assert all(a is b for a, b in zip(first, second, strict=True))
+    assert transposed.data is first[0].data
+    assert fingerprint(transposed) == fingerprint(q.T)
+
+
+def test_arrays_that_are_merely_equal_stay_apart(path):
+    scalar = np.float32(1)
+    tree = [jnp.zeros(2), jnp.zeros(2), np.zeros(2), np.zeros(2), scalar, scalar]
+    assert len(set(map(id, round_trip(path, tree)))) == len(tree)
+
+
+@pytest.mark.parametrize("container", [dict, functools.partial(collections.defaultdict, int)])
+def test_keys_that_do_not_compare(path, container):
+    tree = container({"a": 1, 0: 2, None: {(1, "x"): 3, ("x", 1): 4}})
+    assert round_trip(path, tree) == tree
+    loaded = jq.load(path, like=tree)
+    assert (type(loaded), loaded) == (type(tree), tree)
+
+
+def test_a_tree_may_be_256_levels_deep(path):
+    tree = functools.reduce(lambda inner, _: {"a": inner}, range(256), 1)
+    assert round_trip(path, tree, like=tree) == tree
+    with pytest.raises(ValueError, match=r"more than 256 levels deep, along the path '0/a/a"):
+        jq.save(path, [tree])
+
+
+def test_a_header_that_safetensors_would_not_read_is_refused(path):
+    with pytest.raises(ValueError, match="Store long ones as arrays"):
+        jq.save(path, "\0" * 15_000_000)
+
+
+def test_torch_tensors_are_saved_as_numpy_arrays_and_stay_tied(path):
+    torch = pytest.importorskip("torch")
+    weight = torch.tensor([1.5, -3.0], dtype=torch.bfloat16, requires_grad=True)
+    one, other = round_trip(path, [weight, weight.detach()])
+    assert (one.dtype, one.tolist()) == (jnp.bfloat16, [1.5, -3])
+    assert one is other
+
+
+def test_a_mask_is_not_dropped_silently(path):
+    with pytest.warns(UserWarning, match="mask of the array at 'w' is not saved"):
+        loaded = round_trip(path, {"w": np.ma.array([1, 2], mask=[0, 1])})
+    assert loaded["w"].tolist() == [1, 2]
 
 
 Layer = collections.namedtuple("Layer", "weight activation")
@@ -216,31 +290,6 @@ def test_what_could_not_be_loaded_is_not_saved(path, make, error, message):
     assert not path.exists()
 
 
-def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
-    def run_out_of_space(tensors, filename, metadata):
-        Path(filename).write_bytes(b"half")
-        raise safetensors.SafetensorError("No space left on device")
-
-    jq.save(path, "old")
-    monkeypatch.setattr(safetensors.numpy, "save_file", run_out_of_space)
-    with pytest.raises(OSError, match="could not be written: No space"):
-        jq.save(path, "new")
-    assert jq.load(path) == "old"
-    assert list(path.parent.iterdir()) == [path]
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes and links")
-def test_save_treats_modes_and_links_as_open_does(path):
-    ordinary, link = path.with_name("ordinary"), path.with_name("link")
-    ordinary.touch()
-    jq.save(path, 1)
-    assert path.stat().st_mode == ordinary.stat().st_mode
-    path.chmod(0o640)
-    link.symlink_to(path)
-    jq.save(link, 2)
-    assert (jq.load(path), stat.S_IMODE(path.stat().st_mode)) == (2, 0o640)
-
-
 def test_loaded_arrays_do_not_change_with_the_file(path):
     loaded = round_trip(path, WEIGHT)
     path.write_bytes(bytes(path.stat().st_size))
@@ -261,7 +310,8 @@ def test_a_truncated_file_is_refused(path, length):
         ({"jaxquant": "{"}, "not JSON"),
         ({"jaxquant": "[]"}, "version is None"),
         ({"jaxquant": '{"version": 1}'}, "lacks the field 'tree'"),
-        ({"jaxquant": '{"version": 2}'}, "format version 2.*Upgrade"),
+        ({"jaxquant": '{"version": 2, "tree": 1}'}, "does not match its checksum"),
+        ({"jaxquant": '{"version": 3}'}, "format version 3.*Upgrade"),
     ],
 )
 def test_foreign_and_newer_files_are_refused(path, metadata, message):
@@ -271,7 +321,9 @@ def test_foreign_and_newer_files_are_refused(path, metadata, message):
 
 
 def rewrite(path, description, tensors):
-    safetensors.numpy.save_file(tensors, path, {"jaxquant": json.dumps(description)})
+    """As version 1, so that no checksum of the description comes before the other checks."""
+    metadata = {"jaxquant": json.dumps(description | {"version": 1})}
+    safetensors.numpy.save_file(tensors, path, metadata)
 
 
 @pytest.mark.parametrize(
@@ -321,14 +373,21 @@ def test_junk_in_any_field_is_refused(path, junk):
 def test_wrong_paths_are_explained(path):
     with pytest.raises(FileNotFoundError, match=r"tree\.safetensors"):
         jq.load(path)
-    with pytest.raises(FileNotFoundError, match="folder does not exist"):
-        jq.save(path / "inner", 1)
     with pytest.raises(TypeError, match="`path` must be a string or a Path, but is a dict"):
         jq.save({"w": WEIGHT}, path)
 
 
+def test_a_tilde_is_the_home_folder_unless_a_folder_has_that_name(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(home))
+    monkeypatch.chdir(tmp_path)
+    assert round_trip("~/tree", 1) == jq.load(home / "tree") == 1
+    (tmp_path / "~").mkdir()
+    assert round_trip("~/tree", 2) == jq.load(tmp_path / "~/tree") == 2
+
+
 def test_without_safetensors_the_error_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    for call in lambda: jq.save(path, 1), lambda: jq.load(path):
-        with pytest.raises(ImportError, match=r"needs safetensors.*jaxquant\[files\]"):
-            call()
+    with pytest.raises(ImportError, match=r"needs safetensors.*jaxquant\[files\]"):
+        jq.load(path)
