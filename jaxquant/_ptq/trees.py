@@ -1,6 +1,7 @@
 """`quantize_tree` and `dequantize_tree`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -8,10 +9,15 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant._arguments.paths import is_qarray, leaves_with_keys, listed, path_of, with_leaves
+from jaxquant._arguments.arrays import as_given, from_torch
+from jaxquant._arguments.calibration import warn_of_unused_percentile
+from jaxquant._arguments.paths import is_qarray, leaves_with_keys, listed, path_of
+from jaxquant._arguments.suspect import warn
+from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
 from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
+from jaxquant._ptq.nonfinite import hides_nonfinite
 from jaxquant._types.names import is_float
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
@@ -26,8 +32,9 @@ def quantize_tree(
 ) -> Any:
     """`tree` with the float arrays that `rules` pick replaced by `QArray`s.
 
-    Everything else, existing `QArray`s included, passes through. A rule that matches nothing, or
-    only what earlier rules took, is an error.
+    NaN or ±inf that a scheme turns into numbers give a warning, except under `jit`. Everything
+    else passes through, torch tensors as NumPy arrays, and what was tied stays tied. A rule that
+    matches nothing, or only what earlier rules took, is an error.
 
     Args:
       tree: Any pytree, such as a dict, an Equinox module, or a Flax NNX module or state.
@@ -44,18 +51,24 @@ def quantize_tree(
     >>> small["embed"] is model["embed"], small["head"]["b"] is model["head"]["b"]
     (True, True)
     """
-    leaves = [(path_of(keys), leaf) for keys, leaf in leaves_with_keys(tree)]
+    leaves = leaves_with_paths(tree)
     schemes = _choose_schemes(_check_rules(rules), leaves)
-    results = []
+    quantized = once_per_array(calibrate_and_quantize)
+    results, hidden = [], []
     for (path, leaf), scheme in zip(leaves, schemes, strict=True):
-        if scheme is not None and not is_qarray(leaf):
-            try:
-                leaf = calibrate_and_quantize(leaf, scheme, method, percentile)
-            except (TypeError, ValueError) as error:
-                error.add_note(f"This is about the array at {path!r}, of shape {leaf.shape}.")
-                raise
-        results.append(leaf)
-    return with_leaves(tree, results)
+        if scheme is None or is_qarray(leaf):
+            results.append(leaf)
+            continue
+        with noting_array(path, leaf):
+            results.append(quantized(as_given(path or "tree", leaf), scheme, method, percentile))
+        if hides_nonfinite(leaf, results[-1]):
+            hidden.append(path)
+    if hidden:
+        warn(
+            f"The arrays at {listed(hidden)} hold NaN or ±inf, which their schemes turn into "
+            f"finite values."
+        )
+    return with_leaves_and_ties(tree, results)
 
 
 def dequantize_tree(tree: Any, dtype: DTypeLike | None = None) -> Any:
@@ -64,15 +77,34 @@ def dequantize_tree(tree: Any, dtype: DTypeLike | None = None) -> Any:
     >>> jq.dequantize_tree({"w": jq.quantize([1.0, 2.1], "int8", 0.5), "step": 3})
     {'step': 3, 'w': Array([1., 2.], dtype=float32)}
     """
-    return jax.tree.map(
-        lambda leaf: dequantize(leaf, dtype) if is_qarray(leaf) else leaf, tree, is_leaf=is_qarray
-    )
+    dequantized = once_per_array(lambda q: dequantize(q, dtype))
+    leaves = [dequantized(leaf) if is_qarray(leaf) else leaf for _, leaf in leaves_with_keys(tree)]
+    return with_leaves_and_ties(tree, leaves)
+
+
+def leaves_with_paths(tree: Any) -> list[tuple[str, Any]]:
+    """The leaves, with each torch tensor as one NumPy array however often it occurs."""
+    leaves = list(leaves_with_keys(tree))
+    converted = {id(leaf): from_torch(leaf) for _, leaf in leaves}
+    return [(path_of(keys), converted[id(leaf)]) for keys, leaf in leaves]
+
+
+@contextmanager
+def noting_array(path: str, array: Any) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if path:
+            error.add_note(f"This is about the array at {path!r}, of shape {array.shape}.")
+        raise
 
 
 def calibrate_and_quantize(x: Any, scheme: Scheme, method: str, percentile: float) -> QArray:
+    if method != "minmax":
+        return quantize(x, scheme, calibrate(x, scheme, method, percentile=percentile))
+    warn_of_unused_percentile(method, percentile)
     # `quantize` finds the extremes itself, in the same pass over the data.
-    params = None if method == "minmax" else calibrate(x, scheme, method, percentile=percentile)
-    return quantize(x, scheme, params)
+    return quantize(x, scheme)
 
 
 def holds_floats(leaf: Any) -> bool:

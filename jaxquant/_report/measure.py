@@ -1,7 +1,7 @@
 """One array under one scheme. Sums are taken on the host in float64, where nothing overflows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,12 +14,17 @@ from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.fake_quantize import fake_quantize
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.formats import Codebook, CodeFormat, IntFormat
+from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
+
+Index = tuple[Any, ...]
 
 # Histograms have fixed bins, so those of several arrays add up.
 _VALUE_BINS = 100
 ERROR_EDGES = np.linspace(-8, 2, 101)  # log10(|error| / the array's root mean square)
+# A piece takes some twenty times its size while it is measured, so large arrays go in pieces.
+_PIECE_SIZE = 1 << 18
 
 
 class Measurement(NamedTuple):
@@ -54,33 +59,16 @@ class Grid(NamedTuple):
 
 
 def measure(source: Any, scheme: Scheme, method: str, percentile: float) -> Measurement:
-    x = cast(source, jnp.float32)
-    q = calibrate_and_quantize(x, scheme, method, percentile)
-    exact = np.asarray(x)
-    finite = np.isfinite(exact)
+    if isinstance(source, QArray) or source.dtype not in VALUE_DTYPES:
+        source = cast(source, jnp.float32)
+    x, q = jax.device_get((source, calibrate_and_quantize(source, scheme, method, percentile)))
 
-    def kept(array: Any) -> np.ndarray:
-        return np.broadcast_to(np.asarray(array), exact.shape)[finite]
+    def values(piece: Index) -> np.ndarray:
+        return np.asarray(x[piece], np.float32)
 
-    values, rounded = kept(exact).astype(np.float64), kept(dequantize(q)).astype(np.float64)
-    error = np.abs(rounded - values)
-    signal = float(values @ values)
-    on_grid = values / kept(_spread(q, q.scale, 1) * _spread(q, q.tensor_scale, 1))
-    on_grid += kept(_spread(q, q.zero_point, 0))
-    relative = error[error > 0] / math.sqrt(signal / values.size) if signal else np.empty(0)
-    return Measurement(
-        size=exact.size,
-        nbytes=q.nbytes,
-        nonfinite=exact.size - values.size,
-        clipped=int(np.count_nonzero(kept(_is_clipped(x, q, scheme)))),
-        flushed=int(np.count_nonzero((rounded == 0) & (values != 0))),
-        signal=signal,
-        noise=float(error @ error),
-        max_error=float(error.max(initial=0)),
-        codes=_distinct(kept(q.codes)),
-        value_counts=_histogram(on_grid, grid_of(scheme._code_format).edges),
-        error_counts=_histogram(np.log10(relative), ERROR_EDGES),
-    )
+    rms = _root_mean_square(map(values, _pieces(q)))
+    parts = [_measure_piece(values(piece), q[piece], scheme, rms) for piece in _pieces(q)]
+    return combined(parts)._replace(nbytes=q.nbytes)
 
 
 def combined(parts: Sequence[Measurement]) -> Measurement:
@@ -100,6 +88,59 @@ def grid_of(format: CodeFormat) -> Grid:
     values = np.asarray(dequantize(QArray.from_codes(np.arange(count), format, 1.0)))
     values = np.sort(values[np.isfinite(values)]).astype(np.float64)
     return Grid(values[0], values[-1], values.size, values)
+
+
+def _pieces(q: QArray) -> Iterator[Index]:
+    """Indices that cut `q` between blocks and bytes, along the axis that has the most of them."""
+    if (size := math.prod(q.shape)) <= _PIECE_SIZE:
+        yield (...,)
+        return
+    units = [q._layout.unit(axis) for axis in range(-q.ndim, 0)]
+    axis = max(range(q.ndim), key=lambda axis: q.shape[axis] / units[axis])
+    length, unit = q.shape[axis], units[axis]
+    step = max(length * _PIECE_SIZE // (size * unit), 1) * unit
+    for start in range(0, length, step):
+        yield (*[slice(None)] * axis, slice(start, start + step))
+
+
+def _sum_of_squares(values: np.ndarray) -> float:
+    # Not `@`, whose threads cost more than they save on a piece.
+    return float(np.square(values).sum())
+
+
+def _root_mean_square(pieces: Iterable[np.ndarray]) -> float:
+    total, count = 0.0, 0
+    for piece in pieces:
+        values = piece[np.isfinite(piece)].astype(np.float64)
+        total, count = total + _sum_of_squares(values), count + values.size
+    return math.sqrt(total / max(count, 1))
+
+
+def _measure_piece(x: np.ndarray, q: QArray, scheme: Scheme, rms: float) -> Measurement:
+    finite = np.isfinite(x)
+
+    def kept(array: Any) -> np.ndarray:
+        return np.broadcast_to(np.asarray(array), x.shape)[finite]
+
+    values = kept(x).astype(np.float64)
+    rounded = kept(dequantize(q, jnp.float32)).astype(np.float64)
+    error = np.abs(rounded - values)
+    on_grid = values / kept(_spread(q, q.scale, 1) * _spread(q, q.tensor_scale, 1))
+    on_grid += kept(_spread(q, q.zero_point, 0))
+    relative = error[error > 0] / rms if rms else np.empty(0)
+    return Measurement(
+        size=x.size,
+        nbytes=q.nbytes,
+        nonfinite=x.size - values.size,
+        clipped=int(np.count_nonzero(kept(_is_clipped(x, q, scheme)))),
+        flushed=int(np.count_nonzero((rounded == 0) & (values != 0))),
+        signal=_sum_of_squares(values),
+        noise=_sum_of_squares(error),
+        max_error=float(error.max(initial=0)),
+        codes=_distinct(kept(q.codes)),
+        value_counts=_histogram(on_grid, grid_of(scheme._code_format).edges),
+        error_counts=_histogram(np.log10(relative), ERROR_EDGES),
+    )
 
 
 @partial(jax.jit, static_argnums=2)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxquant._arguments.paths import leaves_with_keys, path_of
+from jaxquant._arguments.arrays import as_given, from_torch
+from jaxquant._arguments.paths import is_qarray
 from jaxquant._extras import needs_extra
-from jaxquant._ptq.trees import holds_floats, is_matrix
+from jaxquant._ptq.trees import holds_floats, is_matrix, leaves_with_paths, noting_array
 from jaxquant._report.measure import combined, measure
 from jaxquant._report.records import Entry, Record
 from jaxquant._report.tables import table_of
@@ -46,14 +47,11 @@ def analyze(
     named = _named_schemes(schemes)
     entries = []
     for path, array in _arrays(array_or_tree, list(named.values())):
-        for name, scheme in named.items():
-            try:
-                measured = measure(array, scheme, method, percentile)
-            except (TypeError, ValueError) as error:
-                if path:
-                    error.add_note(f"This is about the array at {path!r}, of shape {array.shape}.")
-                raise
-            entries.append(Entry(path, name, scheme, measured))
+        with noting_array(path, array):
+            source = array if is_qarray(array) else as_given(path or "array_or_tree", array)
+            for name, scheme in named.items():
+                measured = measure(source, scheme, method, percentile)
+                entries.append(Entry(path, name, scheme, measured))
     return Report(entries)
 
 
@@ -112,12 +110,19 @@ class Report:
 
 def _named_schemes(schemes: Any) -> dict[str, Scheme]:
     if isinstance(schemes, Mapping):
-        named = {str(name): as_scheme(scheme) for name, scheme in schemes.items()}
+        pairs = [(str(name), as_scheme(scheme)) for name, scheme in schemes.items()]
     else:
         given = schemes if isinstance(schemes, list | tuple) else [schemes]
-        named = {_name_of(scheme): as_scheme(scheme) for scheme in given}
-    if not named:
+        pairs = [(_name_of(scheme), as_scheme(scheme)) for scheme in given]
+    if not pairs:
         raise ValueError(f"`schemes` must hold at least one scheme, but is {schemes!r}.")
+    named: dict[str, Scheme] = {}
+    for name, scheme in pairs:
+        # Different schemes can print alike, as long codebooks with the same ends do.
+        unique, count = name, 1
+        while named.setdefault(unique, scheme) != scheme:
+            count += 1
+            unique = f"{name} #{count}"
     return named
 
 
@@ -128,14 +133,15 @@ def _name_of(scheme: Any) -> str:
 
 
 def _arrays(tree: Any, schemes: list[Scheme]) -> list[tuple[str, Any]]:
-    flat = jax.tree.leaves(tree)
+    leaves = leaves_with_paths(tree)
+    flat = jax.tree.leaves([leaf for _, leaf in leaves])
     if any(isinstance(leaf, jax.core.Tracer) for leaf in flat):
         raise TypeError(
             "`array_or_tree` is traced, but is read on the host. Call this outside `jax.jit`."
         )
-    if isinstance(tree, jax.Array | np.ndarray) or _is_numbers(tree):
+    if isinstance(from_torch(tree), jax.Array | np.ndarray) or _is_numbers(tree):
         return [("", tree)]
-    floats = [(path_of(keys), leaf) for keys, leaf in leaves_with_keys(tree) if holds_floats(leaf)]
+    floats = [(path, leaf) for path, leaf in leaves if holds_floats(leaf)]
     if not floats:
         raise ValueError(
             f"`array_or_tree` must be an array or hold a float array, but is a "

@@ -107,3 +107,95 @@ def test_dequantize_tree_converts_only_qarrays():
         lambda: jq.dequantize_tree(jq.quantize_tree(MODEL, "int8"), jnp.bfloat16)
     )
     assert (shapes["embed"].dtype, shapes["layers"][0]["b"].dtype) == (jnp.bfloat16, jnp.float32)
+
+
+def test_a_shared_array_is_converted_once_for_each_scheme():
+    w = jnp.asarray(W)
+    small = jq.quantize_tree({"a": w, "b": w, "c": w, "twin": w + 0}, {"c": "int4", "*": "int8"})
+    assert small["a"] is small["b"] is not small["twin"]
+    assert small["c"].scheme.format == "int4"
+    # `jax.tree.map` makes new QArrays around the same leaves.
+    values = jq.dequantize_tree(jax.tree.map(lambda leaf: leaf, small | {"t": small["a"].T}))
+    assert values["a"] is values["b"] is not values["twin"]
+    np.testing.assert_array_equal(values["t"], values["a"].T)
+
+
+def test_a_dict_used_twice_becomes_two_as_in_jax():
+    first, second = jq.quantize_tree([{"w": W}] * 2, "int8")
+    assert first is not second
+
+
+def test_keys_that_do_not_compare():
+    small = jq.quantize_tree({"w": W, 0: W}, {"0": "int8"})
+    assert (small["w"] is W, type(small[0])) == (True, jq.QArray)
+
+
+def stack_left():
+    try:
+        return stack_left() + 1
+    except RecursionError:
+        return 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Box:
+    value: object
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda tree, _: jq.quantize_tree(tree, "int8"),
+        lambda tree, _: jq.dequantize_tree(tree),
+        lambda tree, _: jq.analyze(tree, "int8"),
+        lambda tree, _: jq.partition_specs(tree, jax.P()),
+        lambda tree, path: jq.save(path, tree),
+        lambda tree, path: jq.save(path, 1) or jq.load(path, like=tree),
+    ],
+    ids=["quantize_tree", "dequantize_tree", "analyze", "partition_specs", "save", "load"],
+)
+def test_a_cycle_is_refused_and_leaves_the_stack_whole(call, tmp_path):
+    mapping, sequence, box = {"w": W}, [], Box(None)
+    mapping["self"], box.value = mapping, box
+    sequence.append(sequence)
+    before = stack_left()
+    for tree in mapping, sequence, box:
+        with pytest.raises(ValueError, match="contains itself"):
+            call(tree, tmp_path / "tree")
+    assert stack_left() == before
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize(("value", "scheme"), [(np.nan, "mxfp4"), (-np.inf, "int8")])
+def test_nonfinite_weights_are_not_covered_up_in_silence(convert, value, scheme):
+    tree = {"bad": convert(np.where(W > 1, np.float32(value), W)), "good": convert(W)}
+    with pytest.warns(UserWarning, match="The arrays at 'bad' hold NaN or ±inf"):
+        jq.quantize_tree(tree, scheme)
+
+
+def test_nan_that_a_format_keeps_needs_no_warning():
+    (q,) = jq.quantize_tree([np.where(W > 1, np.nan, W)], "float8_e4m3fn")
+    np.testing.assert_array_equal(np.isnan(jq.dequantize(q)), W > 1)
+
+
+def test_a_percentile_without_its_method_gives_a_warning():
+    for call in jq.quantize_tree, jq.analyze:
+        with pytest.warns(UserWarning, match="`percentile`=0.9 has no effect"):
+            call([W], "int8", percentile=0.9)
+
+
+def test_a_mask_is_not_dropped_silently():
+    with pytest.warns(UserWarning, match="`layer/w` is a masked array"):
+        jq.quantize_tree({"layer": {"w": np.ma.masked_less(W, 0)}}, "int8")
+
+
+def test_a_torch_state_dict_is_converted_and_stays_tied():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.Linear(8, 4, dtype=torch.bfloat16)
+    small = jq.quantize_tree(torch.nn.Sequential(layer, layer).state_dict(), "int8")
+    assert small["0.weight"] is small["1.weight"]
+    assert small["0.weight"].dtype == small["0.bias"].dtype == jnp.bfloat16
+    assert small["0.bias"].tolist() == layer.bias.tolist()
+    expected = jq.quantize(np.array(layer.weight.tolist(), jnp.bfloat16), "int8")
+    assert small["0.weight"].codes.tolist() == expected.codes.tolist()

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import sys
+import tracemalloc
 
 import jax
 import matplotlib.pyplot as plt
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant._report import measure
 
 LARGEST = float(np.finfo(np.float32).max)
 # One shape throughout, so that each scheme compiles once.
@@ -76,6 +78,50 @@ def test_a_tree_has_a_record_for_each_matrix_and_scheme():
     assert (total["path"], total["size"], total["max_error"]) == (None, 16, worst["max_error"])
     assert total["sqnr_db"] == pytest.approx(worst["sqnr_db"], abs=1e-3)
     assert total["code_use"] == worst["code_use"]
+
+
+def test_schemes_that_print_alike_each_have_a_record():
+    even = np.linspace(-1, 1, 17)
+    books = [jq.Codebook(even), jq.Codebook(even**3)]
+    first, second = jq.analyze(W, [*books, books[0]]).records
+    assert second["scheme"] == f"{first['scheme']} #2"
+    assert [first["sqnr_db"], second["sqnr_db"]] == [
+        jq.analyze(W, book).records[0]["sqnr_db"] for book in books
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "scheme"),
+    [((7, 4), jq.Scheme("uint4", block_size=(2, 4))), ((2, 21), jq.Scheme("nvfp4", block_size=3))],
+    ids=["rows", "columns"],
+)
+def test_measuring_in_pieces_changes_nothing(shape, scheme, monkeypatch):
+    x = np.geomspace(1e-3, 1e3, math.prod(shape), dtype=np.float32).reshape(shape)
+    x[1, 1] = np.nan
+    whole = measure.measure(x, scheme, "percentile", 75)
+    monkeypatch.setattr(measure, "_PIECE_SIZE", 16)
+    for actual, expected in zip(measure.measure(x, scheme, "percentile", 75), whole, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-12)
+
+
+def test_the_host_needs_less_memory_than_the_input_takes(monkeypatch):
+    monkeypatch.setattr(measure, "_PIECE_SIZE", 1 << 13)
+    x = np.tile(W, (256, 256))
+    jq.analyze(x, "int4")  # Compiles.
+    tracemalloc.start()
+    jq.analyze(x, "int4")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < x.nbytes
+
+
+def test_torch_tensors_and_masked_arrays():
+    torch = pytest.importorskip("torch")
+    tensor = torch.from_numpy(W).bfloat16()
+    expected = jq.analyze(tensor.float().numpy(), "int4").totals
+    assert jq.analyze(tensor, "int4").totals == jq.analyze({"w": tensor}, "int4").totals == expected
+    with pytest.warns(UserWarning, match="`w` is a masked array"):
+        jq.analyze({"w": np.ma.masked_less(W, 0)}, "int4")
 
 
 def test_vectors_count_when_there_is_nothing_else():
