@@ -10,8 +10,11 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "from importlib.metadata import distribution as d; j = d('jaxlib'); print(j.locate_file('jaxlib/include'), j.version, sep=';', end='')"
   OUTPUT_VARIABLE jaxlib COMMAND_ERROR_IS_FATAL ANY)
-list(GET jaxlib 0 xla_headers)
+list(GET jaxlib 0 jaxlib_headers)
 list(GET jaxlib 1 jaxlib_version)
+# pip installs jaxlib in a new folder for each build, which would defeat a compiler cache.
+set(xla_headers "${CMAKE_CURRENT_BINARY_DIR}/include")
+file(COPY "${jaxlib_headers}/xla/ffi/api" DESTINATION "${xla_headers}/xla/ffi")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -19,6 +22,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # The loops are vectorized and specialized by hand. -O3 would copy them again, for no gain.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+include(exact_flags.cmake)
 include_directories(.)
 add_compile_options(
   -Wall -Wextra "$<$<BOOL:${JAXQUANT_WERROR}>:-Werror>"
