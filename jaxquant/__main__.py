@@ -8,6 +8,7 @@ import jax
 import jaxquant
 from jaxquant._backends.choice import KERNELS, current_choice, why_missing
 from jaxquant._backends.cpu.library import library
+from jaxquant._backends.cpu.targets import why_no_handlers
 
 
 def main() -> None:
@@ -21,12 +22,15 @@ def main() -> None:
     for kernel in KERNELS:
         build = library().builds.get(kernel)
         state = f"available ({build})" if build else f"missing: {why_missing(kernel)}"
+        if build and (refusal := why_no_handlers()):
+            state = f"missing: {refusal}"
         print(f"  {kernel:<8}{state}")
     try:
         name = current_choice().name
     except ValueError as error:
         raise SystemExit(f"\n{error}") from None
-    detail = f" ({jaxquant.available_backends()[-1]} on the CPU)" if name == "auto" else ""
+    fastest = "jax" if why_no_handlers() else jaxquant.available_backends()[-1]
+    detail = f" ({fastest} on the CPU)" if name == "auto" else ""
     print(f"\nDefault: {name}{detail}")
 
 

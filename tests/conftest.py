@@ -1,6 +1,5 @@
 """Settings for the whole suite, and the fixtures that run a test on each backend."""
 
-import ctypes
 import gc
 
 import jax
@@ -33,16 +32,8 @@ settings.load_profile("seeded")
 BUILDS = tuple(dict.fromkeys((*library().built, *KERNELS)))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--guard-pages", metavar="LIBRARY", help="see tools/sanitize.sh")
-
-
 def pytest_configure(config):
     config.option.all_cases |= THOROUGH
-    if path := config.getoption("guard_pages"):
-        wrap, capsule = ctypes.CDLL(path).with_guard_pages, jax.ffi.pycapsule
-        wrap.restype = ctypes.CFUNCTYPE(None)
-        jax.ffi.pycapsule = lambda handler: capsule(wrap(handler))
 
 
 def _skip_unless_it_runs(name):

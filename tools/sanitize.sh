@@ -28,13 +28,13 @@ headers=$(python -c 'import jax; print(jax.ffi.include_dir())')
 export XLA_FLAGS=--xla_backend_optimization_level=0 JAX_COMPILATION_CACHE_DIR=$PWD/build/sanitize-xla
 export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
 # Python leaks on purpose, and the runtime must find the C++ library to intercept exceptions.
-export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONPATH=$build/site
+export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 PYTHONPATH=$build/site:tests/helpers
 LD_PRELOAD="$runtime $("$compiler" -print-file-name=libstdc++.so)"
 export LD_PRELOAD
 python -c 'from jaxquant._backends.cpu.library import library; print(library().handle)' |
   grep -F "$build"
 # One worker may read an entry of the cache while another writes it. It then compiles for itself.
-python -m pytest -q -n auto --capture=sys --guard-pages="$build/guard_pages.so" \
+GUARD_PAGES=$build/guard_pages.so python -m pytest -q -n auto --capture=sys -p guard_pages \
   -W 'ignore:Error reading persistent compilation cache' \
   --backend={scalar,neon,avx2,avx512} --one-in=5 tests/backends/test_{handlers,threads}.py \
   tests/convert/test_{array_lengths,group_layouts,known_traps,requantize_values}.py \

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._arguments.dtypes import check_has_arrays
+from jaxquant._arguments.shardings import is_reduced, without_reduced
 from jaxquant._arguments.suspect import warn
 from jaxquant._types.names import DTYPE_FORMATS, DTYPES, is_float
 from jaxquant._types.qarray import QArray
@@ -37,7 +38,11 @@ def as_array(name: str, value: Any) -> AnyArray:
 
 
 def as_source(name: str, value: Any) -> AnyArray | QArray:
-    return value if isinstance(value, QArray) else as_array(name, value)
+    return as_plain_qarray(value) if isinstance(value, QArray) else as_array(name, value)
+
+
+def as_plain_qarray(q: QArray) -> QArray:
+    return jax.tree.map(without_reduced, q) if any(map(is_reduced, jax.tree.leaves(q))) else q
 
 
 def as_floats(name: str, value: Any) -> AnyArray:
@@ -71,7 +76,7 @@ def as_given(name: str, value: Any) -> AnyArray:
             f"`{name}` must hold bools, real floats or integers of up to 64 bits, "
             f"but holds {shown}."
         )
-    return value
+    return without_reduced(value)
 
 
 def from_torch(value: Any) -> Any:

@@ -43,3 +43,21 @@ def as_varying_as(x: jax.Array, others: Any) -> jax.Array:
 
     missing = frozenset().union(*map(varying, jax.tree.leaves(others))) - varying(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def is_reduced(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer):
+        return bool(jax.typeof(x).sharding.spec.reduced or jax.typeof(x).manual_axis_type.reduced)
+    sharding = getattr(x, "sharding", None)
+    return isinstance(sharding, jax.NamedSharding) and bool(sharding.spec.reduced)
+
+
+def without_reduced(x: Any) -> Any:
+    """The same values, in a type that all of JAX's operations take. No data moves."""
+    if not is_reduced(x):
+        return x
+    typed = jax.typeof(x)
+    if (spec := typed.sharding.spec).reduced:
+        x = jax.reshard(x, typed.sharding.update(spec=spec.update(reduced=frozenset())))
+    manual = tuple(typed.manual_axis_type.reduced)
+    return lax.pcast(x, manual, to="varying") if manual else x

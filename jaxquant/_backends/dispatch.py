@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import ad, batching, mlir, xla
 
 from jaxquant._backends.backend import NoKernelError, Site
 from jaxquant._backends.choice import Choice, current_choice
@@ -83,19 +84,17 @@ def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
         _logger.debug("%s runs on jax: an array is empty", plan.name)
     else:
         try:
-            return choice.backend.lower(site)
+            return _sharded_as_typed(choice.backend.lower(site), context)
         except NoKernelError as error:
             reason = str(error)
         without_kernel(plan.name, reason, choice)
     return XLA.lower(site)
 
 
-_jitted = jax.jit(_Call.bind, static_argnums=0)
-
-
-def _run_eagerly(*leaves: Any, call: _Call) -> Sequence[Any]:
-    with jax.disable_jit(False):
-        return _jitted(call, *leaves)
+def _sharded_as_typed(results: Sequence[Any], context: Any) -> Sequence[Any]:
+    """XLA would let a bare custom call be `unreduced`, and so add up the devices' copies."""
+    typed = zip(results, context.avals_out, strict=True)
+    return [lower_with_sharding_in_types(context, result, aval) for result, aval in typed]
 
 
 def _result_types(*leaves: Any, call: _Call) -> Sequence[Any]:
@@ -142,7 +141,7 @@ def _broadcast_like(x: jax.Array, example: jax.Array) -> jax.Array:
 def _primitive(name: str) -> Primitive:
     primitive = Primitive(f"jaxquant_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(_run_eagerly)
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(_result_types)
     batching.primitive_batchers[primitive] = _batch
     mlir.register_lowering(primitive, _lower)

@@ -57,8 +57,10 @@ class RunningRange:
         shape = tuple(check_integer("shape", length, minimum=0) for length in shape)
         if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
             raise ValueError(f"`decay` must be None or a number in [0, 1), but is {decay!r}.")
-        far = jnp.full(group_shape(shape, extents_of(scheme, len(shape))), np.inf, np.float32)
-        return RunningRange(far, -far, scheme, None if decay is None else float(decay))
+        # Made on the host, since `jax.debug_infs` stops at any inf that JAX computes.
+        far = np.full(group_shape(shape, extents_of(scheme, len(shape))), np.inf, np.float32)
+        low, high = jax.device_put((far, -far))
+        return RunningRange(low, high, scheme, None if decay is None else float(decay))
 
     def update(self, x: ArrayLike | QArray) -> RunningRange:
         """The range after one more batch."""

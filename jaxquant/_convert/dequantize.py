@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant._arguments.arrays import as_array
+from jaxquant._arguments.arrays import as_array, as_plain_qarray
 from jaxquant._arguments.dtypes import as_dtype
 from jaxquant._arguments.shardings import split_like
 from jaxquant._backends.dispatch import run
@@ -49,7 +49,7 @@ def dequantize(
         )
     dtype = q.dtype if dtype is None else as_dtype("dtype", dtype, FLOAT_NAMES)
     offset = None if bias is None else as_array("bias", bias)
-    return _dequantize(q, offset, dtype, check_flag("fused", fused))
+    return _dequantize(as_plain_qarray(q), offset, dtype, check_flag("fused", fused))
 
 
 def source_values(x: jax.Array | QArray) -> jax.Array:

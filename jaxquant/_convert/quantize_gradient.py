@@ -11,6 +11,7 @@ from jaxquant._arguments.arrays import as_floats
 from jaxquant._arguments.rounding import check_scheme_rounding
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._convert.fake_quantize import round_trip
+from jaxquant._convert.random import consume
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes
 
 
@@ -30,6 +31,9 @@ def quantize_gradient(
     array, scheme = jnp.asarray(as_floats("x", x)), as_scheme(scheme)
     named_axes(scheme, array.ndim)  # A wrong axis is reported here, not in the backward pass.
     mode, key = check_scheme_rounding(scheme, rounding, key)
+    if key is not None:
+        consume(key)
+        key = jax.random.clone(key)
     return _identity(scheme, mode, as_varying_as(array, key), key)
 
 
@@ -39,10 +43,11 @@ def _identity(scheme: Scheme, mode: str, x: jax.Array, key: Any) -> jax.Array:
 
 
 def _forward(scheme: Scheme, mode: str, x: jax.Array, key: Any) -> tuple[jax.Array, Any]:
-    return _identity(scheme, mode, x, key), key
+    return _identity(scheme, mode, x, key if key is None else jax.random.clone(key)), key
 
 
 def _backward(scheme: Scheme, mode: str, key: Any, cotangent: jax.Array) -> Any:
+    key = key if key is None else jax.random.clone(key)  # A pullback may be called twice.
     rounded = round_trip(cotangent, None, key, scheme, mode, "clipped")
     return jnp.where(jnp.isinf(cotangent), cotangent, rounded), None
 

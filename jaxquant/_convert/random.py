@@ -15,5 +15,11 @@ def random_operand(mode: str, key: Any, x: jax.Array) -> tuple[Rounding, jax.Arr
     # The kernels run JAX's default generator themselves, which saves a pass over memory.
     is_default = jax.random.key_impl(key) == "threefry2x32"
     if is_default and jax.threefry_partitionable.value:
+        consume(key)
         return Rounding(mode, from_keys=True), jax.random.key_data(key)
     return Rounding(mode), bits_like(key, x)
+
+
+def consume(key: Any) -> None:
+    """Tells `jax.debug_key_reuse` that `key` has been used. The draw is dropped before it runs."""
+    jax.random.bits(key, ())

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._arguments.arrays import as_given
+from jaxquant._arguments.arrays import as_given, as_plain_qarray
 from jaxquant._arguments.codes import check_codes, check_data, code_range, required_params
 from jaxquant._arguments.dtypes import as_dtype
 from jaxquant._backends.xla.packing import pack, unpack
@@ -29,7 +29,7 @@ from jaxquant._types.scheme import Scheme, as_scheme
 
 @jax.jit
 def unpacked_codes(q: QArray) -> jax.Array:
-    stored, data, _ = stored_operands(q)
+    stored, data, _ = stored_operands(as_plain_qarray(q))
     codes = unpack(data, stored)
     codes = (codes.squeeze(-1) if q._layout.byte_per_code else codes).transpose(q._permutation)
     dtype = DTYPES.get(FORMAT_NAMES.get(stored.format, ""))

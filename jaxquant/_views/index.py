@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._arguments.arrays import as_array, saturated_int32
+from jaxquant._arguments.arrays import as_array, as_plain_qarray, saturated_int32
 from jaxquant._arguments.shardings import sharding_for, spec_of
 from jaxquant._types.formats import storage_bits
 from jaxquant._types.params import QParams, leaves_of
@@ -17,6 +17,7 @@ from jaxquant._views.codes import assemble
 
 
 def take(q: QArray, index: Any) -> QArray:
+    q = as_plain_qarray(q)
     items = list(index) if isinstance(index, tuple) else [index]
     position = next((i for i, item in enumerate(items) if item is Ellipsis), None)
     if len(items) - (position is not None) > q.ndim:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
-from operations import assert_close_tree, assert_same_tree, normal
+from operations import assert_same_tree, normal
 
 import jaxquant as jq
 from jaxquant import Scheme
@@ -85,15 +85,6 @@ def test_uneven_shards():
     x = normal(6, 10)
     expected = jq.fake_quantize(x, SCHEMES[1], np.arange(1, 7) / 8).sum(0)
     assert_same_tree(sharded(function, P(), x)[0], expected)
-
-
-def test_weights_are_dequantized_per_shard():
-    def function(w):
-        return X[:3] @ jq.quantize(w, Scheme("int4", axis=0, block_size=32))
-
-    actual, share = sharded(function, P("i", "j"))
-    assert share == 1 / 4
-    assert_close_tree(actual, function(X))
 
 
 def test_a_short_last_block_runs_in_jax():

@@ -240,3 +240,38 @@ def test_an_explicit_shard_that_cuts_a_block_or_a_byte_is_an_error(scheme, colum
         x = jax.device_put(normal(2, columns), P(None, "i"))
         with pytest.raises(ValueError, match=r"sharded 2 ways.*whole blocks and whole bytes"):
             jq.quantize(x, scheme)
+
+
+@pytest.mark.parametrize("name", ["cast", "dequantize", "fake_quantize", "matmul"])
+def test_reduced_operands(name):
+    x, scale, key = example()
+    with jax.set_mesh(mesh_of(AxisType.Explicit, i=2)):
+        operands = [jax.reshard(a, P(None, None, reduced={"i"})) for a in (x, scale)]
+        values = jax.jit(OPERATIONS[name])(*operands, key)
+        gradients = jax.jit(gradient(name))(*operands, key)
+        assert jax.typeof(gradients[0]).sharding.spec.unreduced == {"i"}
+        gradients = jax.reshard(gradients, P())
+    assert_result(name, values, expected(name, *example()))
+    assert_close_tree(gradients, expected(name, *example(), of_gradient=True))
+
+
+def test_a_reduced_qarray():
+    def uses(x, q):
+        return x @ q.T, jq.dequantize(q), q.codes, jq.dequantize(q[1:3]), jq.cast(q, "int8")
+
+    x, q = normal(4, 64), jq.quantize(X[0], "mxfp4")
+    with jax.set_mesh(mesh_of(AxisType.Explicit, i=2)):
+        actual = uses(jax.reshard(x, P("i")), jax.reshard(q, P(None, None, reduced={"i"})))
+    assert_close_tree(actual, uses(x, q))
+
+
+def test_a_reduced_operand_of_shard_map():
+    def one(x, w):
+        return x @ jq.fake_quantize(w, ROWS).T
+
+    x, w = normal(4, 64), X[0]
+    with jax.set_mesh(mesh_of(AxisType.Explicit, i=2)):
+        mapped = jax.shard_map(one, out_specs=P("i"))
+        placed = jax.reshard(x, P("i")), jax.reshard(w, P(None, None, reduced={"i"}))
+        d_w = jax.reshard(jax.jit(jax.grad(lambda *a: mapped(*a).sum(), 1))(*placed), P())
+    assert_close_tree(d_w, jax.grad(lambda w: one(x, w).sum())(w))

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxquant as jq
 from jaxquant._backends.cpu import lowering
-from jaxquant._backends.cpu.library import registered_target
+from jaxquant._backends.cpu.targets import target, why_no_handlers
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 40), np.float32)
@@ -36,7 +36,8 @@ class HandlerCall(NamedTuple):
     attributes: dict[str, Any]
 
     def run(self):
-        call = jax.ffi.ffi_call(registered_target(self.name), self.results)
+        assert why_no_handlers() is None
+        call = jax.ffi.ffi_call(target(self.name), self.results)
         return jax.device_get(jax.jit(lambda *xs: call(*xs, **self.attributes))(*self.operands))
 
 

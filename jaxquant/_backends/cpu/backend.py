@@ -2,17 +2,20 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from jax.interpreters import mlir
 
 from jaxquant._backends.backend import NoKernelError, Site
-from jaxquant._backends.cpu import lowering, parts, shards
+from jaxquant._backends.cpu import lowering, partitioner, parts, shards
 from jaxquant._backends.cpu.attributes import Attributes, array_formats
-from jaxquant._backends.cpu.handlers import HANDLERS
-from jaxquant._backends.cpu.library import library, warn_of_missing_kernels
+from jaxquant._backends.cpu.handlers import HANDLERS, ProductHandler
+from jaxquant._backends.cpu.library import library
+from jaxquant._backends.cpu.targets import why_no_handlers
 
 _logger = logging.getLogger("jaxquant")
 
@@ -28,6 +31,11 @@ class CpuBackend:
         devices = _devices_to_share_among(site.context.module_context.axis_context)
         if devices == 1:
             return lowering.call(plan.name, self._on_build(site, attributes), site)
+        if isinstance(handler, ProductHandler):
+            if site.arrays[-1].dtype.itemsize < 4:
+                return site.trace(lambda operands: parts.sum_then_narrow(site.run, plan, operands))
+            factors = handler.factors(plan, site.operands)
+            return partitioner.call(plan.name, self._on_build(site, attributes), site, factors)
         if plan.with_random_bits() != plan:
             return site.trace(lambda operands: parts.with_bits_drawn(site.run, plan, operands))
         try:
@@ -51,10 +59,20 @@ def _check_can_call_kernels(site: Site) -> None:
         raise NoKernelError("an exported program must not depend on the kernel library")
     if tuple(module.platforms) != ("cpu",):
         raise NoKernelError("the kernels run on CPUs")
-    if failure := library().failure:
+    if failure := why_no_handlers():
         if not site.strict:
-            warn_of_missing_kernels()
+            _warn_once(failure)
         raise NoKernelError(failure)
+
+
+@cache
+def _warn_once(failure: str) -> None:
+    warnings.warn(
+        f"jaxquant runs on its JAX backend, with the same results but slower on a CPU, because "
+        f"{failure}. Set JAXQUANT_BACKEND=jax to silence this warning.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _devices_to_share_among(context: Any) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxquant._backends.backend import Run
-from jaxquant._backends.cpu import attributes, parts, shards
+from jaxquant._backends.cpu import attributes, factors, parts, shards
 from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._plans.convert import (
     CastPlan,
@@ -25,7 +25,12 @@ class Handler(NamedTuple):
     in_parts: Callable[[Any], Callable[[Run, Any, Any], Sequence[Any]] | None] = lambda _: None
 
 
-HANDLERS: dict[type[Plan[Any]], Handler] = {
+class ProductHandler(NamedTuple):
+    attributes: Callable[[Any], attributes.Attributes]
+    factors: Callable[[Any, Any], factors.Factors]  # Takes the plan and its operands.
+
+
+HANDLERS: dict[type[Plan[Any]], Handler | ProductHandler] = {
     CastPlan: Handler(attributes.cast, shards.elementwise_grid),
     QuantizePlan: Handler(attributes.quantize, shards.quantize_grid),
     TangentPlan: Handler(attributes.tangent, shards.tangent_grid),
@@ -37,8 +42,6 @@ HANDLERS: dict[type[Plan[Any]], Handler] = {
         shards.calibrate_grid,
         in_parts=lambda plan: plan.quantize and parts.calibrate_then_quantize,
     ),
-    MatmulPlan: Handler(
-        attributes.matmul, shards.product_grid, in_parts=lambda _: parts.dequantize_then_multiply
-    ),
-    IntegerMatmulPlan: Handler(attributes.integer_matmul, shards.product_grid),
+    MatmulPlan: ProductHandler(attributes.matmul, factors.of_product),
+    IntegerMatmulPlan: ProductHandler(attributes.integer_matmul, factors.of_product),
 }

@@ -1,17 +1,22 @@
-"""Loads the kernel library and registers its handlers with XLA."""
+"""Loads the kernel library."""
 
 import ctypes
 import importlib.resources
-import warnings
 from functools import cache
 from typing import NamedTuple
 
-import jax
 import jaxlib.version
 
 # Raise this, here and in ffi/handlers/exports.cc, whenever a handler's arguments change. XLA's
 # persistent compilation cache finds handlers by name, and this is part of the name.
 INTERFACE_VERSION = 1
+
+# The newest jaxlib on which the handlers were seen to run. XLA does not say beforehand how old a
+# handler it supports.
+_NEWEST_KNOWN_JAXLIB = "0.12.2"
+
+# pip would otherwise install the wheel that it built last time.
+_REINSTALL = "install jaxquant again with `pip install --force-reinstall --no-deps --no-cache-dir`"
 
 # A package of its own, so that it is also found when Python runs from a source checkout.
 _PACKAGE = "jaxquant_kernels"
@@ -26,6 +31,7 @@ class Library(NamedTuple):
     runnable: tuple[str, ...]
     built: tuple[str, ...]
     failure: str | None = None
+    sure_to_be_accepted: bool = False  # By this jaxlib.
 
 
 @cache
@@ -36,27 +42,10 @@ def library() -> Library:
         return Library(None, {}, (), (), str(error))
     runnable = _words(handle, "jaxquant_runnable_builds")
     builds = {build.partition("+")[0]: build for build in runnable}
-    return Library(handle, builds, runnable, _words(handle, "jaxquant_builds"))
-
-
-@cache
-def registered_target(operation: str) -> str:
-    """Registers a handler at its first use. One that XLA refused at import would break all JAX."""
-    name = f"jaxquant_{operation}_v{INTERFACE_VERSION}"
-    handler = getattr(library().handle, f"jaxquant_{operation}")
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    jax.ffi.register_ffi_target_as_batch_partitionable(name)
-    return name
-
-
-@cache
-def warn_of_missing_kernels() -> None:
-    warnings.warn(
-        f"jaxquant runs on its JAX backend, with the same results but slower on a CPU, because "
-        f"{library().failure}. Set JAXQUANT_BACKEND=jax to silence this warning.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    (headers,) = _words(handle, "jaxquant_jaxlib_version")
+    known = max(_release(headers), _release(_NEWEST_KNOWN_JAXLIB))
+    accepted = _release(jaxlib.version.__version__) <= known
+    return Library(handle, builds, runnable, _words(handle, "jaxquant_builds"), None, accepted)
 
 
 def _open() -> ctypes.CDLL:
@@ -64,17 +53,17 @@ def _open() -> ctypes.CDLL:
         file = importlib.resources.files(_PACKAGE) / _FILE
     except ModuleNotFoundError:
         raise OSError(
-            "the kernels were not compiled when jaxquant was installed. Install a C++17 compiler "
-            "and install jaxquant again; `pip install -v` shows the build's output"
+            f"the kernels were not compiled when jaxquant was installed. Install a C++17 compiler, "
+            f"and {_REINSTALL}; `-v` shows the build's output"
         ) from None
     handle = ctypes.CDLL(str(file))
     if handle.jaxquant_interface_version() != INTERFACE_VERSION:
-        raise OSError(f"{file} belongs to another version of jaxquant. Install jaxquant again")
+        raise OSError(f"{file} belongs to another version of jaxquant. To cure that, {_REINSTALL}")
     (headers,) = _words(handle, "jaxquant_jaxlib_version")
     if _release(headers) > _release(jaxlib.version.__version__):
         raise OSError(
             f"the kernels were built for jaxlib {headers}, which jaxlib "
-            f"{jaxlib.version.__version__} cannot load. Upgrade jaxlib, or install jaxquant again"
+            f"{jaxlib.version.__version__} cannot load. Upgrade jaxlib, or {_REINSTALL}"
         )
     return handle
 

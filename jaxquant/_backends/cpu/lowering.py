@@ -9,13 +9,13 @@ from jax.interpreters import mlir
 
 from jaxquant._backends.backend import Site
 from jaxquant._backends.cpu.attributes import Attributes, extents_attribute
-from jaxquant._backends.cpu.library import registered_target
 from jaxquant._backends.cpu.shards import Cuttable
+from jaxquant._backends.cpu.targets import target
 from jaxquant._types.groups import Shape
 
 
 def call(name: str, attributes: Attributes, site: Site) -> Any:
-    return jax.ffi.ffi_lowering(registered_target(name))(site.context, *site.values, **attributes)
+    return jax.ffi.ffi_lowering(target(name))(site.context, *site.values, **attributes)
 
 
 def call_per_shard(name: str, attributes: Attributes, site: Site, cuttable: Cuttable) -> Any:
@@ -35,7 +35,7 @@ def call_per_shard(name: str, attributes: Attributes, site: Site, cuttable: Cutt
         ),
         "sdy.sharding_rule": _sharding_rule(cuttable, count),
     }
-    lower = jax.ffi.ffi_lowering(registered_target(name), extra_attributes=partitioning)
+    lower = jax.ffi.ffi_lowering(target(name), extra_attributes=partitioning)
     viewed = ctx.replace(avals_in=types[:count], avals_out=types[count:])
     results = lower(viewed, *operands, **attributes | extents_attribute(cuttable.extents))
     return [_reshape(y, aval.shape) for y, aval in zip(results, ctx.avals_out, strict=True)]

@@ -6,12 +6,11 @@ from typing import Any
 
 from jaxquant._backends.backend import Run
 from jaxquant._backends.xla.calibrate import calibrate
-from jaxquant._backends.xla.matmul import dense_matmul
 from jaxquant._backends.xla.random import bits_from_keys
 from jaxquant._plans.calibrate import CalibrateOperands, CalibratePlan
-from jaxquant._plans.convert import DequantizeOperands, DequantizePlan, QuantizeOperands
+from jaxquant._plans.convert import QuantizeOperands
 from jaxquant._plans.plan import Plan
-from jaxquant._plans.products import MatmulOperands, MatmulPlan
+from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams
 
 
@@ -31,8 +30,7 @@ def calibrate_then_quantize(
     return scale, zero_point, *run(plan.quantize, QuantizeOperands(x, params, random))
 
 
-def dequantize_then_multiply(run: Run, plan: MatmulPlan, operands: MatmulOperands) -> Sequence[Any]:
-    """The kernel dequantizes each shard, and XLA sums across them."""
-    x, data, params = operands
-    (w,) = run(DequantizePlan(plan.weights.stored), DequantizeOperands(data, params))
-    return (dense_matmul(plan, x, w.reshape(plan.weights.matrix_shape(data))),)
+def sum_then_narrow(run: Run, plan: Any, operands: Any) -> Sequence[Any]:
+    """The shards' parts of a product's sums must meet in float32."""
+    (y,) = run(replace(plan, dtype=FLOAT32), operands)
+    return (y.astype(plan.dtype),)

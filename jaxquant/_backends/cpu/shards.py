@@ -78,10 +78,6 @@ def calibrate_grid(plan: CalibratePlan, arrays: Sequence[Any]) -> Grid:
     return quantize_grid(plan.quantize, arrays)._replace(may_regroup=False)
 
 
-def product_grid(plan: Plan[Any], arrays: Sequence[Any]) -> Grid:
-    raise NoKernelError("a sum may span shards")
-
-
 def cuttable(grid: Grid, site: Site, devices: int) -> Cuttable:
     arrays, operands = site.arrays, slots(site.operands)
     shape, extents, packed, bits, regroup = grid

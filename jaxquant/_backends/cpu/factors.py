@@ -1,0 +1,88 @@
+"""The axes along which a product may be cut into shards.
+
+A *factor* is one axis of the product, which several arrays share. With weights stored as (N, K):
+
+    x       (*batch, *rows, K)          data    (*batch, N, bytes of K)
+    y       (*batch, *rows, N)          scale   (*batch, N, blocks of K)
+
+Where N or K stands for several stored axes, only the first of them can be cut.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxquant._plans.products import Weights
+from jaxquant._types.groups import Shape, align_extents
+
+
+class Factors(NamedTuple):
+    # For each operand and then the result: each axis's factor, or None if it stays whole.
+    axes: Sequence[Sequence[int | None]]
+    # For each factor: shards hold whole pieces, and a piece has whole blocks and whole bytes.
+    pieces: Sequence[int]
+    # Factors that may also be cut unevenly, since what XLA pads them with is never read back.
+    paddable: Sequence[int]
+    summed: int
+    data: int  # Which operand holds the weights' codes.
+
+    def without_cutting_sums(self) -> "Factors":
+        pieces = [1 if factor == self.summed else n for factor, n in enumerate(self.pieces)]
+        return self._replace(pieces=pieces)
+
+
+def of_product(plan: Any, operands: Any) -> Factors:
+    """The operands are `x`, any parameters of `x`, `data`, and any parameters of the weights.
+
+    Besides the weights' own blocks, `plan.block` neighbours along K stay together if it has one.
+    """
+    weights: Weights = plan.weights
+    place = operands._fields.index("data")
+    inputs, stored = jax.tree.leaves(operands[:place]), jax.tree.leaves(operands[place:])
+    x, data = operands.x, operands.data
+    shape = weights.stored.shape(data)
+    columns = len(shape) - weights.column_axes
+    rows = columns - weights.row_axes
+    # The weights' axes number the first factors. Two more stand in for an N or K that has no axis.
+    row = _first_long_axis(shape, range(rows, columns), len(shape))
+    column = _first_long_axis(shape, range(columns, len(shape)), len(shape) + 1)
+    summed, free = (row, column) if weights.sums_rows else (column, row)
+    x_rows = range(len(shape) + 2, len(shape) + 1 + x.ndim - rows)
+    leading = [*range(rows), *x_rows]
+    of_weights = [a if a < rows or a in (row, column) else None for a in range(len(shape))]
+
+    shapes = [*(array.shape for array in (*inputs, *stored)), weights.product_shape(x, data)]
+    named = [*([*leading, summed] for _ in inputs), *(of_weights for _ in stored), [*leading, free]]
+    axes = [
+        [factor if length > 1 else None for factor, length in zip(names, lengths, strict=True)]
+        for names, lengths in zip(named, shapes, strict=True)
+    ]
+
+    pieces, paddable = [], []
+    extents = align_extents(weights.stored.extents, len(shape))
+    for factor in range(x_rows.stop):
+        lengths = {s[a.index(factor)] for a, s in zip(axes, shapes, strict=True) if factor in a}
+        count = math.gcd(*lengths) or 1
+        if factor < len(shape) and shape[factor] > 1:
+            count = math.gcd(count, _pieces(shape[factor], extents[factor]))
+        if factor == len(shape) - 1 and weights.stored.padding:
+            count = 1
+        if factor == summed:
+            count = math.gcd(count, _pieces(x.shape[-1], getattr(plan, "block", None)))
+        elif lengths == {count}:
+            paddable.append(factor)
+        pieces.append(count)
+    return Factors(axes, pieces, paddable, summed, len(inputs))
+
+
+def _first_long_axis(shape: Shape, axes: range, default: int) -> int:
+    return next((axis for axis in axes if shape[axis] > 1), default)
+
+
+def _pieces(length: int, block: int | None) -> int:
+    """Parameters that serve the whole axis serve any part of it. A short last block stays last."""
+    if block is None or block >= length:
+        return length
+    return 1 if length % block else length // block
