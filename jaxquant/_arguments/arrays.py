@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxquant._arguments.dtypes import check_has_arrays
 from jaxquant._arguments.shardings import is_reduced, without_reduced
-from jaxquant._arguments.suspect import warn
 from jaxquant._types.names import DTYPE_FORMATS, DTYPES, is_float
 from jaxquant._types.qarray import QArray
+from jaxquant._types.suspect import warn
 
 AnyArray = jax.Array | np.ndarray
 

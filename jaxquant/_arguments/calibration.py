@@ -2,8 +2,8 @@
 
 import numbers
 
-from jaxquant._arguments.suspect import warn
 from jaxquant._types.checks import check_choice
+from jaxquant._types.suspect import warn
 
 _DEFAULT_PERCENTILE = 99.99
 

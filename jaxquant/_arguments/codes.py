@@ -22,7 +22,7 @@ from jaxquant._types.scheme import Scheme
 
 
 def required_params(scheme: Scheme, scale: Any, zero_point: Any) -> QParams:
-    params = given_params(scheme, scale, zero_point, allow_zero=True)
+    params = given_params(scheme, scale, zero_point, of_codes=True)
     if params is None:
         raise TypeError("`scale` is None, but codes have no values without one.")
     return params

@@ -17,15 +17,18 @@ from jaxquant._types.scheme import E8M0, Scheme, as_tuple, extents_of, named_axe
 
 
 def given_params(
-    scheme: Scheme, scale: Any, zero_point: Any, *, allow_zero: bool = False
+    scheme: Scheme, scale: Any, zero_point: Any, *, of_codes: bool = False
 ) -> QParams | None:
-    """The parameters as arrays, or None to calibrate. Host values are checked, JAX arrays not."""
+    """The parameters as arrays, or None to calibrate. Host values are checked, JAX arrays not.
+
+    Those `of_codes` only multiply, so they may hold scales that nothing can be divided by.
+    """
     # Checking plain numbers takes as long as the rest of an eager call. As keys, -0 and 0 are one.
     is_plain = type(scale) in (float, int) and type(zero_point) in (int, type(None)) and scale != 0
-    return (_checked_once if is_plain else _checked)(scheme, scale, zero_point, allow_zero)
+    return (_checked_once if is_plain else _checked)(scheme, scale, zero_point, of_codes)
 
 
-def _checked(scheme: Scheme, scale: Any, zero_point: Any, allow_zero: bool) -> QParams | None:
+def _checked(scheme: Scheme, scale: Any, zero_point: Any, of_codes: bool) -> QParams | None:
     tensor_scale = None
     if isinstance(scale, QParams):
         if zero_point is not None:
@@ -36,18 +39,18 @@ def _checked(scheme: Scheme, scale: Any, zero_point: Any, allow_zero: bool) -> Q
             raise ValueError("`scale` is None, so no other parameter may be given. Pass a scale.")
         return None
     return QParams(
-        check_scale("scale", scale, scheme.scale_dtype, allow_zero),
+        check_scale("scale", scale, scheme.scale_dtype, of_codes),
         None if zero_point is None else _check_zero_point(zero_point, scheme),
         None
         if tensor_scale is None
-        else check_scale("tensor_scale", tensor_scale, FLOAT32, allow_zero),
+        else check_scale("tensor_scale", tensor_scale, FLOAT32, of_codes),
     )
 
 
 _checked_once = lru_cache(maxsize=256, typed=True)(_checked)
 
 
-def check_scale(name: str, value: Any, dtype: np.dtype, allow_zero: bool) -> AnyArray:
+def check_scale(name: str, value: Any, dtype: np.dtype, of_codes: bool) -> AnyArray:
     scale = as_given(name, value)
     if scale.dtype == bool:
         raise TypeError(f"`{name}` must be a number, but holds bools.")
@@ -61,12 +64,13 @@ def check_scale(name: str, value: Any, dtype: np.dtype, allow_zero: bool) -> Any
     with np.errstate(over="ignore"):
         values = scale.astype(FLOAT32)
     legal = np.isfinite(values)
-    if not allow_zero:
-        legal &= values != 0
     if dtype == E8M0:
-        legal &= values >= 0
+        # OCP MX marks a block of NaN by its scale.
+        legal = (legal & (values >= 0)) | np.isnan(values)
+    if not of_codes:
+        legal &= np.abs(values) > 0
     if not legal.all():
-        wanted = "positive" if dtype == E8M0 else "not NaN" if allow_zero else "not zero"
+        wanted = "positive" if dtype == E8M0 else "not NaN" if of_codes else "not zero"
         raise ValueError(
             f"`{name}` must be finite and {wanted} in float32, but holds {scale[~legal][0]}."
         )

@@ -16,7 +16,7 @@ from jaxquant._arguments.paths import (
     path_of,
     with_children,
 )
-from jaxquant._arguments.suspect import warn
+from jaxquant._types.suspect import warn
 
 
 def identity(array: Any) -> Hashable:

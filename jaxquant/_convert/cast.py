@@ -121,9 +121,9 @@ def _check_target(dtype: Any) -> np.dtype:
         isinstance(name, str) and name not in DTYPES and (name in CODE_FORMATS or name in PRESETS)
     ):
         raise no_arrays("dtype", name)
-    if dtype_name(dtype) == "float8_e8m0fnu":
+    if isinstance(name, str) and name == "float8_e8m0fnu":
         raise ValueError(
             "`dtype` is float8_e8m0fnu, which is only a source and a scale type. "
             "`Scheme(..., scale_dtype='float8_e8m0fnu')` makes such scales."
         )
-    return as_dtype("dtype", dtype, _TARGETS)
+    return as_dtype("dtype", name if isinstance(dtype, str) else dtype, _TARGETS)

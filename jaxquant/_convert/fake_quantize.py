@@ -1,4 +1,4 @@
-"""`fake_quantize`, with the derivatives of LSQ and LSQ+."""
+"""`fake_quantize`, with the derivatives of LSQ and LSQ+ as torch has them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +29,7 @@ from jaxquant._convert.random import random_operand
 from jaxquant._convert.tangents import moves_scale, nonzero, scale_tangent
 from jaxquant._plans.convert import QuantizePlan, TangentOperands, TangentPlan
 from jaxquant._types.checks import check_choice
+from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
 from jaxquant._types.names import FLOAT32, is_float
 from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.qarray import fits
@@ -186,6 +187,12 @@ def _tangent(
         # Rounding is straight-through, so to second order its error is a constant.
         d_full = scale_tangent(followed, d_params)
         parts.append(derivative("scale", spread(d_full)))
+        if (far := _far_level(options.plan.format, stored.zero_point)) is not None:
+            # A negative scale has turned all levels away from some values, which then give it no
+            # gradient. They pull as they did just before it crossed zero.
+            pull = jnp.where(jnp.signbit(full_scale), far, 0)
+            stranded = x.astype(FLOAT32) * spread(pull) > 0
+            parts.append(jnp.where(stranded, spread(pull * d_full), 0))
         if params and params.zero_point is not None and is_float(params.zero_point.dtype):
             # Zero, but not to second order: a clipped value's level moves with the zero point.
             moved = lax.stop_gradient(zero_point) - zero_point
@@ -195,11 +202,22 @@ def _tangent(
     return sum(parts, jnp.zeros_like(x, FLOAT32)).astype(x.dtype)
 
 
+def _far_level(format: CodeFormat, zero_point: jax.Array | None) -> ArrayLike | None:
+    """The other end of levels that end at 0, and otherwise 0. None if that is so in every group."""
+    if isinstance(format, FloatFormat):
+        return None
+    ends = format.values if isinstance(format, Codebook) else (format.low, format.high)
+    if zero_point is None:
+        return float(ends[0] + ends[-1]) if 0 in (ends[0], ends[-1]) else None
+    low, high = (end - zero_point.astype(FLOAT32) for end in ends)
+    return jnp.where(low * high == 0, low + high, 0)
+
+
 def _straight_through(stored: QParams, given: QParams | None) -> QParams:
     """The stored values in float32, with the derivatives of the given ones."""
 
     def follow(value: jax.Array, source: jax.Array) -> jax.Array:
         value = to_float(lax.stop_gradient(value))
-        return value + (source - lax.stop_gradient(source)) if source.dtype == FLOAT32 else value
+        return value - (lax.stop_gradient(source) - source) if source.dtype == FLOAT32 else value
 
     return jax.tree.map(follow, stored, given or stored)

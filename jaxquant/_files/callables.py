@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxquant._arguments.suspect import warn
+from jaxquant._types.suspect import warn
 
 # From these, the whole program can be reached.
 _GLOBAL = type | ModuleType | FrameType | logging.Logger

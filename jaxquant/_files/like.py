@@ -5,10 +5,10 @@ from typing import Any
 import jax
 
 from jaxquant._arguments.paths import Keys, leaves_with_keys, listed, path_of
-from jaxquant._arguments.suspect import warn
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._files.arrays import host_bits
 from jaxquant._files.callables import holds_arrays, is_function
+from jaxquant._types.suspect import warn
 
 # Stands where a function was saved.
 OMITTED = object()

@@ -8,12 +8,12 @@ import numpy as np
 
 from jaxquant._arguments.arrays import from_torch
 from jaxquant._arguments.paths import Keys, check_depth, children, is_leaf, path_of, unboxed
-from jaxquant._arguments.suspect import warn
 from jaxquant._files.arrays import Node, TensorReader, TensorWriter, is_key
 from jaxquant._files.callables import check_can_be_omitted
 from jaxquant._files.qarrays import read_qarray, write_qarray
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
+from jaxquant._types.suspect import warn
 
 
 def write_tree(tree: Any, tensors: TensorWriter, keys: Keys = ()) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from jaxquant._arguments.suspect import warn
+from jaxquant._types.suspect import warn
 
 _OPEN_FILES = Path("/proc/self/fd")
 

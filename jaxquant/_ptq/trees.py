@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 from jaxquant._arguments.arrays import as_given, from_torch
 from jaxquant._arguments.calibration import warn_of_unused_percentile
 from jaxquant._arguments.paths import is_qarray, leaves_with_keys, listed, path_of
-from jaxquant._arguments.suspect import warn
 from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
 from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._convert.dequantize import dequantize
@@ -21,6 +20,7 @@ from jaxquant._ptq.nonfinite import hides_nonfinite
 from jaxquant._types.names import is_float
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
+from jaxquant._types.suspect import warn
 
 
 def quantize_tree(

@@ -63,10 +63,12 @@ class Layout(NamedTuple):
                 )
         for axis, block in self.blocks.items():
             length = shape[axis] if -axis <= len(shape) else 1
-            if length != ragged[axis] if axis in ragged else length % block:
+            is_even = length % block == 0 or (-axis <= len(shape) and block % length == 0)
+            if length != ragged[axis] if axis in ragged else not is_even:
                 raise ValueError(
                     f"The codes of this QArray have shape {shape}, which cuts its blocks of "
-                    f"{block} along axis {axis}. A slice or shard must hold whole blocks."
+                    f"{block} along axis {axis}. A shard must hold whole blocks, or an equal "
+                    f"part of one."
                 )
         return shape
 
@@ -81,8 +83,12 @@ class Layout(NamedTuple):
 
     def unit(self, axis: int) -> int:
         """The fewest codes along a stored axis that make whole blocks and whole bytes."""
+        return math.lcm(self.blocks.get(axis, 1), self.byte_unit(axis))
+
+    def byte_unit(self, axis: int) -> int:
+        """The fewest codes along a stored axis that make whole bytes."""
         bits = storage_bits(self.format) if axis == -1 and self.packs_last_axis else 8
-        return math.lcm(self.blocks.get(axis, 1), 8 // math.gcd(bits, 8))
+        return 8 // math.gcd(bits, 8)
 
     def _splits_a_code(self, data: Shape) -> bool:
         return -1 not in dict(self.ragged) and data[-1] * 8 % storage_bits(self.format) != 0

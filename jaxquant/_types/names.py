@@ -1,5 +1,6 @@
 """The formats that have names, and their dtypes. A new format is one more row here."""
 
+import re
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,7 @@ from jaxquant._types.formats import (
     PowerOfTwoFormat,
     WideFloat,
 )
+from jaxquant._types.suspect import warn
 
 CODE_FORMATS: dict[str, CodeFormat] = {
     **{f"int{bits}": IntFormat(bits, signed=True) for bits in (*range(2, 17), 32)},
@@ -65,9 +67,12 @@ def dtype_name(value: Any) -> str | None:
     if not isinstance(value, str | type | np.dtype):
         return None
     try:
-        return np.dtype(value).name
+        name = np.dtype(value).name
     except (TypeError, ValueError, SyntaxError):
         return None
+    if isinstance(value, str) and re.fullmatch(r"[iuf]\d+", value):
+        warn(f"{value!r} is NumPy's code for {name}, as it counts bytes. Spell the name out.")
+    return name
 
 
 def is_float(dtype: np.dtype) -> bool:

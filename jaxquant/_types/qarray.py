@@ -25,7 +25,8 @@ class QArray:
 
     It is a pytree whose leaves keep the array's rank, so it can be stacked, mapped and scanned
     over leading axes. Mapping any other axis is an error that cannot always be detected. It never
-    turns into a float array by itself: use `dequantize` or `@`.
+    turns into a float array by itself: use `dequantize` or `@`. Arithmetic on its leaves is not
+    arithmetic on its values, so dequantize it before `lax.psum` or any other sum of trees.
 
     Attributes:
       data: The stored codes, always integers. Those under 8 bits are packed along the last axis.
@@ -146,7 +147,7 @@ class QArray:
         return self._layout.permutation(self.ndim)
 
     def __getitem__(self, index: Any) -> QArray:
-        """Gathers rows by an integer or an array of them, or slices whole blocks and bytes."""
+        """Gathers rows by an integer or an array of them, or slices at whole bytes."""
         from jaxquant._views.index import take
 
         return take(self, index)

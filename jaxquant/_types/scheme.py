@@ -195,7 +195,10 @@ SchemeLike = Scheme | DTypeLike | FloatFormat | Codebook
 def as_scheme(scheme: SchemeLike) -> Scheme:
     if isinstance(scheme, Scheme):
         return scheme
-    return _plain_scheme(scheme) if isinstance(scheme, str | type | np.dtype) else Scheme(scheme)
+    # Any other string may deserve a warning, and that at every call.
+    is_named = isinstance(scheme, str) and (scheme in CODE_FORMATS or scheme in PRESETS)
+    is_plain = is_named or isinstance(scheme, type | np.dtype)
+    return _plain_scheme(scheme) if is_plain else Scheme(scheme)
 
 
 _plain_scheme: Callable[[Any], Scheme] = lru_cache(maxsize=256, typed=True)(Scheme)

@@ -44,20 +44,29 @@ def _slice(q: QArray, axis: int, part: slice) -> QArray:
     start, stop, step = part.indices(length)
     if (start, stop, step) == (0, length, 1):
         return q
-    if (unit := layout.unit(stored_axis - q.ndim)) == 1:
+    block, unit = layout.blocks.get(stored_axis - q.ndim, 1), layout.byte_unit(stored_axis - q.ndim)
+    if block == unit == 1:
         values = groups = part
     else:
         stop = max(start, stop)
-        if step != 1 or any(cut % unit for cut in {start, stop} - {length}):
+        if step != 1:
             raise ValueError(
-                f"The slice {part} cuts the blocks or packed bytes of axis {axis}. It must have "
-                f"the step 1, and start and stop at multiples of {unit}."
+                f"The slice {part} must have the step 1, as axis {axis} has blocks or packed bytes."
             )
-        block = layout.blocks.get(stored_axis - q.ndim, 1)
+        if any(cut % unit for cut in {start, stop} - {length}):
+            raise ValueError(
+                f"The slice {part} cuts the packed bytes of axis {axis}. It must start and stop "
+                f"at multiples of {unit}."
+            )
+        if start % block and stop > start - start % block + block:
+            raise ValueError(
+                f"The slice {part} starts within a block of axis {axis} and runs past its end. "
+                f"Slices that span blocks must start at multiples of {block}."
+            )
         is_packed = layout.packs_last_axis and stored_axis == q.ndim - 1
         bits = storage_bits(layout.format) if is_packed else 8
         values = slice((start * bits + 7) // 8, (stop * bits + 7) // 8)
-        groups = slice(-(-start // block), -(-stop // block))
+        groups = slice(start // block, -(-stop // block) if stop > start else 0)
 
     def cut(leaf: jax.Array, part: slice) -> jax.Array:
         return leaf[(slice(None),) * stored_axis + (part,)]

@@ -15,9 +15,10 @@ from jaxquant._types.qarray import QArray
 def partition_specs(tree: Any, specs: Any) -> Any:
     """Turns the spec of each `QArray` in `tree` into specs for its codes and parameters.
 
-    A parameter is split with the codes, and replicated along axes where it has length 1. A shard
-    that would cut a block or a packed byte is an error: here if the mesh is known, from a
-    `NamedSharding` or `jax.set_mesh`, and otherwise when the shard is used.
+    A parameter is split with the codes, and replicated along axes where shards share its entries.
+    A shard must hold whole bytes, and either whole blocks or an equal part of one. Any other is an
+    error: here if the mesh is known, from a `NamedSharding` or `jax.set_mesh`, and otherwise when
+    the shard is used.
 
     Args:
       tree: A pytree of arrays and `QArray`s, or what `jax.eval_shape` gives for one.
@@ -67,9 +68,13 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
     if len(spec) > leaf.ndim:
         raise ValueError(f"`specs` holds {spec} for {where}, which has only {leaf.ndim} axes.")
     entries = [*spec, *[None] * (leaf.ndim - len(spec))]
-    for axis, entry in enumerate(entries):
+
+    def shards(entry: Any) -> int:
         names = entry if isinstance(entry, tuple) else (entry,)
-        _check_shards(where, leaf, axis, math.prod(mesh.shape.get(name, 1) for name in names))
+        return math.prod(mesh.shape.get(name, 1) for name in names)
+
+    for axis, entry in enumerate(entries):
+        _check_shards(where, leaf, axis, shards(entry))
     stored = [entries[axis] for axis in np.argsort(leaf._permutation)]
 
     def like_given(partitions: list[Any]) -> Any:
@@ -78,16 +83,20 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
 
     def for_part(part: Any) -> Any:
         pairs = zip(stored, part.shape, strict=True)
-        return like_given([None if length == 1 else entry for entry, length in pairs])
+        return like_given([None if n == 1 or n % shards(entry) else entry for entry, n in pairs])
 
     return dataclasses.replace(jax.tree.map(for_part, leaf), data=like_given(stored))
 
 
 def _check_shards(where: str, q: QArray, axis: int, shards: int) -> None:
-    unit = q._layout.unit(q._permutation[axis] - q.ndim)
-    if shards > 1 and q.shape[axis] % (shards * unit):
+    length, stored_axis = q.shape[axis], q._permutation[axis] - q.ndim
+    block, unit = q._layout.blocks.get(stored_axis, 1), q._layout.byte_unit(stored_axis)
+    each = length // shards
+    cuts_blocks = length % block or (each % block and block % each)
+    if shards > 1 and (length % (shards * unit) or cuts_blocks):
+        or_part = ", or an equal part of a block" if block > 1 else ""
         raise ValueError(
-            f"`specs` cuts axis {axis} of {where}, of length {q.shape[axis]}, into {shards} "
-            f"shards. To hold whole blocks and bytes, each needs a multiple of {unit} values. "
-            f"Shard another axis, or choose another block size."
+            f"`specs` cuts axis {axis} of {where}, of length {length}, into {shards} shards. "
+            f"Each needs whole blocks and bytes, a multiple of {q._layout.unit(stored_axis)} "
+            f"values{or_part}. Shard another axis, or choose another block size."
         )

@@ -110,7 +110,8 @@ def test_a_qarray_passes_into_shard_map(either_backend):
 @pytest.mark.parametrize(
     ("scheme", "columns", "message"),
     [
-        ("mxfp8", 64, "cuts its blocks"),
+        ("mxfp8", 96, "cuts its blocks"),
+        ("mxfp8", 64, "sliced or sharded together"),
         ("mxfp4", 128 - 1, "cuts the bytes"),
         ("int6", 8 + 2, "cuts the bytes"),
         (jq.Scheme("int8", axis=1), 64, "sliced or sharded together"),

@@ -22,6 +22,8 @@ SCHEMES = [
     Scheme("uint4", axis=0, symmetric=True, scale_dtype="float16"),
     Scheme("int4", axis=0, symmetric=False, narrow_range=True, scale_dtype="bfloat16"),
     Scheme("uint16", axis=0, scale_dtype="float8_e4m3fn"),
+    Scheme("int8", axis=0, scale_dtype="float8_e4m3fn"),
+    Scheme("uint8", axis=0, scale_dtype="float16"),
     Scheme("int32", axis=0),
     Scheme("int8", block_size=16, scale_dtype="float8_e8m0fnu"),
     Scheme("uint8", block_size=16, scale_dtype="float8_e8m0fnu"),
@@ -68,6 +70,23 @@ def test_the_contract_keeps_finite_values_finite(scheme):
     assert np.all(np.isfinite(params.scale) & (params.scale > 0))
     assert not np.isnan(y[np.isfinite(x)]).any()
     assert np.isfinite(y[np.abs(x) < F32.max / 2]).all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "peak", "scale"),
+    [
+        (Scheme("int8", scale_dtype="float16"), 3e-5, 4 * 2**-24),
+        (Scheme("int8", scale_dtype="float16"), 1e-30, 2**-24),
+        (Scheme("uint8", scale_dtype="float16"), 255 * 2**-23, 2**-23),
+        (Scheme("int8", scale_dtype="float8_e4m3fn"), 127 * 1.1 * 2**-9, 2**-8),
+        (Scheme("int8", scale_dtype="float8_e4m3fn"), 127 * 1.01 * 2**-6, 2**-6),
+        (Scheme("int8", scale_dtype="bfloat16"), 1e-38, 2**-126),
+        (Scheme("int8"), 1e-38, 2**-126),
+    ],
+    ids=str,
+)
+def test_a_subnormal_scale_rounds_up_if_it_is_normal_in_float32(scheme, peak, scale, backend):
+    assert_same_bits(jq.calibrate([peak], scheme).scale, np.float32([scale]))
 
 
 def test_nothing_clips_under_the_ceil_rule(backend):

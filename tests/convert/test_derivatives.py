@@ -190,6 +190,49 @@ def test_learned_parameters_deploy_as_they_trained(scheme):
     assert_same_bits(deployed, jq.fake_quantize(x, scheme, learned))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "zero_point", "side", "far"),
+    [
+        ("uint8", None, 1, 255),
+        ("int4", -8, 1, 15),
+        ("uint4", 15, -1, -15),
+        (jq.Codebook([0, 1, 3]), None, 1, 3),
+        (Scheme("uint8", scale_dtype="float8_e8m0fnu"), None, 1, 255),
+        ("mxfp8", None, 1, 448),
+    ],
+    ids=str,
+)
+def test_a_scale_below_zero_has_the_gradient_of_a_tiny_one(scheme, zero_point, side, far):
+    def total(scale):
+        return jq.fake_quantize([side * 0.02, side * 0.5], scheme, scale, zero_point).sum()
+
+    for scale in 1e-30, -0.0, -1e-3:
+        value, slope = jax.value_and_grad(total)(jnp.float32(scale))
+        assert abs(value) < 1e-20
+        assert slope == 2 * far
+
+
+def test_a_negative_scale_that_reaches_its_values_has_the_usual_gradient():
+    assert slope_of(lambda s: jq.fake_quantize([-1.125, -99.0], "uint4", s), -0.5) == -0.25 + 15
+
+
+@pytest.mark.parametrize("scheme", ["uint8", "mxfp8"])
+def test_a_learned_scale_comes_back_from_below_zero(scheme):
+    x, optimizer = np.abs(normal(32)), optax.rmsprop(5e-4)
+
+    def error(scale):
+        return jnp.mean((jq.fake_quantize(x, scheme, scale) - x) ** 2)
+
+    def step(carry, _):
+        updates, state = optimizer.update(jax.grad(error)(carry[0]), carry[1])
+        return (carry[0] + updates, state), None
+
+    start = jnp.float32(-2e-3)
+    (scale, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), length=30)
+    assert scale > 0
+    assert error(scale) < 0.05 * error(start)
+
+
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize(
     "options", [{}, {"estimator": lambda v, _: jnp.cos(v)}], ids=["default", "own estimator"]

@@ -69,8 +69,11 @@ def _asymmetric(low, high, qmin, qmax, scheme):
 
 
 def _usable(scale, size, name):
-    scale = np.clip(scale, FLOATS[name].smallest_normal, FLOATS[name].largest)
-    return np.where(size == 0, np.float32(1), stored_scale(scale, name))
+    format = FLOATS[name]
+    scale = np.float64(np.clip(scale, FLOATS["float32"].smallest_normal, format.largest))
+    upward = format.decode(format.encode(scale, "ceil", "saturate"))
+    scale = np.where(scale < format.smallest_normal, upward, stored_scale(scale, name))
+    return np.float32(np.where(size == 0, 1, scale))
 
 
 def _power_of_two(absmax, qmax, rule):

@@ -154,6 +154,16 @@ def test_bytes_that_hold_no_code_are_refused(scheme, data, code):
         jax.jit(lambda: QArray.from_packed(data, (2,), scheme, 1.0))()
 
 
+@pytest.mark.parametrize("dtype", [jnp.float8_e8m0fnu, np.float32])
+def test_an_e8m0_scale_of_nan_makes_its_block_nan(dtype, backend):
+    scale = np.uint8([255, 128]).view(jnp.float8_e8m0fnu).astype(dtype)
+    q = QArray.from_packed(b"\x20" * 32, (64,), "mxfp4", scale)
+    assert np.asarray(q.scale).view(np.uint8).tolist() == [255, 128]
+    assert_same_bits(jq.dequantize(q), np.float32([np.nan] * 32 + [0, 2] * 16))
+    with pytest.raises(ValueError, match="`scale` must be finite"):
+        jq.quantize(np.ones(64), "mxfp4", scale)
+
+
 def test_a_qarray_does_not_follow_the_buffer_it_was_read_from():
     # JAX shares memory that is aligned to 64 bytes.
     memory = np.zeros(128, np.uint8)

@@ -49,6 +49,20 @@ def test_slices_of_whole_blocks_and_bytes(index):
     assert q[index].T.shape == W[index].T.shape
 
 
+@pytest.mark.parametrize("scheme", ["float8_e4m3fn", "uint4"])
+@pytest.mark.parametrize(
+    "index",
+    [np.s_[:, :8], np.s_[:, 20:30], np.s_[:5, :18], np.s_[5:7, 34:], np.s_[:, 6:6]],
+    ids=str,
+)
+def test_a_part_of_a_tile_shares_its_scale(scheme, index):
+    q = jq.quantize(W, Scheme(scheme, block_size=(4, 16)))
+    part = q[index]
+    assert_same_bits(values(part), values(q)[index])
+    assert_same_bits(values(q.T[index[::-1]]), values(q)[index].T)
+    assert_same_bits(part @ np.eye(part.shape[1], dtype=np.float32) + 0, values(q)[index] + 0)
+
+
 def test_slicing_a_row_whose_scale_axis_was_mapped_away():
     q = jq.quantize(W, Scheme("int4", axis=0))
     assert_same_bits(jax.vmap(lambda row: jq.dequantize(row[2:]))(q), values(q)[:, 2:])

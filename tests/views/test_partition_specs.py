@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from bits import assert_same_bits
 from jax import P
 from jax.sharding import Mesh, NamedSharding
 
@@ -69,7 +70,6 @@ def test_shard_map_multiplies_shard_by_shard(backend, mesh, scheme):
     ("shape", "scheme", "unit"),
     [
         ((2, 96), jq.Scheme("int8", block_size=32), 32),
-        ((2, 32), jq.Scheme("int8", block_size=32), 32),
         ((2, 48), jq.Scheme("int8", block_size=32), 32),
         ((2, 6), "int4", 2),
         ((2, 3), "int4", 2),
@@ -85,8 +85,25 @@ def test_a_shard_that_cuts_a_block_or_a_byte_is_refused(mesh, shape, scheme, uni
         jq.partition_specs(tree, P(None, "a"))
 
 
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "uint4"])
+def test_shards_of_one_tile_share_its_scale(mesh, format):
+    q, spec = jq.quantize(W, jq.Scheme(format, block_size=(64, 16))), P("a", "b")
+    specs = jq.partition_specs((q,), NamedSharding(mesh, spec))
+    in_specs = jax.tree.map(lambda sharding: sharding.spec, specs)
+    mapped = jax.shard_map(jq.dequantize, mesh=mesh, in_specs=in_specs, out_specs=spec)
+    assert_same_bits(jax.jit(mapped)(*jax.device_put((q,), specs)), jq.dequantize(q))
+
+
+def test_shards_that_are_parts_of_several_tiles_replicate_the_scales(mesh):
+    q = jq.quantize(W, jq.Scheme("float8_e4m3fn", block_size=(64, 8)))
+    placed = jax.device_put(q, jq.partition_specs(q, NamedSharding(mesh, P(("a", "b")))))
+    assert placed.data.addressable_shards[0].data.shape == (32, 16)
+    assert placed.scale.is_fully_replicated
+    assert_same_bits(jq.dequantize(placed), jq.dequantize(q))
+
+
 def test_without_a_mesh_a_cut_block_is_refused_where_it_is_used(mesh):
-    q = shapes_of((2, 32), jq.Scheme("int8", block_size=32))
+    q = shapes_of((2, 24), jq.Scheme("int8", block_size=32))
     specs = jq.partition_specs((q,), P(None, "a"))
     mapped = jax.shard_map(jq.dequantize, mesh=mesh, in_specs=specs, out_specs=P(None, "a"))
     with pytest.raises(ValueError, match="cuts its blocks"):

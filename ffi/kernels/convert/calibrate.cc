@@ -43,7 +43,7 @@ class Chooser {
     // An unsigned format is centred on the code just past its largest step.
     const I32 centre = splat(int32_t(job_.codes.high / 2 + 1));
     if (type_ == kE8M0) return {power_of_two_ratio(over, job_.largest, job_.round_up), centre};
-    if (tensor_scale) return {stored(over / job_.largest / tensor_scale.at(i)), centre};
+    if (tensor_scale) return {nearest_normal(over / job_.largest / tensor_scale.at(i)), centre};
     return {stored(over == 0 ? splat(1.0f) : over / job_.largest), centre};
   }
 
@@ -58,8 +58,19 @@ class Chooser {
     return {scale, to_int(range_.clamped(round_even(offset)))};
   }
 
-  // The nearest code that is normal and finite.
+  // Subnormals lie so far apart that rounding down would clip up to a third of the range, so a
+  // scale among them rounds up. Those of float32 itself are left out, as their reciprocals
+  // overflow.
   JQ_INLINE I32 stored(F32 scale) const {
+    const Minifloat& format = scales_.minifloat();
+    const I32 nearest = nearest_normal(scale);
+    if (type_ == kF32 || type_ == kBF16) return nearest;
+    const F32 tiny = min(scale, F32(splat(format.smallest_normal_bits())));
+    const I32 steps = to_int(round_up(tiny * (1 / format.smallest_subnormal())));
+    return tiny == scale ? max(steps, splat(1)) : nearest;
+  }
+
+  JQ_INLINE I32 nearest_normal(F32 scale) const {
     const Minifloat& format = scales_.minifloat();
     const I32 bits =
         clamp(I32(scale), splat(format.smallest_normal_bits()), splat(format.largest_bits()));

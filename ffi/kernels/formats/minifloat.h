@@ -46,6 +46,7 @@ class Minifloat {
   int mantissa_bits() const { return mantissa_bits_; }
   int32_t largest_bits() const { return largest_bits_; }
   int32_t smallest_normal_bits() const { return smallest_normal_bits_; }
+  float smallest_subnormal() const { return quantum_; }
 
   JQ_INLINE F32 decode(I32 codes) const {
     const I32 field = codes & all_ones_;

@@ -13,6 +13,7 @@ from jaxquant._backends.xla.cast import convert
 from jaxquant._backends.xla.quantize import integer_codes, quantize
 from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._types.formats import IntFormat, integer_dtype
+from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams
 from jaxquant._types.scheme import E8M0
 
@@ -56,7 +57,7 @@ def _symmetric(
         scale = _stored(float32.divide(absmax, plan.largest), _is_zero(absmax), plan.scale_dtype)
     else:
         ratio = float32.divide(float32.divide(absmax, plan.largest), tensor_scale)
-        scale = _stored(ratio, False, plan.scale_dtype)
+        scale = convert(_normal(ratio, plan.scale_dtype), plan.scale_dtype)
     if not plan.has_zero_point:
         return scale, None
     return scale, jnp.full_like(absmax, int(plan.largest) + 1, integer_dtype(plan.format))
@@ -78,12 +79,23 @@ def _asymmetric(
     return scale, integer_codes(offset, plan.format)[0].astype(integer_dtype(plan.format))
 
 
-def _stored(scale: jax.Array, blank: jax.Array | bool, dtype: np.dtype) -> jax.Array:
-    """`scale` as a normal, finite number of `dtype`, or 1 for a group without values."""
+def _stored(scale: jax.Array, blank: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`scale` as a positive, finite number of `dtype`, or 1 for a group without values."""
+    scale = _normal(jnp.where(blank, 1, scale), FLOAT32)
+    usable, limits = _normal(scale, dtype), ml_dtypes.finfo(dtype)
+    normal, step = float(limits.smallest_normal), float(limits.smallest_subnormal)
+    if normal > np.finfo(FLOAT32).smallest_normal:
+        # Subnormals lie so far apart that rounding down would clip up to a third of the range.
+        # Every step here is exact, however XLA rewrites it.
+        usable = jnp.where(scale < normal, jnp.ceil(scale / step) * step, usable)
+    return convert(usable, dtype)
+
+
+def _normal(magnitude: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Clamps a float32 to the normal numbers of `dtype`."""
     limits = ml_dtypes.finfo(dtype)
-    low, high, one = np.array([limits.smallest_normal, limits.max, 1], np.float32).view(np.int32)
-    bits = jnp.clip(lax.bitcast_convert_type(scale, jnp.int32), low, high)
-    return convert(_as_float(jnp.where(blank, one, bits)), dtype)
+    low, high = np.array([limits.smallest_normal, limits.max], np.float32).view(np.int32)
+    return _as_float(jnp.clip(lax.bitcast_convert_type(magnitude, jnp.int32), low, high))
 
 
 def _power_of_two_ratio(magnitude: jax.Array, unit: float, rule: str) -> jax.Array:
@@ -102,8 +114,9 @@ def stored_scale(scale: jax.Array, dtype: np.dtype) -> jax.Array:
     number = numbers.from_array(scale)
     if dtype == E8M0:
         codes = lax.bitcast_convert_type(_power_of_two_ratio(scale, 1.0, "ceil"), jnp.uint8)
-        unfit = number.nan | number.infinite | (number.negative & ~number.zero)
-        return lax.bitcast_convert_type(jnp.where(unfit, 255, codes), E8M0)
+        # A learned scale may step below zero. From the smallest one, its gradient leads back.
+        codes = jnp.where(number.negative, 0, codes)
+        return lax.bitcast_convert_type(jnp.where(number.nan | number.infinite, 255, codes), E8M0)
     limits = ml_dtypes.finfo(dtype)
     low, high = np.array([limits.smallest_subnormal, limits.max], np.float32).view(np.int32)
     bits = lax.bitcast_convert_type(scale, jnp.int32)
