@@ -17,15 +17,15 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
 helper, numpy_helper = onnx.helper, onnx.numpy_helper
 
 
-def run_graph(nodes, x, constants, outputs):
+def run_graph(nodes, x, constants, outputs, opset=21):
     graph = helper.make_graph(
         nodes,
         "oracle",
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, x.shape)],
+        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
         [helper.make_empty_tensor_value_info(name) for name in outputs],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
@@ -69,6 +69,21 @@ def round_trip(scheme, shape):
 )
 def test_quantize_and_dequantize_linear(scheme, shape, backend):
     check(round_trip(scheme, shape))
+
+
+def test_from_opset_23_a_float16_quotient_is_rounded_unless_precision_is_float():
+    x, scale = np.float16(np.random.default_rng(0).standard_normal(5000)), np.array(0.03, "float16")
+
+    def theirs(opset, **precision):
+        node = helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"], **precision)
+        return run_graph([node], x, {"s": scale, "z": np.array(0, np.int8)}, ["q"], opset)[0]
+
+    codes = jq.quantize(x, "int8", scale).data
+    assert_same_bits(codes, theirs(21))
+    assert_same_bits(codes, theirs(23, precision=onnx.TensorProto.FLOAT))
+    assert 0.005 < np.mean(codes != theirs(23)) < 0.02
+    quotient = jq.quantize(x, "float16", scale).codes
+    assert_same_bits(jq.cast(quotient, "int8", rounding="nearest_even"), theirs(23))
 
 
 def test_dynamic_quantize_linear(backend):

@@ -33,3 +33,26 @@ def test_learned_scale_and_zero_point(format, low, high, axis):
     assert_same_bits(y, theirs.detach().numpy())
     for ours, leaf in zip(pull_back(cotangent), leaves, strict=True):
         np.testing.assert_allclose(ours, leaf.grad.numpy(), rtol=1e-4, atol=1e-4)
+
+
+def test_at_a_negative_zero_point_only_torchs_per_channel_backward_pass_agrees():
+    # With the scale 0.5, these lie about both ends of the range.
+    x = np.float32([[-9, -2.8, -2.7, -2.4, 0.3, 4.7, 4.9, 5.2, 5.3, 9]])
+
+    def ours(zero_point):
+        def total(x, *params):
+            return jq.fake_quantize(x, jq.Scheme("int4", convention="torch"), *params).sum()
+
+        return np.hstack(jax.tree.map(np.ravel, jax.grad(total, (0, 1, 2))(x, 0.5, zero_point)))
+
+    def theirs(function, *axis):
+        leaves = [torch.tensor(array, requires_grad=True) for array in (x, [0.5], [-3.0])]
+        function(*leaves, *axis, -8, 7, 1.0).sum().backward()
+        return np.hstack([leaf.grad.ravel() for leaf in leaves])
+
+    per_channel = theirs(torch._fake_quantize_learnable_per_channel_affine, 0)
+    np.testing.assert_allclose(ours(-3.0), per_channel, atol=1e-5)
+    # Its forward pass has -3, but its backward pass truncates -3 + 0.5.
+    per_tensor = theirs(torch._fake_quantize_learnable_per_tensor_affine)
+    np.testing.assert_allclose(ours(-2.0), per_tensor, atol=1e-5)
+    assert not np.allclose(per_tensor, per_channel)

@@ -92,3 +92,22 @@ def test_dense_layer(layer, scales, backend):
 
     assert_same_bits(codes(rounding), expected)
     assert not np.array_equal(codes(other), expected)
+
+
+def test_fully_connected_rounds_a_float64_product_and_so_differs_at_ties():
+    x = np.arange(-128, 128, dtype=np.int8)[:, None]
+    theirs = run_layer(
+        schema.BuiltinOperator.FULLY_CONNECTED,
+        schema.FullyConnectedOptionsT(),
+        (x, 1.0, 0),
+        (np.ones((1, 1), np.int8), 1.0, 0),
+        (np.zeros(1, np.int32), 1.0, 0),
+        (np.zeros_like(x), 6.0, 0),
+    )
+    product = x * np.float64(1 / 6)
+    assert_same_bits(theirs, np.int8(np.trunc(product + np.copysign(0.5, product))))
+
+    # In 31 bits, 1/6 is a little too small.
+    multiplier = jq.fixed_point_multiplier(1 / 6)
+    ours = jq.requantize(np.int32(x), "int8", *multiplier, rounding="single_away")
+    assert_same_bits(ours, theirs - np.sign(x) * (x % 6 == 3))
