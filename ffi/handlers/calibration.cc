@@ -36,15 +36,20 @@ class Accumulators {
   std::vector<int32_t> keys_;
 };
 
-// A slab is the shortest run of elements that holds whole groups: one block along the first axis
-// that has blocks, with everything after that axis.
-class Slabs {
+// A block row is the shortest run of elements that holds whole groups: one block along the first
+// axis that has blocks, with everything after that axis. With tiles of 2 x 3, by group:
+//
+//   0 0 0 1 1 1   block row 0
+//   0 0 0 1 1 1
+//   2 2 2 3 3 3   block row 1
+//   2 2 2 3 3 3
+class BlockRows {
  public:
-  explicit Slabs(const Grouping& grouping) {
+  explicit BlockRows(const Grouping& grouping) {
     const int axis = grouping.rank > 1 && grouping.axes[0].block == 1 ? 1 : 0;
     axis_ = grouping.axes[axis];
-    in_line_ = divide_up(axis_.length, axis_.block);
-    count_ = in_line_ * (axis ? grouping.axes[0].length : 1);
+    in_matrix_ = divide_up(axis_.length, axis_.block);
+    count_ = in_matrix_ * (axis ? grouping.axes[0].length : 1);
     for (int i = axis + 1; i < grouping.rank; ++i) {
       inner_elements_ *= grouping.axes[i].length;
       groups_ *= divide_up(grouping.axes[i].length, grouping.axes[i].block);
@@ -53,41 +58,43 @@ class Slabs {
 
   int64_t count() const { return count_; }
   int64_t elements() const { return axis_.block * inner_elements_; }
-  int64_t first_group(int64_t slab) const { return slab * groups_; }
-  int64_t first_element(int64_t slab) const {
-    return (slab / in_line_ * axis_.length + slab % in_line_ * axis_.block) * inner_elements_;
+  int64_t first_group(int64_t row) const { return row * groups_; }
+  int64_t first_element(int64_t row) const {
+    return (row / in_matrix_ * axis_.length + row % in_matrix_ * axis_.block) * inner_elements_;
   }
 
  private:
   Grouping::Axis axis_;
-  int64_t in_line_, count_, inner_elements_ = 1, groups_ = 1;
+  int64_t in_matrix_, count_, inner_elements_ = 1, groups_ = 1;
 };
 
 class Calibration {
  public:
-  Calibration(Call& call, const CalibrateJob& job, const QuantizeJob* then)
+  Calibration(Call& call, const CalibrateJob& job, const QuantizeJob* quantize)
       : kernels_(call.build().kernels),
         workers_(call.pool(), 2 * job.input.size),
         job_(job),
-        then_(then),
-        slabs_(job.grouping) {
-    // Enough slabs to fill the vectors that choose the parameters, where slabs are that small.
-    step_ = divide_up(kCachedElements, slabs_.elements());
+        quantize_(quantize),
+        block_rows_(job.grouping) {
+    // Enough block rows to fill the vectors that choose the parameters, if they are that small.
+    step_ = divide_up(kCachedElements, block_rows_.elements());
     if (step_ > 1) step_ = divide_up(step_, kSlack) * kSlack;
   }
 
   void run() {
-    const bool keeps_workers_busy = workers_.count() == 1 || slabs_.count() >= 2 * workers_.count();
-    keeps_workers_busy&& steps_begin_on_bytes() ? in_one_pass() : in_two_passes();
+    const bool keeps_workers_busy =
+        workers_.count() == 1 || block_rows_.count() >= 2 * workers_.count();
+    if (keeps_workers_busy && steps_begin_on_bytes()) return in_one_pass();
+    in_two_passes();
   }
 
  private:
   bool steps_begin_on_bytes() const {
-    if (!then_) return true;
-    const Stream& output = then_->output;
-    for (int64_t slab = 0; bits_of(output.format.type) < 8 && slab < slabs_.count();
-         slab += step_) {
-      const int64_t index = slabs_.first_element(slab);
+    if (!quantize_) return true;
+    const Stream& output = quantize_->output;
+    for (int64_t row = 0; bits_of(output.format.type) < 8 && row < block_rows_.count();
+         row += step_) {
+      const int64_t index = block_rows_.first_element(row);
       if ((output.ragged_row ? index % output.ragged_row : index) * bits_of(output.format.type) % 8)
         return false;
     }
@@ -96,18 +103,18 @@ class Calibration {
 
   void in_one_pass() {
     Accumulators accumulators(workers_.count(),
-                              slabs_.first_group(std::min(step_, slabs_.count())));
-    const int64_t in_task = divide_up(kTaskElements, step_ * slabs_.elements()) * step_;
-    workers_.run(divide_up(slabs_.count(), in_task), [&](int64_t task, int worker) {
-      const int64_t stop = std::min((task + 1) * in_task, slabs_.count());
+                              block_rows_.first_group(std::min(step_, block_rows_.count())));
+    const int64_t in_task = divide_up(kTaskElements, step_ * block_rows_.elements()) * step_;
+    workers_.run(divide_up(block_rows_.count(), in_task), [&](int64_t task, int worker) {
+      const int64_t stop = std::min((task + 1) * in_task, block_rows_.count());
       for (int64_t begin = task * in_task; begin < stop; begin += step_) {
         const int64_t end = std::min(begin + step_, stop);
-        const Range elements = {slabs_.first_element(begin), slabs_.first_element(end)};
-        const Range groups = {slabs_.first_group(begin), slabs_.first_group(end)};
+        const Range elements = {block_rows_.first_element(begin), block_rows_.first_element(end)};
+        const Range groups = {block_rows_.first_group(begin), block_rows_.first_group(end)};
         const Extremes extremes = accumulators.cleared(worker, groups);
         kernels_.find_extremes(job_, elements, extremes);
         kernels_.choose_parameters(job_, groups, extremes);
-        if (then_) kernels_.quantize(*then_, elements);
+        if (quantize_) kernels_.quantize(*quantize_, elements);
       }
     });
   }
@@ -129,17 +136,17 @@ class Calibration {
       }
     }
     workers_.run(1, [&](int64_t, int) { kernels_.choose_parameters(job_, groups, merged); });
-    if (then_)
-      workers_.run_over(then_->output,
-                        [&](Range elements, int) { kernels_.quantize(*then_, elements); });
+    if (quantize_)
+      workers_.run_over(quantize_->output,
+                        [&](Range elements, int) { kernels_.quantize(*quantize_, elements); });
   }
 
   const Kernels& kernels_;
   Workers workers_;
   const CalibrateJob& job_;
-  const QuantizeJob* then_;
-  Slabs slabs_;
-  int64_t step_;  // How many slabs are calibrated at once.
+  const QuantizeJob* quantize_;  // Null if only the parameters are wanted.
+  BlockRows block_rows_;
+  int64_t step_;  // How many block rows are calibrated at once.
 };
 
 // Under Rule::kExtremes, unless the caller says more.
@@ -177,9 +184,9 @@ void handle_calibrate(Call& call) {
   job.tensor_scale = parameter_of(tensor_scale, scale.shape, scale.shape);
   if (zero_point || job.rule == Rule::kAsymmetric) zero_point.of_type({kS8, kU8, kS16, kU16});
 
-  std::optional<QuantizeJob> then;
-  if (output) then = quantize_job(call, input, affine, random, output);
-  Calibration(call, job, then ? &*then : nullptr).run();
+  std::optional<QuantizeJob> quantize;
+  if (output) quantize = quantize_job(call, input, affine, random, output);
+  Calibration(call, job, quantize ? &*quantize : nullptr).run();
 }
 
 }  // namespace jaxquant

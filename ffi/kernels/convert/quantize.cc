@@ -37,11 +37,11 @@ JQ_INLINE F32 scaled(Formula formula, F32 x, F32 scale, F32 zero_point) {
 
 JQ_INLINE Quantized to_integer(const Quantizer& q, Type type, Formula formula, F32 v, F32 whole,
                                F32 zero_point) {
-  const F32 resting = formula == Formula::kMinMax ? F32{} : zero_point;
-  const F32 unclamped = formula == Formula::kFused ? whole : whole + resting;
-  const F32 number = whole == whole ? unclamped : resting;
+  const F32 zero_code = formula == Formula::kMinMax ? F32{} : zero_point;
+  const F32 unclamped = formula == Formula::kFused ? whole : whole + zero_code;
+  const F32 number = whole == whole ? unclamped : zero_code;
   const I32 codes = q.range.saturate(type, number);
-  return {codes, q.range.contains(unclamped), to_float(codes) - resting,
+  return {codes, q.range.contains(unclamped), to_float(codes) - zero_code,
           formula == Formula::kFused ? v - zero_point : v};
 }
 

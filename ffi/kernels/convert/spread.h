@@ -8,6 +8,11 @@
 namespace jaxquant::JQ_BUILD {
 
 // A vector of parameters for every 2^shift elements, so that loops read any grouping the same way.
+// With four lanes:
+//
+//   one group     a a a a                      kUniform
+//   blocks of 8   a a a a  b b b b  c c c c    3, so each vector serves two of elements
+//   blocks of 3   a a a b  b b c c  c d d d    kPerElement
 struct View {
   const float* values;  // Null for an absent parameter.
   int shift;

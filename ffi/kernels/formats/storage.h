@@ -1,4 +1,13 @@
 // Codes of 2 to 32 bits, to and from a bit stream. `i` counts elements, and falls on a byte.
+//
+// The first code lies in the lowest bits. With the codes a, b, c and d, and bit 7 on the left:
+//
+//             byte 0     byte 1     byte 2
+//   2 bits    ddccbbaa
+//   4 bits    bbbbaaaa   ddddcccc
+//   6 bits    bbaaaaaa   ccccbbbb   ddddddcc
+//
+// A code that spans two bytes has its low bits in the first. Wider codes are little-endian.
 #pragma once
 
 #include "kernels/jobs.h"
