@@ -31,18 +31,10 @@ foreach(variable
 endforeach()
 
 # A wrapper or a response file can still bring such flags.
-include(CheckCXXSourceCompiles)
-unset(arithmetic_is_exact CACHE)
-check_cxx_source_compiles([[
-  #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
-  #error
-  #elif defined(__RECIPROCAL_MATH__) || defined(__NO_SIGNED_ZEROS__) || __FLT_EVAL_METHOD__ == 2
-  #error
-  #endif
-  static_assert(sizeof(1.0) == sizeof(double), "");
-  int main() {}
-]] arithmetic_is_exact)
-if(NOT arithmetic_is_exact)
+separate_arguments(flags UNIX_COMMAND "${CMAKE_CXX_COMPILER_ARG1} ${CMAKE_CXX_FLAGS}")
+execute_process(COMMAND "${CMAKE_CXX_COMPILER}" ${flags} -dM -E -x c++ /dev/null
+                OUTPUT_VARIABLE macros COMMAND_ERROR_IS_FATAL ANY)
+if(macros MATCHES "__FAST_MATH__|__FINITE_MATH_ONLY__ 1|__GCC_IEC_559 0|__FLT_EVAL_METHOD__ 2")
   message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is set to fast math, which would make the kernels "
                       "wrong. Name a compiler without it in CXX.")
 endif()
