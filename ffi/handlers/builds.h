@@ -4,14 +4,14 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/jobs.h"
+#include "kernels/products/job.h"
 
 namespace jaxquant {
 
 struct Build {
   std::string_view name;  // An instruction set, and after a "+" its extension.
   const Kernels& kernels;
-  const IntegerKernels& integer_kernels;
+  const ProductKernels &float_product, &integer_product;
   bool runnable;
 };
 

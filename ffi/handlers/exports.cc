@@ -51,9 +51,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_matmul, guarded<handle_matmul>, binding()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_integer_matmul, guarded<handle_integer_matmul>, binding());
 
 // INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.
-extern "C" int jaxquant_interface_version() { return 1; }
+extern "C" int jaxquant_interface_version() { return 2; }
 
 extern "C" const char* jaxquant_jaxlib_version() { return JQ_JAXLIB_VERSION; }
+
+extern "C" const char* jaxquant_latest_product_loop() { return latest_product_loop(); }
 
 extern "C" const char* jaxquant_builds() {
   static const std::string names = build_names(false);

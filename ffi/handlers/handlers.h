@@ -15,6 +15,9 @@ void handle_calibrate(Call& call);
 void handle_matmul(Call& call);
 void handle_integer_matmul(Call& call);
 
+// Which loop the latest product ran. Tests ask, since every loop gives the right result.
+const char* latest_product_loop();
+
 // Calibration may go on to quantize.
 QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, const Array& random,
                          const Array& output, const Array& tangent = {});

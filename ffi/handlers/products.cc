@@ -1,4 +1,4 @@
-// The handlers that multiply by quantized weights.
+// The handlers that multiply by quantized weights, and how they cut the work into tasks.
 
 #include <algorithm>
 #include <atomic>
@@ -6,169 +6,176 @@
 #include <new>
 
 #include "handlers/handlers.h"
+#include "handlers/weights.h"
 #include "handlers/workers.h"
 
 namespace jaxquant {
 namespace {
 
-// Kept by each thread, since faulting it in again would cost more than a small product.
-float* scratch_of_this_thread() {
-  struct alignas(64) Scratch {
-    float floats[kScratchFloats];
-  };
-  thread_local std::unique_ptr<Scratch> scratch;
-  if (!scratch) scratch.reset(new (std::nothrow) Scratch);
-  return scratch ? scratch->floats : nullptr;
+// Inputs are prepared this much at a time, or a row if that is more.
+constexpr int64_t kPreparedBytes = 1 << 23;
+// Smaller tasks would be mostly set-up.
+constexpr int64_t kTaskWeights = 1 << 15;
+
+std::atomic<Loop> latest_loop;
+
+// Each thread keeps its own, since faulting memory in again would cost more than a small product.
+template <class T>
+T* kept_by_this_thread() {
+  thread_local std::unique_ptr<T> memory;
+  if (!memory) memory.reset(new (std::nothrow) T);
+  return memory.get();
 }
 
-// (*batch, *rows, terms) times (*batch, matrix), where a batch axis of the weights may be 1.
-class Product {
- public:
-  Product(Call& call, const Array& input, const Shape& weights, const Array& output) {
-    const int64_t row_axes = call.attribute<int64_t>("row_axes"),
-                  column_axes = call.attribute<int64_t>("column_axes");
-    const auto rank = int64_t(weights.size());
-    require(
-        1 <= column_axes && column_axes <= rank && 0 <= row_axes && row_axes <= rank - column_axes,
-        "the weights must have the axes of a matrix");
-    const auto columns_begin = weights.end() - column_axes, rows_begin = columns_begin - row_axes;
-    const int64_t rows = product(rows_begin, columns_begin),
-                  columns = product(columns_begin, weights.end());
-    shape_ = call.flag("sums_rows") ? ProductShape{rows, columns, true}
-                                    : ProductShape{columns, rows, false};
-
-    matrices_.assign(weights.begin(), rows_begin);
-    require(input.shape.size() > matrices_.size() && input.shape.back() == shape_.terms,
-            "the input's last axis must match the weights");
-    Shape result = input.shape;
-    result.back() = shape_.outputs;
-    output.of_shape(result);
-    // Batches that share their weights are simply more rows.
-    while (!matrices_.empty() && matrices_.back() == 1) matrices_.pop_back();
-    batches_.assign(input.shape.begin(), input.shape.begin() + matrices_.size());
-    for (size_t i = 0; i < batches_.size(); ++i)
-      require(matrices_[i] == 1 || matrices_[i] == batches_[i], "the batch axes must match");
-    rows_ = input.stream.size / shape_.terms / product(batches_);
-  }
-
-  const ProductShape& shape() const { return shape_; }
-
-  template <class Job>
-  void run(Call& call, void (*kernel)(const Job&, const Panel&, float*), const Job& job) const {
-    // Decoding a weight costs about as much as using it for four rows.
-    const Workers workers(call.pool(),
-                          product(batches_) * divide_up(rows_, 4) * shape_.terms * shape_.outputs);
-    // Long runs of each stored row stream best.
-    const int64_t widest = shape_.sums_rows && rows_ <= kFewRows ? kWidePanel : kNarrowPanel;
-    const int64_t wanted =
-        divide_up(divide_up(shape_.outputs, widest), workers.count()) * workers.count();
-    const int64_t width =
-        divide_up(divide_up(shape_.outputs, wanted), kPanelAlignment) * kPanelAlignment;
-    const int64_t across = divide_up(shape_.outputs, width), down = divide_up(rows_, kPanelRows);
-
-    std::atomic<bool> out_of_memory = false;
-    workers.run(product(batches_) * down * across, [&](int64_t task, int) {
-      const int64_t batch = task / across / down, row = task / across % down * kPanelRows,
-                    output = task % across * width;
-      const Panel panel = {{batch * rows_ + row, batch * rows_ + std::min(row + kPanelRows, rows_)},
-                           {output, std::min(output + width, shape_.outputs)},
-                           matrix_of(batch)};
-      if (float* scratch = scratch_of_this_thread()) {
-        kernel(job, panel, scratch);
-      } else {
-        out_of_memory = true;
-      }
-    });
-    if (out_of_memory) throw std::bad_alloc();
-  }
-
- private:
-  int64_t matrix_of(int64_t batch) const {
-    int64_t matrix = 0, stride = 1;
-    for (size_t i = batches_.size(); i-- > 0; batch /= batches_[i]) {
-      matrix += batch % matrices_[i] * stride;
-      stride *= matrices_[i];
-    }
-    return matrix;
-  }
-
-  ProductShape shape_;
-  Shape batches_, matrices_;
-  int64_t rows_;
+struct alignas(kWidestVector) Line {
+  uint8_t bytes[kWidestVector];
 };
+struct PreparedInputs {
+  Line lines[kPreparedBytes / sizeof(Line)];
+};
+
+// `length` in equal parts of at most `most`, rounded up to `unit`. There are a multiple of `count`.
+int64_t part_of(int64_t length, int64_t most, int64_t count, int64_t unit) {
+  const int64_t parts = divide_up(divide_up(length, most), count) * count;
+  return divide_up(divide_up(length, parts), unit) * unit;
+}
+
+int64_t task_width(const ProductJob& job, int64_t rows, int workers) {
+  // Long runs of each stored row stream best.
+  if (job.weights.sums_rows) {
+    const int64_t widest = kMostTaskResults / (rows <= kFewRows ? kFewRows : kMostTaskRows);
+    return part_of(job.n, widest, workers, 2 * kSheetWidth);
+  }
+  const int64_t sheets = divide_up(kTaskWeights, kSheetWidth * job.k * rows);
+  return std::min(sheets, kMostTaskResults / kMostTaskRows / kSheetWidth) * kSheetWidth;
+}
+
+// The prepared rows are whole matrices, or lie within one.
+void multiply_prepared(const ProductKernels& kernels, const ProductJob& job,
+                       const Workers& workers) {
+  const Range all = job.prepared_rows;
+  const int64_t rows = std::min(job.m, length_of(all)), matrices = length_of(all) / rows;
+  const int64_t height = part_of(rows, kMostTaskRows, 1, 1), down = divide_up(rows, height);
+  const int64_t width = task_width(job, height, matrices * down == 1 ? workers.count() : 1);
+  const int64_t across = divide_up(job.n, width), first_matrix = all.begin / job.m;
+
+  std::atomic<bool> out_of_memory = false;
+  workers.run(matrices * down * across, [&](int64_t index, int) {
+    const int64_t band = quotient(index, across), matrix = quotient(band, down);
+    const int64_t first = all.begin + matrix * rows, row = (band - matrix * down) * height;
+    const int64_t output = (index - band * across) * width;
+    const Task task = {first_matrix + matrix,
+                       {first + row, first + std::min(row + height, rows)},
+                       {output, std::min(output + width, job.n)}};
+    if (Scratch* scratch = kept_by_this_thread<Scratch>()) {
+      kernels.multiply(job, task, *scratch);
+    } else {
+      out_of_memory = true;
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+}
+
+void multiply(Call& call, const ProductKernels& kernels, ProductJob& job) {
+  job.schedule = kernels.schedule(job);
+  latest_loop.store(job.schedule.loop, std::memory_order_relaxed);
+  const int64_t rows = job.output.size / job.n, row_bytes = job.schedule.prepared_row_bytes;
+  int64_t at_once = std::max<int64_t>(kPreparedBytes / row_bytes - 1, 1);
+  at_once = at_once >= job.m ? at_once / job.m * job.m : part_of(job.m, at_once, 1, 1);
+
+  std::unique_ptr<Line[]> oversized;
+  if (2 * row_bytes > kPreparedBytes) oversized.reset(new Line[2 * row_bytes / sizeof(Line) + 1]);
+  job.prepared = oversized ? oversized[0].bytes
+                           : reinterpret_cast<uint8_t*>(kept_by_this_thread<PreparedInputs>());
+  if (!job.prepared) throw std::bad_alloc();
+
+  // Fetching and unpacking a weight costs about as much as using it for four rows.
+  const Workers workers(call.pool(), rows / job.m * (job.m + 3) * job.k * job.n);
+  for (int64_t first = 0; first < rows; first = job.prepared_rows.end) {
+    const int64_t limit = at_once < job.m ? (first / job.m + 1) * job.m : rows;
+    job.prepared_rows = {first, std::min(first + at_once, limit)};
+    const int64_t count = length_of(job.prepared_rows), piece = divide_up(kTaskWeights / 2, job.k);
+    workers.run(divide_up(count, piece), [&](int64_t index, int) {
+      kernels.prepare(job, {index * piece, std::min((index + 1) * piece, count)});
+    });
+    multiply_prepared(kernels, job, workers);
+  }
+}
+
+// Reads what both products have in common. `block` is that of the inputs, or longer than K.
+void describe(Call& call, int64_t block, ProductJob& job) {
+  const Array input = call.operand(), scale = call.operand(), zero_point = call.operand();
+  require(!call.operand(), "the inputs' scales must have one level");
+  const WeightArrays weights = {call.operand(), call.operand(), call.operand(), call.operand()};
+  const Array output = call.result();
+  const int64_t matrices = describe_weights(call, weights, input.shape, job.weights);
+  job.k = job.weights.sums_rows ? job.weights.rows : job.weights.columns;
+  job.n = job.weights.sums_rows ? job.weights.columns : job.weights.rows;
+  require(input.shape.back() == job.k && block > 0, "the input must match the weights");
+  job.m = input.stream.size / job.k / matrices;
+
+  Shape shape = input.shape;
+  shape.back() = job.n;
+  job.output = (weights.scale ? output.of_values() : output.of_type({kS32})).of_shape(shape).stream;
+
+  Inputs& inputs = job.inputs;
+  inputs.format = input.of_type({kF32, kF16, kBF16, kF8, kS8, kU8}).stream.format;
+  pad(input, inputs.values);
+  inputs.block = std::min(block, job.k);
+  shape.back() = divide_up(job.k, inputs.block);
+  const auto data_of = [&](const Array& array, Type type) -> const void* {
+    return array ? array.of_type({type}).of_shape(shape).stream.data : nullptr;
+  };
+  inputs.scales = static_cast<const float*>(data_of(scale, kF32));
+  inputs.zero_points = static_cast<const int32_t*>(data_of(zero_point, kS32));
+}
+
+void describe_levels(Call& call, Weights& weights) {
+  if (is_integer(weights.format.type)) {
+    return require(bits_of(weights.format.type) <= 8, "integer codes must have up to 8 bits");
+  }
+  const auto levels = call.attribute<xla::ffi::Span<const int8_t>>("levels");
+  const auto unit = call.attribute<xla::ffi::Span<const float>>("unit");
+  require(bits_of(weights.format.type) <= 4 && levels.size() == 16 && unit.size() == 1,
+          "other codes must have up to 4 bits, 16 levels and a unit");
+  std::copy(levels.begin(), levels.end(), weights.levels);
+  weights.unit = unit[0];
+}
 
 }  // namespace
 
 void handle_matmul(Call& call) {
-  const Array input = call.operand(), data = call.operand();
-  const Array scale = call.operand(), zero_point = call.operand(), tensor_scale = call.operand(),
-              output = call.result();
-  const Shape shape = call.shape_of_codes(data);
-  const Product product(call, input.of_values(), shape, output.of_values());
-
-  MatmulJob job = {input.stream, output.stream, {}, product.shape()};
-  job.weights.codes = call.codes(data, shape);
-  job.weights.output.format.type = kF32;
-  job.weights.affine = call.affine(shape, scale, zero_point, tensor_scale);
-  const int64_t columns = job.shape.sums_rows ? job.shape.outputs : job.shape.terms;
-  require(job.weights.codes.ragged_row == 0 || job.weights.codes.ragged_row == columns,
-          "padded rows must be the matrix's rows");
-
-  product.run(call, call.build().kernels.matmul, job);
+  ProductJob job;
+  describe(call, INT64_MAX, job);
+  require(job.output.format.type != kS32 && !job.inputs.zero_points,
+          "the weights must have a scale, and the inputs no zero point");
+  multiply(call, call.build().float_product, job);
 }
 
 void handle_integer_matmul(Call& call) {
-  const Array input = call.operand(), input_scale = call.operand(),
-              input_zero_point = call.operand();
-  const Array data = call.operand(), scale = call.operand(), zero_point = call.operand(),
-              output = call.result();
-  const Shape shape = call.shape_of_codes(data);
-  const Product product(call, input.of_type({kS8, kU8}), shape,
-                        output.of_type({scale ? kF32 : kS32}));
-  const Stream weights = call.codes(data, shape);
-  Array{weights, shape}.of_type({kS4, kU4, kS8, kU8});
-  require(call.attribute<int64_t>("row_axes") == 1 && call.attribute<int64_t>("column_axes") == 1,
-          "integer weights must have one axis of each kind");
+  ProductJob job;
+  describe(call, call.attribute<int64_t>("block"), job);
+  describe_levels(call, job.weights);
+  job.inputs.formula = call.option<Formula>("formula", {"divide", "reciprocal"});
 
-  const int64_t terms = product.shape().terms,
-                block = std::min(call.attribute<int64_t>("block"), terms);
-  require(block == terms || (block > 0 && block % 8 == 0 && scale),
-          "blocks must have scales, and a multiple of 8 terms");
-  require(bool(scale) == bool(input_scale), "both operands must have scales, or neither");
-  const int64_t blocks = divide_up(terms, block);
-  Shape input_groups = input.shape, weight_groups = shape;
-  input_groups.back() = weight_groups[shape.size() - (product.shape().sums_rows ? 2 : 1)] = blocks;
-  const auto checked = [](const Array& array, const Shape& groups,
-                          std::initializer_list<Type> types) {
-    return array ? array.of_type(types).of_shape(groups).stream : Stream{};
+  const Inputs& inputs = job.inputs;
+  const bool is_scaled = job.output.format.type != kS32,
+             holds_codes = is_integer(inputs.format.type);
+  require(holds_codes ? bool(inputs.scales) == is_scaled
+                      : is_scaled && !inputs.scales && !inputs.zero_points,
+          "codes must have scales if the weights do, and floats no parameters");
+  const auto fits = [&](int64_t block, int64_t multiple) {
+    return block == job.k || (is_scaled && block % multiple == 0);
   };
+  const int64_t run = bits_of(job.weights.format.type) == 2 ? 16 : 8;
+  require(fits(inputs.block, holds_codes ? run : 16) && fits(job.weights.k_block, run),
+          "blocks must have scales, and hold whole runs of codes");
+  multiply(call, call.build().integer_product, job);
+}
 
-  // The spare cache line keeps rows whose length is a power of two from evicting each other.
-  const int64_t rows = input.stream.size / terms, stride = divide_up(terms, 64) * 64 + 64,
-                sums_stride = stride / 8;
-  const std::unique_ptr<int8_t[]> prepared(new int8_t[(rows + 1) * stride]);
-  const std::unique_ptr<uint32_t[]> running_sums(new uint32_t[(rows + 1) * sums_stride]);
-  const IntegerMatmulJob job = {input.stream,
-                                checked(input_scale, input_groups, {kF32}),
-                                checked(input_zero_point, input_groups, {kS8, kU8, kS32}),
-                                weights,
-                                checked(scale, weight_groups, {kF32}),
-                                checked(zero_point, weight_groups, {kS8, kU8, kS32}),
-                                output.stream,
-                                product.shape(),
-                                block,
-                                blocks,
-                                prepared.get(),
-                                running_sums.get(),
-                                rows,
-                                stride,
-                                sums_stride};
-
-  const IntegerKernels& kernels = call.build().integer_kernels;
-  Workers(call.pool(), input.stream.size).run(rows + 1, [&](int64_t row, int) {
-    kernels.prepare_inputs(job, {row, row + 1});
-  });
-  product.run(call, kernels.matmul, job);
+const char* latest_product_loop() {
+  constexpr const char* kNames[] = {"panels", "stream_rows", "stream_columns"};
+  return kNames[int(latest_loop.load(std::memory_order_relaxed))];
 }
 
 }  // namespace jaxquant

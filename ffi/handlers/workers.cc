@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -14,6 +16,25 @@ namespace {
 // With less than this to do, a thread has hardly woken before the work is done.
 constexpr int64_t kCostOfWorker = 1 << 17;
 constexpr int64_t kPiece = 1 << 15;
+
+// A model's products follow each other more closely than a sleeping thread can be woken.
+constexpr std::chrono::microseconds kLinger(150);
+
+// Spins, but now and then lets a thread run that may be waiting for this core.
+class Backoff {
+ public:
+  void pause() {
+    if (++turns_ % 128 == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+  }
+
+ private:
+  unsigned turns_ = 0;
+};
 
 // Each worker has a share of neighbouring tasks, so that two seldom fault in the same page. When
 // its own are done, it helps with the others'.
@@ -27,24 +48,28 @@ class Board {
     }
   }
 
-  // A worker that starts late finds no task, and so never touches `task_`, which may be gone.
-  void work(int worker) {
+  // The caller is worker 0. One that starts late finds no task, and so never touches `task_`, which
+  // may be gone. Returns how many tasks it did.
+  int64_t work(size_t worker) {
     const IeeeFloatMode mode;
     int64_t finished = 0;
-    for (size_t i = 0; i < shares_.size(); ++i) {
+    for (size_t i = 0; worker < shares_.size() && i < shares_.size(); ++i) {
       Share& share = shares_[(worker + i) % shares_.size()];
       for (int64_t index; (index = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;
            ++finished) {
-        task_(index, worker);
+        task_(index, int(worker));
       }
     }
-    unfinished_.fetch_sub(finished, std::memory_order_release);
+    return finished;
   }
+
+  size_t join() { return joined_.fetch_add(1, std::memory_order_relaxed); }
+  void report(int64_t finished) { unfinished_.fetch_sub(finished, std::memory_order_release); }
 
   // After `work`, every task is done or running. So this never waits for a thread that is only
   // queued, which could starve the pool: the caller may be one of the pool's own threads.
   void wait() const {
-    while (unfinished_.load(std::memory_order_acquire) > 0) std::this_thread::yield();
+    for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.pause();
   }
 
  private:
@@ -54,9 +79,52 @@ class Board {
   };
 
   std::vector<Share> shares_;
+  std::atomic<size_t> joined_ = 1;
   std::atomic<int64_t> unfinished_;
   const std::function<void(int64_t, int)>& task_;
 };
+
+// Threads of the pool that have finished a board stay a moment for the next one. No call counts on
+// them: a board that they miss is done by its caller.
+class Helpers {
+ public:
+  void call_to(const std::shared_ptr<Board>& board, int wanted, xla::ffi::ThreadPool& pool) {
+    std::unique_lock lock(mutex_);
+    latest_ = board;
+    lock.unlock();
+    const uint64_t post = ++posts_;
+    for (int i = idle_.load(); i < wanted; ++i)
+      pool.Schedule([this, board, post] { serve(board, post); });
+  }
+
+ private:
+  void serve(std::shared_ptr<Board> board, uint64_t post) {
+    for (;;) {
+      const int64_t finished = board->work(board->join());
+      ++idle_;  // Before the caller can return, or its next call would wake another thread.
+      board->report(finished);
+      const auto deadline = std::chrono::steady_clock::now() + kLinger;
+      for (Backoff backoff; posts_ == post && std::chrono::steady_clock::now() < deadline;)
+        backoff.pause();
+      --idle_;
+      if (posts_ == post) return;
+      post = posts_;
+      const std::lock_guard lock(mutex_);
+      board = latest_;
+    }
+  }
+
+  std::mutex mutex_;
+  std::shared_ptr<Board> latest_;
+  std::atomic<uint64_t> posts_ = 0;
+  std::atomic<int> idle_ = 0;
+};
+
+// Never destroyed: a helper may still linger while the process exits.
+Helpers& helpers() {
+  static auto& all = *new Helpers;
+  return all;
+}
 
 }  // namespace
 
@@ -73,9 +141,8 @@ void Workers::run(int64_t tasks, const std::function<void(int64_t, int)>& task) 
     return;
   }
   const auto board = std::make_shared<Board>(tasks, workers, task);
-  for (int worker = 1; worker < workers; ++worker)
-    pool_.Schedule([board, worker] { board->work(worker); });
-  board->work(0);
+  helpers().call_to(board, workers - 1, pool_);
+  board->report(board->work(0));
   board->wait();
 }
 

@@ -100,6 +100,12 @@ struct RandomSource {
 struct Range {
   int64_t begin, end;
 };
+static constexpr int64_t length_of(Range range) { return range.end - range.begin; }
+
+// For numbers that are not negative. Many processors divide 32 bits several times faster than 64.
+static inline int64_t quotient(int64_t a, int64_t b) {
+  return (a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
+}
 
 enum class Rounding { kNearestEven, kNearestAway, kTowardZero, kFloor, kCeil, kToOdd, kStochastic };
 enum class Overflow { kSaturate, kWrap, kNonfinite };
@@ -163,43 +169,6 @@ struct RequantizeJob {
   FixedPointRounding rounding;
 };
 
-// (inputs x terms) times (terms x outputs). The weights are stored so if `sums_rows`, and
-// transposed if not.
-struct ProductShape {
-  int64_t terms, outputs;
-  bool sums_rows;
-};
-
-// One task's share of a product. Rows of the input and the result count across batches.
-struct Panel {
-  Range rows, outputs;
-  int64_t matrix;  // Which of the batch's weight matrices.
-};
-constexpr int kPanelRows = 256;
-constexpr int kFewRows = 32;  // Up to here, weights are decoded in registers.
-// How many outputs a panel may have, for few rows and for more.
-constexpr int kWidePanel = 4096, kNarrowPanel = 512;
-constexpr int kPanelAlignment = 128;  // A panel begins on a whole vector of 4-bit codes.
-constexpr int64_t kScratchFloats = 1 << 19;
-
-struct MatmulJob {
-  Stream input, output;
-  DequantizeJob weights;
-  ProductShape shape;
-};
-
-struct IntegerMatmulJob {
-  Stream input, input_scale, input_zero_point;
-  Stream weights, scale, zero_point;
-  Stream output;
-  ProductShape shape;
-  int64_t block, blocks;
-  // Filled by `prepare_inputs`, for every input row and for one more that is all ones.
-  int8_t* prepared;
-  uint32_t* running_sums;  // Of code - zero point, before every eighth term.
-  int64_t rows, prepared_stride, sums_stride;
-};
-
 struct Kernels {
   void (*cast)(const CastJob&, Range);
   void (*quantize)(const QuantizeJob&, Range);
@@ -207,13 +176,6 @@ struct Kernels {
   void (*find_extremes)(const CalibrateJob&, Range elements, Extremes);
   void (*choose_parameters)(const CalibrateJob&, Range groups, Extremes);
   void (*requantize)(const RequantizeJob&, Range);
-  void (*matmul)(const MatmulJob&, const Panel&, float* scratch);
-};
-
-// These are compiled once more for each extension that brings a dot-product instruction.
-struct IntegerKernels {
-  void (*prepare_inputs)(const IntegerMatmulJob&, Range rows);
-  void (*matmul)(const IntegerMatmulJob&, const Panel&, float* scratch);
 };
 
 }  // namespace jaxquant

@@ -11,6 +11,5 @@ void dequantize(const DequantizeJob& job, Range range);
 void find_extremes(const CalibrateJob& job, Range elements, Extremes extremes);
 void choose_parameters(const CalibrateJob& job, Range groups, Extremes extremes);
 void requantize(const RequantizeJob& job, Range range);
-void matmul(const MatmulJob& job, const Panel& panel, float* scratch);
 
 }  // namespace jaxquant::JQ_BUILD

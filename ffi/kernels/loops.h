@@ -34,6 +34,12 @@ JQ_INLINE void with_count(int64_t count, Body body) {
   body(Known<kMost>{});
 }
 
+// Calls `body` with `value`, which is one of kAll, as a `Known`.
+template <int... kAll, class Body>
+JQ_INLINE void with_one_of(int value, Body body) {
+  ((value == kAll ? body(Known<kAll>{}) : void()), ...);
+}
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t ceil_to(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

@@ -4,12 +4,12 @@
 #include <immintrin.h>
 
 #define JQ_HAS_FLOAT16
+#define JQ_SIMD_IS_X86
 
 namespace jaxquant::JQ_BUILD {
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
 constexpr bool kIsVector = true;
-constexpr bool kDotTakesUnsigned = true;
 }  // namespace jaxquant::JQ_BUILD
 
 #include "simd/vector.h"
@@ -65,18 +65,22 @@ JQ_INLINE F32 look_up(const Table& table, I32 index) {
                           F32(U32(index) << 28));
 }
 
-template <bool kSmall>
-JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
-  const auto x = __m256i(a), y = __m256i(b);
-#ifdef __AVXVNNI__
-  return U32(_mm256_dpbusd_avx_epi32(__m256i(sum), x, y));
-#else
-  // maddubs saturates its 16-bit sums, which only small operands cannot reach.
-  if (kSmall) return sum + U32(_mm256_madd_epi16(_mm256_maddubs_epi16(x, y), _mm256_set1_epi16(1)));
-  const __m256i even =
-      _mm256_madd_epi16(__m256i(a & 0x00ff00ff), _mm256_srai_epi16(_mm256_slli_epi16(y, 8), 8));
-  return sum + U32(even) + U32(_mm256_madd_epi16(_mm256_srli_epi16(x, 8), _mm256_srai_epi16(y, 8)));
-#endif
+JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
+
+// The sums of neighbouring products: of unsigned and signed bytes, saturated, and of signed halves.
+JQ_INLINE U16 byte_pair_products(U32 a, U32 b) {
+  return U16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+JQ_INLINE U32 half_pair_products(U32 a, U32 b) {
+  return U32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+#ifdef __AVXVNNI__
+JQ_INLINE U32 add_byte_quads(U32 sum, U32 a, U32 b) {
+  return U32(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+}
+#endif
 
 }  // namespace jaxquant::JQ_BUILD

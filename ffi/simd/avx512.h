@@ -11,12 +11,12 @@
 #pragma GCC diagnostic pop
 
 #define JQ_HAS_FLOAT16
+#define JQ_SIMD_IS_X86
 
 namespace jaxquant::JQ_BUILD {
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 constexpr bool kIsVector = true;
-constexpr bool kDotTakesUnsigned = true;
 }  // namespace jaxquant::JQ_BUILD
 
 #include "simd/vector.h"
@@ -64,18 +64,22 @@ struct Table {
 };
 JQ_INLINE F32 look_up(const Table& table, I32 index) { return permute(table.entries, index); }
 
-template <bool kSmall>
-JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
-  const auto x = __m512i(a), y = __m512i(b);
-#ifdef __AVX512VNNI__
-  return U32(_mm512_dpbusd_epi32(__m512i(sum), x, y));
-#else
-  // maddubs saturates its 16-bit sums, which only small operands cannot reach.
-  if (kSmall) return sum + U32(_mm512_madd_epi16(_mm512_maddubs_epi16(x, y), _mm512_set1_epi16(1)));
-  const __m512i even =
-      _mm512_madd_epi16(__m512i(a & 0x00ff00ff), _mm512_srai_epi16(_mm512_slli_epi16(y, 8), 8));
-  return sum + U32(even) + U32(_mm512_madd_epi16(_mm512_srli_epi16(x, 8), _mm512_srai_epi16(y, 8)));
-#endif
+JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
+
+// The sums of neighbouring products: of unsigned and signed bytes, saturated, and of signed halves.
+JQ_INLINE U16 byte_pair_products(U32 a, U32 b) {
+  return U16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+JQ_INLINE U32 half_pair_products(U32 a, U32 b) {
+  return U32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+
+#ifdef __AVX512VNNI__
+JQ_INLINE U32 add_byte_quads(U32 sum, U32 a, U32 b) {
+  return U32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+#endif
 
 }  // namespace jaxquant::JQ_BUILD

@@ -1,15 +1,15 @@
-// AArch64 NEON, and its dot product if the build has it. scalar.h describes the functions.
+// AArch64 NEON. scalar.h describes the functions.
 #pragma once
 
 #include <arm_neon.h>
 
 #define JQ_HAS_FLOAT16
+#define JQ_SIMD_IS_NEON
 
 namespace jaxquant::JQ_BUILD {
 constexpr int kLanes = 4;
 constexpr int kRegisters = 32;
 constexpr bool kIsVector = true;
-constexpr bool kDotTakesUnsigned = false;
 }  // namespace jaxquant::JQ_BUILD
 
 #include "simd/vector.h"
@@ -61,17 +61,8 @@ JQ_INLINE F32 look_up(const Table& table, I32 index) {
   return F32(vqtbl4q_u8(table.bytes, bytes_of_lanes(index & 15)));
 }
 
-template <bool kSmall>
-JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
-  const auto x = int8x16_t(a), y = int8x16_t(b);
-#ifdef __ARM_FEATURE_DOTPROD
-  return U32(vdotq_s32(int32x4_t(sum), x, y));
-#else
-  const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(y)), high = vmull_high_s8(x, y);
-  // Two products of -128 overflow 16 bits, so only small operands are paired up that narrow.
-  if (kSmall) return U32(vpadalq_s16(int32x4_t(sum), vpaddq_s16(low, high)));
-  return sum + U32(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
-#endif
+JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
+  return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
 }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -6,7 +6,6 @@ namespace jaxquant::JQ_BUILD {
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 constexpr bool kIsVector = false;
-constexpr bool kDotTakesUnsigned = true;
 }  // namespace jaxquant::JQ_BUILD
 
 #include "simd/vector.h"
@@ -81,14 +80,11 @@ JQ_INLINE F32 look_up(const Table& table, I32 index) {
   return from_lanes<F32>([&](int i) { return table.entries[index[i] & 15]; });
 }
 
-// Adds the products of each lane's four bytes, exactly. Those of `b` are signed, and
-// kDotTakesUnsigned says what those of `a` are. With kSmall, they are all under 16.
-template <bool kSmall>
-JQ_INLINE U32 dot4(U32 sum, U32 a, U32 b) {
-  for (int shift = 0; shift < 32; shift += 8) {
-    sum += (a >> shift & 0xff) * U32(I32(b << (24 - shift)) >> 24);
-  }
-  return sum;
+// Byte i of the result is byte index[i], which is under 16, of the same 16 bytes of `table`.
+JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
+  U8 bytes = {};
+  for (int i = 0; i < 16; ++i) bytes[i] = U8(table)[U8(index)[i]];
+  return U32(bytes);
 }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -108,6 +108,36 @@ constexpr int every_other_lane(int i) {
   return kFirst + 2 * i;
 }
 
+// Undoes `interleave`.
+template <class Vector, int kCount>
+JQ_INLINE void deinterleave(Vector (&vectors)[kCount]) {
+  JQ_UNROLL for (int distance = 1; distance < kCount; distance *= 2) {
+    JQ_UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i & distance) continue;
+      const Vector a = vectors[i], b = vectors[i + distance];
+      vectors[i] = shuffle<every_other_lane<0>>(a, b);
+      vectors[i + distance] = shuffle<every_other_lane<1>>(a, b);
+    }
+  }
+}
+
+template <int kFirst>
+constexpr int zipped_byte(int i) {
+  return i / 16 * 16 + kFirst + i % 16 / 2 + i % 2 * 4 * kLanes;
+}
+
+// `zip` for bytes, within each 16 of them.
+JQ_INLINE void zip_bytes(U32& a, U32& b) {
+  const U8 first = shuffle<zipped_byte<0>>(U8(a), U8(b));
+  b = U32(shuffle<zipped_byte<8>>(U8(a), U8(b)));
+  a = U32(first);
+}
+
+// Zero in the lanes from `count` on.
+JQ_INLINE F32 first_lanes(F32 v, int64_t count) {
+  return __builtin_expect(count >= kLanes, true) ? v : lane_numbers() < int32_t(count) ? v : F32{};
+}
+
 // Lane i of the result reduces vectors[i]. This takes a third of the work of one at a time.
 template <class Vector, class Combine>
 JQ_INLINE Vector reduce_each(Vector (&vectors)[kLanes], Combine combine) {

@@ -3,23 +3,26 @@
 import os
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxquant._backends.backend import Backend
 from jaxquant._backends.cpu.backend import CpuBackend
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.xla.backend import XLA
-from jaxquant._types.checks import check_choice, check_flag
+from jaxquant._types.checks import check_choice
 
 KERNELS = ("scalar", "neon", "avx2", "avx512")
+Strict = bool | Literal["fused"]
 
 
 class Choice(NamedTuple):
     name: str
     backend: Backend
     strict: bool = False
+    fused: bool = False  # Whether a product must not expand its weights.
 
 
 # JAX makes this part of every cache key, so a compiled function never outlives its choice.
@@ -35,24 +38,25 @@ def available_backends() -> tuple[str, ...]:
     return ("jax", *library().builds)
 
 
-def use_backend(name: str, *, strict: bool = False) -> AbstractContextManager[None]:
+def use_backend(name: str, *, strict: Strict = False) -> AbstractContextManager[None]:
     """A context in which operations run on the backend `name`. The bits are the same on all.
 
     `name` is `"auto"` or one of `available_backends()`. Outside any such context the environment
     variable `JAXQUANT_BACKEND` decides, and without that it is `"auto"`. With `strict=True`, a call
-    that no kernel serves raises `NotImplementedError` instead of running in JAX.
+    that no kernel serves raises `NotImplementedError` instead of running in JAX. With
+    `strict="fused"`, so does any product that would dequantize or copy all its weights.
 
     >>> with jq.use_backend("jax"):
     ...     jq.cast([2.5], "int8", rounding="ceil").tolist()
     [3]
     """
-    return _chosen(_choice("name", name)._replace(strict=check_flag("strict", strict)))
+    return _chosen(_with_strict(_choice("name", name), strict))
 
 
-def use_build(build: str, *, strict: bool = False) -> AbstractContextManager[None]:
+def use_build(build: str, *, strict: Strict = False) -> AbstractContextManager[None]:
     """`use_backend` for one of `library().runnable`, such as "avx2" where "avx2+vnni" runs too."""
     check_choice("build", build, library().runnable)
-    return _chosen(Choice(build, CpuBackend(build), strict))
+    return _chosen(_with_strict(Choice(build, CpuBackend(build)), strict))
 
 
 def current_choice() -> Choice:
@@ -71,6 +75,14 @@ def why_missing(kernel: str) -> str:
 @cache
 def _default_choice() -> Choice:
     return _choice("JAXQUANT_BACKEND", os.environ.get("JAXQUANT_BACKEND") or "auto")
+
+
+def _with_strict(choice: Choice, strict: Strict) -> Choice:
+    if isinstance(strict, bool | np.bool_):
+        return choice._replace(strict=bool(strict))
+    if not (isinstance(strict, str) and strict == "fused"):
+        raise TypeError(f"`strict` must be True, False or 'fused', but is {strict!r}.")
+    return choice._replace(strict=True, fused=True)
 
 
 def _choice(argument: str, name: str) -> Choice:

@@ -16,6 +16,7 @@ from jaxquant._backends.backend import NoKernelError, Site
 from jaxquant._backends.choice import Choice, current_choice
 from jaxquant._backends.xla.backend import IMPLEMENTATIONS, XLA
 from jaxquant._plans.plan import Operands, Plan
+from jaxquant._plans.products import ProductPlan
 
 _logger = logging.getLogger("jaxquant")
 
@@ -74,12 +75,21 @@ def without_kernel(name: str, reason: str, choice: Choice | None = None) -> None
     _logger.debug("%s runs on jax: %s", name, reason)
 
 
+def without_fusion(reason: str, choice: Choice | None = None) -> None:
+    """Notes that a product is about to expand its weights, which `strict="fused"` forbids."""
+    if (choice or current_choice()).fused:
+        raise NotImplementedError(f"This product is not fused (strict='fused'): {reason}.")
+    _logger.debug("matmul is not fused: %s", reason)
+
+
 def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
     plan, choice = call.plan, call.choice
     operands = call.operands(context.avals_in)
     site = Site(plan, operands, context, values, partial(run, choice=choice), choice.strict)
     if choice.backend == XLA:
         _logger.debug("%s runs on jax: it was asked for", plan.name)
+        if isinstance(plan, ProductPlan):
+            without_fusion("the backend 'jax' leaves that to XLA", choice)
     elif any(0 in array.shape for array in (*context.avals_in, *context.avals_out)):
         _logger.debug("%s runs on jax: an array is empty", plan.name)
     else:

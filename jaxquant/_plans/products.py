@@ -1,4 +1,4 @@
-"""The plans that multiply by quantized weights."""
+"""The plans that multiply inputs of shape (*batch, *rows, K) by quantized weights."""
 
 import math
 from collections.abc import Collection
@@ -11,80 +11,88 @@ import numpy as np
 from jaxquant._plans.plan import Plan, Result, Results
 from jaxquant._plans.stored import Stored
 from jaxquant._types.groups import Shape
-from jaxquant._types.names import FLOAT32
+from jaxquant._types.levels import IntegerLevels
 from jaxquant._types.params import QParams
+from jaxquant._types.scheme import Formula
+
+
+class MatrixAxes(NamedTuple):
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
 
 
 class Weights(NamedTuple):
-    """Stored codes seen as matrices: batch axes, then `row_axes`, then `column_axes`.
+    """Stored codes seen as matrices. Their axes are (*batch, *rows, *more batch, *columns).
 
-    They multiply inputs of shape (*batch, *rows, K). A batch axis of the weights may have length 1.
+    A batch axis may have length 1, and then serves every batch of the inputs.
     """
 
     stored: Stored
     row_axes: int
+    inner_batch_axes: int
     column_axes: int
     sums_rows: bool  # Whether K runs down the rows, as in an (in, out) matrix.
 
-    def matrix_shape(self, data: Any) -> Shape:
-        shape = self.stored.shape(data)
-        columns = len(shape) - self.column_axes
-        rows = columns - self.row_axes
-        return (*shape[:rows], math.prod(shape[rows:columns]), math.prod(shape[columns:]))
+    def axes(self, ndim: int) -> MatrixAxes:
+        columns = ndim - self.column_axes
+        inner = columns - self.inner_batch_axes
+        rows = inner - self.row_axes
+        batch = *range(rows), *range(inner, columns)
+        return MatrixAxes(batch, tuple(range(rows, inner)), tuple(range(columns, ndim)))
+
+    def summed_and_free(self, ndim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        _, rows, columns = self.axes(ndim)
+        return (rows, columns) if self.sums_rows else (columns, rows)
 
     def product_shape(self, x: Any, data: Any) -> Shape:
-        return (*x.shape[:-1], self.matrix_shape(data)[-1 if self.sums_rows else -2])
+        shape = self.stored.shape(data)
+        _, free = self.summed_and_free(len(shape))
+        return (*x.shape[:-1], math.prod(shape[axis] for axis in free))
 
 
-class MatmulOperands(NamedTuple):
+class ProductOperands(NamedTuple):
     x: jax.Array
+    # If `x` holds codes: a float32 scale and an int32 zero point for each block of each row.
+    x_params: QParams
     data: jax.Array
     params: QParams
 
 
-@dataclass(frozen=True)
-class MatmulPlan(Plan[MatmulOperands]):
-    name = "matmul"
+NO_PARAMS = QParams(None)
 
+
+@dataclass(frozen=True)
+class ProductPlan(Plan[ProductOperands]):
     weights: Weights
     dtype: np.dtype
     precision: Any
 
-    def results(self, operands: MatmulOperands) -> Results:
+    def results(self, operands: ProductOperands) -> Results:
         return (Result(self.weights.product_shape(operands.x, operands.data), self.dtype),)
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return ("x",) if set(mapped) == {"x"} else ("x", "data")
-
-
-class IntegerMatmulOperands(NamedTuple):
-    """Parameters have an entry for every block of K, in every row of `x` or every output."""
-
-    x: jax.Array
-    x_scale: jax.Array | None
-    x_zero_point: jax.Array | None
-    data: jax.Array
-    scale: jax.Array | None
-    zero_point: jax.Array | None
+        inputs = {"x", "x_params"}
+        return inputs if inputs.issuperset(mapped) else {*inputs, "data"}
 
 
 @dataclass(frozen=True)
-class IntegerMatmulPlan(Plan[IntegerMatmulOperands]):
-    """The weights have one row axis and one column axis.
+class MatmulPlan(ProductPlan):
+    """Sums in floats. `x` holds values, or fp8 codes with one scale a row."""
 
-    With float32 scales the result is float32. Without them K is one block, and it holds int32 sums.
+    name = "matmul"
+
+
+@dataclass(frozen=True)
+class IntegerMatmulPlan(ProductPlan):
+    """Sums in integers. If `dtype` is int32 there are no scales, and the result is those sums.
+
+    `x` holds integer codes, or values that are first quantized to symmetric int8 by `formula`.
     """
 
     name = "integer_matmul"
 
-    weights: Weights
-    block: int
-    input_bits: int
-
-    def results(self, operands: IntegerMatmulOperands) -> Results:
-        dtype = np.dtype(np.int32) if operands.x_scale is None else FLOAT32
-        return (Result(self.weights.product_shape(operands.x, operands.data), dtype),)
-
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        inputs = {"x", "x_scale", "x_zero_point"}
-        return inputs if inputs.issuperset(mapped) else IntegerMatmulOperands._fields
+    block: int  # Of `x`.
+    input_bits: int = 8
+    formula: Formula = "divide"
+    levels: IntegerLevels | None = None  # For weights whose codes are no integers.

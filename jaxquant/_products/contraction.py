@@ -96,7 +96,9 @@ def as_matrices(q: QArray, stored: Stored, axes: Axes) -> Weights | None:
     """How the codes form matrices where they lie, or None if they would have to be moved."""
     batch, free, summed = (lengths(q._permutation, part) for part in axes)
     for sums_rows, rows, columns in (True, summed, free), (False, free, summed):
-        in_place = batch + rows + columns == tuple(range(q.ndim)) and not q._layout.byte_per_code
+        inner = sum(axis > rows[0] for axis in batch) if rows else 0
+        weights = Weights(stored, len(rows), inner, len(columns), sums_rows)
+        in_place = weights.axes(q.ndim) == (batch, rows, columns) and not q._layout.byte_per_code
         if in_place and (len(columns) == 1 or (columns and not stored.padding)):
-            return Weights(stored, len(rows), len(columns), sums_rows)
+            return weights
     return None

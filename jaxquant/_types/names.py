@@ -56,6 +56,8 @@ FORMAT_NAMES: dict[Format, str] = {format: name for name, format in FORMATS.item
 FLOAT32 = DTYPES["float32"]
 # What the backends read and write as values. Everything else passes through float32.
 VALUE_DTYPES = (FLOAT32, DTYPES["float16"], DTYPES["bfloat16"])
+# The fp8 types that accelerators multiply natively.
+NATIVE_FP8 = (DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"])
 FLOAT_NAMES = ("float32", "float16", "bfloat16", "float64")
 
 

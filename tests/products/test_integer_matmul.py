@@ -183,3 +183,32 @@ def test_a_sum_of_no_terms_is_zero(scheme):
 def test_scales_whose_own_product_underflows(either_backend):
     q = jq.QArray.from_codes(np.full(128, 127), "int8", 2.0**-67)
     assert_same_bits(q @ q, np.float32(128 * 127**2 * 2.0**-134))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("block", [None, 32])
+@pytest.mark.parametrize(
+    ("code", "x_scale", "w_scale"), [(100, 1e35, 1e-35), (100, 1e-35, 1e35), (0, 1e20, 1e20)]
+)
+def test_nothing_overflows_on_the_way(code, x_scale, w_scale, block, rows, jax_or_build):
+    def full(count, scale):
+        groups = np.full((count, 2 if block else 1), scale, np.float32)
+        return jq.QArray.from_codes(
+            np.full((count, 64), code), Scheme("int8", block_size=block or 64), groups
+        )
+
+    y = full(rows, x_scale) @ full(3, w_scale).T
+    np.testing.assert_allclose(y, np.full((rows, 3), 64.0 * code**2 * x_scale * w_scale), rtol=1e-5)
+
+
+@either_layout
+@pytest.mark.parametrize("format", ["int4", "uint4", "float4_e2m1fn"])
+def test_sums_of_narrow_codes_never_wrap(format, layout, build):
+    """Without VNNI, 16 of their products are added in 16 bits."""
+    x = jq.QArray.from_codes(np.tile([[-128], [127]] * 2, 64), "int8", 1.0)
+    codes = np.tile(np.arange(16)[:, None] - 8 * (format == "int4"), 64)
+    w = jq.QArray.from_codes(codes.T if layout == "in_out" else codes, format, 1.0)
+    w = w if layout == "in_out" else w.T
+    wanted = np.asarray(jq.dequantize(x)) @ np.asarray(jq.dequantize(w))
+    assert_same_bits(x @ w + 0, wanted + 0)
+    assert_same_bits(x[:2] @ w + 0, wanted[:2] + 0)

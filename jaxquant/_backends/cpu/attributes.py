@@ -86,7 +86,14 @@ def matmul(plan: MatmulPlan) -> Attributes:
 def integer_matmul(plan: IntegerMatmulPlan) -> Attributes:
     if max(plan.input_bits, plan.weights.stored.format.bits) > 8:
         raise NoKernelError("the integer kernel takes codes of up to 8 bits")
-    return {**_weights(plan.weights), "block": np.int64(plan.block)}
+    described = {**_weights(plan.weights), "block": np.int64(plan.block), "formula": plan.formula}
+    if plan.levels:
+        levels, unit = plan.levels
+        described.update(
+            levels=np.array([*levels, *[0] * (16 - len(levels))], np.int8),
+            unit=np.array([unit], np.float32),
+        )
+    return described
 
 
 def _rounding(rounding: Rounding) -> Attributes:
@@ -112,8 +119,9 @@ def _stored(stored: Stored) -> Attributes:
 def _weights(weights: Weights) -> Attributes:
     return {
         **_stored(weights.stored),
-        "row_axes": np.int64(weights.row_axes),
-        "column_axes": np.int64(weights.column_axes),
+        "axis_counts": np.array(
+            [weights.row_axes, weights.inner_batch_axes, weights.column_axes], np.int64
+        ),
         "sums_rows": np.int64(weights.sums_rows),
     }
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxquant._plans.products import Weights
+from jaxquant._plans.products import IntegerMatmulPlan, ProductOperands, ProductPlan
 from jaxquant._types.groups import Shape, align_extents
+from jaxquant._types.names import is_float
 
 
 class Factors(NamedTuple):
@@ -33,25 +34,18 @@ class Factors(NamedTuple):
         return self._replace(pieces=pieces)
 
 
-def of_product(plan: Any, operands: Any) -> Factors:
-    """The operands are `x`, any parameters of `x`, `data`, and any parameters of the weights.
-
-    Besides the weights' own blocks, `plan.block` neighbours along K stay together if it has one.
-    """
-    weights: Weights = plan.weights
-    place = operands._fields.index("data")
-    inputs, stored = jax.tree.leaves(operands[:place]), jax.tree.leaves(operands[place:])
-    x, data = operands.x, operands.data
-    shape = weights.stored.shape(data)
-    columns = len(shape) - weights.column_axes
-    rows = columns - weights.row_axes
+def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
+    x, x_params, data, params = operands
+    inputs, stored = jax.tree.leaves((x, x_params)), jax.tree.leaves((data, params))
+    weights, shape = plan.weights, plan.weights.stored.shape(data)
+    batch, rows, columns = weights.axes(len(shape))
     # The weights' axes number the first factors. Two more stand in for an N or K that has no axis.
-    row = _first_long_axis(shape, range(rows, columns), len(shape))
-    column = _first_long_axis(shape, range(columns, len(shape)), len(shape) + 1)
+    row = _first_long_axis(shape, rows, len(shape))
+    column = _first_long_axis(shape, columns, len(shape) + 1)
     summed, free = (row, column) if weights.sums_rows else (column, row)
-    x_rows = range(len(shape) + 2, len(shape) + 1 + x.ndim - rows)
-    leading = [*range(rows), *x_rows]
-    of_weights = [a if a < rows or a in (row, column) else None for a in range(len(shape))]
+    x_rows = range(len(shape) + 2, len(shape) + 1 + x.ndim - len(batch))
+    leading = [*batch, *x_rows]
+    of_weights = [a if a in (*batch, row, column) else None for a in range(len(shape))]
 
     shapes = [*(array.shape for array in (*inputs, *stored)), weights.product_shape(x, data)]
     named = [*([*leading, summed] for _ in inputs), *(of_weights for _ in stored), [*leading, free]]
@@ -70,15 +64,24 @@ def of_product(plan: Any, operands: Any) -> Factors:
         if factor == len(shape) - 1 and weights.stored.padding:
             count = 1
         if factor == summed:
-            count = math.gcd(count, _pieces(x.shape[-1], getattr(plan, "block", None)))
+            count = math.gcd(count, _pieces_of_inputs(plan, x))
         elif lengths == {count}:
             paddable.append(factor)
         pieces.append(count)
     return Factors(axes, pieces, paddable, summed, len(inputs))
 
 
-def _first_long_axis(shape: Shape, axes: range, default: int) -> int:
+def _first_long_axis(shape: Shape, axes: Sequence[int], default: int) -> int:
     return next((axis for axis in axes if shape[axis] > 1), default)
+
+
+def _pieces_of_inputs(plan: ProductPlan, x: Any) -> int:
+    if not isinstance(plan, IntegerMatmulPlan):
+        return x.shape[-1]
+    # A kernel that finds a row's scale must see all of it.
+    return (
+        1 if is_float(x.dtype) and plan.block >= x.shape[-1] else _pieces(x.shape[-1], plan.block)
+    )
 
 
 def _pieces(length: int, block: int | None) -> int:

@@ -1,0 +1,148 @@
+#include "handlers/weights.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+namespace jaxquant {
+namespace {
+
+using Axis = IndexMap::Axis;
+enum class Role { kBatch, kRow, kColumn };
+
+// Builds three maps from the last stored axis to the first, merging axes wherever it can.
+class Maps {
+ public:
+  Maps(IndexMap& matrices, IndexMap& rows, IndexMap& columns) : maps_{&matrices, &rows, &columns} {
+    for (IndexMap* map : maps_) map->rank = 1, map->axes[0] = {1, 1, 0};
+  }
+
+  void add(Role role, Axis outer) {
+    if (outer.length == 1) return;
+    IndexMap& map = *maps_[int(role)];
+    Axis& inner = map.axes[map.rank - 1];
+    const int64_t length = inner.length * outer.length;
+    if (inner.stride == 0) {
+      inner = {length, inner.length * outer.block, outer.stride};
+    } else if (outer.block == 1 && outer.stride * inner.block == inner.stride * inner.length &&
+               inner.length % inner.block == 0) {
+      inner.length = length;
+    } else {
+      map.axes[map.rank++] = outer;
+    }
+  }
+
+ private:
+  IndexMap* maps_[3];
+};
+
+// The size of the aligned blocks within which the offset is constant, or 0 if it always is.
+int64_t block_of(const IndexMap& map) {
+  const auto [length, block, stride] = map.axes[0];
+  return stride == 0 ? 0 : map.rank == 1 ? block : std::gcd(length, block);
+}
+
+struct Axes {
+  Shape shape, blocks;  // Of the codes.
+  int rank;
+  Role roles[kMaxAxes];
+  // Those of `shape`, but the inputs' along batch axes that count matrices, and 1 along the others.
+  int64_t lengths[kMaxAxes];
+};
+
+Axes axes_of(Call& call, const Array& data, const Shape& inputs) {
+  Axes axes = {call.shape_of_codes(data), {}, int(data.shape.size()), {}, {}};
+  axes.blocks = call.blocks(axes.shape);
+  const auto counts = call.attribute<xla::ffi::Span<const int64_t>>("axis_counts");
+  require(counts.size() == 3 && axes.rank <= kMaxAxes &&
+              std::all_of(counts.begin(), counts.end(),
+                          [&](int64_t n) { return 0 <= n && n <= axes.rank; }) &&
+              counts[0] + counts[1] + counts[2] <= axes.rank && counts[2] > 0,
+          "the weights must have the axes of a batch of matrices");
+  Role* role = std::fill_n(axes.roles, axes.rank - counts[0] - counts[1] - counts[2], Role::kBatch);
+  role = std::fill_n(std::fill_n(role, counts[0], Role::kRow), counts[1], Role::kBatch);
+  std::fill_n(role, counts[2], Role::kColumn);
+
+  size_t batch = axes.rank - counts[0] - counts[2];
+  require(inputs.size() > batch, "the inputs must have the weights' batch axes");
+  // Trailing batches that share their weights are simply more rows of inputs.
+  bool counts_matrices = false;
+  for (int i = axes.rank - 1; i >= 0; --i) {
+    axes.lengths[i] = axes.shape[i];
+    if (axes.roles[i] != Role::kBatch) continue;
+    const int64_t length = inputs[--batch];
+    require(axes.shape[i] == 1 || axes.shape[i] == length, "the batch axes must match");
+    counts_matrices |= axes.shape[i] > 1;
+    if (counts_matrices) axes.lengths[i] = length;
+  }
+  return axes;
+}
+
+void describe_parameter(const Array& array, const Axes& axes, WeightParameter& parameter) {
+  parameter.format = array.stream.format;
+  Maps maps(parameter.matrices, parameter.rows, parameter.columns);
+  if (!array) return;
+  require(bits_of(array.type()) >= 8 && int(array.shape.size()) == axes.rank,
+          "a parameter must have whole bytes, and the rank of its array");
+  pad(array, parameter.values);
+  int64_t stride = 1;
+  for (int i = axes.rank - 1; i >= 0; stride *= array.shape[i--]) {
+    const int64_t count = array.shape[i], block = count == axes.shape[i] ? 1 : axes.blocks[i];
+    require(count == 1 || count == divide_up(axes.shape[i], block),
+            "a parameter's shape must fit its array's groups");
+    maps.add(axes.roles[i], {axes.lengths[i], block, count == 1 ? 0 : stride});
+  }
+}
+
+}  // namespace
+
+void pad(const Array& array, Padded& padded) {
+  const int64_t bytes = array.stream.size * (bits_of(array.type()) / 8);
+  padded.data = array.stream.data;
+  padded.tail_begin = std::max<int64_t>(bytes - kWidestVector, 0);
+  std::memset(padded.tail, 0, sizeof padded.tail);
+  std::memcpy(padded.tail, padded.data + padded.tail_begin, bytes - padded.tail_begin);
+}
+
+int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& inputs,
+                         Weights& weights) {
+  const Axes axes = axes_of(call, arrays.data, inputs);
+  const Stream codes = call.codes(arrays.data, axes.shape);
+  weights.format = codes.format;
+  weights.sums_rows = call.flag("sums_rows");
+  weights.unit = 1;
+  pad(arrays.data, weights.codes);
+
+  IndexMap rows, columns;
+  Maps maps(weights.matrices, rows, columns);
+  int64_t totals[] = {1, 1, 1}, stride = bits_of(arrays.data.type()) / 8;
+  for (int i = axes.rank - 1; i >= 0; stride *= arrays.data.shape[i--]) {
+    maps.add(axes.roles[i], {axes.lengths[i], 1, axes.shape[i] == 1 ? 0 : stride});
+    totals[int(axes.roles[i])] *= axes.lengths[i];
+  }
+  weights.rows = totals[int(Role::kRow)];
+  weights.columns = totals[int(Role::kColumn)];
+  weights.row_stride = rows.axes[0].stride;
+  require(codes.ragged_row == 0 || codes.ragged_row == weights.columns,
+          "padded rows must be the matrix's rows");
+
+  if (arrays.scale) arrays.scale.of_type({kF32, kF16, kBF16, kF8, kE8M0});
+  if (arrays.tensor_scale) arrays.tensor_scale.of_type({kF32});
+  require(!arrays.zero_point || is_integer(codes.format.type),
+          "only integer codes may have a zero point");
+  describe_parameter(arrays.scale, axes, weights.scale);
+  describe_parameter(arrays.zero_point, axes, weights.zero_point);
+  describe_parameter(arrays.tensor_scale, axes, weights.tensor_scale);
+  const auto common_block = [&](IndexMap WeightParameter::* map, int64_t length) {
+    const int64_t block =
+        std::gcd(std::gcd(block_of(weights.scale.*map), block_of(weights.zero_point.*map)),
+                 block_of(weights.tensor_scale.*map));
+    return block ? block : length;
+  };
+  weights.row_block = common_block(&WeightParameter::rows, weights.rows);
+  weights.column_block = common_block(&WeightParameter::columns, weights.columns);
+  weights.k_block = weights.sums_rows ? weights.row_block : weights.column_block;
+  return totals[int(Role::kBatch)];
+}
+
+}  // namespace jaxquant

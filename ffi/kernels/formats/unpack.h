@@ -1,0 +1,196 @@
+// How the products turn stored codes into lanes. One load gives each lane a *run* of consecutive
+// codes. They are then taken out all lanes at a time, so that no code has to change lanes:
+//
+//   4-bit codes   | lane 0            | lane 1                  |
+//   words         | 0 1 2 3 4 5 6 7   | 8 9 10 11 12 13 14 15   |
+//   level(w, 0)   | 0                 | 8                       |  as a float
+//   quad(b, 0)    | 0 2 4 6           | 8 10 12 14              |  as four bytes
+//   quad(b, 1)    | 1 3 5 7           | 9 11 13 15              |
+//
+// It is the inputs that are put in this order, once, and not the weights.
+#pragma once
+
+#include "kernels/formats/codec.h"
+
+namespace jaxquant::JQ_BUILD {
+
+constexpr int run_of(int bits) { return 32 % bits ? 4 : 32 / bits; }
+
+template <int kWidth>
+struct Packing {
+  static constexpr int kBits = kWidth, kRun = run_of(kBits);
+  static constexpr int kCodes = kRun * kLanes, kBytes = kCodes * kBits / 8;  // In a load.
+  static constexpr uint32_t kMask = ~0u >> (32 - kBits);
+
+  // It reads a whole vector, even where that is more than kBytes.
+  static JQ_INLINE U32 words(const uint8_t* source) {
+    const U32 stream = load<U32>(source);
+    if constexpr (kBits != 6) return stream;
+    // Twelve bytes to each four lanes, and then three to each lane.
+    const I32 lane = lane_numbers();
+    const auto twelves = U32(permute(F32(stream), (lane >> 2) * 3 + (lane & 3)));
+    return shuffle_bytes(twelves, U32((lane & 3) * 0x03030303 + 0x03020100));
+  }
+
+  // Codes i * kLanes and on, one to each lane, where `level(..., 0, ...)` finds them.
+  static JQ_INLINE U32 in_order(U32 words, int i) {
+    const auto code = U32(lane_numbers() + i * kLanes);
+    return U32(permute(F32(words), I32(code / kRun))) >> (code % kRun * kBits);
+  }
+
+  static JQ_INLINE U32 field(U32 words, int i) { return words >> (i * kBits) & kMask; }
+};
+
+// What makes a signed code an unsigned one, 2^(bits - 1) larger, in every field of a word.
+JQ_INLINE uint32_t sign_bits(Type type) {
+  if (codec_of(type) != Codec::kSigned) return 0;
+  uint32_t bits = 0;
+  for (int top = bits_of(type) - 1; top < 32; top += bits_of(type)) bits |= 1u << top;
+  return bits;
+}
+
+// To floats. `level(words, i, origin(z))` is exactly the value of each run's code i, less z.
+
+template <int kBits>
+class IntegerLevels : public Packing<kBits> {
+ public:
+  JQ_INLINE explicit IntegerLevels(const Format& format)
+      : flip_(sign_bits(format.type)), base_(0x1p23f + float(flip_ & Packing<kBits>::kMask)) {}
+
+  JQ_INLINE U32 words(const uint8_t* source) const { return Packing<kBits>::words(source) ^ flip_; }
+  JQ_INLINE F32 origin(F32 zero_point) const { return zero_point + base_; }
+  // Under the exponent of 2^23, a field counts in ones.
+  JQ_INLINE F32 level(U32 words, int i, F32 origin) const {
+    return F32(Packing<kBits>::field(words, i) | U32(splat(0x1p23f))) - origin;
+  }
+
+ private:
+  uint32_t flip_;
+  float base_;
+};
+
+// Any format of up to 4 bits, without zero points.
+template <int kBits>
+class TableLevels : public Packing<kBits> {
+ public:
+  JQ_INLINE explicit TableLevels(const Format& format) {
+    // A look-up sees four bits, and those beyond the code's own must not matter.
+    const Coder coder(format);
+    float entries[16];
+    for (int i = 0; i < 16; i += kLanes) {
+      const I32 codes = (lane_numbers() + i) & int32_t(Packing<kBits>::kMask);
+      const auto sign = int32_t(sign_bits(format.type) & Packing<kBits>::kMask);
+      store(entries + i, coder.value_of(format.type, (codes ^ sign) - sign));
+    }
+    table_ = load<Table>(entries);
+  }
+
+  JQ_INLINE F32 origin(F32) const { return F32{}; }
+  JQ_INLINE F32 level(U32 words, int i, F32) const {
+    return look_up(table_, I32(words >> (i * kBits)));
+  }
+
+ private:
+  Table table_;
+};
+
+template <int kBits>
+class MinifloatLevels : public Packing<kBits> {
+ public:
+  JQ_INLINE explicit MinifloatLevels(const Format& format) : format_(format) {}
+
+  JQ_INLINE F32 origin(F32) const { return F32{}; }
+  JQ_INLINE F32 level(U32 words, int i, F32) const {
+    return format_.decode(I32(words >> (i * kBits)));
+  }
+
+ private:
+  Minifloat format_;
+};
+
+template <int kBits>
+class AnyLevels : public Packing<kBits> {
+ public:
+  JQ_INLINE explicit AnyLevels(const Format& format)
+      : coder_(format), type_(format.type), sign_(sign_bits(type_) & Packing<kBits>::kMask) {}
+
+  JQ_INLINE F32 origin(F32 zero_point) const { return zero_point; }
+  JQ_INLINE F32 level(U32 words, int i, F32 origin) const {
+    return coder_.value_of(type_, I32((Packing<kBits>::field(words, i) ^ sign_) - sign_)) - origin;
+  }
+
+ private:
+  Coder coder_;
+  Type type_;
+  uint32_t sign_;
+};
+
+// Whether one of the quick three serves a type. The scalar build does without, to compile faster.
+JQ_INLINE bool has_quick_levels(Type type) {
+  const int bits = bits_of(type);
+  return kIsVector && bits <= 8 && (bits <= 4 || codec_of(type) != Codec::kCodebook);
+}
+
+template <class Body>
+JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body body) {
+  if constexpr (kIsVector) {
+    with_one_of<2, 4, 6, 8>(bits_of(format.type), [&](auto bits) {
+      // Only the widest vectors look a value up faster than they convert an integer.
+      if (is_integer(format.type) && (bits > 4 || kLanes < 16 || has_zero_point)) {
+        body(IntegerLevels<bits>(format));
+      } else if constexpr (bits <= 4) {
+        body(TableLevels<bits>(format));
+      } else {
+        body(MinifloatLevels<bits>(format));
+      }
+    });
+  }
+}
+
+template <class Body>
+JQ_INLINE void with_levels(const Format& format, bool has_zero_point, Body body) {
+  if (has_quick_levels(format.type)) return with_quick_levels(format, has_zero_point, body);
+  const auto any = [&](auto bits) { body(AnyLevels<bits>(format)); };
+  if constexpr (!kIsVector) with_one_of<2, 4>(bits_of(format.type), any);
+  with_one_of<6, 8, 16, 32>(bits_of(format.type), any);
+}
+
+// To bytes. Those of `quad(bytes(source), i)` are integer levels, each too large by a bias.
+
+struct ByteMapping {
+  int32_t bias;
+  uint32_t flip;
+  uint8_t table[16];
+};
+
+template <int kBits, bool kByTable>
+class ByteLevels : public Packing<kBits> {
+ public:
+  static constexpr int kQuads = Packing<kBits>::kRun / 4;
+
+  JQ_INLINE explicit ByteLevels(const ByteMapping& mapping) : flip_(mapping.flip) {
+    for (int i = 0; i < kLanes; ++i) table_[i] = load<uint32_t>(mapping.table + i % 4 * 4);
+  }
+
+  // No code lies across two of these bytes.
+  JQ_INLINE U32 bytes(const uint8_t* source) const {
+    const U32 words =
+        kByTable ? Packing<kBits>::words(source) : Packing<kBits>::words(source) ^ flip_;
+    if constexpr (kBits != 6) return words;
+    const U32 halves = select_bits(0x0000ffff, words, words << 4);
+    return select_bits(0x00ff00ff, halves, halves << 2);
+  }
+
+  JQ_INLINE U32 quad(U32 bytes, int i) const {
+    const U32 fields = bytes >> (i * kBits) & (Packing<kBits>::kMask * 0x01010101);
+    return kByTable ? shuffle_bytes(table_, fields) : fields;
+  }
+
+ private:
+  static JQ_INLINE U32 select_bits(uint32_t mask, U32 a, U32 b) { return (a & mask) | (b & ~mask); }
+
+  uint32_t flip_;
+  U32 table_ = {};
+};
+
+}  // namespace jaxquant::JQ_BUILD

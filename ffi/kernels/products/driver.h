@@ -1,0 +1,137 @@
+// The loops that every product shares, float or integer. A task unpacks a *panel* of weights, and
+// multiplies all its rows by it, a register *tile* at a time.
+//
+// A panel is made of *sheets* of 64 outputs, with a line for each word of input. A word holds one
+// float, or several small integers. Inputs are cut along K into *slices* of 64 words, and a
+// sheet's lines for one slice fill half of a first-level cache.
+//
+//   prepared inputs                    a sheet                     totals
+//   slice 0  row 0: word 0 ... 63      line 0:  output 0 ... 63    sheet 0  row 0: output 0 ... 63
+//            row 1: word 0 ... 63      line 1:  output 0 ... 63             row 1: output 0 ... 63
+//   slice 1  row 0: ...                ...                         sheet 1  row 0: ...
+#pragma once
+
+#include "kernels/products/parameters.h"
+
+namespace jaxquant::JQ_BUILD {
+
+constexpr int64_t kSliceWords = 64;
+// A panel is long in the direction in which the weights are stored.
+constexpr int64_t kPanelLength = 256;
+// More rows of (K, N) weights than this evict each other when their length is a power of two.
+constexpr int64_t kStreamedRows = 32;
+
+// A task's sums. Rows and outputs count from its first.
+struct Totals {
+  float* data;
+  int64_t rows;
+
+  float* at(int64_t row, uint64_t output) const {
+    return data + (output / kSheetWidth * rows + row) * kSheetWidth + output % kSheetWidth;
+  }
+
+  static Totals cleared(float* data, const Task& task) {
+    const int64_t rows = length_of(task.rows);
+    std::memset(data, 0, rows * ceil_to(length_of(task.outputs), kSheetWidth) * sizeof(float));
+    return {data, rows};
+  }
+};
+
+struct Panel {
+  Range k, outputs;
+  uint32_t* words;
+  int64_t sheet_words;
+
+  uint32_t* at(int64_t line, uint64_t output) const {
+    return words + output / kSheetWidth * sheet_words + line * kSheetWidth + output % kSheetWidth;
+  }
+};
+
+// The part of a sheet that lies in one slice.
+struct Sheet {
+  Range k;
+  int64_t slice, offset;          // Which one, and how far into it `k` begins.
+  int64_t first_output, outputs;  // Counted from the panel's first.
+};
+
+// The stored codes of one matrix.
+class Codes {
+ public:
+  JQ_INLINE Codes(const Weights& weights, int64_t matrix)
+      : buffer_(weights.codes),
+        origin_(offset_of(weights.matrices, matrix)),
+        stride_(weights.row_stride),
+        last_row_(weights.rows - 1) {}
+
+  // A row past the end, whose results will not count, is the last one again.
+  JQ_INLINE int64_t start_of(int64_t row) const { return origin_ + min(row, last_row_) * stride_; }
+  JQ_INLINE const uint8_t* at(int64_t byte) const { return readable_at(buffer_, byte); }
+  JQ_INLINE void prefetch_below(int64_t byte, int64_t rows) const {
+    prefetch(buffer_.data, byte + rows * stride_);
+  }
+
+ private:
+  const Padded& buffer_;
+  int64_t origin_, stride_, last_row_;
+};
+
+// `Product` packs a panel, and multiplies up to kTileRows rows by a sheet. kPerWord of K make a
+// word.
+template <class Product>
+JQ_INLINE void multiply_by_panels(const ProductJob& job, const Task& task, Product& product,
+                                  uint32_t* words, Totals totals) {
+  const int64_t slice = job.schedule.slice, first_row = task.rows.begin - job.prepared_rows.begin;
+  const bool sums_rows = job.weights.sums_rows;
+  const int64_t width = sums_rows ? kPanelLength : kSheetWidth;
+  const int64_t depth = !sums_rows ? kPanelLength / (kSliceWords * Product::kPerWord) * slice
+                        : job.m <= kFewRows ? job.schedule.segment
+                                            : slice;
+  for (int64_t k = 0; k < job.k; k += depth) {
+    const int64_t first_slice = quotient(k, slice);
+    for (int64_t n = task.outputs.begin; n < task.outputs.end; n += width) {
+      const Panel panel = {{k, min(k + depth, job.k)},
+                           {n, min(n + width, task.outputs.end)},
+                           words,
+                           depth / Product::kPerWord * kSheetWidth};
+      product.pack(panel);
+      for (int64_t index = first_slice; index * slice < panel.k.end; ++index) {
+        const Range part = {max(k, index * slice), min((index + 1) * slice, panel.k.end)};
+        for (int64_t first = 0; first < length_of(panel.outputs); first += kSheetWidth) {
+          const Sheet sheet = {part, index, part.begin - index * slice, first,
+                               min(kSheetWidth, length_of(panel.outputs) - first)};
+          auto tile = product.tile_for(panel, sheet);
+          for (int64_t row = 0; row < totals.rows; row += Product::kTileRows) {
+            with_count<Product::kTileRows>(totals.rows - row, [&](auto rows) JQ_INLINE_LAMBDA {
+              tile.template multiply<rows>(first_row + row,
+                                           totals.at(row, n - task.outputs.begin + first));
+            });
+          }
+        }
+      }
+    }
+  }
+}
+
+// Writes `finish(row, output, total)` for every vector of a task's totals, in the result's type.
+template <class Finish>
+JQ_INLINE void write_results(const ProductJob& job, const Task& task, Totals totals,
+                             Finish finish) {
+  const Coder writer(job.output.format);
+  const Type type = job.output.format.type;
+  const auto write = [&](uint8_t* target, F32 total) JQ_INLINE_LAMBDA {
+    type == kS32 ? store(target, total) : writer.write(type, target, 0, total);
+  };
+  const int64_t outputs = length_of(task.outputs), width = bits_of(type) / 8;
+  for (int64_t row = 0; row < totals.rows; ++row) {
+    uint8_t* results =
+        job.output.data + ((task.rows.begin + row) * job.n + task.outputs.begin) * width;
+    for (int64_t n = 0; n < outputs; n += kLanes) {
+      uint8_t padded[sizeof(F32)];
+      const bool is_whole = n + kLanes <= outputs;
+      write(is_whole ? results + n * width : padded, finish(row, n, load<F32>(totals.at(row, n))));
+      if (!is_whole) std::memcpy(results + n * width, padded, (outputs - n) * width);
+    }
+  }
+}
+
+}  // namespace jaxquant::JQ_BUILD

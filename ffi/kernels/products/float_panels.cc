@@ -1,0 +1,153 @@
+// Panels of dequantized weights, and the float microkernel.
+
+#include "kernels/products/floats.h"
+
+namespace jaxquant::JQ_BUILD {
+namespace {
+
+// The register tile: 6 rows by 4 vectors, or by 2 where there are 16 registers.
+constexpr int kRows = 6, kVectors = kRegisters / 8;
+
+struct Tile {
+  const uint32_t* weights;
+  const float* inputs;
+  int64_t depth, outputs;
+
+  template <int kUsedRows>
+  JQ_NOINLINE void multiply(int64_t row, float* totals) const {
+    const float* x = inputs + row * kSliceWords;
+    for (int64_t n = 0; n < outputs; n += kVectors * kLanes) {
+      F32 sums[kUsedRows][kVectors] = {};
+      const uint32_t* line = weights + n;
+      _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k, line += kSheetWidth) {
+        F32 w[kVectors];
+        JQ_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load<F32>(line + v * kLanes);
+        JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
+          const F32 input = splat(x[m * kSliceWords + k]);
+          JQ_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] =
+              multiply_add(input, w[v], sums[m][v]);
+        }
+      }
+      JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
+        JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+          float* total = totals + m * kSheetWidth + n + v * kLanes;
+          store(total, load<F32>(total) + sums[m][v]);
+        }
+      }
+    }
+  }
+};
+
+// A panel's parameters, and for each step along its K, which line of them applies.
+struct Scaling {
+  Staged staged;
+  const uint16_t* lines;
+
+  template <class Levels>
+  JQ_INLINE F32 origin(const Levels& levels, int64_t at) const {
+    return levels.origin(staged.zero_points ? load<F32>(staged.zero_points + at) : F32{});
+  }
+};
+
+// (N, K) weights are transposed while they are still codes, which are fewer vectors than floats.
+template <class Levels>
+JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Scaling scaling, Panel panel) {
+  const Levels levels = shared;
+  const int64_t depth = length_of(panel.k);
+  for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
+    for (int64_t first = 0; first < depth; first += Levels::kCodes) {
+      U32 words[kLanes];
+      JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const int64_t byte = codes.start_of(panel.outputs.begin + n + i) +
+                             (panel.k.begin + first) * Levels::kBits / 8;
+        codes.prefetch_below(byte, kSheetWidth);
+        words[i] = levels.words(codes.at(byte));
+      }
+      interleave(words);
+      for (int64_t i = 0, k = first; i < kLanes && k < depth; ++i, k += Levels::kRun) {
+        JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j) {
+          const int64_t at = scaling.lines[k + j] * scaling.staged.stride + n;
+          store(panel.at(k + j, n), levels.level(words[i], j, scaling.origin(levels, at)) *
+                                        load<F32>(scaling.staged.scales + at));
+        }
+      }
+    }
+  }
+}
+
+template <class Levels>
+JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Scaling scaling, Panel panel) {
+  const Levels levels = shared;
+  const int64_t depth = length_of(panel.k);
+  for (int64_t k = 0; k < depth; ++k) {
+    const int64_t start = codes.start_of(panel.k.begin + k),
+                  line = scaling.lines[k] * scaling.staged.stride;
+    for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
+      const int64_t byte = start + (panel.outputs.begin + n) * Levels::kBits / 8;
+      codes.prefetch_below(byte, depth);
+      const U32 words = levels.words(codes.at(byte));
+      JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
+        const int64_t at = line + n + i * kLanes;
+        const F32 level = levels.level(Levels::in_order(words, i), 0, scaling.origin(levels, at));
+        store(panel.at(k, n + i * kLanes), level * load<F32>(scaling.staged.scales + at));
+      }
+    }
+  }
+}
+
+class Product {
+ public:
+  static constexpr int kTileRows = kRows, kPerWord = 1;
+
+  Product(const ProductJob& job, const Task& task, Scratch& scratch)
+      : weights_(job.weights),
+        inputs_(job),
+        codes_(job.weights, task.matrix),
+        parameters_(job.weights, task.matrix, scratch) {}
+
+  void pack(const Panel& panel) {
+    const Range blocks = blocks_of(panel.k, weights_.k_block);
+    number_lines(min((blocks.begin + 1) * weights_.k_block - panel.k.begin, kPanelLength));
+    const Scaling scaling = {parameters_.by_output(blocks, panel.outputs), lines_};
+    with_levels(weights_.format, is_present(weights_.zero_point), [&](const auto& levels) {
+      weights_.sums_rows ? pack_columns(levels, codes_, scaling, panel)
+                         : pack_rows(levels, codes_, scaling, panel);
+    });
+  }
+
+  Tile tile_for(const Panel& panel, const Sheet& sheet) const {
+    uint32_t* lines = panel.at(sheet.k.begin - panel.k.begin, sheet.first_output);
+    // What lies past the last output could be subnormal, which is slow to multiply.
+    const int64_t spare = kSheetWidth - sheet.outputs;
+    for (int64_t k = 0; spare && k < length_of(sheet.k); ++k)
+      std::memset(lines + k * kSheetWidth + sheet.outputs, 0, spare * sizeof(float));
+    return {lines, inputs_.slice(sheet.slice, 0) + sheet.offset, length_of(sheet.k), sheet.outputs};
+  }
+
+ private:
+  void number_lines(int64_t first_block_end) {
+    if (first_block_end == numbered_for_) return;
+    numbered_for_ = first_block_end;
+    for (int64_t k = 0, line = 0, end = first_block_end; k < kPanelLength; ++k) {
+      if (k == end) ++line, end += weights_.k_block;
+      lines_[k] = uint16_t(line);
+    }
+  }
+
+  const Weights& weights_;
+  FloatInputs inputs_;
+  Codes codes_;
+  Parameters parameters_;
+  int64_t numbered_for_ = 0;
+  uint16_t lines_[kPanelLength];
+};
+
+}  // namespace
+
+void multiply_float_panels(const ProductJob& job, const Task& task, Scratch& scratch,
+                           Totals totals) {
+  Product product(job, task, scratch);
+  multiply_by_panels(job, task, product, scratch.panel, totals);
+}
+
+}  // namespace jaxquant::JQ_BUILD

@@ -1,0 +1,96 @@
+#include "kernels/products/floats.h"
+
+namespace jaxquant::JQ_BUILD {
+namespace {
+
+int run_of(const ProductJob& job) { return JQ_BUILD::run_of(bits_of(job.weights.format.type)); }
+
+Schedule schedule(const ProductJob& job) {
+  const Weights& weights = job.weights;
+  const int run = run_of(job);
+  Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job)};
+  if (!has_quick_levels(weights.format.type)) return chosen;
+  if (can_stream_rows(job, run)) {
+    chosen.loop = Loop::kStreamRows;
+    const int64_t bytes = ceil_div(job.k, run * kLanes) * (sizeof(LaneBlocks) + run * sizeof(F32));
+    chosen.prepared_row_bytes += bytes;
+  } else if (weights.sums_rows && job.m <= kMostStreamedInputs &&
+             (has_tall_blocks(weights) || runs_fit_blocks(weights, run))) {
+    chosen.loop = Loop::kStreamColumns;
+  }
+  return chosen;
+}
+
+template <class Source>
+JQ_NOINLINE bool fill_slices(const ProductJob& job, Source type, Range rows) {
+  const FloatInputs inputs(job);
+  const Coder coder(job.inputs.format);
+  const int64_t length = job.k;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const int64_t start = (job.prepared_rows.begin + row) * length;
+    const float* scales = job.inputs.scales;
+    const float scale = scales ? scales[job.prepared_rows.begin + row] : 1;
+    for (int64_t k = 0; k < length; k += kLanes) {
+      const int64_t byte = (start + k) * (bits_of(type) / 8);
+      const F32 x = coder.read(type, readable_at(job.inputs.values, byte), 0);
+      store(inputs.at(row, k), first_lanes(x * scale, length - k));
+    }
+  }
+  return true;
+}
+
+template <int kRun>
+void fill_steps(const ProductJob& job, int64_t row) {
+  const FloatInputs inputs(job);
+  auto* step = reinterpret_cast<FloatStep<kRun>*>(inputs.steps(row));
+  BlockCursor cursor({0, job.k}, job.weights.column_block, kRun);
+  for (int64_t k = 0; k < job.k; ++step) {
+    step->blocks = cursor.next();
+    for (int i = 0; i < kRun; ++i, k += kLanes)
+      step->x[i] = k < job.k ? load<F32>(inputs.at(row, k)) : F32{};
+    deinterleave(step->x);
+  }
+}
+
+void prepare(const ProductJob& job, Range rows) {
+  const auto fill = [&](auto type) { return fill_slices(job, type, rows); };
+  if (!if_hot<kF32, kBF16, kF16>(job.inputs.format.type, fill)) fill(job.inputs.format.type);
+  if (job.schedule.loop != Loop::kStreamRows) return;
+  for (int64_t row = rows.begin; row < rows.end; ++row)
+    with_one_of<4, 8, 16>(run_of(job), [&](auto run) { fill_steps<run>(job, row); });
+}
+
+JQ_INLINE I32 is_finite(F32 v) { return magnitude_bits(v) < kInfinityBits; }
+
+bool are_finite(Totals totals, int64_t outputs) {
+  I32 finite = splat(-1);
+  for (int64_t row = 0; row < totals.rows; ++row) {
+    for (int64_t n = 0; n < outputs; n += kLanes)
+      finite &= is_finite(first_lanes(load<F32>(totals.at(row, n)), outputs - n));
+  }
+  return reduce_max(finite) < 0;
+}
+
+void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
+  const Totals totals = Totals::cleared(scratch.totals[0], task);
+  const Loop loop = job.schedule.loop;
+  (loop == Loop::kPanels       ? multiply_float_panels
+   : loop == Loop::kStreamRows ? stream_float_rows
+                               : stream_float_columns)(job, task, scratch, totals);
+  if (loop == Loop::kPanels || are_finite(totals, length_of(task.outputs)))
+    return write_results(job, task, totals, [](int64_t, int64_t, F32 total) { return total; });
+
+  // Finite sums stay as they are, or they would depend on which others share their task.
+  const Totals again = Totals::cleared(scratch.totals[1], task);
+  multiply_float_panels(job, task, scratch, again);
+  write_results(job, task, totals, [&](int64_t row, int64_t n, F32 total) {
+    return is_finite(total) ? total : load<F32>(again.at(row, n));
+  });
+}
+
+}  // namespace
+
+extern const ProductKernels kFloatProduct;
+const ProductKernels kFloatProduct = {schedule, prepare, multiply};
+
+}  // namespace jaxquant::JQ_BUILD

@@ -1,0 +1,220 @@
+// Quantizes the inputs of an integer product, if they are floats, and lays them out for its loop.
+
+#include "kernels/formats/integers.h"
+#include "kernels/products/integers.h"
+
+namespace jaxquant::JQ_BUILD {
+namespace {
+
+constexpr int64_t kMostCodes = 4 * kSliceWords;  // In a slice or a step.
+
+// One row, as signed bytes. For floats they are the codes of `quantize`, for symmetric int8.
+class Row {
+ public:
+  Row(const ProductJob& job, const IntegerInputs& prepared, int64_t row)
+      : inputs_(job.inputs),
+        coder_(job.inputs.format),
+        length_(job.k),
+        blocks_(quotient(job.k - 1, job.inputs.block) + 1),
+        index_(job.prepared_rows.begin + row),
+        is_ones_(row == prepared.row_of_ones()),
+        scales_(reinterpret_cast<float*>(&prepared.header(row) + 1)),
+        reciprocals_(scales_ + IntegerInputs::scales_bytes(job) / sizeof(float)) {
+    if (is_ones_ || is_integer(inputs_.format.type)) {
+      for (int64_t i = 0; i < blocks_; ++i)
+        scales_[i] = inputs_.scales && !is_ones_ ? inputs_.scales[index_ * blocks_ + i] : 1;
+    } else {
+      with_source([&](auto type) { return calibrate(type); });
+    }
+    I32 largest = {};
+    for (int64_t i = 0; i < blocks_; i += kLanes)
+      largest = max(largest, magnitude_bits(first_lanes(load<F32>(scales_ + i), blocks_ - i)));
+    const bool is_huge = reduce_max(largest) > I32(splat(0x1p96f))[0];
+    shrink_ = is_huge ? 0x1p-32f : 1;
+    prepared.header(row) = {is_huge ? 0x1p32f : 1, scale(0)};
+  }
+
+  float scale(int64_t block) const { return scales_[block] * shrink_; }
+  F32 scales(const LaneBlocks& blocks) const { return blocks.pick(scales_) * shrink_; }
+
+  uint32_t zero_point(int64_t block) const {
+    if (is_ones_) return 0;
+    const uint32_t given = inputs_.zero_points ? inputs_.zero_points[index_ * blocks_ + block] : 0;
+    return given - (inputs_.format.type == kU8 ? 128 : 0);
+  }
+
+  // Past the end of the row, up to kMostCodes, they are 0.
+  void read(Range k, uint8_t* codes) const {
+    const int64_t count = length_of(k);
+    if (is_ones_) {
+      std::memset(codes, 1, count);
+    } else if (is_integer(inputs_.format.type)) {
+      const uint32_t flip = inputs_.format.type == kU8 ? 0x80808080 : 0;
+      for (int64_t i = 0; i < count; i += sizeof(U32))
+        store(codes + i,
+              load<U32>(readable_at(inputs_.values, index_ * length_ + k.begin + i)) ^ flip);
+    } else {
+      with_source([&](auto type) { return quantize(type, k, codes); });
+    }
+    if (count < kMostCodes) std::memset(codes + count, 0, kMostCodes - count);
+  }
+
+ private:
+  template <class Body>
+  JQ_INLINE void with_source(Body body) const {
+    if (!if_hot<kF32, kBF16>(inputs_.format.type, body)) body(inputs_.format.type);
+  }
+
+  JQ_INLINE F32 values_at(Type type, int64_t element) const {
+    return coder_.read(type, readable_at(inputs_.values, element * (bits_of(type) / 8)), 0);
+  }
+
+  // A block for each lane, so that one division serves them all.
+  template <class Source>
+  JQ_NOINLINE bool calibrate(Source type) const {
+    const int64_t block = inputs_.block, end = (index_ + 1) * length_;
+    for (int64_t first = 0, at = end - length_; first < blocks_; first += kLanes) {
+      I32 highs[kLanes];
+      for (I32& high : highs) {
+        high = I32{};
+        for (const int64_t stop = min(at + block, end); at < stop; at += kLanes) {
+          const I32 magnitude = magnitude_bits(first_lanes(values_at(type, at), end - at));
+          high = magnitude < kInfinityBits ? max(high, magnitude) : high;
+        }
+      }
+      const auto absmax = F32(reduce_each(highs, [](I32 a, I32 b) { return max(a, b); }));
+      const F32 scale = absmax == 0 ? splat(1.0f) : max(absmax / 127.0f, splat(0x1p-126f));
+      store(scales_ + first, scale);
+      store(reciprocals_ + first, 1.0f / scale);
+    }
+    return true;
+  }
+
+  template <class Source>
+  JQ_NOINLINE bool quantize(Source type, Range k, uint8_t* codes) const {
+    const Row row = *this;
+    const bool divides = inputs_.formula == Formula::kDivide;
+    const int64_t size = inputs_.block, start = index_ * length_;
+    for (int64_t at = k.begin, block = quotient(at, size); at < k.end; ++block) {
+      const F32 operand = splat((divides ? row.scales_ : row.reciprocals_)[block]);
+      for (const int64_t stop = min((block + 1) * size, k.end); at < stop;
+           at += kLanes, codes += kLanes) {
+        const F32 x = row.values_at(type, start + at);
+        const F32 v = zero_if_nan(divides ? x / operand : x * operand);
+        // Adding 1.5 * 2^23 rounds to nearest even, and leaves the integer in the low bits.
+        store_bytes<kLanes>(codes,
+                            narrow(I32(clamp(v, splat(-128.0f), splat(127.0f)) + 0x1.8p23f)));
+      }
+    }
+    return true;
+  }
+
+  const Inputs& inputs_;
+  Coder coder_;
+  int64_t length_, blocks_, index_;
+  bool is_ones_;
+  float *scales_, *reciprocals_, shrink_;
+};
+
+// A vector of codes, with each run in the order in which `ByteLevels` gives its quads.
+template <int kQuads>
+JQ_INLINE U32 in_quads(const uint8_t* codes) {
+  if constexpr (kQuads == 1) return load<U32>(codes);
+  const I32 word = lane_numbers() & 3, first = word / kQuads * (4 * kQuads) + word % kQuads;
+  return shuffle_bytes(load<U32>(codes), U32(first * 0x01010101 + kQuads * 0x03020100));
+}
+
+struct HalfSums {
+  uint32_t low, high;  // Of the first two bytes of each quad, and of the last two.
+};
+
+JQ_INLINE HalfSums half_sums(const uint8_t* codes, int64_t count) {
+  constexpr uint64_t kEven = 0x00ff00ff00ff00ff;
+  uint64_t sums = 0;
+  for (int64_t i = 0; i < count; i += 8) {
+    const uint64_t bytes = load<uint64_t>(codes + i) ^ 0x8080808080808080;  // Each 128 too large.
+    sums += (bytes & kEven) + (bytes >> 8 & kEven);
+  }
+  sums += sums >> 32;
+  const auto excess = uint32_t(64 * count);
+  return {uint16_t(sums) - excess, uint16_t(sums >> 16) - excess};
+}
+
+template <int kQuads, class Dot>
+JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepared, int64_t index,
+                             uint32_t bias) {
+  const Row row(job, prepared, index);
+  const int64_t length = job.k, size = job.schedule.segment, depth = job.schedule.slice;
+  int64_t block = 0, block_end = job.inputs.block;
+  for (int64_t first = 0, slice = 0; first < length; first += depth, ++slice) {
+    alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
+    const int64_t end = min(first + depth, length);
+    row.read({first, end}, codes);
+    uint32_t* words = prepared.slice(slice, index);
+    constexpr int64_t kPart = kSliceWords / Dot::kParts;
+    JQ_UNROLL for (int64_t q = 0; q < kPart; q += kLanes) {
+      const U32 quads = in_quads<kQuads>(codes + 4 * q);
+      store(codes + 4 * q, quads);
+      JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part)
+          store(words + part * kPart + q, Dot::inputs(quads, part));
+    }
+    Segment* segment = prepared.segments(slice, index);
+    for (int64_t k = first; k < end; k += size) {
+      if (k >= block_end) ++block, block_end += job.inputs.block;
+      const auto [low, high] = half_sums(codes + (k - first), size);
+      const uint32_t zero_point = row.zero_point(block);
+      *segment++ = {Dot::start(-bias * low, -bias * high), row.scale(block),
+                    low + high - zero_point * uint32_t(min(size, end - k)), zero_point};
+    }
+  }
+}
+
+template <int kQuads, class Dot>
+JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared, int64_t index,
+                            uint32_t bias) {
+  constexpr int kRun = 4 * kQuads;
+  const Row row(job, prepared, index);
+  auto* step = reinterpret_cast<IntegerStep<kQuads * Dot::kParts>*>(prepared.steps(index));
+  BlockCursor of_weights({0, job.k}, job.weights.column_block, kRun),
+      of_inputs({0, job.k}, job.inputs.block, kRun);
+  for (int64_t first = 0; first < job.k; first += kMostCodes) {
+    alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
+    const int64_t count = min(kMostCodes, job.k - first);
+    row.read({first, first + count}, codes);
+    for (int64_t k = 0; k < count; k += kRun * kLanes, ++step) {
+      U32 quads[kQuads], sum = {};
+      for (int i = 0; i < kQuads; ++i) quads[i] = in_quads<kQuads>(codes + k + i * sizeof(U32));
+      deinterleave(quads);
+      for (int i = 0; i < kQuads * Dot::kParts; ++i) {
+        const int part = i % Dot::kParts;
+        step->x[i] = Dot::inputs(quads[i / Dot::kParts], part);
+        sum = Dot::add(sum, Dot::weights(splat(0x01010101u), part), step->x[i]);
+      }
+      step->sum = Dot::widened(sum);
+      step->start = step->sum * -bias;
+      step->blocks = of_weights.next();
+      step->scale = row.scales(of_inputs.next());
+    }
+  }
+}
+
+}  // namespace
+
+void prepare_integers(const ProductJob& job, Range rows) {
+  const IntegerInputs prepared(job);
+  const Bytewise bytewise(job.weights);
+  // The row of ones comes with the last of the others.
+  if (rows.end == prepared.row_of_ones() && inputs_have_zero_points(job)) ++rows.end;
+  bytewise.dispatch([&](auto levels, auto dot) {
+    constexpr int kQuads = decltype(levels)::kQuads;
+    using Dot = decltype(dot);
+    // Down the rows of (K, N) weights, a quad is four neighbours.
+    const auto fill = job.schedule.loop == Loop::kStreamRows ? fill_steps<kQuads, Dot>
+                      : job.weights.sums_rows                ? fill_slices<1, Dot>
+                                                             : fill_slices<kQuads, Dot>;
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      fill(job, prepared, row, bytewise.mapping.bias);
+  });
+}
+
+}  // namespace jaxquant::JQ_BUILD

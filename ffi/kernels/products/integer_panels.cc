@@ -1,0 +1,223 @@
+// Panels of weights as bytes, and what surrounds the microkernel: zero points and scales.
+
+#include "kernels/products/integers.h"
+
+namespace jaxquant::JQ_BUILD {
+namespace {
+
+constexpr int64_t kMostSegments = kPanelLength / 8;
+
+template <class Dot>
+JQ_INLINE void store_quad(const Panel& panel, int64_t index, int64_t output, U32 quad) {
+  JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part)
+      store(panel.at(index * Dot::kParts + part, output), Dot::weights(quad, part));
+}
+
+template <class Dot, class Levels>
+JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Panel panel) {
+  const Levels levels = shared;
+  for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
+    for (int64_t k = 0; k < length_of(panel.k); k += Levels::kCodes) {
+      U32 bytes[kLanes];
+      JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const int64_t byte =
+            codes.start_of(panel.outputs.begin + n + i) + (panel.k.begin + k) * Levels::kBits / 8;
+        codes.prefetch_below(byte, kSheetWidth);
+        bytes[i] = levels.bytes(codes.at(byte));
+      }
+      interleave(bytes);
+      JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+        JQ_UNROLL for (int j = 0; j < Levels::kQuads; ++j)
+            store_quad<Dot>(panel, k / 4 + i * Levels::kQuads + j, n, levels.quad(bytes[i], j));
+      }
+    }
+  }
+}
+
+// From four rows of bytes, to a lane for each column with the four rows' bytes in it.
+JQ_INLINE void stack_rows(U32 (&rows)[4]) {
+  // Each zip stays within 16 bytes, so words first go to where it will find them.
+  const I32 lane = lane_numbers(), source = (lane & 3) * (kLanes / 4) + (lane >> 2);
+  JQ_UNROLL for (U32& row : rows) row = kLanes == 4 ? row : U32(permute(F32(row), source));
+  zip_bytes(rows[0], rows[2]), zip_bytes(rows[1], rows[3]);
+  zip_bytes(rows[0], rows[1]), zip_bytes(rows[2], rows[3]);
+}
+
+template <class Dot, class Levels>
+JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Panel panel) {
+  const Levels levels = shared;
+  const int64_t depth = length_of(panel.k);
+  for (int64_t k = 0; k < depth; k += 4) {
+    for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
+      U32 bytes[4];
+      JQ_UNROLL for (int i = 0; i < 4; ++i) {
+        const int64_t byte =
+            codes.start_of(panel.k.begin + k + i) + (panel.outputs.begin + n) * Levels::kBits / 8;
+        codes.prefetch_below(byte, depth);
+        bytes[i] = levels.bytes(codes.at(byte));
+      }
+      stack_rows(bytes);
+      JQ_UNROLL for (int i = 0; i < 4; ++i) {
+        U32 quads[Levels::kQuads];
+        JQ_UNROLL for (int j = 0; j < Levels::kQuads; ++j) quads[j] = levels.quad(bytes[i], j);
+        interleave(quads);
+        JQ_UNROLL for (int j = 0; j < Levels::kQuads; ++j)
+            store_quad<Dot>(panel, k / 4, n + (i * Levels::kQuads + j) * kLanes, quads[j]);
+      }
+    }
+  }
+}
+
+template <class Dot>
+struct Tile {
+  static constexpr int kVectors = Dot::kTileVectors;
+
+  const uint32_t *weights, *inputs;
+  const Segment* segments;
+  int64_t segments_in_row, segment_quads, quads, outputs;
+  // For each segment, the line of parameters that begins at lines[segment]. No scales: no scaling.
+  const float *scales, *zero_points;
+  const int32_t* lines;
+  const uint32_t* weight_sums;  // A line for each segment, if the inputs have zero points.
+
+  // Calls `use(segment, output, sums)` with sum x w, for each tile.
+  template <int kRows, class Use>
+  JQ_INLINE void for_each_sum(int64_t row, Use use) const {
+    for (int64_t n = 0; n < outputs; n += kVectors * kLanes) {
+      for (int64_t q = 0, s = 0; q < quads; q += segment_quads, ++s) {
+        U32 sums[kRows][kVectors];
+        JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+          JQ_UNROLL for (U32& sum : sums[m]) sum = splat(segment(row + m, s).start);
+        }
+        Dot::add_quads(weights + q * Dot::kParts * kSheetWidth + n, inputs + row * kSliceWords + q,
+                       min(segment_quads, quads - q), sums);
+        use(s, n, sums);
+      }
+    }
+  }
+
+  template <int kRows>
+  JQ_INLINE void multiply(int64_t row, float* totals) const {
+    if (scales && !zero_points && !weight_sums) return add_to<kRows, true>(row, totals);
+    add_to<kRows, false>(row, totals);
+  }
+
+  JQ_INLINE const Segment& segment(int64_t row, int64_t s) const {
+    return segments[row * segments_in_row + s];
+  }
+
+  // kSymmetric says that there are scales, and no zero points.
+  template <int kRows, bool kSymmetric>
+  JQ_NOINLINE void add_to(int64_t row, float* totals) const {
+    const Tile tile = *this;
+    tile.template for_each_sum<kRows>(
+        row, [&](int64_t s, int64_t first, auto& sums) JQ_INLINE_LAMBDA {
+          const int64_t line = tile.lines[s];
+          JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+            const Segment x = tile.segment(row + m, s);
+            JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+              const int64_t n = first + v * kLanes;
+              float* total = totals + m * kSheetWidth + n;
+              U32 sum = Dot::widened(sums[m][v]);
+              if (!kSymmetric && tile.zero_points)
+                sum -= U32(to_int(load<F32>(tile.zero_points + line + n))) * x.sum;
+              if (!kSymmetric && tile.weight_sums)
+                sum -= load<U32>(tile.weight_sums + s * kSheetWidth + n) * x.zero_point;
+              if (kSymmetric || tile.scales) {
+                store(total, multiply_add(to_float(I32(sum)) * x.scale,
+                                          load<F32>(tile.scales + line + n), load<F32>(total)));
+              } else {
+                store(total, load<U32>(total) + sum);
+              }
+            }
+          }
+        });
+  }
+};
+
+template <class Dot>
+class Product {
+ public:
+  static constexpr int kTileRows = Dot::kTileRows, kPerWord = 4 / Dot::kParts;
+
+  Product(const ProductJob& job, const Task& task, const Bytewise& bytewise, Scratch& scratch)
+      : job_(job),
+        bytewise_(bytewise),
+        inputs_(job),
+        codes_(job.weights, task.matrix),
+        parameters_(job.weights, task.matrix, scratch) {}
+
+  void pack(const Panel& panel) {
+    const Weights& weights = job_.weights;
+    const Range blocks = blocks_of(panel.k, weights.k_block);
+    if (!is_one_block(job_) || is_present(weights.zero_point))
+      staged_ = parameters_.by_output(blocks, panel.outputs);
+    if (is_one_block(job_)) staged_.scales = nullptr;
+    int64_t line = 0, block_end = (blocks.begin + 1) * weights.k_block;
+    for (int64_t k = panel.k.begin, s = 0; k < panel.k.end; k += job_.schedule.segment, ++s) {
+      if (k >= block_end) line += staged_.stride, block_end += weights.k_block;
+      lines_[s] = int32_t(line);
+    }
+    bytewise_.dispatch([&](const auto& levels, auto dot) {
+      if constexpr (std::is_same_v<decltype(dot), Dot>)
+        weights.sums_rows ? pack_columns<Dot>(levels, codes_, panel)
+                          : pack_rows<Dot>(levels, codes_, panel);
+    });
+  }
+
+  Tile<Dot> tile_for(const Panel& panel, const Sheet& sheet) {
+    const int64_t segment = job_.schedule.segment, depth = sheet.k.begin - panel.k.begin;
+    const auto from_first = [&](const float* line) {
+      return line ? line + sheet.first_output : line;
+    };
+    // The last run of codes must be whole. Its inputs are zero past the end.
+    const int64_t length = ceil_to(length_of(sheet.k), bytewise_.bits == 2 ? 16 : 8);
+    Tile<Dot> tile = {panel.at(depth / kPerWord, sheet.first_output),
+                      inputs_.slice(sheet.slice, 0) + sheet.offset / 4,
+                      inputs_.segments(sheet.slice, 0) + quotient(sheet.offset, segment),
+                      inputs_.segments_in_slice(),
+                      segment / 4,
+                      length / 4,
+                      sheet.outputs,
+                      from_first(staged_.scales),
+                      from_first(staged_.zero_points),
+                      lines_ + quotient(depth, segment),
+                      nullptr};
+    if (inputs_have_zero_points(job_)) {
+      tile.template for_each_sum<1>(inputs_.row_of_ones(), [&](int64_t s, int64_t n, auto& sums) {
+        for (int v = 0; v < Dot::kTileVectors; ++v)
+          store(weight_sums_ + s * kSheetWidth + n + v * kLanes, Dot::widened(sums[0][v]));
+      });
+      tile.weight_sums = weight_sums_;
+    }
+    return tile;
+  }
+
+ private:
+  const ProductJob& job_;
+  const Bytewise& bytewise_;
+  IntegerInputs inputs_;
+  Codes codes_;
+  Parameters parameters_;
+  Staged staged_ = {};
+  int32_t lines_[kMostSegments];
+  alignas(U32) uint32_t weight_sums_[kMostSegments * kSheetWidth];
+};
+
+template <class Dot>
+void multiply(const ProductJob& job, const Task& task, const Bytewise& bytewise, Scratch& scratch,
+              Totals totals) {
+  Product<Dot> product(job, task, bytewise, scratch);
+  multiply_by_panels(job, task, product, scratch.panel, totals);
+}
+
+}  // namespace
+
+void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
+                             Totals totals) {
+  const Bytewise bytewise(job.weights);
+  (bytewise.is_narrow ? multiply<NarrowDot> : multiply<WideDot>)(job, task, bytewise, scratch,
+                                                                 totals);
+}
+
+}  // namespace jaxquant::JQ_BUILD

@@ -1,0 +1,116 @@
+// int8 inputs times weights with integer levels. The microkernel takes the inputs as signed bytes
+// x, and the levels w as bytes u = w + bias. Over a segment of K, modulo 2^32,
+//
+//   sum (x - zx)(w - zw) = (sum x u - bias sum x) - zw sum (x - zx) - zx sum w
+//
+// That sum is scaled by the input's scale first, and then by the weights'. Their own product could
+// overflow or vanish where the result does not.
+#pragma once
+
+#include "kernels/formats/unpack.h"
+#include "kernels/products/microkernels/microkernel.h"
+#include "kernels/products/streams.h"
+
+namespace jaxquant::JQ_BUILD {
+
+// What is known of one segment of one input row.
+struct Segment {
+  uint32_t start;  // -bias sum x, as a `Dot` starts from it.
+  float scale;
+  uint32_t sum, zero_point;  // sum (x - zx), and zx.
+};
+
+// The inputs for one load of (N, K) codes. Each lane's run is a segment.
+template <int kWords>
+struct IntegerStep {
+  LaneBlocks blocks;
+  U32 start, sum;
+  F32 scale;
+  U32 x[kWords];
+};
+
+// The prepared inputs: each row's scales, and then either slices and their segments, or steps.
+// A last row of ones gives the sums of the weights.
+class IntegerInputs {
+ public:
+  struct alignas(kWidestVector) Header {
+    // What the totals are multiplied by. It is taken out of scales so huge that a sum would
+    // overflow.
+    float factor;
+    float first_scale;
+  };
+
+  JQ_INLINE explicit IntegerInputs(const ProductJob& job)
+      : data_(job.prepared),
+        rows_(length_of(job.prepared_rows) + 1),
+        header_bytes_(header_bytes(job)),
+        body_bytes_(job.schedule.prepared_row_bytes - header_bytes_),
+        slices_(quotient(job.k - 1, job.schedule.slice) + 1),
+        segments_(quotient(job.schedule.slice, job.schedule.segment)) {}
+
+  // For each row.
+  static int64_t scales_bytes(const ProductJob& job) {
+    return ceil_to((quotient(job.k - 1, job.inputs.block) + 1 + kLanes) * sizeof(float),
+                   kWidestVector);
+  }
+  static int64_t header_bytes(const ProductJob& job) {
+    return sizeof(Header) + 2 * scales_bytes(job);
+  }
+  int64_t step_bytes() const { return body_bytes_; }
+  int64_t segments_in_slice() const { return segments_; }
+  int64_t row_of_ones() const { return rows_ - 1; }
+
+  // The row's scales follow it, and then their reciprocals.
+  Header& header(int64_t row) const {
+    return *reinterpret_cast<Header*>(data_ + row * header_bytes_);
+  }
+  uint8_t* steps(int64_t row) const { return data_ + rows_ * header_bytes_ + row * body_bytes_; }
+  uint32_t* slice(int64_t index, int64_t row) const {
+    return reinterpret_cast<uint32_t*>(steps(0)) + (index * rows_ + row) * kSliceWords;
+  }
+  Segment* segments(int64_t index, int64_t row) const {
+    return reinterpret_cast<Segment*>(slice(slices_, 0)) + (index * rows_ + row) * segments_;
+  }
+
+ private:
+  uint8_t* data_;
+  int64_t rows_, header_bytes_, body_bytes_, slices_, segments_;
+};
+
+JQ_INLINE bool inputs_have_zero_points(const ProductJob& job) {
+  return job.inputs.zero_points || job.inputs.format.type == kU8;
+}
+
+// If no scale changes along K, the totals stay integers to the end.
+JQ_INLINE bool is_one_block(const ProductJob& job) {
+  return job.inputs.block == job.k && job.weights.k_block == job.k;
+}
+
+// How this job's codes become bytes.
+struct Bytewise {
+  ByteMapping mapping;
+  int bits;
+  bool by_table, is_narrow;
+
+  explicit Bytewise(const Weights& weights);
+
+  // Calls `body(levels, dot)`.
+  template <class Body>
+  JQ_INLINE void dispatch(Body body) const {
+    const auto either = [&](auto levels) {
+      is_narrow ? body(levels, NarrowDot{}) : body(levels, WideDot{});
+    };
+    if (bits == 2) return either(ByteLevels<2, true>(mapping));
+    if (by_table) return either(ByteLevels<4, true>(mapping));
+    if (bits == 4) return body(ByteLevels<4, false>(mapping), NarrowDot{});
+    if (bits == 6) return body(ByteLevels<6, false>(mapping), WideDot{});
+    body(ByteLevels<8, false>(mapping), WideDot{});
+  }
+};
+
+void prepare_integers(const ProductJob& job, Range rows);
+void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
+                             Totals totals);
+void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
+
+}  // namespace jaxquant::JQ_BUILD

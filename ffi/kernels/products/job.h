@@ -1,0 +1,126 @@
+// What the handlers ask of the product kernels: (M x K) inputs times (K x N) weights. Like jobs.h,
+// this holds plain data, and only functions with internal linkage.
+#pragma once
+
+#include "kernels/jobs.h"
+
+namespace jaxquant {
+
+constexpr int kWidestVector = 64;  // In bytes.
+
+// A buffer from any byte of which a whole vector can be read. Near the end, a padded copy serves.
+struct Padded {
+  const uint8_t* data;
+  int64_t tail_begin;
+  uint8_t tail[2 * kWidestVector];
+};
+
+static inline const uint8_t* readable_at(const Padded& buffer, int64_t byte) {
+  if (__builtin_expect(byte < buffer.tail_begin, true)) return buffer.data + byte;
+  return buffer.tail + (byte - buffer.tail_begin);
+}
+
+// From a flat index over some of the weights' axes to an offset in a buffer.
+struct IndexMap {
+  int rank;  // At least 1.
+  struct Axis {
+    int64_t length, block, stride;  // The offset grows by `stride` after each `block` indices.
+  } axes[kMaxAxes];                 // The innermost first.
+};
+
+static inline int64_t offset_of(const IndexMap& map, int64_t index) {
+  int64_t offset = 0;
+  for (int i = 0; i < map.rank; ++i) {
+    const auto [length, block, stride] = map.axes[i];
+    const bool is_outermost = i + 1 == map.rank;
+    const int64_t here = is_outermost ? index : index % length;
+    if (stride) offset += (block == 1 ? here : quotient(here, block)) * stride;
+    if (!is_outermost) index /= length;
+  }
+  return offset;
+}
+
+// A weight's parameter is the element at the sum of three offsets.
+struct WeightParameter {
+  Format format;  // Absent if there is no such parameter.
+  Padded values;
+  IndexMap matrices, rows, columns;
+};
+
+// A batch of matrices. The codes of a row are neighbours in memory.
+struct Weights {
+  Format format;
+  Padded codes;
+  IndexMap matrices;  // In bytes, like `row_stride`.
+  int64_t rows, columns, row_stride;
+  bool sums_rows;  // Whether they are stored (K, N), and not (N, K).
+  WeightParameter scale, zero_point, tensor_scale;
+  int64_t row_block, column_block;  // Within such a tile no parameter changes.
+  int64_t k_block;                  // The one of those two that runs along K.
+  // For integer products of codes that are no integers: code i stands for levels[i] * unit.
+  int8_t levels[16];
+  float unit;
+};
+
+// Floats, or codes with a scale and a zero point for each block of each row.
+struct Inputs {
+  Format format;
+  Padded values;
+  const float* scales;         // Null for floats, and for int32 sums.
+  const int32_t* zero_points;  // Null for 0.
+  int64_t block;
+  Formula formula;  // By which an integer product quantizes floats.
+};
+
+enum class Loop {
+  kPanels,         // Unpacks a panel of weights into the cache, and uses it for many rows.
+  kStreamRows,     // Takes (N, K) weights from memory straight to registers.
+  kStreamColumns,  // The same for (K, N).
+};
+
+// The kernels' own choices. They depend on the shapes alone, and so does the order of every sum.
+struct Schedule {
+  Loop loop;
+  int64_t segment;  // How much of K is summed in registers,
+  int64_t slice;    // and how much of it, in whole segments, is at once in the first-level cache.
+  int64_t prepared_row_bytes;
+};
+
+struct ProductJob {
+  Inputs inputs;
+  Weights weights;
+  Stream output;
+  int64_t m, n, k;  // `m` is for each matrix.
+  Schedule schedule;
+  // These rows of the inputs, counted across matrices, in the layout that the loop reads. There is
+  // room for one row more.
+  Range prepared_rows;
+  uint8_t* prepared;
+};
+
+// One task's share of the result.
+struct Task {
+  int64_t matrix;
+  Range rows, outputs;
+};
+
+constexpr int64_t kSheetWidth = 64;  // A task's outputs begin at a multiple of this.
+constexpr int64_t kFewRows = 16, kMostTaskRows = 256, kMostTaskResults = 1 << 16;
+constexpr int64_t kStaged = 1 << 15;  // The most parameters that are decoded at once.
+
+// Each thread has one. The slack takes the ends of whole vectors.
+struct alignas(kWidestVector) Scratch {
+  static constexpr int64_t kSlack = 1 << 10;
+
+  float totals[2][kMostTaskResults + kSlack];
+  uint32_t panel[1 << 15];
+  float grids[3][kStaged + kSlack], lines[2][kStaged + kSlack];
+};
+
+struct ProductKernels {
+  Schedule (*schedule)(const ProductJob&);
+  void (*prepare)(const ProductJob&, Range rows);
+  void (*multiply)(const ProductJob&, const Task&, Scratch&);
+};
+
+}  // namespace jaxquant

@@ -1,0 +1,66 @@
+// The integer microkernel: the only part of a product that is written for one instruction set.
+//
+// It multiplies *quads*: four bytes of weights in each lane, by four signed bytes of inputs. Each
+// set has two kinds, which may be the same: `NarrowDot` for levels from -15 to 15, and `WideDot`.
+//
+//   kTileRows, kTileVectors   the register tile
+//   kTakesUnsigned            whether the weights' bytes are unsigned
+//   kParts                    how many words a quad becomes
+//   kLongestSegment           how much of K a sum can take before `widened`
+//   weights(q, i), inputs(q, i)   word i of a quad
+//   start(low, high)          a sum that counts as low + high. `low` offsets the products of the
+//                             first two bytes of each quad, and `high` those of the last two.
+//   add(sum, w, x)            adds the products of two words
+//   widened(sum)              as int32, modulo 2^32
+//   add_quads(w, x, n, sums)  `add`, for a tile and n quads. `n` is even.
+#pragma once
+
+#include "kernels/products/driver.h"
+
+namespace jaxquant::JQ_BUILD {
+
+// Weights have a line for each part of each quad. A row of inputs has all of one part, then the
+// next.
+template <class Dot, int kRows, int kVectors>
+JQ_INLINE void add_by_broadcast(const uint32_t* weights, const uint32_t* inputs, int64_t quads,
+                                U32 (&sums)[kRows][kVectors]) {
+  // Unrolled, the compiler would regroup these sums, and run out of registers.
+  _Pragma("GCC unroll 1") for (const uint32_t* end = inputs + quads; inputs < end; ++inputs) {
+    JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part, weights += kSheetWidth) {
+      U32 w[kVectors];
+      JQ_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load<U32>(weights + v * kLanes);
+      JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+        const U32 x = splat(inputs[m * kSliceWords + part * kSliceWords / Dot::kParts]);
+        JQ_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = Dot::add(sums[m][v], w[v], x);
+      }
+    }
+  }
+}
+
+// What holds unless a `Dot` says otherwise: a quad is one word, and sums are int32.
+template <class Dot>
+struct QuadDot {
+  static constexpr int kParts = 1;
+  static constexpr int64_t kLongestSegment = 4 * kSliceWords;
+
+  static JQ_INLINE U32 weights(U32 quad, int) { return quad; }
+  static JQ_INLINE U32 inputs(U32 quad, int) { return quad; }
+  static JQ_INLINE uint32_t start(uint32_t low, uint32_t high) { return low + high; }
+  static JQ_INLINE U32 widened(U32 sum) { return sum; }
+
+  template <int kRows, int kVectors>
+  static JQ_INLINE void add_quads(const uint32_t* weights, const uint32_t* inputs, int64_t quads,
+                                  U32 (&sums)[kRows][kVectors]) {
+    add_by_broadcast<Dot>(weights, inputs, quads, sums);
+  }
+};
+
+}  // namespace jaxquant::JQ_BUILD
+
+#if defined(JQ_SIMD_IS_X86)
+#include "kernels/products/microkernels/x86.h"
+#elif defined(JQ_SIMD_IS_NEON)
+#include "kernels/products/microkernels/neon.h"
+#else
+#include "kernels/products/microkernels/scalar.h"
+#endif

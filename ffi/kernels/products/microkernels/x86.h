@@ -1,0 +1,52 @@
+// AVX2 and AVX-512, with and without VNNI. The tile is 6 rows by 4 vectors in 32 registers, and 4
+// rows by 2 in 16. microkernel.h describes the members.
+#pragma once
+
+namespace jaxquant::JQ_BUILD {
+
+template <class Dot>
+struct X86Dot : QuadDot<Dot> {
+  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4, kTileVectors = kRegisters / 8;
+  static constexpr bool kTakesUnsigned = true;
+};
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+
+struct WideDot : X86Dot<WideDot> {
+  static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) { return add_byte_quads(sum, w, x); }
+};
+using NarrowDot = WideDot;
+
+#else
+
+// Sums stay in 16 bits, two to a lane, so a quad takes two instructions. They may wrap on the way,
+// but in the end each holds 16 products of at most 15 * 128.
+struct NarrowDot : X86Dot<NarrowDot> {
+  static constexpr int64_t kLongestSegment = 32;
+
+  static JQ_INLINE uint32_t start(uint32_t low, uint32_t high) {
+    return (low & 0xffff) | high << 16;
+  }
+  static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) {
+    return U32(U16(sum) + byte_pair_products(w, x));
+  }
+  static JQ_INLINE U32 widened(U32 sum) { return half_pair_products(sum, splat(0x00010001u)); }
+};
+
+// Two products of whole bytes would saturate 16 bits, so each byte is given 16 of its own.
+struct WideDot : X86Dot<WideDot> {
+  static constexpr int kParts = 2;
+  static constexpr int64_t kLongestSegment = 2 * kSliceWords;
+
+  static JQ_INLINE U32 weights(U32 quad, int part) {
+    return part ? U32(U16(quad) >> 8) : quad & 0x00ff00ff;
+  }
+  static JQ_INLINE U32 inputs(U32 quad, int part) {
+    return U32(I16(part ? U16(quad) : U16(quad) << 8) >> 8);
+  }
+  static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) { return sum + half_pair_products(w, x); }
+};
+
+#endif
+
+}  // namespace jaxquant::JQ_BUILD

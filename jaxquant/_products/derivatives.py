@@ -1,0 +1,67 @@
+"""The derivatives of the two product plans, and the straight-through rule of `activations=`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._backends.dispatch import define_jvp, define_transpose, run, without_fusion
+from jaxquant._backends.xla.matmul import dense_matmul, input_values
+from jaxquant._convert.tangents import moves_scale, nonzero, value_tangent
+from jaxquant._plans.products import (
+    NO_PARAMS,
+    IntegerMatmulPlan,
+    MatmulPlan,
+    ProductOperands,
+    ProductPlan,
+)
+from jaxquant._types.qarray import QArray
+
+
+def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax.Array:
+    """A product is linear in float inputs, and in each operand's scales."""
+    x, x_params, data, params = operands
+    d_x = tangents.x
+    if tangents.x_params.scale is not None:
+        d_x = input_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
+    parts: list[jax.Array] = []
+    if d_x is not None:
+        in_floats = MatmulPlan(plan.weights, plan.dtype, plan.precision)
+        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params))
+    if moves_scale(tangents.params):
+        without_fusion("its derivative by the weights' scales is as large as the float weights")
+        d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
+        parts.append(dense_matmul(plan, input_values(plan, x, x_params), d_w))
+    return sum(parts[1:], parts[0])
+
+
+def _cotangent(plan: MatmulPlan, operands: ProductOperands, d_y: jax.Array) -> jax.Array:
+    """The same kernel, summing over the weights' other axes."""
+    other_way = plan.weights._replace(sums_rows=not plan.weights.sums_rows)
+    return run(replace(plan, weights=other_way, dtype=operands.x.dtype), operands._replace(x=d_y))[
+        0
+    ]
+
+
+define_jvp(MatmulPlan, _tangent)
+define_jvp(IntegerMatmulPlan, _tangent)
+define_transpose(MatmulPlan, _cotangent)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def straight_through(
+    in_floats: Callable[[jax.Array, QArray], jax.Array], y: jax.Array, x: jax.Array, q: QArray
+) -> jax.Array:
+    """`y`, which came from a constant `x`, moving with `x` as `in_floats(x, q)` does."""
+    return y
+
+
+@partial(straight_through.defjvp, symbolic_zeros=True)
+def _straight_through_jvp(in_floats: Callable[..., jax.Array], primals: Any, tangents: Any) -> Any:
+    (y, _, q), d_y, d_x = primals, nonzero(tangents[0]), nonzero(tangents[1])
+    if d_x is not None:
+        d_y = in_floats(d_x, q) if d_y is None else d_y + in_floats(d_x, q)
+    return straight_through(in_floats, *primals), jnp.zeros_like(y) if d_y is None else d_y

@@ -1,0 +1,114 @@
+"""A product's operands, in the shapes that its plans take."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._backends.xla.weights import steps
+from jaxquant._convert.dequantize import source_values
+from jaxquant._convert.floats import to_float, to_values
+from jaxquant._plans.products import NO_PARAMS, IntegerMatmulPlan, ProductPlan
+from jaxquant._products.contraction import Axes, as_rows, lengths
+from jaxquant._types.formats import CodeFormat, IntFormat
+from jaxquant._types.groups import Shape
+from jaxquant._types.names import DTYPE_FORMATS, FLOAT_NAMES, NATIVE_FP8
+from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.qarray import QArray
+from jaxquant._views.codes import broadcast_to
+
+
+def has_integer_codes(x: Any, bits: int = 32) -> bool:
+    """Whether `x` is a `QArray` of integers of up to that many bits."""
+    format = x._layout.format if isinstance(x, QArray) else None
+    return isinstance(format, IntFormat) and format.bits <= bits
+
+
+def summed_block(q: QArray, axes: Axes) -> int | None:
+    """The size of the blocks of K within which no parameter changes. None if none ever does."""
+    leaves = jax.tree.leaves(q.params)
+    varying = [axis for axis in axes.summed if any(leaf.shape[axis] != 1 for leaf in leaves)]
+    if not varying:
+        return None
+    last, place = varying[-1], axes.summed.index(varying[-1])
+    block = _block_sizes(q)[last]
+    # Under outer axes, a short last block ends in the middle of K.
+    if math.prod(lengths(q.shape, axes.summed[:place])) > 1:
+        block = math.gcd(block, q.shape[last])
+    return block * math.prod(lengths(q.shape, axes.summed[place + 1 :]))
+
+
+def input_block(x: QArray, axes: Axes) -> int | None:
+    """Like `summed_block`, for `input_operands`, which follows blocks along one axis only."""
+    block = summed_block(x, axes)
+    return block if block is None or len(axes.summed) == 1 else 1
+
+
+def input_operands(
+    plan: ProductPlan, x: jax.Array | QArray, axes: Axes
+) -> tuple[jax.Array, QParams]:
+    if isinstance(plan, IntegerMatmulPlan):
+        if not isinstance(x, QArray):
+            return as_rows(to_values(x), axes), NO_PARAMS
+        count = -(-math.prod(lengths(x.shape, axes.summed)) // plan.block)
+        params = _per_block(x, axes, max(count, 1))
+        return as_rows(x.codes, axes), QParams(
+            None, params.zero_point
+        ) if plan.dtype == np.int32 else params
+    if (
+        isinstance(x, QArray)
+        and _is_native_fp8(x._layout.format, plan.weights.stored.format)
+        and not summed_block(x, axes)
+    ):
+        return as_rows(x.codes, axes), _per_block(x, axes, 1)
+    values = source_values(x)
+    return as_rows(
+        values if values.dtype.name in FLOAT_NAMES else to_float(values), axes
+    ), NO_PARAMS
+
+
+def steps_of(q: Any) -> jax.Array:
+    return steps(Blocks(q.shape, _block_sizes(q)), q.codes, q.params.zero_point)
+
+
+def broadcast(x: jax.Array | QArray, shape: Shape) -> jax.Array | QArray:
+    return broadcast_to(x, shape) if isinstance(x, QArray) else jnp.broadcast_to(x, shape)
+
+
+def broadcast_batch(
+    x: jax.Array | QArray, x_axes: Axes, other: jax.Array | QArray, other_axes: Axes
+) -> jax.Array | QArray:
+    for axis, other_axis in zip(x_axes.batch, other_axes.batch, strict=True):
+        if x.shape[axis] == 1 and (length := other.shape[other_axis]) != 1:
+            x = broadcast(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+    return x
+
+
+def _is_native_fp8(*formats: CodeFormat) -> bool:
+    return set(formats) <= {DTYPE_FORMATS[dtype] for dtype in NATIVE_FP8}
+
+
+def _per_block(q: QArray, axes: Axes, count: int) -> QParams:
+    """A float32 scale and an int32 zero point, both as (*batch, *free, count)."""
+    scale, zero_point, factor = leaves_of(q.params)
+    scale = to_float(scale) if factor is None else to_float(scale) * factor
+    shape = (*lengths(q.shape, axes.batch + axes.free), count)
+
+    def spread(leaf: jax.Array) -> jax.Array:
+        for axis in axes.batch + axes.free:
+            if leaf.shape[axis] not in (1, q.shape[axis]):
+                repeated = jnp.repeat(leaf, _block_sizes(q)[axis], axis)
+                leaf = lax.slice_in_dim(repeated, 0, q.shape[axis], axis=axis)
+        return jnp.broadcast_to(as_rows(leaf, axes), shape)
+
+    return QParams(
+        spread(scale), None if zero_point is None else spread(zero_point.astype(jnp.int32))
+    )
+
+
+def _block_sizes(q: QArray) -> tuple[int, ...]:
+    return tuple(q._layout.blocks.get(axis - q.ndim, 1) for axis in q._permutation)

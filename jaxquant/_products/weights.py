@@ -1,0 +1,176 @@
+"""An operand times the weights: which plan serves it, and how their axes fit that plan."""
+
+import dataclasses
+import itertools
+import logging
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._arguments.shardings import as_varying_as
+from jaxquant._backends.dispatch import run, without_fusion, without_kernel
+from jaxquant._backends.xla.matmul import LONGEST_INTEGER_SUM
+from jaxquant._convert.dequantize import source_values
+from jaxquant._convert.floats import to_float
+from jaxquant._plans.products import (
+    IntegerMatmulPlan,
+    MatmulPlan,
+    ProductOperands,
+    ProductPlan,
+    Weights,
+)
+from jaxquant._plans.stored import stored_operands
+from jaxquant._products.activations import InputBlocks, without_integer_kernel
+from jaxquant._products.contraction import Axes, as_matrices, axes_from, in_stored_order, lengths
+from jaxquant._products.operands import (
+    broadcast,
+    broadcast_batch,
+    has_integer_codes,
+    input_block,
+    input_operands,
+    steps_of,
+    summed_block,
+)
+from jaxquant._types.formats import storage_bits
+from jaxquant._types.levels import integer_levels
+from jaxquant._types.names import FLOAT32, VALUE_DTYPES
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import CONVENTIONS
+from jaxquant._views.codes import assemble
+
+_logger = logging.getLogger("jaxquant")
+
+
+class Options(NamedTuple):
+    dtype: np.dtype
+    precision: Any
+    blocks: InputBlocks | None  # How a float operand is to be quantized.
+
+
+def times_weights(
+    x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
+) -> jax.Array:
+    """The product, with the axes (*batch, *free of x, *free of q)."""
+    stored, data, params = stored_operands(q)
+    order = in_stored_order(x_axes, q, q_axes)
+    weights = as_matrices(q, stored, order.weights)
+    if weights is None:
+        return _rearranged(x, x_axes, q, q_axes, options)
+
+    plan: ProductPlan | None = _integer_plan(x, order.x, q, order.weights, weights, options)
+    if plan is None:
+        plan = MatmulPlan(weights, options.dtype, options.precision)
+        x = without_integer_kernel(x, order.x, options.blocks)
+    if plan.dtype == np.int32:
+        params = QParams(None, params.zero_point)
+    # This makes the cotangent of a replicated `x` a sum over the shards.
+    rows, x_params = jax.tree.map(
+        lambda leaf: as_varying_as(leaf, q), input_operands(plan, x, order.x)
+    )
+    (y,) = run(plan, ProductOperands(rows, x_params, data, params))
+    y = y.reshape(*y.shape[:-1], *lengths(q.shape, order.weights.free)).transpose(order.restore)
+    return to_float(y, options.dtype)
+
+
+def _integer_plan(
+    x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, weights: Weights, options: Options
+) -> IntegerMatmulPlan | None:
+    dtype, precision, blocks = options
+    k = math.prod(lengths(q.shape, q_axes.summed))
+    if dtype == np.int32:
+        assert isinstance(x, QArray)
+        return IntegerMatmulPlan(weights, dtype, precision, max(k, 1), x._layout.format.bits)
+    if not (blocks or has_integer_codes(x)):
+        return None
+
+    format, weights_block = q._layout.format, summed_block(q, q_axes)
+    levels = integer_levels(format, may_round=blocks is not None and blocks.size is None)
+    if blocks:
+        block, formula = blocks.size_for(weights_block), CONVENTIONS[blocks.convention].formula
+    else:
+        assert isinstance(x, QArray)
+        block, formula = input_block(x, x_axes) or k, "divide"
+    # One lane of a kernel takes this many codes, under one scale.
+    lane = 16 if storage_bits(format) == 2 else 8
+    obstacles = {
+        "its weights have no int8 levels": not (levels or has_integer_codes(q, bits=8)),
+        "its input's codes have over 8 bits": not (blocks or has_integer_codes(x, bits=8)),
+        f"its blocks are no multiples of {lane}": any(
+            n and n < k and n % lane for n in (block, weights_block)
+        ),
+        "its sums could wrap": not 0 < min(k, block, weights_block or k) <= LONGEST_INTEGER_SUM,
+    }
+    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+        _logger.debug("matmul sums in floats: %s", reason)
+        return None
+    dtype = dtype if dtype in VALUE_DTYPES else FLOAT32
+    return IntegerMatmulPlan(weights, dtype, precision, block, formula=formula, levels=levels)
+
+
+def _rearranged(
+    x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
+) -> jax.Array:
+    """For codes that do not lie as a batch of matrices."""
+    if (axis := _stacking_axis(q, q_axes)) is not None:
+        stack = broadcast(x, (q.shape[axis], *x.shape))
+        stack_axes = axes_from(
+            (0, *(a + 1 for a in x_axes.batch)), [a + 1 for a in x_axes.summed], stack.ndim
+        )
+        matrix_axes = axes_from((axis, *q_axes.batch), q_axes.summed, q.ndim)
+        y = times_weights(stack, stack_axes, q, matrix_axes, options)
+        return jnp.moveaxis(y, 0, q_axes.free.index(axis) - len(q_axes.free))
+
+    reason = "the summed axes are neither the first nor the last ones stored"
+    if has_integer_codes(x) and has_integer_codes(q):
+        without_fusion(f"it copies the weights' codes, since {reason}")
+        if q_axes.summed or q_axes.free:
+            return times_weights(x, x_axes, *_as_unpacked_matrices(q, q_axes), options)
+    else:
+        without_kernel("matmul", reason)
+        without_fusion(reason)
+    x = without_integer_kernel(x, x_axes, options.blocks)
+    return dense_product(x, x_axes, broadcast_batch(q, q_axes, x, x_axes), q_axes, options)
+
+
+def _stacking_axis(q: QArray, axes: Axes) -> int | None:
+    """A free axis along which whole matrices are stacked, so that it can serve as a batch axis."""
+    free, summed = lengths(q._permutation, axes.free), lengths(q._permutation, axes.summed)
+    if summed and free and min(free) < min(summed):
+        return q._permutation.index(min(free))
+    return None
+
+
+def _as_unpacked_matrices(q: QArray, axes: Axes) -> tuple[QArray, Axes]:
+    order = tuple(q._permutation[axis] - q.ndim for axis in itertools.chain(*axes))
+    moved = dataclasses.replace(q, _layout=q._layout._replace(order=order))
+    codes = moved.codes
+    scheme = dataclasses.replace(moved.scheme, format=codes.dtype.name)
+    summed = range(q.ndim - len(axes.summed), q.ndim)
+    return assemble(codes, scheme, moved.params, q.dtype), axes_from(
+        range(len(axes.batch)), summed, q.ndim
+    )
+
+
+def dense_product(
+    a: jax.Array | QArray,
+    a_axes: Axes,
+    b: jax.Array | QArray,
+    b_axes: Axes,
+    options: Options,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """XLA's own product, of operands that are dequantized whole."""
+    numbers = (a_axes.summed, b_axes.summed), (a_axes.batch, b_axes.batch)
+    if options.dtype == np.int32:
+        return lax.dot_general(steps_of(a), steps_of(b), numbers, out_sharding=out_sharding)
+    x, w = source_values(a), source_values(b)
+    sums = np.float64 if np.float64 in (x.dtype, w.dtype, options.dtype) else np.float32
+    y = lax.dot_general(
+        x.astype(sums), w.astype(sums), numbers, options.precision, out_sharding=out_sharding
+    )
+    return y.astype(options.dtype)
