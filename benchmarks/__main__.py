@@ -1,7 +1,6 @@
 """Times jaxquant beside its peers."""
 
 import argparse
-import contextlib
 import os
 import sys
 from pathlib import Path
@@ -12,15 +11,27 @@ import numpy as np
 import jaxquant as jq
 from benchmarks import report
 from benchmarks.cases import Case, Result, Scope
-from benchmarks.suites import basic, build, decode, formats, matmul, overhead, training
+from benchmarks.suites import (
+    affine,
+    build,
+    casts,
+    formats,
+    matmul,
+    model,
+    one_row,
+    overhead,
+    training,
+)
 from benchmarks.timing import Effort, measure
 
 SUITES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (basic, formats, training, matmul, decode, overhead, build)
+    for module in (affine, casts, formats, training, matmul, one_row, model, overhead, build)
 }
 DEFAULT_SUITES = [name for name in SUITES if name != "build"]
 SMALLEST_SIZE = 12
+ROUNDS = 5
+PATIENCE = 12  # Seconds
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,8 +45,14 @@ def parse_arguments() -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help="default: all but build")
     add("--filter", action="append", metavar="TEXT", help="cases whose name holds TEXT; repeatable")
     add("--sizes", nargs="+", type=int, metavar="N", help="2^N values, instead of a suite's sizes")
-    add("--backend", choices=("auto", *jq.available_backends()), help="binds jaxquant, not peers")
-    add("--rounds", type=int, default=5, help="turns that each contender gets (default: 5)")
+    add(
+        "--backend",
+        choices=("auto", *jq.available_backends()),
+        default=os.environ.get("JAXQUANT_BACKEND") or "auto",
+        help="avx2 also binds XLA and torch",
+    )
+    add("--llama-cpp", type=Path, metavar="FOLDER", help="where llama-bench is, for `model`")
+    add("--rounds", type=int, help=f"turns for each contender (default: up to {ROUNDS})")
     add("--turn", type=float, default=12, metavar="MS", help="the length of a turn (default: 12)")
     add("--quick", action="store_true", help="a smoke run, whose times mean nothing")
     add("--list", action="store_true", help="print the names of the cases and stop")
@@ -45,26 +62,41 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.suites if name not in SUITES]:
         parser.error(f"there is no suite {unknown[0]!r}; the choices are {', '.join(SUITES)}")
-    if min(arguments.sizes or [SMALLEST_SIZE]) < SMALLEST_SIZE or arguments.rounds < 1:
-        parser.error(f"--sizes must be at least {SMALLEST_SIZE}, and --rounds at least 1")
+    if min(arguments.sizes or [SMALLEST_SIZE]) < SMALLEST_SIZE:
+        parser.error(f"--sizes must be at least {SMALLEST_SIZE}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.llama_cpp and not (arguments.llama_cpp / "llama-bench").is_file():
+        parser.error(f"--llama-cpp is {arguments.llama_cpp}, which holds no llama-bench")
     return arguments
+
+
+def hold_others_to_avx2() -> None:
+    """onnxruntime and XLA's YNNPACK kernels have no such setting."""
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip()
+    os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", ATEN_CPU_CAPABILITY="avx2")
 
 
 def selected_cases(arguments: argparse.Namespace) -> list[tuple[str, Case]]:
     sizes = arguments.sizes or ([SMALLEST_SIZE] if arguments.quick else None)
+    scope = Scope(sizes, arguments.quick, arguments.backend, arguments.llama_cpp)
     return [
         (suite, case)
         for suite in arguments.suites or DEFAULT_SUITES
-        for case in SUITES[suite].cases(Scope(sizes, arguments.quick))
+        for case in SUITES[suite].cases(scope)
         if any(text in case.name for text in arguments.filter or [""])
     ]
 
 
-def run(cases: list[tuple[str, Case]], effort: Effort) -> dict[str, list[Result]]:
+def run(cases: list[tuple[str, Case]], backend: str, effort: Effort) -> dict[str, list[Result]]:
     results: dict[str, list[Result]] = {}
     for number, (suite, case) in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.label}: ", end="", file=sys.stderr, flush=True)
-        result = measure(case, effort)
+        try:
+            result = measure(case, backend, effort)
+        except NotImplementedError as refusal:
+            print(refusal, file=sys.stderr)
+            continue
         print(report.progress_line(result), file=sys.stderr)
         results.setdefault(suite, []).append(result)
     return results
@@ -78,6 +110,8 @@ def main() -> None:
     # first cases would time page faults.
     np.empty(30 << 20, np.uint8)
     arguments = parse_arguments()
+    if arguments.backend == "avx2":
+        hold_others_to_avx2()
     cases = selected_cases(arguments)
     if not cases:
         raise SystemExit("No case matches the filter. --list prints their names.")
@@ -88,11 +122,15 @@ def main() -> None:
         # Before the run, so that a missing matplotlib does not waste it.
         from benchmarks import chart
 
-    effort = Effort(1, 0) if arguments.quick else Effort(arguments.rounds, arguments.turn / 1e3)
-    with jq.use_backend(arguments.backend) if arguments.backend else contextlib.nullcontext():
-        results = run(cases, effort)
+    if arguments.quick:
+        effort = Effort(1, 0)
+    elif arguments.rounds:
+        effort = Effort(arguments.rounds, arguments.turn / 1e3)
+    else:
+        effort = Effort(ROUNDS, arguments.turn / 1e3, PATIENCE)
+    backend = arguments.backend
+    results = run(cases, backend, effort)
 
-    backend = arguments.backend or os.environ.get("JAXQUANT_BACKEND") or "auto"
     setup = report.describe_setup(jq.available_backends()[-1] if backend == "auto" else backend)
     setup += ". A smoke run, whose times mean nothing" if arguments.quick else ""
 
@@ -104,6 +142,8 @@ def main() -> None:
         arguments.json.write_text(report.as_json(setup, results))
     if arguments.chart:
         chart.draw([result for rows in results.values() for result in rows], setup, arguments.chart)
+    if refused := len(cases) - sum(map(len, results.values())):
+        raise SystemExit(f"{refused} of the cases did not run, for want of a fused kernel.")
 
 
 if __name__ == "__main__":

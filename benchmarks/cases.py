@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 OURS = "jaxquant"
@@ -14,6 +15,8 @@ class Scope(NamedTuple):
 
     sizes: Sequence[int] | None = None  # None leaves them to the suite.
     quick: bool = False  # Shrink the cases that have no size.
+    backend: str = "auto"
+    llama_cpp: Path | None = None  # The folder that holds llama-bench.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Contender:
     values: Callable[[Any], Any] | None = lambda result: result
     spins: bool = False  # Whether its idle threads keep cores busy after a call.
     temporary_bytes: Callable[[], int] | None = None
+    repeats: int = 1  # How many times a run does the work. Times are for once.
+    close: Callable[[], None] = lambda: None
 
 
 # Called only when its case runs, so that a peer is imported when it is needed.
@@ -39,6 +44,8 @@ class Contest:
     tolerance: float = 0.01  # On the norm of the difference from our result, relative to ours.
     bytes_moved: int | None = None
     facts: Mapping[str, float] = field(default_factory=dict)
+    # More facts, from the seconds of the contenders that ran.
+    figures: Callable[[Mapping[str, float]], Mapping[str, float]] = lambda seconds: {}
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,8 @@ class Case:
     name: str
     size: int | None  # The base-2 logarithm of the number of values, where that varies.
     prepare: Callable[[], Contest]
-    backend: str | None = None
+    backend: str | None = None  # None leaves it to the command line.
+    fused: bool = False  # Whether its products must run as fused kernels.
 
     @property
     def label(self) -> str:

@@ -5,9 +5,11 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -16,7 +18,7 @@ from benchmarks.cases import Contender, Entry
 
 # XLA sizes its pool by the cores that the process may use, so `taskset` sets this for everyone.
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_COPIERS = ThreadPoolExecutor(THREADS)
+_HELPERS = ThreadPoolExecutor(THREADS)
 
 # An operator, its inputs and its attributes. The input "_" is the previous node's output.
 Node = tuple[str, Sequence[str], Mapping[str, Any]]
@@ -153,22 +155,40 @@ def _onnx_model(
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
+def _on_threads(function: Callable[..., Any], threads: int, *arrays: np.ndarray) -> Contender:
+    """A yardstick that gives each thread an equal part of every array."""
+    own, *others = zip(*(np.array_split(array, threads) for array in arrays), strict=True)
+
+    def run() -> None:
+        pending = [_HELPERS.submit(function, *part) for part in others]
+        function(*own)
+        for future in pending:
+            future.result()
+
+    return Contender(run, values=None)
+
+
 def memory_copy(bytes_moved: int) -> list[Entry]:
     """As many bytes read and written, into memory that is already mapped: the practical limit."""
 
     def build(threads: int) -> Contender:
-        source, target = (np.ones(bytes_moved // 2, np.uint8) for _ in range(2))
-        own, *others = zip(*(np.array_split(a, threads) for a in (target, source)), strict=True)
-
-        def run() -> None:
-            pending = [_COPIERS.submit(np.copyto, *part) for part in others]
-            np.copyto(*own)
-            for future in pending:
-                future.result()
-
-        return Contender(run, values=None)
+        target, source = (np.ones(bytes_moved // 2, np.uint8) for _ in range(2))
+        return _on_threads(np.copyto, threads, target, source)
 
     return [lambda: build(1), lambda: build(THREADS)]
+
+
+def memory_read(count: int) -> list[Entry]:
+    """Ways to read `count` bytes and do next to nothing with them."""
+    width = 2048
+    matrix = np.ones((max(count // 4 // width, 1), width), np.float32)
+    return [
+        lambda: _on_threads(np.max, THREADS, matrix.view(np.uint8)),
+        jitted(jnp.sum, matrix, values=None),
+        # These two read several rows at once, which keeps more requests in flight.
+        jitted(jnp.matmul, matrix, matrix[0], values=None),
+        lambda: Contender(partial(np.matmul, matrix, matrix[0]), values=None, spins=True),
+    ]
 
 
 def tree_bytes(*trees: Any) -> int:

@@ -25,15 +25,17 @@ _LONG_CALL = 0.02
 class Effort(NamedTuple):
     rounds: int
     turn_seconds: float  # How long each contender runs in a round.
+    patience: float = math.inf  # Seconds after which a race skips its later rounds.
 
 
-def measure(case: Case, effort: Effort) -> Result:
-    with jq.use_backend(case.backend) if case.backend else contextlib.nullcontext():
+def measure(case: Case, backend: str, effort: Effort) -> Result:
+    choice = jq.use_backend(case.backend or backend, strict=case.fused and "fused")
+    with choice, contextlib.ExitStack() as cleanup:
         contest = case.prepare()
         contenders: dict[str, Contender] = {}
         expected = None
         for name, entries in contest.entries.items():
-            formulations = _built(entries)
+            formulations = _built(entries, cleanup)
             for contender in formulations:
                 sample = _first_run(contender)
                 if name == OURS:
@@ -46,16 +48,19 @@ def measure(case: Case, effort: Effort) -> Result:
         facts = dict(contest.facts)
         if OURS in contenders and contenders[OURS].temporary_bytes:
             facts[TEMPORARY_BYTES] = contenders[OURS].temporary_bytes()
-        seconds = dict.fromkeys(contest.entries) | _race(contenders, effort)
-    return Result(case, seconds, contest.bytes_moved, facts)
+        seconds = _race(contenders, effort)
+    facts |= contest.figures(seconds)
+    return Result(case, dict.fromkeys(contest.entries) | seconds, contest.bytes_moved, facts)
 
 
-def _built(entries: Entry | Sequence[Entry]) -> list[Contender]:
-    """The contenders, or none if their library is not installed."""
-    try:
-        return [entries()] if callable(entries) else [entry() for entry in entries]
-    except ModuleNotFoundError:
-        return []
+def _built(entries: Entry | Sequence[Entry], cleanup: contextlib.ExitStack) -> list[Contender]:
+    """The contenders whose libraries are installed."""
+    contenders = []
+    for entry in [entries] if callable(entries) else entries:
+        with contextlib.suppress(ModuleNotFoundError):
+            contenders.append(entry())
+            cleanup.callback(contenders[-1].close)
+    return contenders
 
 
 def _first_run(contender: Contender) -> list[np.ndarray]:
@@ -80,28 +85,32 @@ def _check(who: str, sample: Sequence[Any], expected: Sequence[Any], tolerance: 
 def _fastest(formulations: Sequence[Contender], effort: Effort) -> Contender:
     if len(formulations) == 1:
         return formulations[0]
-    heats = Effort(min(effort.rounds, 2), effort.turn_seconds / 2)
-    seconds = _race(dict(enumerate(formulations)), heats)
+    heats = Effort(min(effort.rounds, 2), effort.turn_seconds / 2, effort.patience / 4)
+    seconds = _race(dict(enumerate(formulations)), heats, least_rounds=1)
     return formulations[min(seconds, key=seconds.get)]
 
 
-def _race(contenders: Mapping[Any, Contender], effort: Effort) -> dict[Any, float]:
+def _race(
+    contenders: Mapping[Any, Contender], effort: Effort, least_rounds: int = 2
+) -> dict[Any, float]:
     """Median seconds a call. The order rotates, so that nobody always follows the same rival."""
     names = list(contenders)
     turns: dict[Any, list[float]] = {name: [] for name in names}
+    deadline = time.perf_counter() + effort.patience
     with _without_garbage_collection():
         for round in range(effort.rounds if names else 0):
+            if round >= least_rounds and time.perf_counter() > deadline:
+                break
             first = round % len(names)
             for name in names[first:] + names[:first]:
-                short = min(turns[name], default=0) < _LONG_CALL
-                turns[name].append(_turn(contenders[name], effort.turn_seconds, warm_up=short))
-    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+                turns[name].append(_turn(contenders[name], effort.turn_seconds))
+    return {name: statistics.median(turns[name]) / contenders[name].repeats for name in names}
 
 
-def _turn(contender: Contender, duration: float, *, warm_up: bool) -> float:
-    if warm_up:
-        _calls_within(contender, duration / 3)
-    seconds = _calls_within(contender, duration)
+def _turn(contender: Contender, duration: float) -> float:
+    seconds = _calls_within(contender, duration / 3)
+    if seconds[0] < _LONG_CALL:  # Then those calls were only a warm-up.
+        seconds = _calls_within(contender, duration)
     _wait_until_idle(contender)
     return statistics.median(seconds)
 

@@ -1,6 +1,6 @@
 """A Llama-style language model in plain JAX. Its matrices may be floats or `QArray`s.
 
-Every matrix has the shape (out, in), and the model only ever writes `x @ w.T` and `w[rows]`.
+Every matrix has the shape (out, in), and the model only multiplies by `w.T` and reads `w[rows]`.
 """
 
 import dataclasses
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jaxquant as jq
 
 Weights = dict[str, Any]
-# A layer's keys and values, each (kv_heads, positions, head_width).
+# A layer's keys, (kv_heads, head_width, positions), and values, (kv_heads, positions, head_width).
+# So each is the right side of its product as it lies, which XLA multiplies fastest.
 LayerCache = tuple[jax.Array, jax.Array]
 
 SCHEMES = {
@@ -23,7 +25,12 @@ SCHEMES = {
     "int4": jq.Scheme("int4", block_size=32),
     "mxfp4": jq.Scheme("mxfp4"),
     "nf4": jq.Scheme("nf4"),
+    # The layouts of llama.cpp's formats of these names.
+    "q8_0": jq.Scheme("int8", block_size=32, scale_dtype="float16"),
+    "q4_0": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
 }
+# A prompt attends this many tokens at a time, so as to skip most of what they cannot see.
+QUERY_BLOCK = 128
 
 
 class Config(NamedTuple):
@@ -35,6 +42,7 @@ class Config(NamedTuple):
     kv_heads: int
     rope_base: float
     norm_epsilon: float
+    activations: str | None = None  # What products with a QArray quantize their inputs to.
 
     @property
     def head_width(self) -> int:
@@ -51,30 +59,34 @@ SMOLLM2_135M = Config(
     rope_base=1e5,
     norm_epsilon=1e-5,
 )
+SMOLLM2_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
+# Our names, and those in a transformers checkpoint.
+LAYER_NAMES = {
+    "attention_norm": "input_layernorm",
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "attention_out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
 
 
 def from_checkpoint(config: Config, tensors: Mapping[str, Any]) -> Weights:
-    """Float32 weights from a transformers checkpoint. Matrices that share an input are joined."""
+    """Float32 weights from a transformers checkpoint."""
 
-    def read(prefix: str, *names: str) -> jax.Array:
-        parts = [tensors[f"model.{prefix}{name}.weight"] for name in names]
-        return jnp.concatenate(parts, dtype=jnp.float32)
+    def read(name: str) -> jax.Array:
+        return jnp.asarray(tensors[f"model.{name}.weight"], jnp.float32)
 
-    def layer(prefix: str) -> Weights:
-        return {
-            "attention_norm": read(prefix, "input_layernorm"),
-            "qkv": read(prefix + "self_attn.", "q_proj", "k_proj", "v_proj"),
-            "attention_out": read(prefix + "self_attn.", "o_proj"),
-            "mlp_norm": read(prefix, "post_attention_layernorm"),
-            "gate_up": read(prefix + "mlp.", "gate_proj", "up_proj"),
-            "down": read(prefix + "mlp.", "down_proj"),
-        }
-
-    return {
-        "embedding": read("", "embed_tokens"),
-        "layers": [layer(f"layers.{index}.") for index in range(config.depth)],
-        "final_norm": read("", "norm"),
-    }
+    layers = [
+        {ours: read(f"layers.{index}.{theirs}") for ours, theirs in LAYER_NAMES.items()}
+        for index in range(config.depth)
+    ]
+    return {"embedding": read("embed_tokens"), "layers": layers, "final_norm": read("norm")}
 
 
 def quantized(weights: Weights, format: str) -> Weights:
@@ -99,59 +111,102 @@ def transposed(weights: Weights) -> Weights:
 
 def empty_cache(config: Config, length: int) -> list[LayerCache]:
     # Separate arrays for each layer, which XLA updates in place. It would copy slices of a stack.
-    shape = config.kv_heads, length, config.head_width
-    return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(config.depth)]
+    heads, width = config.kv_heads, config.head_width
+    return [
+        (jnp.zeros((heads, width, length)), jnp.zeros((heads, length, width)))
+        for _ in range(config.depth)
+    ]
+
+
+def linear(config: Config, x: jax.Array, w: Any) -> jax.Array:
+    if config.activations and isinstance(w, jq.QArray):
+        return jq.matmul(x, w.T, activations=config.activations)
+    return x @ w.T
 
 
 def rms_norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.norm_epsilon) * gain
 
 
-def rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
-    """The rotary position embedding of (heads, tokens, head_width)."""
+def rotations(config: Config, length: int) -> np.ndarray:
+    """The cosines and sines of each position. Were JAX to compute them, each layer would."""
     half = config.head_width // 2
-    angles = positions[:, None] * config.rope_base ** (-jnp.arange(half) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x, 2, axis=-1)
+    angles = np.arange(length)[:, None, None] * config.rope_base ** (-np.arange(half) / half)
+    return np.float32([np.cos(angles), np.sin(angles)])
+
+
+def rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
+    """The rotary position embedding of (tokens, heads, head_width)."""
+    (cos, sin), (first, second) = rotation, jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def attend(
-    config: Config, qkv: jax.Array, cache: LayerCache, positions: jax.Array
-) -> tuple[jax.Array, LayerCache]:
-    tokens = len(positions)
-    heads = qkv.reshape(tokens, -1, config.head_width).swapaxes(0, 1)
-    queries_and_keys, new_values = jnp.split(heads, [config.heads + config.kv_heads])
-    queries, new_keys = jnp.split(rotate(config, queries_and_keys, positions), [config.heads])
-    keys = lax.dynamic_update_slice_in_dim(cache[0], new_keys, positions[0], axis=1)
-    values = lax.dynamic_update_slice_in_dim(cache[1], new_values, positions[0], axis=1)
+def attend(config: Config, queries: jax.Array, cache: LayerCache, start: Any) -> jax.Array:
+    """Each of (tokens, heads, head_width) sees the cache up to its own position."""
+    (tokens, _, width), (keys, values) = queries.shape, cache
+    if isinstance(start, int):
+        keys, values = keys[..., : start + tokens], values[:, : start + tokens]
+    # Each key head serves a group of query heads, which become more rows of its product.
+    group = config.heads // config.kv_heads
+    grouped = queries.reshape(tokens, config.kv_heads, -1).swapaxes(0, 1)
+    scores = (grouped.reshape(config.kv_heads, -1, width) * width**-0.5) @ keys
+    positions = start + jnp.arange(tokens).repeat(group)
+    scores = jnp.where(jnp.arange(keys.shape[-1]) <= positions[:, None], scores, -jnp.inf)
+    # A softmax that divides last, where there is less to divide.
+    shares = jnp.exp(scores - scores.max(-1, keepdims=True))
+    mixed = shares @ values / shares.sum(-1, keepdims=True)
+    return mixed.reshape(grouped.shape).swapaxes(0, 1).reshape(tokens, config.width)
 
-    # Each key head serves a group of query heads.
-    queries = queries.reshape(config.kv_heads, -1, tokens, config.head_width)
-    scores = jnp.einsum("hgtd,hpd->hgtp", queries, keys) * config.head_width**-0.5
-    visible = jnp.arange(keys.shape[1]) <= positions[:, None]
-    shares = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-    mixed = jnp.einsum("hgtp,hpd->thgd", shares, values)
-    return mixed.reshape(tokens, config.width), (keys, values)
+
+def attention(
+    config: Config, layer: Weights, x: jax.Array, cache: LayerCache, start: Any, rotation: jax.Array
+) -> tuple[jax.Array, LayerCache]:
+    queries, keys, values = (
+        linear(config, x, layer[name]).reshape(len(x), -1, config.head_width)
+        for name in ("query", "key", "value")
+    )
+    queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+    cache = (
+        lax.dynamic_update_slice_in_dim(cache[0], keys.transpose(1, 2, 0), start, axis=2),
+        lax.dynamic_update_slice_in_dim(cache[1], values.swapaxes(0, 1), start, axis=1),
+    )
+    blocks = [
+        attend(config, queries[first : first + QUERY_BLOCK], cache, start + first)
+        for first in range(0, len(x), QUERY_BLOCK)
+    ]
+    return jnp.concatenate(blocks), cache
+
+
+def mlp(config: Config, layer: Weights, x: jax.Array) -> jax.Array:
+    gate, up = linear(config, x, layer["gate"]), linear(config, x, layer["up"])
+    return linear(config, jax.nn.silu(gate) * up, layer["down"])
 
 
 def forward(
-    config: Config, weights: Weights, cache: list[LayerCache], tokens: jax.Array, start: Any
+    config: Config,
+    weights: Weights,
+    cache: list[LayerCache],
+    tokens: jax.Array,
+    start: Any,
+    wanted: slice = np.s_[:],
 ) -> tuple[jax.Array, list[LayerCache]]:
-    """The logits that follow each of `tokens`, the first of which is at position `start`."""
-    positions = start + jnp.arange(len(tokens))
+    """The logits that follow the `wanted` ones of `tokens`, whose first is at position `start`."""
+    table = rotations(config, length=cache[0][0].shape[-1])
+    rotation = lax.dynamic_slice_in_dim(table, start, len(tokens), axis=1)
     x = weights["embedding"][tokens]
     x = jq.dequantize(x) if isinstance(x, jq.QArray) else x
     updated = []
     for layer, layer_cache in zip(weights["layers"], cache, strict=True):
-        qkv = rms_norm(config, x, layer["attention_norm"]) @ layer["qkv"].T
-        mixed, layer_cache = attend(config, qkv, layer_cache, positions)
-        x += mixed @ layer["attention_out"].T
-        gate_up = rms_norm(config, x, layer["mlp_norm"]) @ layer["gate_up"].T
-        gate, up = jnp.split(gate_up, 2, axis=-1)
-        x += (jax.nn.silu(gate) * up) @ layer["down"].T
+        normed = rms_norm(config, x, layer["attention_norm"])
+        mixed, layer_cache = attention(config, layer, normed, layer_cache, start, rotation)
         updated.append(layer_cache)
-    return rms_norm(config, x, weights["final_norm"]) @ weights["embedding"].T, updated
+        if len(updated) == config.depth:
+            # The cache is complete, and nothing else reads the other tokens.
+            x, mixed = x[wanted], mixed[wanted]
+        x += linear(config, mixed, layer["attention_out"])
+        x += mlp(config, layer, rms_norm(config, x, layer["mlp_norm"]))
+    normed = rms_norm(config, x, weights["final_norm"])
+    return linear(config, normed, weights["embedding"]), updated
 
 
 @partial(jax.jit, static_argnames="config")
@@ -160,9 +215,18 @@ def all_logits(config: Config, weights: Weights, tokens: jax.Array) -> jax.Array
 
 
 @partial(jax.jit, static_argnames="config", donate_argnames="cache")
-def next_token(
+def read_prompt(
+    config: Config, weights: Weights, cache: list[LayerCache], tokens: jax.Array
+) -> tuple[jax.Array, list[LayerCache]]:
+    """Fills the start of the cache, and gives the logits that follow the last token."""
+    logits, cache = forward(config, weights, cache, tokens, 0, wanted=np.s_[-1:])
+    return logits[0], cache
+
+
+@partial(jax.jit, static_argnames="config", donate_argnames="cache")
+def decode(
     config: Config, weights: Weights, cache: list[LayerCache], token: Any, position: Any
 ) -> tuple[jax.Array, list[LayerCache]]:
-    """One step of greedy decoding."""
+    """Adds one token to the cache, and gives the logits that follow it."""
     logits, cache = forward(config, weights, cache, jnp.reshape(token, 1), position)
-    return logits[0].argmax(), cache
+    return logits[0], cache

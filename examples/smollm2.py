@@ -19,8 +19,7 @@ from safetensors.flax import load_file
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+REPOSITORY, REVISION = llama.SMOLLM2_REPOSITORY, llama.SMOLLM2_REVISION
 CONFIG = llama.SMOLLM2_135M
 FORMATS = ("float32", *llama.SCHEMES)
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -34,23 +33,26 @@ class Generation(NamedTuple):
     tokens: list[int]
 
 
-def generate(weights: llama.Weights, prompt: list[int], count: int, label: str) -> Generation:
+def generate(
+    config: llama.Config, weights: llama.Weights, prompt: list[int], count: int, label: str
+) -> Generation:
     """Makes all `count` tokens even if the answer ends, so that every format does the same work."""
     steps = len(prompt) + count - 1
-    cache = llama.empty_cache(CONFIG, steps)
+    cache = llama.empty_cache(config, steps)
     tokens, seconds = list(prompt), []
+    # For a prompt as short as a question, compiling `read_prompt` takes longer than it saves.
     for position in tqdm(range(steps), f"{label}: compiling, then generating", leave=False):
         start = time.perf_counter()
-        token, cache = llama.next_token(CONFIG, weights, cache, tokens[position], position)
-        token = int(token)
+        logits, cache = llama.decode(config, weights, cache, tokens[position], position)
+        token = int(np.asarray(logits).argmax())
         seconds.append(time.perf_counter() - start)
         if position + 1 == len(tokens):
             tokens.append(token)
     return Generation(1 / statistics.median(seconds[-count:]), tokens[len(prompt) :])
 
 
-def perplexity(weights: llama.Weights, tokens: np.ndarray) -> float:
-    log_shares = jax.nn.log_softmax(llama.all_logits(CONFIG, weights, tokens[:-1]))
+def perplexity(config: llama.Config, weights: llama.Weights, tokens: np.ndarray) -> float:
+    log_shares = jax.nn.log_softmax(llama.all_logits(config, weights, tokens[:-1]))
     return float(jnp.exp(-jnp.take_along_axis(log_shares, tokens[1:, None], axis=1).mean()))
 
 
@@ -76,6 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--prompt", default="Why is the sky blue?")
     add("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    add("--activations", choices=["int8"], help="quantize the inputs of the products too")
     add("--tokens", type=int, default=64, help="how many to generate (default: 64)")
     add("--text-tokens", type=int, default=512, help="how many to score (default: 512)")
     add("--check", action="store_true", help="compare the float32 logits with transformers")
@@ -101,7 +104,9 @@ def main() -> None:
     if arguments.check:
         check_against_transformers(float_weights, text[:-1])
 
-    rows = []
+    config = CONFIG._replace(activations=arguments.activations)
+    heading = f"{'weights':<8}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}"
+    rows = [heading + (f"{'float inputs':>14}{'change':>8}" if config.activations else "")]
     for format in arguments.formats:
         if format == "float32":
             # For a fair comparison, float32 gets whichever layout is faster here.
@@ -110,13 +115,17 @@ def main() -> None:
         else:
             weights = llama.quantized(float_weights, format)
             layouts = [weights]
-        speed, tokens = max(generate(w, prompt, arguments.tokens, format) for w in layouts)
+        speed, tokens = max(generate(config, w, prompt, arguments.tokens, format) for w in layouts)
         answer = tokenizer.decode(tokens, skip_special_tokens=False).partition(END_OF_TURN)[0]
         print(f"{format}: {answer}\n", flush=True)
         megabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights)) / 1e6
-        rows.append(f"{format:<8}{megabytes:>8.1f}{speed:>10.1f}{perplexity(weights, text):>12.2f}")
+        score = perplexity(config, weights, text)
+        rows.append(f"{format:<8}{megabytes:>8.1f}{speed:>10.1f}{score:>12.2f}")
+        if config.activations and format != "float32":
+            with_floats = perplexity(CONFIG, weights, text)
+            rows[-1] += f"{with_floats:>14.2f}{score / with_floats - 1:>+8.2%}"
 
-    print(f"{'weights':<8}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}", *rows, sep="\n")
+    print(*rows, sep="\n")
     print(f"\nPerplexity is on the first {len(text)} tokens of Python's `heapq.__about__`.")
 
 

@@ -1,6 +1,6 @@
-"""Products with 4096 x 4096 quantized weights, beside MatMulNBits, qwix and float32 jnp."""
+"""Products with 4096 x 4096 quantized weights, beside onnxruntime, qwix and XLA's own dots."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import product
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import jaxquant as jq
 from benchmarks.cases import OURS, Case, Contender, Contest, Entry, Scope
@@ -18,17 +19,16 @@ BLOCK = 32
 ROWS = {"1 row": 1, "16 rows": 16, "256 rows": 256}
 # Which stored axis is summed.
 LAYOUTS = {"(out, in)": 1, "(in, out)": 0}
-OTHER_FORMATS = ("int8", "float8_e4m3fn", "mxfp4", "nvfp4", "nf4")
+# The bits and the block of the weights that int8 inputs meet.
+INTEGER_WEIGHTS = {"int4": (4, BLOCK), "int8 blocks": (8, BLOCK), "int8 per output": (8, None)}
 
 
-@lru_cache(maxsize=2)
-def quantized(format: str, summed: int, width: int) -> jq.QArray:
-    """The same matrix in either layout. 8-bit formats have one scale for each output."""
+@lru_cache(maxsize=4)
+def quantized(bits: int, block: int | None, summed: int, width: int) -> jq.QArray:
+    """The same matrix in either layout. Without blocks, it has a scale for each output."""
     weights = normal(width, width) if summed else normal(width, width).T
-    if format in ("int8", "float8_e4m3fn"):
-        return jq.quantize(weights, jq.Scheme(format, axis=1 - summed))
-    block_size = BLOCK if format == "int4" else None
-    return jq.quantize(weights, jq.Scheme(format, axis=summed, block_size=block_size))
+    axis = summed if block else 1 - summed
+    return jq.quantize(weights, jq.Scheme(f"int{bits}", axis=axis, block_size=block))
 
 
 def times(summed: int, x: Any, weights: Any) -> jax.Array:
@@ -46,59 +46,91 @@ def float32_forms(x: np.ndarray, q: jq.QArray, summed: int) -> list[Entry]:
     ]
 
 
-def matmul_n_bits(x: np.ndarray, accuracy_level: int) -> Entry:
+def matmul_n_bits(x: np.ndarray, bits: int, accuracy_level: int) -> Entry:
     """It repacks its weights when the session starts, so it has only its own layout."""
     width = x.shape[1]
-    q = quantized("int4", 1, width)
-    weights = {
-        # Its codes are unsigned, with a zero point of 8.
-        "codes": (np.asarray(q.data) ^ 0x88).reshape(width, -1, BLOCK // 2),
-        "scales": np.asarray(q.scale),
-    }
-    attributes = {"domain": "com.microsoft", "K": width, "N": width, "bits": 4}
+    q = quantized(bits, BLOCK, 1, width)
+    # Its codes are unsigned, with the zero point in the middle.
+    codes = np.asarray(q.data).view(np.uint8) ^ (0x88 if bits == 4 else 0x80)
+    weights = {"codes": codes.reshape(width, width // BLOCK, -1), "scales": np.asarray(q.scale)}
+    attributes = {"domain": "com.microsoft", "K": width, "N": width, "bits": bits}
     attributes |= {"block_size": BLOCK, "accuracy_level": accuracy_level}
     node = "MatMulNBits", ["x", *weights], attributes
     return on_onnxruntime([node], {"x": x}, np.float32, weights)
 
 
+def dynamic_quantize_matmul(x: np.ndarray) -> Entry:
+    """onnxruntime's product for int8 weights with a scale for each output. It repacks them too."""
+    q = quantized(8, None, 0, x.shape[1])
+    weights = {"codes": np.asarray(q.codes), "scales": np.asarray(q.scale)[0]}
+    node = "DynamicQuantizeMatMul", ["x", *weights], {"domain": "com.microsoft"}
+    return on_onnxruntime([node], {"x": x}, np.float32, weights)
+
+
+def xla_int8_dot(x: np.ndarray, summed: int, *, is_same_work: bool) -> Entry:
+    """It has no blocks: a scale for each row of the input, and one for each output."""
+
+    def plain(x: jax.Array, codes: jax.Array, scale: jax.Array) -> jax.Array:
+        x_scale = jnp.abs(x).max(-1, keepdims=True) / 127
+        steps = jnp.round(x / x_scale).astype(jnp.int8)
+        numbers = ((1,), (summed,)), ((), ())
+        sums = lax.dot_general(steps, codes, numbers, preferred_element_type=jnp.int32)
+        return sums * x_scale * scale.reshape(-1)
+
+    q = quantized(8, None, summed, x.shape[1])
+    return jitted(plain, x, q.codes, q.scale, values=np.asarray if is_same_work else None)
+
+
 def with_qwix(x: np.ndarray, summed: int) -> Contender:
     import qwix
 
-    q = quantized("int4", summed, x.shape[1])
+    q = quantized(4, BLOCK, summed, x.shape[1])
     numbers = ((1,), (summed,)), ((), ())
     weights = qwix.QArray(q.codes.astype(jnp.int4), q.scale)
     return jitted(lambda x, weights: qwix.dot_general(x, weights, numbers), x, weights)()
 
 
-def float_contest(format: str, summed: int, rows: int, width: int) -> Contest:
-    x, q = normal(rows, width, seed=1), quantized(format, summed, width)
+def rate(rows: int, width: int, seconds: Mapping[str, float]) -> dict[str, float]:
+    return {"GOP/s": 2 * rows * width * width / seconds[OURS] / 1e9}
+
+
+def float_contest(summed: int, rows: int, width: int) -> Contest:
+    x, q = normal(rows, width, seed=1), quantized(4, BLOCK, summed, width)
     entries = {
         OURS: jitted(partial(times, summed), x, q),
         "float32 jnp": float32_forms(x, q, summed),
+        "onnxruntime": matmul_n_bits(x, 4, accuracy_level=1),
+        "qwix": [partial(with_qwix, x, layout) for layout in LAYOUTS.values()],
     }
-    if format == "int4":
-        entries["onnxruntime"] = matmul_n_bits(x, accuracy_level=1)
-        entries["qwix"] = [partial(with_qwix, x, layout) for layout in LAYOUTS.values()]
-    return Contest(entries, tolerance=1e-4)
+    return Contest(entries, tolerance=1e-4, figures=partial(rate, rows, width))
 
 
-def int8_input_contest(summed: int, rows: int, width: int) -> Contest:
-    """Both contenders start from float inputs, and quantize them in blocks within the call."""
+def int8_input_contest(bits: int, block: int | None, summed: int, rows: int, width: int) -> Contest:
+    """All contenders start from float inputs, and quantize them within the call."""
 
     def ours(x: jax.Array, q: jq.QArray) -> jax.Array:
-        return times(summed, jq.quantize(x, jq.Scheme("int8", block_size=BLOCK)), q)
+        return jq.matmul(x, q.T if summed else q, activations="int8")
 
-    x, q = normal(rows, width, seed=1), quantized("int4", summed, width)
-    return Contest({OURS: jitted(ours, x, q), "onnxruntime": matmul_n_bits(x, accuracy_level=4)})
+    x = normal(rows, width, seed=1)
+    entries: dict[str, Any] = {
+        OURS: jitted(ours, x, quantized(bits, block, summed, width)),
+        "onnxruntime": matmul_n_bits(x, bits, 4) if block else dynamic_quantize_matmul(x),
+    }
+    if rows == max(ROWS.values()):
+        forms = [xla_int8_dot(x, layout, is_same_work=not block) for layout in LAYOUTS.values()]
+        entries["XLA int8 dot"] = forms
+    # Each groups the inputs in its own way.
+    return Contest(entries, tolerance=0.03, figures=partial(rate, rows, width))
 
 
 def cases(scope: Scope) -> Iterator[Case]:
     width = 128 if scope.quick else 4096
     for (layout, summed), (count, rows) in product(LAYOUTS.items(), ROWS.items()):
+        is_longest = rows == max(ROWS.values())
+        if scope.quick and not (is_longest and summed):
+            continue
         shape = summed, rows, width
-        yield Case(f"int4 {layout}, {count}", None, partial(float_contest, "int4", *shape))
-        name = f"int8 inputs on int4 {layout}, {count}"
-        yield Case(name, None, partial(int8_input_contest, *shape))
-    for format, (layout, summed) in product(OTHER_FORMATS, LAYOUTS.items()):
-        contest = partial(float_contest, format, summed, 1, width)
-        yield Case(f"{format} {layout}, 1 row", None, contest)
+        yield Case(f"int4 {layout}, {count}", None, partial(float_contest, *shape), fused=True)
+        for name in INTEGER_WEIGHTS if is_longest else ["int4"]:
+            contest = partial(int8_input_contest, *INTEGER_WEIGHTS[name], *shape)
+            yield Case(f"int8 inputs on {name} {layout}, {count}", None, contest, fused=True)

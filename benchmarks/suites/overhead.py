@@ -13,7 +13,7 @@ import jaxquant as jq
 from benchmarks.cases import OURS, Case, Contender, Contest, Scope
 from benchmarks.contenders import eager
 from benchmarks.data import normal
-from benchmarks.suites import basic, formats, training
+from benchmarks.suites import affine, casts, formats, training
 
 ON_JAX_BACKEND = {
     "dequantize int8 per tensor",
@@ -69,12 +69,12 @@ def eager_calls() -> dict[str, tuple[Any, Any]]:
         return jq.quantize(x, "int8", *params)
 
     return {
-        "quantize": ((quantize, x, *params), (basic.plain_quantize, x, *params)),
+        "quantize": ((quantize, x, *params), (affine.plain_quantize, x, *params)),
         "quantize with Python scalars": (
             (quantize, x, 0.37, 3),
             (lambda x: jnp.clip(jnp.round(x / 0.37) + 3, -128, 127).astype(jnp.int8), x),
         ),
-        "dequantize": ((jq.dequantize, q), (basic.plain_dequantize, q.codes, *params)),
+        "dequantize": ((jq.dequantize, q), (affine.plain_dequantize, q.codes, *params)),
         "cast": (
             (lambda x: jq.cast(x, jnp.int8, rounding="nearest_even"), x),
             (lambda x: jnp.clip(jnp.round(x), -128, 127).astype(jnp.int8), x),
@@ -85,7 +85,7 @@ def eager_calls() -> dict[str, tuple[Any, Any]]:
         ),
         "matmul": (
             (lambda x, q: x @ q, x, q),
-            (lambda x, *q: x @ basic.plain_dequantize(*q), x, q.codes, *params),
+            (lambda x, *q: x @ affine.plain_dequantize(*q), x, q.codes, *params),
         ),
     }
 
@@ -108,7 +108,7 @@ def eager_contest(name: str) -> Contest:
 
 
 def cases(scope: Scope) -> Iterator[Case]:
-    for suite in (basic, formats, training):
+    for suite in (affine, casts, formats, training):
         for case in suite.cases(Scope(scope.sizes or [24])):
             if case.name in ON_JAX_BACKEND:
                 contest = partial(beside_naive_jnp, case)
