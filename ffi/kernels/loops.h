@@ -70,19 +70,19 @@ struct Vectors {
   }
 };
 
-// Runs `loop` over `count` elements. The remainder goes through the same loop, by way of a padded
-// copy, so it gets the same results and never touches a byte beyond the buffers.
-template <class Loop>
+// Runs `loop` over `count` elements, in multiples of kWidth. The remainder goes through the same
+// loop as a padded copy, so it gets the same results and never touches a byte beyond the buffers.
+template <int kWidth = kLanes, class Loop>
 JQ_INLINE void in_whole_vectors(const uint8_t* input, Type source, uint8_t* output, Type target,
                                 int64_t count, Loop loop) {
-  const int64_t rest = count % kLanes, whole = count - rest;
+  const int64_t rest = count % kWidth, whole = count - rest;
   if (whole) loop(Vectors{input, output, 0, whole});
   if (rest == 0) return;
 
-  uint8_t padded_input[sizeof(F32)] = {}, padded_output[sizeof(F32)];
+  uint8_t padded_input[4 * kWidth] = {}, padded_output[4 * kWidth];
   std::memcpy(padded_input, input + whole * bits_of(source) / 8,
               ceil_div(rest * bits_of(source), 8));
-  loop(Vectors{padded_input, padded_output, whole, kLanes});
+  loop(Vectors{padded_input, padded_output, whole, kWidth});
   const int64_t bits = rest * bits_of(target);
   if (bits % 8) padded_output[bits / 8] &= (1 << bits % 8) - 1;
   std::memcpy(output + whole * bits_of(target) / 8, padded_output, ceil_div(bits, 8));

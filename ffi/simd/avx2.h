@@ -51,6 +51,20 @@ JQ_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 
+JQ_INLINE bool any(I32 mask) { return _mm256_movemask_ps(F32(mask)); }
+JQ_INLINE I32 to_int_or_limit(F32 v) { return I32(_mm256_cvttps_epi32(v)); }
+
+JQ_INLINE U32 clamp_to_bytes(const I32 (&v)[4], int32_t low, int32_t high) {
+  const __m256i a = _mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
+                b = _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3]));
+  const __m256i lows = _mm256_set1_epi8(char(low)), highs = _mm256_set1_epi8(char(high));
+  const __m256i bytes =
+      low < 0 ? _mm256_min_epi8(_mm256_max_epi8(_mm256_packs_epi16(a, b), lows), highs)
+              : _mm256_min_epu8(_mm256_max_epu8(_mm256_packus_epi16(a, b), lows), highs);
+  // Packing works within each 128 bits.
+  return U32(_mm256_permutevar8x32_epi32(bytes, __m256i(I32{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
 JQ_INLINE I64 widening_product(I64 a, I64 b) {
   return I64(_mm256_mul_epi32(__m256i(a), __m256i(b)));
 }

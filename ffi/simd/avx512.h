@@ -53,6 +53,21 @@ JQ_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 
+JQ_INLINE bool any(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+JQ_INLINE I32 to_int_or_limit(F32 v) { return I32(_mm512_cvttps_epi32(v)); }
+
+JQ_INLINE U32 clamp_to_bytes(const I32 (&v)[4], int32_t low, int32_t high) {
+  const __m512i a = _mm512_packs_epi32(__m512i(v[0]), __m512i(v[1])),
+                b = _mm512_packs_epi32(__m512i(v[2]), __m512i(v[3]));
+  const __m512i lows = _mm512_set1_epi8(char(low)), highs = _mm512_set1_epi8(char(high));
+  const __m512i bytes =
+      low < 0 ? _mm512_min_epi8(_mm512_max_epi8(_mm512_packs_epi16(a, b), lows), highs)
+              : _mm512_min_epu8(_mm512_max_epu8(_mm512_packus_epi16(a, b), lows), highs);
+  // Packing works within each 128 bits.
+  return U32(_mm512_permutexvar_epi32(
+      __m512i(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), bytes));
+}
+
 JQ_INLINE I64 widening_product(I64 a, I64 b) {
   return I64(_mm512_mul_epi32(__m512i(a), __m512i(b)));
 }

@@ -43,6 +43,17 @@ JQ_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
 JQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 
+JQ_INLINE bool any(I32 mask) { return vmaxvq_u32(uint32x4_t(mask)); }
+JQ_INLINE I32 to_int_or_limit(F32 v) { return I32(vcvtq_s32_f32(v)); }
+
+JQ_INLINE U32 clamp_to_bytes(const I32 (&v)[4], int32_t low, int32_t high) {
+  const auto halves = [=](I32 a, I32 b) {
+    const int16x8_t both = vqmovn_high_s32(vqmovn_s32(int32x4_t(a)), int32x4_t(b));
+    return uint8x16_t(vminq_s16(vmaxq_s16(both, vdupq_n_s16(low)), vdupq_n_s16(high)));
+  };
+  return U32(vuzp1q_u8(halves(v[0], v[1]), halves(v[2], v[3])));
+}
+
 JQ_INLINE I64 widening_product(I64 a, I64 b) {
   return I64(vmull_s32(vmovn_s64(int64x2_t(a)), vmovn_s64(int64x2_t(b))));
 }

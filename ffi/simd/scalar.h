@@ -64,6 +64,21 @@ JQ_INLINE F32 fma(F32 a, F32 b, F32 c) {
 // a * b + c, rounded once or twice, whichever is faster.
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
+JQ_INLINE bool any(I32 mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+// Toward zero. A value out of range gives INT32_MIN or the nearer limit, and NaN INT32_MIN or 0.
+JQ_INLINE I32 to_int_or_limit(F32 v) {
+  return from_lanes<I32>(
+      [&](int i) { return __builtin_fabsf(v[i]) < 0x1p31f ? int32_t(v[i]) : INT32_MIN; });
+}
+
+// A byte for each lane of `v`, in order. The range must be one of int8 or one of uint8.
+JQ_INLINE U32 clamp_to_bytes(const I32 (&v)[4], int32_t low, int32_t high) {
+  return from_lanes<U32>([&](int i) {
+    return ByteQuads(narrow(v[i] < low ? low - I32{} : v[i] > high ? high - I32{} : v[i]))[0];
+  });
+}
+
 // Both operands must fit in 32 bits.
 JQ_INLINE I64 widening_product(I64 a, I64 b) { return a * b; }
 

@@ -4,21 +4,31 @@
 
 namespace jaxquant::JQ_BUILD {
 
-template <bool kHasBias, class Source, class Target>
-bool Dequantizer::loop(Source source, Target target, AffineView affine, View bias,
-                       Vectors run) const {
-  const Coder reader = source_, writer = target_;
+template <bool kHasBias, class Source>
+bool Dequantizer::loop(Source source, AffineView affine, View bias, Vectors run) const {
+  const Coder reader = source_;
+  const Type target = job_.output.format.type;
   const bool fused = job_.fused;
-  for (int64_t i = 0; i < run.count; i += kLanes) {
+  for (int64_t i = 0; i < run.count; i += kStrip) {
     const int64_t at = run.first + i;
-    run.prefetch_input(source, i);
-    F32 level = reader.read(source, run.input, i);
-    if (is_integer(source) && affine.zero_point) level -= affine.zero_point.at(at);
-    const F32 scale = affine.scale.at(at);
-    const F32 y = !kHasBias ? level * scale
-                  : fused   ? fma(level, scale, bias.at(at))
-                            : level * scale + bias.at(at);
-    writer.write(target, run.output, i, y);
+    Strip<F32> y, operand, offset;
+    read_strip(reader, source, run, i, y);
+    if (is_integer(source) && affine.zero_point) {
+      affine.zero_point.at(at, operand);
+      JQ_EACH_VECTOR(v) y[v] -= operand[v];
+    }
+    affine.scale.at(at, operand);
+    if (!kHasBias) {
+      JQ_EACH_VECTOR(v) y[v] *= operand[v];
+    } else {
+      bias.at(at, offset);
+      JQ_EACH_VECTOR(v) {
+        y[v] = fused ? fma(y[v], operand[v], offset[v]) : y[v] * operand[v] + offset[v];
+      }
+    }
+    const F32 sum = (y[0] + y[1]) + (y[2] + y[3]);
+    if (__builtin_expect(any(sum != sum), false)) JQ_EACH_VECTOR(v) y[v] = canonical(y[v]);
+    write_strip(target_, target, run, i, y);
   }
   return true;
 }
@@ -27,25 +37,17 @@ void Dequantizer::run(int64_t start, int64_t count, uint8_t* output) {
   const Type from = job_.codes.format.type, to = job_.output.format.type;
   const AffineView affine = affine_.at(start, count);
   const View bias = bias_.at(start, count);
-  in_whole_vectors(address_of(job_.codes, start), from, output, to, count, [&](Vectors run) {
-    const auto with_bias = [&](auto source, auto target) {
-      return loop<true>(source, target, affine, bias, run);
-    };
-    const auto without = [&](auto source, auto target) {
-      return loop<false>(source, target, affine, bias, run);
-    };
-    const auto to_any_float = [&](auto body) {
-      return [=](auto source) {
-        return if_hot<kF32, kBF16, kF16>(to, [&](auto target) { return body(source, target); });
-      };
-    };
-    if (bias) {
-      if (!if_hot<kS8, kU8, kS32>(from, to_any_float(with_bias))) with_bias(from, to);
-    } else if (!if_hot<kS8, kU8, kS4, kU4, kF4, kCodebook4, kF8, kF6, kS16, kU16, kS32>(
-                   from, to_any_float(without))) {
-      without(from, to);
-    }
-  });
+  in_whole_vectors<kStrip>(
+      address_of(job_.codes, start), from, output, to, count, [&](Vectors run) {
+        const auto with_bias = [&](auto source) { return loop<true>(source, affine, bias, run); };
+        const auto without = [&](auto source) { return loop<false>(source, affine, bias, run); };
+        if (bias) {
+          if (!if_hot<kS8, kU8, kS32>(from, with_bias)) with_bias(from);
+        } else if (!if_hot<kS8, kU8, kS4, kU4, kF4, kCodebook4, kF8, kF6, kS16, kU16, kS32>(
+                       from, without)) {
+          without(from);
+        }
+      });
 }
 
 void dequantize(const DequantizeJob& job, Range range) {

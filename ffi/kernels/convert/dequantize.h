@@ -20,9 +20,8 @@ class Dequantizer {
   int64_t best_tile() const { return min(affine_.best_tile(), bias_.best_tile()); }
 
  private:
-  template <bool kHasBias, class Source, class Target>
-  JQ_NOINLINE bool loop(Source source, Target target, AffineView affine, View bias,
-                        Vectors run) const;
+  template <bool kHasBias, class Source>
+  JQ_NOINLINE bool loop(Source source, AffineView affine, View bias, Vectors run) const;
 
   const DequantizeJob& job_;
   Coder source_, target_;

@@ -1,7 +1,7 @@
 // The finite extremes of each group.
 
 #include "kernels/convert/groups.h"
-#include "kernels/formats/codec.h"
+#include "kernels/convert/strips.h"
 #include "kernels/formats/order.h"
 #include "kernels/kernels.h"
 
@@ -22,18 +22,20 @@ class Finder {
         symmetric_(symmetric),
         end_(end) {}
 
-  JQ_NOINLINE bool find(const Grouping& grouping, int64_t start, Extremes extremes) const {
+  JQ_NOINLINE void find(const Grouping& grouping, int64_t start, Extremes extremes) const {
     const Finder self = *this;
     const auto [length, block] = last_axis(grouping);
     while (start < end_) {
       const Position position = locate(grouping, start);
-      const int64_t group = position.row_group + position.column / block - extremes.first;
+      const auto [column_group, offset] = divide(position.column, block);
+      const int64_t group = position.row_group + column_group - extremes.first;
       int32_t *low = extremes.low + group, *high = extremes.high + group;
       const int64_t count = min(length - position.column, end_ - start);
-      int64_t rows = count == length ? min(position.rows_onwards, (end_ - start) / length) : 1;
+      int64_t rows =
+          count == length ? min(position.rows_onwards, divide(end_ - start, length).quotient) : 1;
       if (block > 1) {
         for (int64_t row = 0; row < rows; ++row)
-          self.along_blocks(start + row * count, count, block, position.column % block, low, high);
+          self.along_blocks(start + row * count, count, block, offset, low, high);
       } else if (length < kShortRow && rows >= 4 * kLanes) {
         rows -= rows % kLanes;
         self.down_short_rows(start, length, rows, low, high);
@@ -42,7 +44,6 @@ class Finder {
       }
       start += rows * count;
     }
-    return true;
   }
 
  private:
@@ -50,8 +51,10 @@ class Finder {
     I32 low = splat(kNoLow), high = splat(kNoHigh);
   };
 
+  JQ_INLINE I32 key_of(F32 v) const { return symmetric_ ? magnitude_bits(v) : order_key(v); }
+
   JQ_INLINE void include(Bounds& bounds, F32 v) const {
-    const I32 magnitude = magnitude_bits(v), key = symmetric_ ? magnitude : order_key(v);
+    const I32 magnitude = magnitude_bits(v), key = key_of(v);
     bounds.high = magnitude < kInfinityBits ? max(bounds.high, key) : bounds.high;
     if (!symmetric_) bounds.low = magnitude < kInfinityBits ? min(bounds.low, key) : bounds.low;
   }
@@ -92,7 +95,10 @@ class Finder {
     int64_t begin = 0;
     if (offset == 0 && block % kLanes == 0 && block <= kShortRow) {
       for (; begin + kLanes * block <= count; begin += kLanes * block) {
-        of_short_blocks(start + begin, block, low, high);
+        const bool was_finite = block == 32
+                                    ? of_finite_blocks(start + begin, Known<32>{}, low, high)
+                                    : of_finite_blocks(start + begin, block, low, high);
+        if (!was_finite) break;
         low += kLanes, high += kLanes;
       }
     }
@@ -104,24 +110,32 @@ class Finder {
     }
   }
 
-  // One block for each lane. The quantizer that follows prefetches, while it waits on division.
-  JQ_INLINE void of_short_blocks(int64_t start, int64_t block, int32_t* low, int32_t* high) const {
+  // One block for each lane. It does nothing, and says so, unless all values are finite. The
+  // quantizer that follows prefetches.
+  template <class Length>
+  JQ_NOINLINE bool of_finite_blocks(int64_t start, Length block, int32_t* low,
+                                    int32_t* high) const {
+    const auto key = [&](int64_t at)
+                         JQ_INLINE_LAMBDA { return key_of(coder_.read(source_, data_, at)); };
     I32 lows[kLanes], highs[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) {
-      Bounds bounds;
-      for (const int64_t end = start + block; start < end; start += kLanes) {
-        include(bounds, coder_.read(source_, data_, start));
+      I32 least = key(start), most = least;
+      for (int64_t i = kLanes; i < block; i += kLanes) {
+        least = min(least, key(start + i)), most = max(most, key(start + i));
       }
-      lows[lane] = bounds.low, highs[lane] = bounds.high;
+      lows[lane] = least, highs[lane] = most, start += block;
     }
-    store(high, max(load<I32>(high), reduce_each(highs, [](I32 a, I32 b) { return max(a, b); })));
-    if (!symmetric_)
-      store(low, min(load<I32>(low), reduce_each(lows, [](I32 a, I32 b) { return min(a, b); })));
+    const I32 most = reduce_each(highs, [](I32 a, I32 b) { return max(a, b); });
+    const I32 least = symmetric_ ? most : reduce_each(lows, [](I32 a, I32 b) { return min(a, b); });
+    if (any(max(most, ~least) >= kInfinityBits)) return false;
+    store(high, max(load<I32>(high), most));
+    if (!symmetric_) store(low, min(load<I32>(low), least));
+    return true;
   }
 
   // Each column is a group.
-  JQ_INLINE void down_rows(int64_t start, int64_t length, int64_t rows, int32_t* low,
-                           int32_t* high) const {
+  JQ_NOINLINE void down_rows(int64_t start, int64_t length, int64_t rows, int32_t* low,
+                             int32_t* high) const {
     // A few rows at a time: more would evict each other when the row length is a power of two.
     constexpr int64_t kRowsAtOnce = 4;
     for (int64_t row = 0; row < rows; row += kRowsAtOnce) {
@@ -162,15 +176,12 @@ class Finder {
 }  // namespace
 
 void find_extremes(const CalibrateJob& job, Range elements, Extremes extremes) {
-  const auto find = [&](auto source, auto symmetric) {
-    return Finder(job, source, symmetric, elements.end)
-        .find(job.grouping, elements.begin, extremes);
-  };
-  const bool symmetric = job.rule == Rule::kSymmetric;
-  const bool was_hot = if_hot<kF32, kBF16, kF16>(job.input.format.type, [&](auto source) {
-    return symmetric ? find(source, Known<true>{}) : find(source, Known<false>{});
+  with_value_type(job.input.format.type, [&](auto source) {
+    const auto find = [&](auto symmetric) {
+      Finder(job, source, symmetric, elements.end).find(job.grouping, elements.begin, extremes);
+    };
+    job.rule == Rule::kSymmetric ? find(Known<true>{}) : find(Known<false>{});
   });
-  if (!was_hot) find(job.input.format.type, symmetric);
 }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -1,6 +1,6 @@
+#include "kernels/convert/quantize.h"
+
 #include "kernels/convert/random.h"
-#include "kernels/convert/spread.h"
-#include "kernels/formats/integers.h"
 #include "kernels/kernels.h"
 
 namespace jaxquant::JQ_BUILD {
@@ -21,19 +21,6 @@ struct Quantized {
   I32 codes, inside;
   F32 level, scaled;
 };
-
-JQ_INLINE F32 scaled(Formula formula, F32 x, F32 scale, F32 zero_point) {
-  switch (formula) {
-    case Formula::kDivide:
-      return x / scale;
-    case Formula::kReciprocal:
-      return x * (1.0f / scale);
-    case Formula::kFused:
-      return fma(x, 1.0f / scale, zero_point);
-    default:
-      return (x - zero_point) / scale * 256.0f;
-  }
-}
 
 JQ_INLINE Quantized to_integer(const Quantizer& q, Type type, Formula formula, F32 v, F32 whole,
                                F32 zero_point) {
@@ -115,22 +102,26 @@ void quantize_vectors(const Quantizer& q, const QuantizeJob& job, Vectors run) {
   const bool is_usual = job.formula == Divide::value && job.rounding == NearestEven::value;
   const Type from = job.input.format.type, to = job.codes.type;
 
-  const bool was_hot = if_hot<kS8, kU8, kS4, kU4, kF8, kF6, kF4, kCodebook4, kS16,
-                              kU16>(to, [&](auto type) {
-    const auto usual = [&](auto source, auto kind) {
-      return quantize_loop(q, source, type, Divide{}, NearestEven{}, kind, run);
-    };
-    if (from != kF32) {
-      return is_usual && if_hot<kBF16, kF16>(from, [&](auto source) {
-               return if_hot<Output::kCodes, Output::kValues>(
-                   job.kind, [&](auto kind) { return usual(source, kind); });
-             });
-    }
-    if (!is_usual)
-      return quantize_loop(q, Known<kF32>{}, type, job.formula, job.rounding, job.kind, run);
-    return if_hot<Output::kCodes, Output::kValues, Output::kInputTangent, Output::kScaleTangent>(
-        job.kind, [&](auto kind) { return usual(Known<kF32>{}, kind); });
-  });
+  const bool was_hot =
+      if_hot<kS8, kU8, kS4, kU4, kF8, kF6, kF4, kCodebook4, kS16, kU16>(to, [&](auto type) {
+        const auto usual = [&](auto source, auto kind) {
+          return quantize_loop(q, source, type, Divide{}, NearestEven{}, kind, run);
+        };
+        if (!is_usual) {
+          return from == kF32 &&
+                 quantize_loop(q, Known<kF32>{}, type, job.formula, job.rounding, job.kind, run);
+        }
+        if constexpr (!is_integer(decltype(type)::value)) {
+          const bool was_forward =
+              if_hot<Output::kCodes, Output::kValues>(job.kind, [&](auto kind) {
+                return if_hot<kF32, kBF16, kF16>(from,
+                                                 [&](auto source) { return usual(source, kind); });
+              });
+          if (was_forward) return true;
+        }
+        return from == kF32 && if_hot<Output::kInputTangent, Output::kScaleTangent>(
+                                   job.kind, [&](auto kind) { return usual(Known<kF32>{}, kind); });
+      });
   if (!was_hot) quantize_loop(q, from, to, job.formula, job.rounding, job.kind, run);
 }
 
@@ -143,6 +134,7 @@ const float* readable_in_vectors(const Stream& floats, int64_t start, int64_t co
 }  // namespace
 
 void quantize(const QuantizeJob& job, Range range) {
+  if (rounds_to_nearest_integers(job)) return quantize_to_nearest_integers(job, range);
   const CodebookTables* codebook = job.codes.codebook;
   Quantizer q = {Coder(job.input.format),
                  Coder(job.codes),

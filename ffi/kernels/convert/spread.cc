@@ -31,8 +31,11 @@ int64_t Spread::best_tile() const {
   if (parameter_.values.size <= 1 || parameter_.grouping.rank == 1) return kTile;
   int64_t period = last_axis(parameter_.grouping).length;
   while (period % kSlack) period *= 2;
+  if (period > kTile) return kTile;
   // Long enough to spread the cost of a tile, and short enough to stay in the first-level cache.
-  return period <= kTile ? ceil_to(kTile / 4, period) : kTile;
+  int64_t tile = ceil_to(kTile / 4, period);
+  while ((tile < kTile / 2 || tile % kStrip) && 2 * tile <= kTile) tile *= 2;
+  return tile;
 }
 
 View Spread::varying(int64_t start, int64_t count) {
@@ -40,28 +43,21 @@ View Spread::varying(int64_t start, int64_t count) {
   const Position position = locate(parameter_.grouping, start);
   const int64_t end = position.column + count;
   if (end <= length) {
-    if (block == 1)
-      return {groups(position.row_group + position.column, count, true), View::kPerElement};
-    const int64_t first = position.row_group + position.column / block,
-                  offset = position.column % block;
-    if (offset + count <= block) return repeated(first, 1, View::kUniform);
-    if (offset == 0 && block >= kLanes && (block & (block - 1)) == 0) {
+    const auto [column_group, offset] = divide(position.column, block);
+    const int64_t first = position.row_group + column_group;
+    if (offset + count <= block) return uniform(first, count);
+    if (offset == 0 && (block == 1 || block >= kLanes) && is_power_of_two(block)) {
       const int shift = __builtin_ctzll(block);
-      return repeated(first, ((count - 1) >> shift) + 1, shift);
+      const int64_t in_tile = ((count - 1) >> shift) + 1;
+      return noted({groups(first, in_tile, count % kStrip || in_tile % kLanes), shift}, first,
+                   count);
     }
   }
   // Among rows with the same groups, it does not matter in which of them a tile starts.
   const bool within_such_rows = end <= position.rows_onwards * length;
   const int64_t key = within_such_rows ? start - position.rows_before * length : start;
   if (!expanded_.holds(key, count)) expand(start, count, expanded_.refill(key, count));
-  return {expanded_.floats, View::kPerElement};
-}
-
-View Spread::repeated(int64_t first_group, int64_t count, int shift) {
-  const float* values = groups(first_group, count, false);
-  float* floats = expanded_.refill(Cache::kNoKey, count);
-  for (int64_t i = 0; i < count; ++i) store(floats + i * kLanes, splat(values[i]));
-  return {floats, shift};
+  return noted({expanded_.floats, View::kPerElement}, ~key, count);
 }
 
 // Whole vectors are written from left to right, each run covering what the last one overshot.
@@ -70,11 +66,11 @@ void Spread::expand(int64_t start, int64_t count, float* floats) {
   for (int64_t done = 0, piece; done < count; done += piece) {
     const Position position = locate(parameter_.grouping, start + done);
     piece = min(length - position.column, count - done);
-    const int64_t offset = position.column % block;
-    const float* values = groups(position.row_group + position.column / block,
-                                 ceil_div(offset + piece, block), block == 1);
+    const auto [column_group, offset] = divide(position.column, block);
+    const float* values = groups(position.row_group + column_group,
+                                 divide(offset + piece - 1, block).quotient + 1, false);
     if (block == 1) {
-      for (int64_t i = 0; i < piece; i += kLanes) store(floats + done + i, load<F32>(values + i));
+      std::memcpy(floats + done, values, piece * sizeof(float));
       continue;
     }
     for (int64_t begin = 0, end = block - offset; begin < piece; begin = end, end += block) {
@@ -84,12 +80,12 @@ void Spread::expand(int64_t start, int64_t count, float* floats) {
   }
 }
 
-View AffineSpread::product(View a, View b, int64_t count) {
-  const int shift = min(a.shift, b.shift);
-  for (int64_t i = 0; i <= (count - 1) >> shift; ++i) {
-    store(products_ + i * kLanes, a.at(i << shift) * b.at(i << shift));
+AffineView AffineSpread::at(int64_t start, int64_t count) {
+  View scale = scale_.at(start, count);
+  if (const View factor = tensor_scale_.at(start, count)) {
+    scale = combine(scale, factor, count, products_, [](F32 a, F32 b) { return a * b; });
   }
-  return {products_, shift};
+  return {scale, zero_point_.at(start, count)};
 }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -3,25 +3,62 @@
 #pragma once
 
 #include "kernels/convert/groups.h"
-#include "kernels/formats/codec.h"
+#include "kernels/convert/strips.h"
 
 namespace jaxquant::JQ_BUILD {
 
-// A vector of parameters for every 2^shift elements, so that loops read any grouping the same way.
-// With four lanes:
+// A parameter for every 2^shift elements, so that loops read any grouping the same way. A vector
+// either has one for each lane, or lies within a block:
 //
-//   one group     a a a a                      kUniform
-//   blocks of 8   a a a a  b b b b  c c c c    3, so each vector serves two of elements
-//   blocks of 3   a a a b  b b c c  c d d d    kPerElement
+//   grouping       values              shift
+//   one group      a                   kUniform
+//   blocks of 32   a b c               5
+//   blocks of 3    a a a b b b c c c   kPerElement
 struct View {
   const float* values;  // Null for an absent parameter.
   int shift;
 
-  static constexpr int kPerElement = __builtin_ctz(kLanes), kUniform = 62;
+  static constexpr int kPerElement = 0, kUniform = 62;
 
   explicit operator bool() const { return values != nullptr; }
-  JQ_INLINE F32 at(int64_t i) const { return load<F32>(values + (i >> shift) * kLanes); }
+
+  JQ_INLINE F32 at(int64_t i) const {
+    return shift == kPerElement ? load<F32>(values + i) : splat(values[i >> shift]);
+  }
+
+  JQ_INLINE void at(int64_t i, Strip<F32>& strip) const {
+    if (shift >= __builtin_ctz(kStrip)) {
+      JQ_EACH_VECTOR(v) strip[v] = splat(values[i >> shift]);
+    } else if (shift == kPerElement) {
+      JQ_EACH_VECTOR(v) strip[v] = load<F32>(values + i + v * kLanes);
+    } else {
+      const float* first = values + (i >> shift);
+      JQ_EACH_VECTOR(v) strip[v] = splat(first[int64_t{v * kLanes} >> shift]);
+    }
+  }
+
+  JQ_INLINE View or_zero() const {
+    static constexpr float kZero = 0;
+    return values ? *this : View{&kZero, kUniform};
+  }
 };
+
+// Fills `floats` with `function` of two parameters, once a group, for a tile of `count` elements.
+template <class Function>
+JQ_INLINE View combine(View a, View b, int64_t count, float* floats, Function function) {
+  const int shift = min(a.shift, b.shift);
+  const auto groups = [=](View view, int64_t first) JQ_INLINE_LAMBDA {
+    if (view.shift == shift && shift != View::kUniform) return load<F32>(view.values + first);
+    // Where the groups of `view` are longer, a vector of shorter ones may still lie in one of them.
+    const int ratio = view.shift - shift;
+    if (ratio == 0 || int64_t{1} << ratio >= kLanes) return splat(view.values[first >> ratio]);
+    return gather(view.values, (lane_numbers() + int32_t(first)) >> ratio);
+  };
+  for (int64_t i = 0; i <= (ceil_to(count, kStrip) - 1) >> shift; i += kLanes) {
+    store(floats + i, function(groups(a, i), groups(b, i)));
+  }
+  return {floats, shift};
+}
 
 // Decodes `count` elements, and may write up to the end of the last vector.
 void read_floats(const Stream& stream, int64_t first, int64_t count, float* floats);
@@ -30,19 +67,19 @@ class Spread {
  public:
   explicit Spread(const Parameter& parameter) : parameter_(parameter) {}
 
-  // For up to kTile elements. It can be read in whole vectors, until the next call.
+  // For up to kTile elements. It can be read in whole strips, until the next call.
   JQ_INLINE View at(int64_t start, int64_t count) {
     if (!parameter_.values.data) return {};
-    if (parameter_.values.size > 1) return varying(start, count);
-    return expanded_.count ? View{expanded_.floats, View::kUniform}
-                           : repeated(0, 1, View::kUniform);
+    return parameter_.values.size > 1 ? varying(start, count) : uniform(0, count);
   }
 
-  // The values of up to kTile consecutive groups.
-  JQ_INLINE const float* groups(int64_t first, int64_t count, bool as_vectors) {
+  // Whether the last view had the values of the one before it.
+  bool has_repeated() const { return has_repeated_; }
+
+  // The values of up to kTile consecutive groups. With `is_padded`, reading may go on past them.
+  JQ_INLINE const float* groups(int64_t first, int64_t count, bool is_padded) {
     const Stream& values = parameter_.values;
-    const int64_t end = first + (as_vectors ? ceil_to(count, kLanes) : count);
-    if (values.format.type == kF32 && end <= values.size)
+    if (values.format.type == kF32 && !is_padded)
       return reinterpret_cast<const float*>(values.data) + first;
     if (!decoded_.holds(first, count))
       read_floats(values, first, count, decoded_.refill(first, count));
@@ -54,10 +91,8 @@ class Spread {
 
  private:
   struct Cache {
-    static constexpr int64_t kNoKey = -1;
-
-    int64_t key = kNoKey, count = 0;
-    alignas(F32) float floats[kTile + kLanes];
+    int64_t key = -1, count = 0;
+    alignas(F32) float floats[kTile + kStrip];
 
     bool holds(int64_t wanted_key, int64_t wanted_count) const {
       return key == wanted_key && count >= wanted_count;
@@ -65,16 +100,32 @@ class Spread {
     float* refill(int64_t new_key, int64_t new_count) {
       key = new_key;
       count = new_count;
+      // The lanes past the end are never used, but stray subnormals there would be slow.
+      std::memset(floats + count, 0, kStrip * sizeof(float));
       return floats;
     }
   };
 
+  // `key` tells apart the values of views with one shift.
+  View noted(View view, int64_t key, int64_t count) {
+    has_repeated_ = last_.shift == view.shift && last_.key == key && last_.count == count;
+    last_ = {view.shift, key, count};
+    return view;
+  }
+
+  View uniform(int64_t group, int64_t count) {
+    return noted({groups(group, 1, false), View::kUniform}, group, count);
+  }
   View varying(int64_t start, int64_t count);
-  View repeated(int64_t first_group, int64_t count, int shift);
   void expand(int64_t start, int64_t count, float* floats);
 
   const Parameter& parameter_;
   Cache decoded_, expanded_;
+  struct {
+    int shift;
+    int64_t key, count;
+  } last_ = {};
+  bool has_repeated_ = true;
 };
 
 struct AffineView {
@@ -87,16 +138,15 @@ class AffineSpread {
   explicit AffineSpread(const Affine& affine)
       : scale_(affine.scale), zero_point_(affine.zero_point), tensor_scale_(affine.tensor_scale) {}
 
-  JQ_INLINE AffineView at(int64_t start, int64_t count) {
-    const View scale = scale_.at(start, count), factor = tensor_scale_.at(start, count);
-    return {factor ? product(scale, factor, count) : scale, zero_point_.at(start, count)};
-  }
+  AffineView at(int64_t start, int64_t count);
 
   int64_t best_tile() const { return min(scale_.best_tile(), zero_point_.best_tile()); }
 
- private:
-  View product(View a, View b, int64_t count);
+  bool has_repeated() const {
+    return scale_.has_repeated() && zero_point_.has_repeated() && tensor_scale_.has_repeated();
+  }
 
+ private:
   Spread scale_, zero_point_, tensor_scale_;
   alignas(F32) float products_[kTile];
 };

@@ -50,13 +50,18 @@ class Coder {
 
   // For float types: to nearest even, with IEEE overflow, and always the same NaN.
   JQ_INLINE void write(Type type, uint8_t* stream, int64_t i, F32 v) const {
-    if (type == kF32) return store(stream + 4 * i, canonical(v));
+    write_canonical(type, stream, i, canonical(v));
+  }
+
+  // The same, for values among which any NaN is `canonical` already.
+  JQ_INLINE void write_canonical(Type type, uint8_t* stream, int64_t i, F32 v) const {
+    if (type == kF32) return store(stream + 4 * i, v);
     if (type == kBF16) {
-      const auto bits = U32(canonical(v));
+      const auto bits = U32(v);
       return store_16(stream + 2 * i, I32((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
     }
 #ifdef JQ_HAS_FLOAT16
-    if (type == kF16) return store_f16(stream + 2 * i, canonical(v));
+    if (type == kF16) return store_f16(stream + 2 * i, v);
 #endif
     store_codes(type, stream, i,
                 minifloat_.encode(v, Rounding::kNearestEven, Overflow::kNonfinite, U32{}));

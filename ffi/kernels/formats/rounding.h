@@ -36,6 +36,12 @@ JQ_INLINE I32 overflows_to_infinity(Rounding mode, I32 negative) {
   return splat(mode == Rounding::kTowardZero || mode == Rounding::kToOdd ? 0 : -1);
 }
 
+// To the nearest integer, with ties away from zero.
+JQ_INLINE F32 round_away(F32 v) {
+  // The float just under a half: adding a half itself would carry 0.49999997 up to 1.
+  return round_to_zero(v + with_sign_of(v, splat(0x1.fffffep-2f)));
+}
+
 // To an integer, still as a float. NaN and infinities stay.
 JQ_INLINE F32 round(Rounding mode, F32 v, U32 random) {
   switch (mode) {
@@ -48,8 +54,7 @@ JQ_INLINE F32 round(Rounding mode, F32 v, U32 random) {
     case Rounding::kCeil:
       return round_up(v);
     case Rounding::kNearestAway:
-      // The float just under a half: adding a half itself would carry 0.49999997 up to 1.
-      return round_to_zero(v + with_sign_of(v, splat(0x1.fffffep-2f)));
+      return round_away(v);
     default:
       break;
   }

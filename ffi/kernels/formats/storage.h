@@ -106,4 +106,22 @@ JQ_INLINE void store_codes(Type type, uint8_t* stream, int64_t i, I32 codes) {
   }
 }
 
+// Keeps the low `bits` of a whole vector of bytes.
+JQ_INLINE void store_byte_codes(int bits, uint8_t* stream, int64_t i, U32 bytes) {
+  if (__builtin_expect(bits == 8, true)) return store(stream + i, bytes);
+  if (bits == 4) {
+    const U32 pairs = (bytes & 0x000f000f) | (bytes >> 4 & 0x00f000f0);
+    return store_16(stream + (i >> 1), I32(pairs | pairs >> 8));
+  }
+  if (bits == 2) {
+    const U32 pairs = (bytes & 0x00030003) | (bytes >> 6 & 0x000c000c);
+    return store_bytes<kLanes>(stream + (i >> 2), narrow(I32(pairs | pairs >> 12)));
+  }
+  Bytes parts[kLanes / 4];
+  store(parts, bytes);
+  uint8_t* target = stream + (i >> 2) * 3;
+  for (int part = 0; part < kLanes / 4; ++part)
+    store_bytes<12>(target + 12 * part, join_sixes(parts[part]));
+}
+
 }  // namespace jaxquant::JQ_BUILD
