@@ -34,13 +34,8 @@ TINY = llama.SMOLLM2_135M._replace(depth=1, vocabulary=256)
 PROMPT_TOKENS = 256
 # Each model, and how many tokens it decodes. The cache holds just the tokens of the test.
 MODELS = {"135M": (llama.SMOLLM2_135M, 128), "1B": (LLAMA_3_2_1B, 16)}
-# llama.cpp gets the fastest of these. Our cache is float32.
-SETTINGS = [
-    ["--flash-attn", "on"],
-    ["--flash-attn", "off"],
-    ["--flash-attn", "on", "--cache-type-k", "f32", "--cache-type-v", "f32"],
-    ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"],
-]
+# llama.cpp gets the faster of these. Its cache is float16, and ours float32.
+SETTINGS = [["--flash-attn", "on"], ["--flash-attn", "off"]]
 
 
 class Model:

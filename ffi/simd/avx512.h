@@ -74,10 +74,15 @@ JQ_INLINE I64 widening_product(I64 a, I64 b) {
 
 JQ_INLINE F32 permute(F32 v, I32 index) { return _mm512_permutexvar_ps(__m512i(index), v); }
 
+JQ_INLINE F32 pick(const float* table, const I32& index) {
+  return permute(load<F32>(table + index[0]), index - index[0]);
+}
+
 struct Table {
   F32 entries;
 };
 JQ_INLINE F32 look_up(const Table& table, I32 index) { return permute(table.entries, index); }
+JQ_INLINE F32 look_up_four(const Table& table, I32 index) { return look_up(table, index); }
 
 JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));

@@ -65,11 +65,19 @@ JQ_INLINE F32 permute(F32 v, I32 index) {
   return F32(vqtbl1q_u8(uint8x16_t(v), bytes_of_lanes(index)));
 }
 
+JQ_INLINE F32 pick(const float* table, const I32& index) {
+  return permute(load<F32>(table + index[0]), index - index[0]);
+}
+
 struct Table {
   uint8x16x4_t bytes;
 };
 JQ_INLINE F32 look_up(const Table& table, I32 index) {
   return F32(vqtbl4q_u8(table.bytes, bytes_of_lanes(index & 15)));
+}
+
+JQ_INLINE F32 look_up_four(const Table& table, I32 index) {
+  return permute(F32(table.bytes.val[0]), index & 3);
 }
 
 JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {

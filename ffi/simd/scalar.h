@@ -87,6 +87,11 @@ JQ_INLINE F32 permute(F32 v, I32 index) {
   return from_lanes<F32>([&](int i) { return v[index[i]]; });
 }
 
+// table[index[i]], for indices that rise by 0 or 1 a lane. It may read a vector from each on.
+JQ_INLINE F32 pick(const float* table, const I32& index) {
+  return permute(load<F32>(table + index[0]), index - index[0]);
+}
+
 // Sixteen floats, indexed by the low four bits of each lane.
 struct Table {
   float entries[16];
@@ -94,6 +99,8 @@ struct Table {
 JQ_INLINE F32 look_up(const Table& table, I32 index) {
   return from_lanes<F32>([&](int i) { return table.entries[index[i] & 15]; });
 }
+// The same, for a table that repeats after four.
+JQ_INLINE F32 look_up_four(const Table& table, I32 index) { return look_up(table, index); }
 
 // Byte i of the result is byte index[i], which is under 16, of the same 16 bytes of `table`.
 JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {

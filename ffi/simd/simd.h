@@ -133,6 +133,12 @@ JQ_INLINE void zip_bytes(U32& a, U32& b) {
   a = U32(first);
 }
 
+// Within each 16 bytes, lane l of vector v becomes byte 4 v + l of all four.
+JQ_INLINE void zip_four(U32 (&vectors)[4]) {
+  zip_bytes(vectors[0], vectors[2]), zip_bytes(vectors[1], vectors[3]);
+  zip_bytes(vectors[0], vectors[1]), zip_bytes(vectors[2], vectors[3]);
+}
+
 // Zero in the lanes from `count` on.
 JQ_INLINE F32 first_lanes(F32 v, int64_t count) {
   return __builtin_expect(count >= kLanes, true) ? v : lane_numbers() < int32_t(count) ? v : F32{};

@@ -69,7 +69,7 @@ def test_a_scale_of_size_one_serves_any_axis(scale):
     assert (q.codes.tolist(), q.scale.dtype) == ([[2, 4]], np.float32)
 
 
-@pytest.mark.parametrize("dtype", ["int16", "i2", np.int16, jnp.int16, np.dtype(">i2")], ids=repr)
+@pytest.mark.parametrize("dtype", ["int16", "<i2", np.int16, jnp.int16, np.dtype(">i2")], ids=repr)
 def test_dtypes_by_name_or_as_objects(dtype):
     assert jq.cast(1.0, dtype).dtype == np.int16
     assert jq.requantize(1, dtype, 1 << 30, 0).dtype == np.int16

@@ -55,6 +55,7 @@ def test_one_row_streams_and_many_take_panels(name, fused):
     assert loop_of(many @ by_row) == "panels"
     product = partial(jq.matmul, activations="int8")
     assert loop_of(product(one, by_row)) == "stream_rows"
+    assert loop_of(product(one, by_column)) == "stream_columns"
     assert handlers_in(product, one, by_row) == ["integer_matmul" if name in INTEGER else "matmul"]
 
 

@@ -23,7 +23,8 @@ def traced(scheme, shape, *params):
 
 @every_scheme
 def test_a_scheme_is_a_value(scheme):
-    for twin in eval(repr(scheme)), pickle.loads(pickle.dumps(scheme)), copy.deepcopy(scheme):
+    printed = eval(repr(scheme), vars(jq).copy())
+    for twin in printed, pickle.loads(pickle.dumps(scheme)), copy.deepcopy(scheme):
         assert (twin, hash(twin)) == (scheme, hash(scheme))
     assert dataclasses.replace(scheme, convention="torch") != scheme
     with pytest.raises(dataclasses.FrozenInstanceError):

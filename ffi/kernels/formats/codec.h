@@ -20,7 +20,7 @@ class Coder {
   JQ_INLINE explicit Coder(const Format& format)
       : minifloat_(format.exponent_bits ? Minifloat(format) : Minifloat()),
         codebook_(format.codebook) {
-    if (bits_of(format.type) > 4) return;
+    if (bits_of(format.type) > 4 || codec_of(format.type) == Codec::kAbsent) return;
     float entries[16];
     for (int i = 0; i < 16; i += kLanes) {
       I32 codes = lane_numbers() + i;

@@ -32,12 +32,6 @@ struct Packing {
     return shuffle_bytes(twelves, U32((lane & 3) * 0x03030303 + 0x03020100));
   }
 
-  // Codes i * kLanes and on, one to each lane, where `level(..., 0, ...)` finds them.
-  static JQ_INLINE U32 in_order(U32 words, int i) {
-    const auto code = U32(lane_numbers() + i * kLanes);
-    return U32(permute(F32(words), I32(code / kRun))) >> (code % kRun * kBits);
-  }
-
   static JQ_INLINE U32 field(U32 words, int i) { return words >> (i * kBits) & kMask; }
 };
 
@@ -83,15 +77,35 @@ class TableLevels : public Packing<kBits> {
       store(entries + i, coder.value_of(format.type, (codes ^ sign) - sign));
     }
     table_ = load<Table>(entries);
+    for (int i = 0; kByBytes && i < 4 * 32; ++i)
+      planes_[i / 32][i % 32] = uint8_t(load<uint32_t>(entries + i % 16) >> i / 32 * 8);
   }
 
   JQ_INLINE F32 origin(F32) const { return F32{}; }
   JQ_INLINE F32 level(U32 words, int i, F32) const {
-    return look_up(table_, I32(words >> (i * kBits)));
+    if constexpr (kByBytes) return level_by_bytes(words, i);
+    return first_level(words >> (i * kBits), F32{});
+  }
+  JQ_INLINE F32 first_level(U32 words, F32) const {
+    return kBits == 2 ? look_up_four(table_, I32(words)) : look_up(table_, I32(words));
   }
 
  private:
+  // AVX2 looks up 32 bytes several times faster than 8 floats. So each byte of the floats has a
+  // table, and the compiler shares the work between the four levels that come of one look-up.
+  static constexpr bool kByBytes = kLanes == 8 && kBits == 4;
+
+  JQ_INLINE F32 level_by_bytes(U32 words, int i) const {
+    const auto transposed = U32((lane_numbers() & 3) * 0x01010101 + 0x0c080400);
+    const U32 codes = shuffle_bytes(words, transposed) >> (i % 2 * 4) & 0x0f0f0f0f;
+    U32 bytes[4];
+    JQ_UNROLL for (int b = 0; b < 4; ++b) bytes[b] = shuffle_bytes(U32(planes_[b]), codes);
+    zip_four(bytes);
+    return F32(bytes[i / 2]);
+  }
+
   Table table_;
+  U8 planes_[kByBytes ? 4 : 1];
 };
 
 template <int kBits>
@@ -107,6 +121,41 @@ class MinifloatLevels : public Packing<kBits> {
  private:
   Minifloat format_;
 };
+
+#ifdef JQ_HAS_FLOAT16
+constexpr int even_halves_first(int i) { return i % kLanes * 2 + i / kLanes; }
+
+// Most 8-bit floats are float16 after a shift, and the processor can widen that.
+class Float16Levels : public Packing<8> {
+ public:
+  static bool serves(const Format& format) {
+    const bool is_ieee = format.specials == Specials::kIeee;
+    return format.exponent_bits + format.mantissa_bits == 7 && -100 < format.bias &&
+           (is_ieee ? format.exponent_bits == 5 : format.exponent_bits < 5);
+  }
+
+  JQ_INLINE explicit Float16Levels(const Format& format)
+      : shift_(5 - format.exponent_bits),
+        fields_(int16_t(0x8000 | 0x7f00 >> shift_)),
+        factor_(power_of_two(15 - format.bias)) {
+    if (format.specials == Specials::kFn) nan_fields_ = nan_ = int16_t(0x7f00 >> shift_);
+    if (format.specials == Specials::kFnuz) nan_fields_ = fields_, nan_ = INT16_MIN;
+  }
+
+  JQ_INLINE F32 origin(F32) const { return F32{}; }
+  JQ_INLINE F32 level(U32 words, int i, F32) const {
+    const U16 pairs = shuffle<even_halves_first>(U16(words), U16(words));
+    I16 halves = I16(i % 2 ? pairs : pairs << 8) >> shift_ & fields_;
+    halves |= (halves & nan_fields_) == nan_;
+    return load_f16(reinterpret_cast<const uint8_t*>(&halves) + i / 2 * 2 * kLanes) * factor_;
+  }
+
+ private:
+  int shift_;
+  int16_t fields_, nan_fields_ = 0, nan_ = 1;
+  float factor_;
+};
+#endif
 
 template <int kBits>
 class AnyLevels : public Packing<kBits> {
@@ -125,7 +174,16 @@ class AnyLevels : public Packing<kBits> {
   uint32_t sign_;
 };
 
-// Whether one of the quick three serves a type. The scalar build does without, to compile faster.
+// The values of codes i * kLanes and on, one to each lane.
+template <class Levels>
+JQ_INLINE F32 level_in_order(const Levels& levels, U32 words, int i, F32 origin) {
+  const auto code = U32(lane_numbers() + i * kLanes);
+  const U32 first = U32(permute(F32(words), I32(code / Levels::kRun))) >> (code % Levels::kRun * Levels::kBits);
+  if constexpr (std::is_same_v<Levels, TableLevels<4>>) return levels.first_level(first, origin);
+  return levels.level(first, 0, origin);
+}
+
+// Whether one of the quick ones serves a type. The scalar build does without, to compile faster.
 JQ_INLINE bool has_quick_levels(Type type) {
   const int bits = bits_of(type);
   return kIsVector && bits <= 8 && (bits <= 4 || codec_of(type) != Codec::kCodebook);
@@ -134,9 +192,12 @@ JQ_INLINE bool has_quick_levels(Type type) {
 template <class Body>
 JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body body) {
   if constexpr (kIsVector) {
+#ifdef JQ_HAS_FLOAT16
+    if (Float16Levels::serves(format)) return body(Float16Levels(format));
+#endif
     with_one_of<2, 4, 6, 8>(bits_of(format.type), [&](auto bits) {
-      // Only the widest vectors look a value up faster than they convert an integer.
-      if (is_integer(format.type) && (bits > 4 || kLanes < 16 || has_zero_point)) {
+      // Only a table that fits in one register is faster than converting an integer.
+      if (is_integer(format.type) && (1 << bits > kLanes || has_zero_point)) {
         body(IntegerLevels<bits>(format));
       } else if constexpr (bits <= 4) {
         body(TableLevels<bits>(format));

@@ -54,6 +54,19 @@ struct Sheet {
   int64_t first_output, outputs;  // Counted from the panel's first.
 };
 
+// A vector of codes from each of some rows.
+struct Column {
+  const uint8_t* at;
+  int64_t stride;
+
+  // It also fetches the one that lies so many rows on.
+  JQ_INLINE const uint8_t* next(int64_t rows_ahead) {
+    prefetch(at, rows_ahead * stride);
+    at += stride;
+    return at - stride;
+  }
+};
+
 // The stored codes of one matrix.
 class Codes {
  public:
@@ -66,8 +79,18 @@ class Codes {
   // A row past the end, whose results will not count, is the last one again.
   JQ_INLINE int64_t start_of(int64_t row) const { return origin_ + min(row, last_row_) * stride_; }
   JQ_INLINE const uint8_t* at(int64_t byte) const { return readable_at(buffer_, byte); }
-  JQ_INLINE void prefetch_below(int64_t byte, int64_t rows) const {
-    prefetch(buffer_.data, byte + rows * stride_);
+  // From how many bytes on from `byte` a vector can be read where it lies.
+  JQ_INLINE int64_t room_after(int64_t byte) const { return buffer_.tail_begin - byte; }
+
+  // `count` rows from `row` on, at `byte` of each. At the edges they are copied to `spare`.
+  JQ_INLINE Column column(int64_t row, int64_t count, int64_t byte, U32* spare) const {
+    const int64_t last = row + count - 1;
+    if (__builtin_expect(last <= last_row_ && room_after(start_of(last) + byte) > 0, true))
+      return {buffer_.data + start_of(row) + byte, stride_};
+    _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; ++i) {
+      spare[i] = load<U32>(at(start_of(row + i) + byte));
+    }
+    return {reinterpret_cast<const uint8_t*>(spare), sizeof(U32)};
   }
 
  private:

@@ -56,13 +56,9 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Scaling scaling, P
   const int64_t depth = length_of(panel.k);
   for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
     for (int64_t first = 0; first < depth; first += Levels::kCodes) {
-      U32 words[kLanes];
-      JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-        const int64_t byte = codes.start_of(panel.outputs.begin + n + i) +
-                             (panel.k.begin + first) * Levels::kBits / 8;
-        codes.prefetch_below(byte, kSheetWidth);
-        words[i] = levels.words(codes.at(byte));
-      }
+      U32 words[kLanes], spare[kLanes];
+      Column column = codes.column(panel.outputs.begin + n, kLanes, (panel.k.begin + first) * Levels::kBits / 8, spare);
+      JQ_UNROLL for (U32& vector : words) vector = levels.words(column.next(kSheetWidth));
       interleave(words);
       for (int64_t i = 0, k = first; i < kLanes && k < depth; ++i, k += Levels::kRun) {
         JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j) {
@@ -80,15 +76,14 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Scaling scaling
   const Levels levels = shared;
   const int64_t depth = length_of(panel.k);
   for (int64_t k = 0; k < depth; ++k) {
-    const int64_t start = codes.start_of(panel.k.begin + k),
-                  line = scaling.lines[k] * scaling.staged.stride;
+    const int64_t line = scaling.lines[k] * scaling.staged.stride;
     for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
-      const int64_t byte = start + (panel.outputs.begin + n) * Levels::kBits / 8;
-      codes.prefetch_below(byte, depth);
-      const U32 words = levels.words(codes.at(byte));
+      U32 spare;
+      Column column = codes.column(panel.k.begin + k, 1, (panel.outputs.begin + n) * Levels::kBits / 8, &spare);
+      const U32 words = levels.words(column.next(depth));
       JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
         const int64_t at = line + n + i * kLanes;
-        const F32 level = levels.level(Levels::in_order(words, i), 0, scaling.origin(levels, at));
+        const F32 level = level_in_order(levels, words, i, scaling.origin(levels, at));
         store(panel.at(k, n + i * kLanes), level * load<F32>(scaling.staged.scales + at));
       }
     }

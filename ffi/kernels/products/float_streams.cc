@@ -13,15 +13,17 @@ struct RowStream {
 
   Levels levels;
 
-  JQ_INLINE F32 add(F32 total, const uint8_t* codes, const Step& step, Staged staged,
-                    int64_t at) const {
-    const U32 words = levels.words(codes);
-    const F32 origin =
-        levels.origin(staged.zero_points ? step.blocks.pick(staged.zero_points + at) : F32{});
-    F32 sum = levels.level(words, 0, origin) * step.x[0];
-    JQ_UNROLL for (int i = 1; i < Levels::kRun; ++i) sum =
-        multiply_add(levels.level(words, i, origin), step.x[i], sum);
-    return multiply_add(sum, step.blocks.pick(staged.scales + at), total);
+  JQ_INLINE void add(F32 (&totals)[kStreams], const Loads& loads, const Step& step) const {
+    JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+      const U32 words = levels.words(loads.codes[s]);
+      const F32 origin = levels.origin(
+          loads.to_zero_points ? pick(loads.scales[s] + loads.to_zero_points, step.blocks) : F32{});
+      F32 sum = levels.level(words, 0, origin) * step.x[0];
+      JQ_UNROLL for (int i = 1; i < Levels::kRun; ++i) {
+        sum = multiply_add(levels.level(words, i, origin), step.x[i], sum);
+      }
+      totals[s] = multiply_add(sum, pick(loads.scales[s], step.blocks), totals[s]);
+    }
   }
 };
 
@@ -50,15 +52,15 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
       deinterleave(origins);
     }
     JQ_UNROLL for (F32& origin : origins) origin = levels.origin(origin);
-    const LaneBlocks blocks = kTall ? LaneBlocks{} : cursor.next();
-    int64_t byte = codes.start_of(pass.k.begin) + (pass.outputs.begin + n) * Levels::kBits / 8;
-    for (int64_t k = 0; k < depth; ++k, byte += weights.row_stride) {
-      codes.prefetch_below(byte, kStreamedRows);
-      const U32 words = levels.words(codes.at(byte));
+    const I32 blocks = kTall ? I32{} : cursor.next();
+    U32 spare[kStreamedRows];
+    Column column = codes.column(pass.k.begin, depth, (pass.outputs.begin + n) * Levels::kBits / 8, spare);
+    for (int64_t k = 0; k < depth; ++k) {
+      const U32 words = levels.words(column.next(kStreamedRows));
       F32 x = splat(pass.inputs[k]);
-      if (!kTall) x *= blocks.pick(staged.scales + k * staged.stride);
+      if (!kTall) x *= pick(staged.scales + k * staged.stride, blocks);
       if (!kTall && staged.zero_points)
-        origins[0] = levels.origin(blocks.pick(staged.zero_points + k * staged.stride));
+        origins[0] = levels.origin(pick(staged.zero_points + k * staged.stride, blocks));
       JQ_UNROLL for (int i = 0; i < kRun; ++i) {
         sums[i] = multiply_add(levels.level(words, i, origins[kTall ? i : 0]), x, sums[i]);
       }

@@ -12,7 +12,7 @@ Schedule schedule(const ProductJob& job) {
   if (!has_quick_levels(weights.format.type)) return chosen;
   if (can_stream_rows(job, run)) {
     chosen.loop = Loop::kStreamRows;
-    const int64_t bytes = ceil_div(job.k, run * kLanes) * (sizeof(LaneBlocks) + run * sizeof(F32));
+    const int64_t bytes = ceil_div(job.k, run * kLanes) * (sizeof(I32) + run * sizeof(F32));
     chosen.prepared_row_bytes += bytes;
   } else if (weights.sums_rows && job.m <= kMostStreamedInputs &&
              (has_tall_blocks(weights) || runs_fit_blocks(weights, run))) {

@@ -35,7 +35,7 @@ class FloatInputs {
 // The inputs for one load of codes: x[i] has those for code i of each run.
 template <int kRun>
 struct FloatStep {
-  LaneBlocks blocks;
+  I32 blocks;
   F32 x[kRun];
 };
 

@@ -35,7 +35,7 @@ class Row {
   }
 
   float scale(int64_t block) const { return scales_[block] * shrink_; }
-  F32 scales(const LaneBlocks& blocks) const { return blocks.pick(scales_) * shrink_; }
+  F32 scales(const I32& blocks) const { return pick(scales_, blocks) * shrink_; }
 
   uint32_t zero_point(int64_t block) const {
     if (is_ones_) return 0;

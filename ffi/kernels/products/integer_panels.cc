@@ -18,13 +18,9 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Panel panel) {
   const Levels levels = shared;
   for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
     for (int64_t k = 0; k < length_of(panel.k); k += Levels::kCodes) {
-      U32 bytes[kLanes];
-      JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-        const int64_t byte =
-            codes.start_of(panel.outputs.begin + n + i) + (panel.k.begin + k) * Levels::kBits / 8;
-        codes.prefetch_below(byte, kSheetWidth);
-        bytes[i] = levels.bytes(codes.at(byte));
-      }
+      U32 bytes[kLanes], spare[kLanes];
+      Column column = codes.column(panel.outputs.begin + n, kLanes, (panel.k.begin + k) * Levels::kBits / 8, spare);
+      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(kSheetWidth));
       interleave(bytes);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
         JQ_UNROLL for (int j = 0; j < Levels::kQuads; ++j)
@@ -34,28 +30,15 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Panel panel) {
   }
 }
 
-// From four rows of bytes, to a lane for each column with the four rows' bytes in it.
-JQ_INLINE void stack_rows(U32 (&rows)[4]) {
-  // Each zip stays within 16 bytes, so words first go to where it will find them.
-  const I32 lane = lane_numbers(), source = (lane & 3) * (kLanes / 4) + (lane >> 2);
-  JQ_UNROLL for (U32& row : rows) row = kLanes == 4 ? row : U32(permute(F32(row), source));
-  zip_bytes(rows[0], rows[2]), zip_bytes(rows[1], rows[3]);
-  zip_bytes(rows[0], rows[1]), zip_bytes(rows[2], rows[3]);
-}
-
 template <class Dot, class Levels>
 JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Panel panel) {
   const Levels levels = shared;
   const int64_t depth = length_of(panel.k);
   for (int64_t k = 0; k < depth; k += 4) {
     for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
-      U32 bytes[4];
-      JQ_UNROLL for (int i = 0; i < 4; ++i) {
-        const int64_t byte =
-            codes.start_of(panel.k.begin + k + i) + (panel.outputs.begin + n) * Levels::kBits / 8;
-        codes.prefetch_below(byte, depth);
-        bytes[i] = levels.bytes(codes.at(byte));
-      }
+      U32 bytes[4], spare[4];
+      Column column = codes.column(panel.k.begin + k, 4, (panel.outputs.begin + n) * Levels::kBits / 8, spare);
+      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(depth));
       stack_rows(bytes);
       JQ_UNROLL for (int i = 0; i < 4; ++i) {
         U32 quads[Levels::kQuads];
@@ -112,23 +95,19 @@ struct Tile {
     const Tile tile = *this;
     tile.template for_each_sum<kRows>(
         row, [&](int64_t s, int64_t first, auto& sums) JQ_INLINE_LAMBDA {
-          const int64_t line = tile.lines[s];
+          // Totals that the compiler kept in registers would only push the sums out.
+          float* in_memory = totals + first;
+          asm volatile("" : "+r"(in_memory));
+          const Staged staged = {tile.scales, kSymmetric ? nullptr : tile.zero_points, 0};
+          if (kSymmetric && !staged.scales) __builtin_unreachable();
+          const int64_t line = tile.lines[s] + first;
           JQ_UNROLL for (int m = 0; m < kRows; ++m) {
             const Segment x = tile.segment(row + m, s);
             JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-              const int64_t n = first + v * kLanes;
-              float* total = totals + m * kSheetWidth + n;
               U32 sum = Dot::widened(sums[m][v]);
-              if (!kSymmetric && tile.zero_points)
-                sum -= U32(to_int(load<F32>(tile.zero_points + line + n))) * x.sum;
               if (!kSymmetric && tile.weight_sums)
-                sum -= load<U32>(tile.weight_sums + s * kSheetWidth + n) * x.zero_point;
-              if (kSymmetric || tile.scales) {
-                store(total, multiply_add(to_float(I32(sum)) * x.scale,
-                                          load<F32>(tile.scales + line + n), load<F32>(total)));
-              } else {
-                store(total, load<U32>(total) + sum);
-              }
+                sum -= load<U32>(tile.weight_sums + s * kSheetWidth + first + v * kLanes) * x.zero_point;
+              add_segment(sum, x, staged, line + v * kLanes, in_memory + m * kSheetWidth + v * kLanes);
             }
           }
         });

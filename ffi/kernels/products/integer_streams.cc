@@ -1,4 +1,4 @@
-// A row or two of int8 inputs, times (N, K) weights that are unpacked in registers.
+// A row or two of int8 inputs, times weights that are unpacked in registers.
 
 #include "kernels/products/integers.h"
 
@@ -13,25 +13,79 @@ struct RowStream {
 
   Levels levels;
 
-  JQ_INLINE Sum add(Sum total, const uint8_t* codes, const Step& step, Staged staged,
-                    int64_t at) const {
-    const U32 bytes = levels.bytes(codes);
-    U32 sum = {};
-    JQ_UNROLL for (int i = 0; i < Levels::kQuads * Dot::kParts; ++i) {
-      sum = Dot::add(sum, Dot::weights(levels.quad(bytes, i / Dot::kParts), i % Dot::kParts),
-                     step.x[i]);
+  JQ_INLINE void add(Sum (&totals)[kStreams], const Loads& loads, const Step& step) const {
+    U32 sums[kStreams];
+    JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+      const U32 bytes = levels.bytes(loads.codes[s]);
+      U32 sum = {};
+      JQ_UNROLL for (int i = 0; i < Levels::kQuads * Dot::kParts; ++i) {
+        sum = Dot::add(sum, Dot::weights(levels.quad(bytes, i / Dot::kParts), i % Dot::kParts),
+                       step.x[i]);
+      }
+      sums[s] = Dot::widened(sum) + step.start;
     }
-    sum = Dot::widened(sum) + step.start;
-    if (staged.zero_points)
-      sum -= U32(to_int(step.blocks.pick(staged.zero_points + at))) * step.sum;
-    if constexpr (kScaled) {
-      return multiply_add(to_float(I32(sum)) * step.scale, step.blocks.pick(staged.scales + at),
-                          total);
-    } else {
-      return total + sum;
+    if (loads.to_zero_points) {
+      JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+        const F32 zero_point = pick(loads.scales[s] + loads.to_zero_points, step.blocks);
+        sums[s] -= U32(to_int(zero_point)) * step.sum;
+      }
+    }
+    JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+      if constexpr (kScaled) {
+        totals[s] = multiply_add(to_float(I32(sums[s])) * step.scale,
+                                 pick(loads.scales[s], step.blocks), totals[s]);
+      } else {
+        totals[s] += sums[s];
+      }
     }
   }
 };
+
+// One segment of (K, N) weights, and one row of inputs. Lanes run along N.
+struct Pass {
+  Range k, outputs;
+  Staged staged;
+  const uint32_t* inputs;
+  Segment segment;
+};
+
+template <class Dot, class Levels>
+JQ_NOINLINE void add_pass(const Levels& shared, Codes codes, Pass pass, Totals totals,
+                          int64_t row) {
+  constexpr int kQuads = Levels::kQuads;
+  const Levels levels = shared;
+  const int64_t quads = ceil_div(length_of(pass.k), 4), outputs = length_of(pass.outputs);
+  U32 spare[kStreamedRows];
+  for (int64_t n = 0; n < outputs; n += Levels::kCodes) {
+    const int64_t byte = (pass.outputs.begin + n) * Levels::kBits / 8;
+    Column column = codes.column(pass.k.begin, 4 * quads, byte, spare);
+    U32 sums[4][kQuads];
+    JQ_UNROLL for (auto& some : sums) {
+      JQ_UNROLL for (U32& sum : some) sum = splat(pass.segment.start);
+    }
+    _Pragma("GCC unroll 1") for (int64_t q = 0; q < quads; ++q) {
+      U32 bytes[4];
+      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(kStreamedRows));
+      stack_rows(bytes);
+      JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
+        const U32 x = splat(pass.inputs[q + part * kSliceWords / Dot::kParts]);
+        JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
+          U32& sum = sums[i / kQuads][i % kQuads];
+          sum = Dot::add(sum, Dot::weights(levels.quad(bytes[i / kQuads], i % kQuads), part), x);
+        }
+      }
+    }
+    JQ_UNROLL for (int i = 0; i < 4; ++i) {
+      interleave(sums[i]);
+      JQ_UNROLL for (int j = 0; j < kQuads; ++j) {
+        const int64_t output = n + (i * kQuads + j) * kLanes;
+        if (output < outputs)
+          add_segment(Dot::widened(sums[i][j]), pass.segment, pass.staged, output,
+                      totals.at(row, output));
+      }
+    }
+  }
+}
 
 }  // namespace
 
@@ -47,6 +101,32 @@ void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scrat
     is_one_block(job) ? run(RowStream<Levels, Dot, false>{levels})
                       : run(RowStream<Levels, Dot, true>{levels});
   });
+}
+
+void stream_integer_columns(const ProductJob& job, const Task& task, Scratch& scratch,
+                            Totals totals) {
+  const IntegerInputs inputs(job);
+  const Codes codes(job.weights, task.matrix);
+  const Bytewise bytewise(job.weights);
+  Parameters parameters(job.weights, task.matrix, scratch);
+  const int64_t segment = job.schedule.segment;
+  Pass pass = {{}, task.outputs, {}, nullptr, {}};
+  for (int64_t k = 0, block = 0; k < job.k; k += segment) {
+    pass.k = {k, min(k + segment, job.k)};
+    if (k == block * job.weights.k_block) {
+      pass.staged = parameters.by_output({block, block + 1}, task.outputs), ++block;
+      if (is_one_block(job)) pass.staged.scales = nullptr;
+    }
+    const int64_t slice = quotient(k, job.schedule.slice), offset = k - slice * job.schedule.slice;
+    for (int64_t row = 0; row < totals.rows; ++row) {
+      const int64_t prepared = task.rows.begin - job.prepared_rows.begin + row;
+      pass.inputs = inputs.slice(slice, prepared) + offset / 4;
+      pass.segment = inputs.segments(slice, prepared)[quotient(offset, segment)];
+      bytewise.dispatch([&](const auto& levels, auto dot) {
+        add_pass<decltype(dot)>(levels, codes, pass, totals, row);
+      });
+    }
+  }
 }
 
 }  // namespace jaxquant::JQ_BUILD

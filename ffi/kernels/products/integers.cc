@@ -49,11 +49,12 @@ Schedule schedule(const ProductJob& job) {
     const int64_t segments = quotient(4 * kSliceWords / Dot::kParts, chosen.segment);
     chosen.slice = segments * chosen.segment;
     int64_t bytes;
-    if (can_stream_rows(job, Levels::kRun) && !inputs_have_zero_points(job)) {
+    const bool may_stream = job.m <= kMostStreamedInputs && !inputs_have_zero_points(job);
+    if (may_stream && can_stream_rows(job, Levels::kRun)) {
       chosen.loop = Loop::kStreamRows;
       bytes = ceil_div(job.k, Levels::kCodes) * sizeof(IntegerStep<Levels::kQuads * Dot::kParts>);
     } else {
-      chosen.loop = Loop::kPanels;
+      chosen.loop = may_stream && job.weights.sums_rows ? Loop::kStreamColumns : Loop::kPanels;
       bytes = ceil_div(job.k, chosen.slice) *
               (kSliceWords * sizeof(uint32_t) + segments * sizeof(Segment));
     }
@@ -64,8 +65,10 @@ Schedule schedule(const ProductJob& job) {
 
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Totals totals = Totals::cleared(scratch.totals[0], task);
-  const bool by_panels = job.schedule.loop == Loop::kPanels;
-  (by_panels ? multiply_integer_panels : stream_integer_rows)(job, task, scratch, totals);
+  const Loop loop = job.schedule.loop;
+  (loop == Loop::kPanels       ? multiply_integer_panels
+   : loop == Loop::kStreamRows ? stream_integer_rows
+                               : stream_integer_columns)(job, task, scratch, totals);
 
   const bool has_scales = is_present(job.weights.scale);
   const float* scales =

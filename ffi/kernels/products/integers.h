@@ -23,7 +23,7 @@ struct Segment {
 // The inputs for one load of (N, K) codes. Each lane's run is a segment.
 template <int kWords>
 struct IntegerStep {
-  LaneBlocks blocks;
+  I32 blocks;
   U32 start, sum;
   F32 scale;
   U32 x[kWords];
@@ -86,6 +86,22 @@ JQ_INLINE bool is_one_block(const ProductJob& job) {
   return job.inputs.block == job.k && job.weights.k_block == job.k;
 }
 
+// Adds a segment's sums of x u to a vector of totals. Without scales, those are integers.
+JQ_INLINE void add_segment(U32 sums, const Segment& x, Staged staged, int64_t at, float* totals) {
+  if (staged.zero_points) sums -= U32(to_int(load<F32>(staged.zero_points + at))) * x.sum;
+  if (!staged.scales) return store(totals, load<U32>(totals) + sums);
+  store(totals, multiply_add(to_float(I32(sums)) * x.scale, load<F32>(staged.scales + at),
+                             load<F32>(totals)));
+}
+
+// From four rows of bytes, to a lane for each column with the four rows' bytes in it.
+JQ_INLINE void stack_rows(U32 (&rows)[4]) {
+  // Each zip stays within 16 bytes, so words first go to where it will find them.
+  const I32 lane = lane_numbers(), source = (lane & 3) * (kLanes / 4) + (lane >> 2);
+  JQ_UNROLL for (U32& row : rows) row = kLanes == 4 ? row : U32(permute(F32(row), source));
+  zip_four(rows);
+}
+
 // How this job's codes become bytes.
 struct Bytewise {
   ByteMapping mapping;
@@ -112,5 +128,6 @@ void prepare_integers(const ProductJob& job, Range rows);
 void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
                              Totals totals);
 void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
+void stream_integer_columns(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
 
 }  // namespace jaxquant::JQ_BUILD

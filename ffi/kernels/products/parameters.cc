@@ -31,7 +31,7 @@ JQ_NOINLINE bool decode(const WeightParameter& parameter, const Coder& shared, S
   const bool rows_join = (is_dense || count == 1) && has_pace(parameter.rows, window.step, count);
   if (rows_join || (is_flat && is_constant(parameter.rows))) count *= rows, rows = 1;
   // The next window usually lies as far on as this one is long.
-  const int64_t ahead = max(rows * parameter.rows.axes[0].stride * width, kStreamAhead / 4);
+  const int64_t ahead = max(rows * parameter.rows.axes[0].stride * width, 2 * kStreamAhead);
   const int64_t column =
       is_dense ? window.blocks.begin
                : offset_of(parameter.columns, window.blocks.begin * window.column_block);

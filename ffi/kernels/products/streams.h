@@ -8,7 +8,9 @@
 namespace jaxquant::JQ_BUILD {
 
 constexpr int64_t kMostStreamedInputs = 2;  // With more rows, panels pay.
-constexpr int64_t kStagedRows = 16;
+// This many rows of weights are read at once, from places far apart: memory serves several streams
+// faster than one.
+constexpr int kStreams = 4;
 
 // Whether each lane's run of codes lies within one block.
 JQ_INLINE bool runs_fit_blocks(const Weights& weights, int run) {
@@ -18,20 +20,11 @@ JQ_INLINE bool runs_fit_blocks(const Weights& weights, int run) {
 JQ_INLINE bool can_stream_rows(const ProductJob& job, int run) {
   const Weights& weights = job.weights;
   return job.m <= kMostStreamedInputs && !weights.sums_rows && runs_fit_blocks(weights, run) &&
-         weights.columns <= kStaged / kStagedRows * weights.column_block;
+         weights.columns <= kStaged / kStreams * weights.column_block;
 }
 
-// Which block each lane of one load lies in.
-struct LaneBlocks {
-  I32 from_first;
-  int64_t first;
-
-  JQ_INLINE F32 pick(const float* per_block) const {
-    return permute(load<F32>(per_block + first), from_first);
-  }
-};
-
-// Gives those of one load after another. Lanes past the end stay in the last block.
+// Says which block each lane lies in, for one load after another. Lanes past the end stay in the
+// last block.
 class BlockCursor {
  public:
   JQ_INLINE BlockCursor(Range codes, int64_t block, int run)
@@ -41,12 +34,12 @@ class BlockCursor {
         run_(run),
         block_end_((quotient(at_, block) + 1) * block) {}
 
-  JQ_INLINE LaneBlocks next() {
+  JQ_INLINE I32 next() {
     const I32 starts = lane_numbers() * run_;
-    LaneBlocks blocks = {I32{}, index_};
+    I32 blocks = splat(index_);
     const int64_t load_end = min(at_ + run_ * kLanes, end_);
     for (; block_end_ < load_end; block_end_ += block_, ++index_)
-      blocks.from_first -= starts >= int32_t(block_end_ - at_);
+      blocks -= starts >= int32_t(block_end_ - at_);
     if (block_end_ == load_end) block_end_ += block_, ++index_;
     at_ = load_end;
     return blocks;
@@ -55,52 +48,75 @@ class BlockCursor {
  private:
   int64_t at_, end_, block_;
   int32_t run_;
-  int64_t block_end_, index_ = 0;
+  int64_t block_end_;
+  int32_t index_ = 0;
 };
 
-// `Stream::add(total, codes, step, scales, zero_points)` adds one load of a row of weights. Its
-// `step` holds the inputs for that load. Each input row has `row_bytes` of those, from `steps` on.
+// One load of each stream, and where its row's parameters are staged.
+struct Loads {
+  const uint8_t* codes[kStreams];
+  const float* scales[kStreams];
+  int64_t to_zero_points;  // From a scale. 0 if there are none.
+};
+
+// `Stream::add(totals, loads, step)` adds one load of each stream. Its `step` holds the inputs for
+// that load. Each input row has `row_bytes` of those, from `steps` on.
 template <class Stream>
 JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stream& shared,
                              const uint8_t* steps, int64_t row_bytes, Scratch& scratch,
                              Totals totals) {
   using Sum = typename Stream::Sum;
-  constexpr int kAtOnce = 4;
+  using Step = typename Stream::Step;
   const Stream stream = shared;
   const Codes codes(job.weights, task.matrix);
   Parameters parameters(job.weights, task.matrix, scratch);
   const Range blocks = blocks_of({0, job.k}, job.weights.column_block);
-  const int64_t loads = ceil_div(job.k, Stream::kCodes), stride = job.weights.row_stride;
-  // Rows that follow each other are fetched as one stream, at the pace that they are read.
-  const bool is_one_stream = stride <= loads * Stream::kBytes;
-  const int64_t ahead =
-      is_one_stream ? max(kStreamAhead, kAtOnce * stride) : 2 * kStagedRows * stride;
-  const int64_t ahead_by_row = is_one_stream ? Stream::kBytes : stride;
-  const int64_t ahead_by_load = is_one_stream ? kAtOnce * Stream::kBytes : Stream::kBytes;
+  const int64_t steps_in_row = ceil_div(job.k, Stream::kCodes), stride = job.weights.row_stride;
+  const int64_t rows_ahead = quotient(kStreamAhead - 1, steps_in_row * Stream::kBytes) + 1;
+  int64_t most = kSheetWidth;
+  while (most * length_of(blocks) > kStaged) most /= 2;
 
-  for (int64_t first = task.outputs.begin; first < task.outputs.end; first += kStagedRows) {
-    const int64_t count = min(kStagedRows, task.outputs.end - first);
+  for (int64_t first = task.outputs.begin; first < task.outputs.end; first += most) {
+    const int64_t count = min(most, task.outputs.end - first), apart = ceil_div(count, kStreams);
     const Staged staged = parameters.by_row(first, 1, count, blocks);
+    const float* scales = staged.scales ? staged.scales : scratch.grids[0];
     for (int64_t row = 0; row < totals.rows; ++row) {
-      const auto* inputs = reinterpret_cast<const typename Stream::Step*>(steps + row * row_bytes);
-      Sum sums[kStagedRows / kLanes][kLanes];
-      for (int64_t n = 0; n < kStagedRows; n += kAtOnce) {
-        Sum sum[kAtOnce] = {};
-        int64_t starts[kAtOnce];
-        JQ_UNROLL for (int i = 0; i < kAtOnce; ++i) starts[i] = codes.start_of(first + n + i);
-        for (int64_t load = 0; load < loads && n < count; ++load) {
-          JQ_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-            prefetch(job.weights.codes.data,
-                     starts[0] + ahead + load * ahead_by_load + i * ahead_by_row);
-            sum[i] = stream.add(sum[i], codes.at(starts[i] + load * Stream::kBytes), inputs[load],
-                                staged, (n + i) * staged.stride);
+      const auto* inputs = reinterpret_cast<const Step*>(steps + row * row_bytes);
+      Sum sums[kSheetWidth / kLanes][kLanes];
+      for (int64_t n = 0; n < apart; ++n) {
+        // At its end, each stream goes on among the rows that are staged next.
+        const int64_t ahead = (rows_ahead + (n + rows_ahead < apart ? 0 : count - apart)) * stride;
+        Sum sum[kStreams] = {};
+        for (int64_t step = 0; step < steps_in_row;) {
+          Loads loads;
+          loads.to_zero_points = staged.zero_points ? staged.zero_points - scales : 0;
+          int64_t byte = 0;
+          JQ_UNROLL for (int i = 0; i < kStreams; ++i) {
+            const int64_t output = min(n + i * apart, count - 1);
+            byte = codes.start_of(first + output) + step * Stream::kBytes;
+            loads.codes[i] = codes.at(byte);
+            loads.scales[i] = scales + output * staged.stride;
+          }
+          const int64_t in_place = max<int64_t>(codes.room_after(byte) / Stream::kBytes, 1);
+          for (const int64_t stop = min(step + in_place, steps_in_row); step < stop; ++step) {
+            stream.add(sum, loads, inputs[step]);
+            JQ_UNROLL for (const uint8_t*& at : loads.codes) {
+              prefetch(at, ahead);
+              at += Stream::kBytes;
+            }
           }
         }
-        JQ_UNROLL for (int i = 0; i < kAtOnce; ++i) sums[n / kLanes][n % kLanes + i] = sum[i];
+        JQ_UNROLL for (int i = 0; i < kStreams; ++i) {
+          const uint64_t output = n + i * apart;
+          sums[output / kLanes][output % kLanes] = sum[i];
+        }
       }
-      for (int64_t n = 0; n < kStagedRows; n += kLanes) {
-        store(totals.at(row, first - task.outputs.begin + n),
-              reduce_each(sums[n / kLanes], [](Sum a, Sum b) { return a + b; }));
+      for (uint64_t n = count; n % kLanes; ++n) sums[n / kLanes][n % kLanes] = Sum{};
+      for (int64_t n = 0; n < count; n += kLanes) {
+        const Sum results = reduce_each(sums[n / kLanes], [](Sum a, Sum b) { return a + b; });
+        float* target = totals.at(row, first - task.outputs.begin + n);
+        count - n >= kLanes ? store(target, results)
+                            : void(std::memcpy(target, &results, (count - n) * sizeof(float)));
       }
     }
   }

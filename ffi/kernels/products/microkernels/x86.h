@@ -1,12 +1,12 @@
-// AVX2 and AVX-512, with and without VNNI. The tile is 6 rows by 4 vectors in 32 registers, and 4
-// rows by 2 in 16. microkernel.h describes the members.
+// AVX2 and AVX-512, with and without VNNI. The tile is 6 rows by 4 vectors in 32 registers, and by 2
+// in 16. microkernel.h describes the members.
 #pragma once
 
 namespace jaxquant::JQ_BUILD {
 
 template <class Dot>
 struct X86Dot : QuadDot<Dot> {
-  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4, kTileVectors = kRegisters / 8;
+  static constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
   static constexpr bool kTakesUnsigned = true;
 };
 
