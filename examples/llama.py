@@ -230,3 +230,21 @@ def decode(
     """Adds one token to the cache, and gives the logits that follow it."""
     logits, cache = forward(config, weights, cache, jnp.reshape(token, 1), position)
     return logits[0], cache
+
+
+@partial(jax.jit, static_argnames="config", donate_argnames="cache")
+def generate(
+    config: Config, weights: Weights, cache: list[LayerCache], tokens: jax.Array, given: Any
+) -> tuple[jax.Array, list[LayerCache]]:
+    """Keeps the first `given` of `tokens`, and fills in the rest with the likeliest ones.
+
+    The loop is compiled too, since each call from Python has to hand over every weight.
+    """
+
+    def step(position: jax.Array, state: tuple[jax.Array, list[LayerCache]]) -> Any:
+        tokens, cache = state
+        logits, cache = decode(config, weights, cache, tokens[position], position)
+        following = jnp.where(position + 1 < given, tokens[position + 1], logits.argmax())
+        return tokens.at[position + 1].set(following), cache
+
+    return lax.fori_loop(0, len(tokens) - 1, step, (tokens, cache))

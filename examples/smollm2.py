@@ -6,7 +6,6 @@ Needs `pip install ".[examples]"`, and torch and transformers for `--check`.
 
 import argparse
 import heapq
-import statistics
 import time
 from typing import NamedTuple
 
@@ -37,18 +36,14 @@ def generate(
     config: llama.Config, weights: llama.Weights, prompt: list[int], count: int, label: str
 ) -> Generation:
     """Makes all `count` tokens even if the answer ends, so that every format does the same work."""
-    steps = len(prompt) + count - 1
-    cache = llama.empty_cache(config, steps)
-    tokens, seconds = list(prompt), []
+    tokens = np.int32(prompt + [0] * count)
+    seconds = []
     # For a prompt as short as a question, compiling `read_prompt` takes longer than it saves.
-    for position in tqdm(range(steps), f"{label}: compiling, then generating", leave=False):
-        start = time.perf_counter()
-        logits, cache = llama.decode(config, weights, cache, tokens[position], position)
-        token = int(np.asarray(logits).argmax())
+    for _ in tqdm(range(2), f"{label}: compiling, then timing", leave=False):
+        cache, start = llama.empty_cache(config, len(tokens)), time.perf_counter()
+        text = llama.generate(config, weights, cache, tokens, len(prompt))[0].tolist()
         seconds.append(time.perf_counter() - start)
-        if position + 1 == len(tokens):
-            tokens.append(token)
-    return Generation(1 / statistics.median(seconds[-count:]), tokens[len(prompt) :])
+    return Generation((len(tokens) - 1) / seconds[-1], text[len(prompt) :])
 
 
 def perplexity(config: llama.Config, weights: llama.Weights, tokens: np.ndarray) -> float:

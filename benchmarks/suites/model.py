@@ -18,7 +18,7 @@ from benchmarks.data import normal
 from benchmarks.llama_cpp import llama_bench, write_gguf
 from examples import llama
 
-PEER, READ = "llama.cpp", "reading the weights"
+PEER, STEPPED, READ = "llama.cpp", "a call a token", "reading the weights"
 FORMATS = {"4 bits": "q4_0", "8 bits": "q8_0"}
 LLAMA_3_2_1B = llama.Config(
     vocabulary=128256,
@@ -119,6 +119,19 @@ def decoding(model: Model, count: int, options: dict[str, str]) -> Contender:
     return Contender(run, values=None, repeats=count)
 
 
+def generating(model: Model, count: int, options: dict[str, str]) -> Contender:
+    """All tokens in one call. Unlike llama-bench, it also picks each of them."""
+    cache, tokens = llama.empty_cache(model.config, count), random_tokens(model, count + 1)
+    generate = llama.generate.lower(model.config, model.weights, cache, tokens, 1).compile(options)
+
+    def run() -> None:
+        nonlocal cache
+        text, cache = generate(model.weights, cache, tokens, 1)
+        text.block_until_ready()
+
+    return Contender(run, values=None, repeats=count)
+
+
 def compiler_options(scope: Scope) -> dict[str, str]:
     """YNNPACK uses AVX-512 wherever it finds it. Under AVX2 alone, attention must do without."""
     if scope.backend == "avx2" and "avx512" in jq.available_backends():
@@ -129,14 +142,15 @@ def compiler_options(scope: Scope) -> dict[str, str]:
 def contest(config: llama.Config, format: str, job: str, count: int, scope: Scope) -> Contest:
     model, is_prompt = model_for(config, format), job == "prompt"
     size = tree_bytes(model.weights)
-    ours = partial(reading if is_prompt else decoding, model, count, compiler_options(scope))
-    entries: dict[str, Any] = {OURS: ours}
+    work = model, count, compiler_options(scope)
+    entries: dict[str, Any] = {OURS: partial(reading if is_prompt else generating, *work)}
     if folder := scope.llama_cpp:
         test = ["--n-prompt", str(count * is_prompt), "--n-gen", str(count * (not is_prompt))]
         entries[PEER] = [
             partial(llama_bench, folder, model.gguf, test + setting, count) for setting in SETTINGS
         ]
     if not is_prompt:
+        entries[STEPPED] = partial(decoding, *work)
         entries[READ] = memory_read(size)
 
     def figures(seconds: Mapping[str, float]) -> dict[str, float]:

@@ -16,6 +16,8 @@ namespace {
 constexpr int64_t kPreparedBytes = 1 << 23;
 // Smaller tasks would be mostly set-up.
 constexpr int64_t kTaskWeights = 1 << 15;
+// And streams take a while to get up to speed.
+constexpr int64_t kStreamedWeights = 1 << 19;
 
 std::atomic<Loop> latest_loop;
 
@@ -45,6 +47,10 @@ int64_t task_width(const ProductJob& job, int64_t rows, int workers) {
   if (job.weights.sums_rows) {
     const int64_t widest = kMostTaskResults / (rows <= kFewRows ? kFewRows : kMostTaskRows);
     return part_of(job.n, widest, workers, 2 * kSheetWidth);
+  }
+  if (job.schedule.loop == Loop::kStreamRows) {
+    const int64_t widest = std::clamp(kStreamedWeights / job.k, kSheetWidth, kMostStreamedOutputs);
+    return part_of(job.n, widest, workers, 16);
   }
   const int64_t sheets = divide_up(kTaskWeights, kSheetWidth * job.k * rows);
   return std::min(sheets, kMostTaskResults / kMostTaskRows / kSheetWidth) * kSheetWidth;

@@ -104,7 +104,8 @@ struct Task {
   Range rows, outputs;
 };
 
-constexpr int64_t kSheetWidth = 64;  // A task's outputs begin at a multiple of this.
+constexpr int64_t kSheetWidth = 64;
+constexpr int64_t kMostStreamedOutputs = 256;  // In a task that streams rows.
 constexpr int64_t kFewRows = 16, kMostTaskRows = 256, kMostTaskResults = 1 << 16;
 constexpr int64_t kStaged = 1 << 15;  // The most parameters that are decoded at once.
 

@@ -73,7 +73,7 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
   const Range blocks = blocks_of({0, job.k}, job.weights.column_block);
   const int64_t steps_in_row = ceil_div(job.k, Stream::kCodes), stride = job.weights.row_stride;
   const int64_t rows_ahead = quotient(kStreamAhead - 1, steps_in_row * Stream::kBytes) + 1;
-  int64_t most = kSheetWidth;
+  int64_t most = kMostStreamedOutputs;
   while (most * length_of(blocks) > kStaged) most /= 2;
 
   for (int64_t first = task.outputs.begin; first < task.outputs.end; first += most) {
@@ -82,7 +82,7 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
     const float* scales = staged.scales ? staged.scales : scratch.grids[0];
     for (int64_t row = 0; row < totals.rows; ++row) {
       const auto* inputs = reinterpret_cast<const Step*>(steps + row * row_bytes);
-      Sum sums[kSheetWidth / kLanes][kLanes];
+      Sum sums[kMostStreamedOutputs / kLanes][kLanes];
       for (int64_t n = 0; n < apart; ++n) {
         // At its end, each stream goes on among the rows that are staged next.
         const int64_t ahead = (rows_ahead + (n + rows_ahead < apart ? 0 : count - apart)) * stride;
