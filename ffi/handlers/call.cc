@@ -41,8 +41,12 @@ Call::Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets
     : pool_(pool),
       operands_(operands),
       results_(results),
-      attributes_(attributes),
-      formats_(attribute<Integers>("formats")) {}
+      attributes_(attributes) {
+  // In a model they have left the caches. A search would miss them one after another.
+  for (const std::string_view name : attributes_) __builtin_prefetch(name.data());
+  formats_ = attribute<Integers>("formats");
+  for (size_t i = 0; i < formats_.size(); i += kFormatRow) __builtin_prefetch(&formats_[i]);
+}
 
 const Build& Call::build() const {
   const auto name = attribute<std::string_view>("build");

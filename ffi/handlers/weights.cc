@@ -94,6 +94,12 @@ void describe_parameter(const Array& array, const Axes& axes, WeightParameter& p
   }
 }
 
+// They come from memory while the call is still being read.
+void prefetch_ends(const Stream& stream) {
+  __builtin_prefetch(stream.data);
+  __builtin_prefetch(address_of(stream, stream.size - 1));
+}
+
 }  // namespace
 
 void pad(const Array& array, Padded& padded) {
@@ -106,6 +112,9 @@ void pad(const Array& array, Padded& padded) {
 
 int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& inputs,
                          Weights& weights) {
+  for (const Array* array : {&arrays.data, &arrays.scale}) {
+    if (*array) prefetch_ends(array->stream);
+  }
   const Axes axes = axes_of(call, arrays.data, inputs);
   const Stream codes = call.codes(arrays.data, axes.shape);
   weights.format = codes.format;

@@ -116,7 +116,7 @@ class Helpers {
 
   std::mutex mutex_;
   std::shared_ptr<Board> latest_;
-  std::atomic<uint64_t> posts_ = 0;
+  alignas(64) std::atomic<uint64_t> posts_ = 0;
   std::atomic<int> idle_ = 0;
 };
 

@@ -144,13 +144,25 @@ JQ_INLINE F32 first_lanes(F32 v, int64_t count) {
   return __builtin_expect(count >= kLanes, true) ? v : lane_numbers() < int32_t(count) ? v : F32{};
 }
 
+// Every other lane of both operands, without leaving a group of four.
+template <int kFirst>
+constexpr int every_other_of_four(int i) {
+  return i / 4 * 4 + i % 4 / 2 * kLanes + i % 2 * 2 + kFirst;
+}
+template <int kFirst>
+constexpr int every_other_four(int i) {
+  return (i / 4 * 2 + kFirst) * 4 + i % 4;
+}
+
 // Lane i of the result reduces vectors[i]. This takes a third of the work of one at a time.
 template <class Vector, class Combine>
 JQ_INLINE Vector reduce_each(Vector (&vectors)[kLanes], Combine combine) {
   JQ_UNROLL for (int count = kLanes / 2; count > 0; count /= 2) {
     JQ_UNROLL for (int i = 0; i < count; ++i) {
       const Vector a = vectors[2 * i], b = vectors[2 * i + 1];
-      vectors[i] = combine(shuffle<every_other_lane<0>>(a, b), shuffle<every_other_lane<1>>(a, b));
+      vectors[i] = count >= kLanes / 4
+          ? combine(shuffle<every_other_of_four<0>>(a, b), shuffle<every_other_of_four<1>>(a, b))
+          : combine(shuffle<every_other_four<0>>(a, b), shuffle<every_other_four<1>>(a, b));
     }
   }
   return vectors[0];

@@ -15,7 +15,7 @@ struct RowStream {
 
   JQ_INLINE void add(F32 (&totals)[kStreams], const Loads& loads, const Step& step) const {
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
-      const U32 words = levels.words(loads.codes[s]);
+      const U32 words = levels.words(loads.codes(s));
       const F32 origin = levels.origin(
           loads.to_zero_points ? pick(loads.scales[s] + loads.to_zero_points, step.blocks) : F32{});
       F32 sum = levels.level(words, 0, origin) * step.x[0];

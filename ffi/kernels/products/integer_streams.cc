@@ -16,7 +16,7 @@ struct RowStream {
   JQ_INLINE void add(Sum (&totals)[kStreams], const Loads& loads, const Step& step) const {
     U32 sums[kStreams];
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
-      const U32 bytes = levels.bytes(loads.codes[s]);
+      const U32 bytes = levels.bytes(loads.codes(s));
       U32 sum = {};
       JQ_UNROLL for (int i = 0; i < Levels::kQuads * Dot::kParts; ++i) {
         sum = Dot::add(sum, Dot::weights(levels.quad(bytes, i / Dot::kParts), i % Dot::kParts),

@@ -54,9 +54,12 @@ class BlockCursor {
 
 // One load of each stream, and where its row's parameters are staged.
 struct Loads {
-  const uint8_t* codes[kStreams];
+  const uint8_t* rows[kStreams];
   const float* scales[kStreams];
   int64_t to_zero_points;  // From a scale. 0 if there are none.
+  int64_t byte;
+
+  JQ_INLINE const uint8_t* codes(int stream) const { return rows[stream] + byte; }
 };
 
 // `Stream::add(totals, loads, step)` adds one load of each stream. Its `step` holds the inputs for
@@ -78,6 +81,9 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
 
   for (int64_t first = task.outputs.begin; first < task.outputs.end; first += most) {
     const int64_t count = min(most, task.outputs.end - first), apart = ceil_div(count, kStreams);
+    for (int64_t byte = 0; byte < kStreamAhead / 2; byte += 64) {
+      for (int i = 0; i < kStreams; ++i) prefetch(job.weights.codes.data, codes.start_of(first + i * apart) + byte);
+    }
     const Staged staged = parameters.by_row(first, 1, count, blocks);
     const float* scales = staged.scales ? staged.scales : scratch.grids[0];
     for (int64_t row = 0; row < totals.rows; ++row) {
@@ -88,22 +94,19 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
         const int64_t ahead = (rows_ahead + (n + rows_ahead < apart ? 0 : count - apart)) * stride;
         Sum sum[kStreams] = {};
         for (int64_t step = 0; step < steps_in_row;) {
-          Loads loads;
-          loads.to_zero_points = staged.zero_points ? staged.zero_points - scales : 0;
+          Loads loads = {{}, {}, staged.zero_points ? staged.zero_points - scales : 0, 0};
           int64_t byte = 0;
           JQ_UNROLL for (int i = 0; i < kStreams; ++i) {
             const int64_t output = min(n + i * apart, count - 1);
             byte = codes.start_of(first + output) + step * Stream::kBytes;
-            loads.codes[i] = codes.at(byte);
+            loads.rows[i] = codes.at(byte);
             loads.scales[i] = scales + output * staged.stride;
           }
           const int64_t in_place = max<int64_t>(codes.room_after(byte) / Stream::kBytes, 1);
           for (const int64_t stop = min(step + in_place, steps_in_row); step < stop; ++step) {
             stream.add(sum, loads, inputs[step]);
-            JQ_UNROLL for (const uint8_t*& at : loads.codes) {
-              prefetch(at, ahead);
-              at += Stream::kBytes;
-            }
+            JQ_UNROLL for (const uint8_t* start : loads.rows) prefetch(start, loads.byte + ahead);
+            loads.byte += Stream::kBytes;
           }
         }
         JQ_UNROLL for (int i = 0; i < kStreams; ++i) {
