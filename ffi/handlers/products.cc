@@ -42,7 +42,7 @@ int64_t part_of(int64_t length, int64_t most, int64_t count, int64_t unit) {
   return divide_up(divide_up(length, parts), unit) * unit;
 }
 
-int64_t task_width(const ProductJob& job, int64_t rows, int workers) {
+int64_t task_width(const ProductJob& job, int64_t rows, int64_t workers) {
   // Long runs of each stored row stream best.
   if (job.weights.sums_rows) {
     const int64_t widest = kMostTaskResults / (rows <= kFewRows ? kFewRows : kMostTaskRows);
@@ -56,25 +56,28 @@ int64_t task_width(const ProductJob& job, int64_t rows, int workers) {
   return std::min(sheets, kMostTaskResults / kMostTaskRows / kSheetWidth) * kSheetWidth;
 }
 
-// The prepared rows are whole matrices, or lie within one.
-void multiply_prepared(const ProductKernels& kernels, const ProductJob& job,
-                       const Workers& workers) {
+// Runs `body(task, part, scratch)` for each of `parts`, over the prepared rows. Those are whole
+// matrices, or lie within one.
+template <class Body>
+void for_each_task(const ProductJob& job, int64_t parts, const Workers& workers, Body body) {
   const Range all = job.prepared_rows;
   const int64_t rows = std::min(job.m, length_of(all)), matrices = length_of(all) / rows;
   const int64_t height = part_of(rows, kMostTaskRows, 1, 1), down = divide_up(rows, height);
-  const int64_t width = task_width(job, height, matrices * down == 1 ? workers.count() : 1);
+  const int64_t sharers = matrices * down == 1 ? divide_up(workers.count(), parts) : 1;
+  const int64_t width = task_width(job, height, sharers);
   const int64_t across = divide_up(job.n, width), first_matrix = all.begin / job.m;
 
   std::atomic<bool> out_of_memory = false;
-  workers.run(matrices * down * across, [&](int64_t index, int) {
+  workers.run(parts * matrices * down * across, [&](int64_t index, int) {
     const int64_t band = quotient(index, across), matrix = quotient(band, down);
-    const int64_t first = all.begin + matrix * rows, row = (band - matrix * down) * height;
+    const int64_t part = quotient(matrix, matrices), in_part = matrix - part * matrices;
+    const int64_t first = all.begin + in_part * rows, row = (band - matrix * down) * height;
     const int64_t output = (index - band * across) * width;
-    const Task task = {first_matrix + matrix,
+    const Task task = {first_matrix + in_part,
                        {first + row, first + std::min(row + height, rows)},
                        {output, std::min(output + width, job.n)}};
     if (Scratch* scratch = kept_by_this_thread<Scratch>()) {
-      kernels.multiply(job, task, *scratch);
+      body(task, part, *scratch);
     } else {
       out_of_memory = true;
     }
@@ -85,7 +88,9 @@ void multiply_prepared(const ProductKernels& kernels, const ProductJob& job,
 void multiply(Call& call, const ProductKernels& kernels, ProductJob& job) {
   job.schedule = kernels.schedule(job);
   latest_loop.store(job.schedule.loop, std::memory_order_relaxed);
-  const int64_t rows = job.output.size / job.n, row_bytes = job.schedule.prepared_row_bytes;
+  const int64_t rows = job.output.size / job.n, parts = divide_up(job.k, job.schedule.part);
+  const int64_t partial_bytes = parts == 1 ? 0 : parts * divide_up(job.n, kSheetWidth) * kSheetWidth * sizeof(float);
+  const int64_t row_bytes = job.schedule.prepared_row_bytes + partial_bytes;
   int64_t at_once = std::max<int64_t>(kPreparedBytes / row_bytes - 1, 1);
   at_once = at_once >= job.m ? at_once / job.m * job.m : part_of(job.m, at_once, 1, 1);
 
@@ -104,7 +109,16 @@ void multiply(Call& call, const ProductKernels& kernels, ProductJob& job) {
     workers.run(divide_up(count, piece), [&](int64_t index, int) {
       kernels.prepare(job, {index * piece, std::min((index + 1) * piece, count)});
     });
-    multiply_prepared(kernels, job, workers);
+    if (parts > 1) {
+      job.partial_totals = reinterpret_cast<float*>(job.prepared + (count + 1) * job.schedule.prepared_row_bytes);
+      for_each_task(job, parts, workers, [&](const Task& task, int64_t part, Scratch& scratch) {
+        kernels.sum_part(job, task, part, scratch);
+      });
+    }
+    const Workers finishers = parts > 1 ? Workers(call.pool(), parts * count * job.n) : workers;
+    for_each_task(job, 1, finishers, [&](const Task& task, int64_t, Scratch& scratch) {
+      kernels.multiply(job, task, scratch);
+    });
   }
 }
 

@@ -22,6 +22,8 @@ struct Packing {
   static constexpr int kCodes = kRun * kLanes, kBytes = kCodes * kBits / 8;  // In a load.
   static constexpr uint32_t kMask = ~0u >> (32 - kBits);
 
+  static Range bytes_of(Range codes) { return {codes.begin * kBits / 8, ceil_div(codes.end * kBits, 8)}; }
+
   // It reads a whole vector, even where that is more than kBytes.
   static JQ_INLINE U32 words(const uint8_t* source) {
     const U32 stream = load<U32>(source);
@@ -224,6 +226,9 @@ struct ByteMapping {
   uint8_t table[16];
 };
 
+// The low half of each lane from one vector, and the high half from another.
+constexpr int low_then_high(int i) { return i + i % 2 * 2 * kLanes; }
+
 template <int kBits, bool kByTable>
 class ByteLevels : public Packing<kBits> {
  public:
@@ -238,18 +243,17 @@ class ByteLevels : public Packing<kBits> {
     const U32 words =
         kByTable ? Packing<kBits>::words(source) : Packing<kBits>::words(source) ^ flip_;
     if constexpr (kBits != 6) return words;
-    const U32 halves = select_bits(0x0000ffff, words, words << 4);
-    return select_bits(0x00ff00ff, halves, halves << 2);
+    const auto halves = U32(shuffle<low_then_high>(U16(words), U16(words << 4)));
+    return (halves & 0x003f003f) | (halves << 2 & 0x3f003f00);
   }
 
   JQ_INLINE U32 quad(U32 bytes, int i) const {
+    if constexpr (kQuads == 1) return bytes;
     const U32 fields = bytes >> (i * kBits) & (Packing<kBits>::kMask * 0x01010101);
     return kByTable ? shuffle_bytes(table_, fields) : fields;
   }
 
  private:
-  static JQ_INLINE U32 select_bits(uint32_t mask, U32 a, U32 b) { return (a & mask) | (b & ~mask); }
-
   uint32_t flip_;
   U32 table_ = {};
 };

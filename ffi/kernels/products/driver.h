@@ -59,11 +59,24 @@ struct Column {
   const uint8_t* at;
   int64_t stride;
 
+  JQ_INLINE const uint8_t* next() { return (at += stride) - stride; }
   // It also fetches the one that lies so many rows on.
   JQ_INLINE const uint8_t* next(int64_t rows_ahead) {
     prefetch(at, rows_ahead * stride);
-    at += stride;
-    return at - stride;
+    return next();
+  }
+};
+
+// Fetches the same bytes of one row after another. A loop that reads down the columns has it run
+// ahead, since memory is several times faster along the rows.
+struct Sweep {
+  const uint8_t* data;
+  int64_t row, width, stride, byte = 0;
+
+  JQ_INLINE void fetch(int64_t bytes) {
+    JQ_UNROLL for (int64_t line = 0; line < bytes; line += 64) prefetch(data, row + byte + line);
+    byte += bytes;
+    if (byte >= width) byte = 0, row += stride;
   }
 };
 
@@ -81,6 +94,10 @@ class Codes {
   JQ_INLINE const uint8_t* at(int64_t byte) const { return readable_at(buffer_, byte); }
   // From how many bytes on from `byte` a vector can be read where it lies.
   JQ_INLINE int64_t room_after(int64_t byte) const { return buffer_.tail_begin - byte; }
+
+  JQ_INLINE Sweep sweep(int64_t row, Range bytes) const {
+    return {buffer_.data, start_of(row) + bytes.begin, length_of(bytes), stride_};
+  }
 
   // `count` rows from `row` on, at `byte` of each. At the edges they are copied to `spare`.
   JQ_INLINE Column column(int64_t row, int64_t count, int64_t byte, U32* spare) const {

@@ -1,4 +1,4 @@
-// A row or two of float inputs, times weights that are decoded in registers.
+// A few rows of float inputs, times weights that are decoded in registers.
 
 #include "kernels/products/floats.h"
 
@@ -43,6 +43,8 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
   const Levels levels = shared;
   const Staged staged = pass.staged;
   const int64_t depth = length_of(pass.k);
+  const Range bytes = Levels::bytes_of(pass.outputs);
+  Sweep next_pass = codes.sweep(pass.k.end, bytes);
   BlockCursor cursor(pass.outputs, weights.column_block, kRun);
   for (int64_t n = 0; n < length_of(pass.outputs); n += Levels::kCodes) {
     F32 sums[kRun] = {}, origins[kRun] = {};
@@ -54,9 +56,10 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
     JQ_UNROLL for (F32& origin : origins) origin = levels.origin(origin);
     const I32 blocks = kTall ? I32{} : cursor.next();
     U32 spare[kStreamedRows];
-    Column column = codes.column(pass.k.begin, depth, (pass.outputs.begin + n) * Levels::kBits / 8, spare);
+    Column column = codes.column(pass.k.begin, depth, bytes.begin + n * Levels::kBits / 8, spare);
     for (int64_t k = 0; k < depth; ++k) {
-      const U32 words = levels.words(column.next(kStreamedRows));
+      next_pass.fetch(Levels::kBytes);
+      const U32 words = levels.words(column.next());
       F32 x = splat(pass.inputs[k]);
       if (!kTall) x *= pick(staged.scales + k * staged.stride, blocks);
       if (!kTall && staged.zero_points)
@@ -88,7 +91,7 @@ void stream_float_rows(const ProductJob& job, const Task& task, Scratch& scratch
   });
 }
 
-void stream_float_columns(const ProductJob& job, const Task& task, Scratch& scratch,
+void stream_float_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
                           Totals totals) {
   const Weights& weights = job.weights;
   const FloatInputs inputs(job);
@@ -97,12 +100,15 @@ void stream_float_columns(const ProductJob& job, const Task& task, Scratch& scra
   const bool is_tall = has_tall_blocks(weights);
   const Range column_blocks = blocks_of(task.outputs, weights.column_block);
   Pass pass = {{}, task.outputs, {}, nullptr};
-  for (int64_t k = 0, block = 0; k < job.k; k = pass.k.end) {
-    pass.k = {k, min(ceil_to(k + 1, kStreamedRows), job.k)};
+  for (int64_t k = part.begin, block_end = 0; k < part.end; k = pass.k.end) {
+    pass.k = {k, min(ceil_to(k + 1, kStreamedRows), part.end)};
     if (is_tall) {
-      if (k == block * weights.row_block)
-        pass.staged = parameters.by_output({block, block + 1}, task.outputs), ++block;
-      pass.k.end = min(pass.k.end, block * weights.row_block);
+      if (k >= block_end) {
+        const Range block = blocks_of({k, k + 1}, weights.row_block);
+        pass.staged = parameters.by_output(block, task.outputs);
+        block_end = block.end * weights.row_block;
+      }
+      pass.k.end = min(pass.k.end, block_end);
     } else {
       pass.staged = parameters.by_row(k, 1, length_of(pass.k), column_blocks);
     }

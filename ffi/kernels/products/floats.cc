@@ -8,7 +8,7 @@ int run_of(const ProductJob& job) { return JQ_BUILD::run_of(bits_of(job.weights.
 Schedule schedule(const ProductJob& job) {
   const Weights& weights = job.weights;
   const int run = run_of(job);
-  Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job)};
+  Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job), job.k};
   if (!has_quick_levels(weights.format.type)) return chosen;
   if (can_stream_rows(job, run)) {
     chosen.loop = Loop::kStreamRows;
@@ -17,6 +17,7 @@ Schedule schedule(const ProductJob& job) {
   } else if (weights.sums_rows && job.m <= kMostStreamedInputs &&
              (has_tall_blocks(weights) || runs_fit_blocks(weights, run))) {
     chosen.loop = Loop::kStreamColumns;
+    chosen.part = part_for(job, chosen.segment);
   }
   return chosen;
 }
@@ -71,12 +72,21 @@ bool are_finite(Totals totals, int64_t outputs) {
   return reduce_max(finite) < 0;
 }
 
+void sum_part(const ProductJob& job, const Task& task, int64_t part, Scratch& scratch) {
+  stream_float_columns(job, task, range_of_part(job, part), scratch,
+                       Totals::cleared(totals_of_part(job, task, part), task));
+}
+
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Totals totals = Totals::cleared(scratch.totals[0], task);
   const Loop loop = job.schedule.loop;
-  (loop == Loop::kPanels       ? multiply_float_panels
-   : loop == Loop::kStreamRows ? stream_float_rows
-                               : stream_float_columns)(job, task, scratch, totals);
+  if (job.schedule.part < job.k) {
+    add_parts<F32>(job, task, totals);
+  } else if (loop == Loop::kStreamColumns) {
+    stream_float_columns(job, task, {0, job.k}, scratch, totals);
+  } else {
+    (loop == Loop::kPanels ? multiply_float_panels : stream_float_rows)(job, task, scratch, totals);
+  }
   if (loop == Loop::kPanels || are_finite(totals, length_of(task.outputs)))
     return write_results(job, task, totals, [](int64_t, int64_t, F32 total) { return total; });
 
@@ -91,6 +101,6 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kFloatProduct;
-const ProductKernels kFloatProduct = {schedule, prepare, multiply};
+const ProductKernels kFloatProduct = {schedule, prepare, sum_part, multiply};
 
 }  // namespace jaxquant::JQ_BUILD

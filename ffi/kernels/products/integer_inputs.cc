@@ -202,7 +202,7 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
 
 void prepare_integers(const ProductJob& job, Range rows) {
   const IntegerInputs prepared(job);
-  const Bytewise bytewise(job.weights);
+  const Bytewise bytewise(job);
   // The row of ones comes with the last of the others.
   if (rows.end == prepared.row_of_ones() && inputs_have_zero_points(job)) ++rows.end;
   bytewise.dispatch([&](auto levels, auto dot) {

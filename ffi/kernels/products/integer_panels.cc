@@ -194,7 +194,7 @@ void multiply(const ProductJob& job, const Task& task, const Bytewise& bytewise,
 
 void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
                              Totals totals) {
-  const Bytewise bytewise(job.weights);
+  const Bytewise bytewise(job);
   (bytewise.is_narrow ? multiply<NarrowDot> : multiply<WideDot>)(job, task, bytewise, scratch,
                                                                  totals);
 }

@@ -1,4 +1,4 @@
-// A row or two of int8 inputs, times weights that are unpacked in registers.
+// A few rows of int8 inputs, times weights that are unpacked in registers.
 
 #include "kernels/products/integers.h"
 
@@ -55,23 +55,25 @@ JQ_NOINLINE void add_pass(const Levels& shared, Codes codes, Pass pass, Totals t
   constexpr int kQuads = Levels::kQuads;
   const Levels levels = shared;
   const int64_t quads = ceil_div(length_of(pass.k), 4), outputs = length_of(pass.outputs);
+  const Range bytes = Levels::bytes_of(pass.outputs);
+  Sweep next_pass = codes.sweep(pass.k.end, bytes);
   U32 spare[kStreamedRows];
   for (int64_t n = 0; n < outputs; n += Levels::kCodes) {
-    const int64_t byte = (pass.outputs.begin + n) * Levels::kBits / 8;
-    Column column = codes.column(pass.k.begin, 4 * quads, byte, spare);
+    Column column = codes.column(pass.k.begin, 4 * quads, bytes.begin + n * Levels::kBits / 8, spare);
     U32 sums[4][kQuads];
     JQ_UNROLL for (auto& some : sums) {
       JQ_UNROLL for (U32& sum : some) sum = splat(pass.segment.start);
     }
     _Pragma("GCC unroll 1") for (int64_t q = 0; q < quads; ++q) {
-      U32 bytes[4];
-      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(kStreamedRows));
-      stack_rows(bytes);
+      next_pass.fetch(4 * Levels::kBytes);
+      U32 rows[4];
+      JQ_UNROLL for (U32& vector : rows) vector = levels.bytes(column.next());
+      stack_rows(rows);
       JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
         const U32 x = splat(pass.inputs[q + part * kSliceWords / Dot::kParts]);
         JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
           U32& sum = sums[i / kQuads][i % kQuads];
-          sum = Dot::add(sum, Dot::weights(levels.quad(bytes[i / kQuads], i % kQuads), part), x);
+          sum = Dot::add(sum, Dot::weights(levels.quad(rows[i / kQuads], i % kQuads), part), x);
         }
       }
     }
@@ -95,7 +97,7 @@ void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scrat
     stream_rows(job, task, stream, inputs.steps(task.rows.begin - job.prepared_rows.begin),
                 inputs.step_bytes(), scratch, totals);
   };
-  Bytewise(job.weights).dispatch([&](auto levels, auto dot) {
+  Bytewise(job).dispatch([&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     is_one_block(job) ? run(RowStream<Levels, Dot, false>{levels})
@@ -103,18 +105,20 @@ void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scrat
   });
 }
 
-void stream_integer_columns(const ProductJob& job, const Task& task, Scratch& scratch,
+void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
                             Totals totals) {
   const IntegerInputs inputs(job);
   const Codes codes(job.weights, task.matrix);
-  const Bytewise bytewise(job.weights);
+  const Bytewise bytewise(job);
   Parameters parameters(job.weights, task.matrix, scratch);
   const int64_t segment = job.schedule.segment;
   Pass pass = {{}, task.outputs, {}, nullptr, {}};
-  for (int64_t k = 0, block = 0; k < job.k; k += segment) {
-    pass.k = {k, min(k + segment, job.k)};
-    if (k == block * job.weights.k_block) {
-      pass.staged = parameters.by_output({block, block + 1}, task.outputs), ++block;
+  for (int64_t k = part.begin, block_end = 0; k < part.end; k += segment) {
+    pass.k = {k, min(k + segment, part.end)};
+    if (k >= block_end) {
+      const Range block = blocks_of({k, k + 1}, job.weights.k_block);
+      pass.staged = parameters.by_output(block, task.outputs);
+      block_end = block.end * job.weights.k_block;
       if (is_one_block(job)) pass.staged.scales = nullptr;
     }
     const int64_t slice = quotient(k, job.schedule.slice), offset = k - slice * job.schedule.slice;

@@ -2,13 +2,26 @@
 
 namespace jaxquant::JQ_BUILD {
 
-Bytewise::Bytewise(const Weights& weights)
+namespace {
+
+Loop loop_for(const ProductJob& job) {
+  if (job.m > kMostStreamedInputs || inputs_have_zero_points(job)) return Loop::kPanels;
+  if (job.weights.sums_rows) return Loop::kStreamColumns;
+  const int run = run_of(bits_of(job.weights.format.type));
+  return can_stream_rows(job, run) ? Loop::kStreamRows : Loop::kPanels;
+}
+
+}  // namespace
+
+Bytewise::Bytewise(const ProductJob& job)
     : mapping{},
-      bits(bits_of(weights.format.type)),
-      by_table(bits == 2 || !is_integer(weights.format.type)) {
+      bits(bits_of(job.weights.format.type)),
+      by_table(bits == 2 || !is_integer(job.weights.format.type)) {
+  const Weights& weights = job.weights;
   const Type type = weights.format.type;
   if (is_integer(type)) {
-    is_narrow = bits <= 4;
+    // A lane of a row stream sums a single quad of 6-bit codes, which fits too.
+    is_narrow = bits <= 4 || (bits == 6 && loop_for(job) == Loop::kStreamRows);
     mapping.flip = sign_bits(type);
     mapping.bias = mapping.flip & ((1 << bits) - 1);
     for (int code = 0; code < 4; ++code) mapping.table[code] = uint8_t(code ^ mapping.bias);
@@ -39,7 +52,8 @@ int64_t segment_for(const ProductJob& job, int64_t unit, int64_t longest) {
 
 Schedule schedule(const ProductJob& job) {
   Schedule chosen;
-  Bytewise(job.weights).dispatch([&](auto levels, auto dot) {
+  chosen.loop = loop_for(job);
+  Bytewise(job).dispatch([&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     // For few rows, a panel of (K, N) weights is one segment deep.
@@ -49,26 +63,33 @@ Schedule schedule(const ProductJob& job) {
     const int64_t segments = quotient(4 * kSliceWords / Dot::kParts, chosen.segment);
     chosen.slice = segments * chosen.segment;
     int64_t bytes;
-    const bool may_stream = job.m <= kMostStreamedInputs && !inputs_have_zero_points(job);
-    if (may_stream && can_stream_rows(job, Levels::kRun)) {
-      chosen.loop = Loop::kStreamRows;
+    if (chosen.loop == Loop::kStreamRows) {
       bytes = ceil_div(job.k, Levels::kCodes) * sizeof(IntegerStep<Levels::kQuads * Dot::kParts>);
     } else {
-      chosen.loop = may_stream && job.weights.sums_rows ? Loop::kStreamColumns : Loop::kPanels;
       bytes = ceil_div(job.k, chosen.slice) *
               (kSliceWords * sizeof(uint32_t) + segments * sizeof(Segment));
     }
+    chosen.part = chosen.loop == Loop::kStreamColumns ? part_for(job, chosen.segment) : job.k;
     chosen.prepared_row_bytes = IntegerInputs::header_bytes(job) + bytes;
   });
   return chosen;
 }
 
+void sum_part(const ProductJob& job, const Task& task, int64_t part, Scratch& scratch) {
+  stream_integer_columns(job, task, range_of_part(job, part), scratch,
+                         Totals::cleared(totals_of_part(job, task, part), task));
+}
+
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Totals totals = Totals::cleared(scratch.totals[0], task);
   const Loop loop = job.schedule.loop;
-  (loop == Loop::kPanels       ? multiply_integer_panels
-   : loop == Loop::kStreamRows ? stream_integer_rows
-                               : stream_integer_columns)(job, task, scratch, totals);
+  if (job.schedule.part < job.k) {
+    (is_one_block(job) ? add_parts<U32> : add_parts<F32>)(job, task, totals);
+  } else if (loop == Loop::kStreamColumns) {
+    stream_integer_columns(job, task, {0, job.k}, scratch, totals);
+  } else {
+    (loop == Loop::kPanels ? multiply_integer_panels : stream_integer_rows)(job, task, scratch, totals);
+  }
 
   const bool has_scales = is_present(job.weights.scale);
   const float* scales =
@@ -88,6 +109,6 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kIntegerProduct;
-const ProductKernels kIntegerProduct = {schedule, prepare_integers, multiply};
+const ProductKernels kIntegerProduct = {schedule, prepare_integers, sum_part, multiply};
 
 }  // namespace jaxquant::JQ_BUILD

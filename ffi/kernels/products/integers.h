@@ -108,7 +108,7 @@ struct Bytewise {
   int bits;
   bool by_table, is_narrow;
 
-  explicit Bytewise(const Weights& weights);
+  explicit Bytewise(const ProductJob& job);
 
   // Calls `body(levels, dot)`.
   template <class Body>
@@ -119,7 +119,7 @@ struct Bytewise {
     if (bits == 2) return either(ByteLevels<2, true>(mapping));
     if (by_table) return either(ByteLevels<4, true>(mapping));
     if (bits == 4) return body(ByteLevels<4, false>(mapping), NarrowDot{});
-    if (bits == 6) return body(ByteLevels<6, false>(mapping), WideDot{});
+    if (bits == 6) return either(ByteLevels<6, false>(mapping));
     body(ByteLevels<8, false>(mapping), WideDot{});
   }
 };
@@ -128,6 +128,6 @@ void prepare_integers(const ProductJob& job, Range rows);
 void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
                              Totals totals);
 void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
-void stream_integer_columns(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
+void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch, Totals totals);
 
 }  // namespace jaxquant::JQ_BUILD

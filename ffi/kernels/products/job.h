@@ -84,6 +84,7 @@ struct Schedule {
   int64_t segment;  // How much of K is summed in registers,
   int64_t slice;    // and how much of it, in whole segments, is at once in the first-level cache.
   int64_t prepared_row_bytes;
+  int64_t part;  // Threads share out parts of K of this length, in whole segments.
 };
 
 struct ProductJob {
@@ -96,6 +97,7 @@ struct ProductJob {
   // room for one row more.
   Range prepared_rows;
   uint8_t* prepared;
+  float* partial_totals;  // For each part of K, if there are several.
 };
 
 // One task's share of the result.
@@ -121,6 +123,8 @@ struct alignas(kWidestVector) Scratch {
 struct ProductKernels {
   Schedule (*schedule)(const ProductJob&);
   void (*prepare)(const ProductJob&, Range rows);
+  // If K has several parts, this comes first for each, and `multiply` adds them up.
+  void (*sum_part)(const ProductJob&, const Task&, int64_t part, Scratch&);
   void (*multiply)(const ProductJob&, const Task&, Scratch&);
 };
 

@@ -1,13 +1,13 @@
-// The loop for a row of inputs and (N, K) weights, as in decoding a token. Each weight is used
-// once, so it goes from memory to a register. Lanes run along K, and are added up at the end of a
-// row.
+// What the loops for up to three rows of inputs share, as in decoding a token. Each weight is used
+// once, so it goes from memory to a register. With (N, K) weights, lanes run along K, and are added
+// up at the end of a row.
 #pragma once
 
 #include "kernels/products/driver.h"
 
 namespace jaxquant::JQ_BUILD {
 
-constexpr int64_t kMostStreamedInputs = 2;  // With more rows, panels pay.
+constexpr int64_t kMostStreamedInputs = 3;  // With more rows, panels pay.
 // This many rows of weights are read at once, from places far apart: memory serves several streams
 // faster than one.
 constexpr int kStreams = 4;
@@ -21,6 +21,35 @@ JQ_INLINE bool can_stream_rows(const ProductJob& job, int run) {
   const Weights& weights = job.weights;
   return job.m <= kMostStreamedInputs && !weights.sums_rows && runs_fit_blocks(weights, run) &&
          weights.columns <= kStaged / kStreams * weights.column_block;
+}
+
+// Threads that take the same rows of (K, N) weights, a piece of each, are no faster than one. So
+// K is cut into parts. Their number does not depend on the threads, and so nor do the sums.
+JQ_INLINE int64_t part_for(const ProductJob& job, int64_t segment) {
+  constexpr int64_t kMostParts = 8, kShortestPart = 256, kFewestWeights = 1 << 16;
+  if (job.output.size > job.m * job.n) return job.k;
+  int64_t parts = kMostParts;
+  while (parts > 1 && (job.k < parts * kShortestPart || job.k * job.n < parts * kFewestWeights)) parts /= 2;
+  return min(ceil_to(ceil_div(job.k, parts), segment), job.k);
+}
+
+JQ_INLINE Range range_of_part(const ProductJob& job, int64_t part) {
+  return {part * job.schedule.part, min((part + 1) * job.schedule.part, job.k)};
+}
+
+JQ_INLINE float* totals_of_part(const ProductJob& job, const Task& task, int64_t part) {
+  const int64_t output = part * ceil_to(job.n, kSheetWidth) + task.outputs.begin;
+  return job.partial_totals + output * length_of(task.rows);
+}
+
+template <class Sum>
+void add_parts(const ProductJob& job, const Task& task, Totals totals) {
+  const int64_t count = totals.rows * ceil_to(length_of(task.outputs), kSheetWidth);
+  for (int64_t part = 0; part * job.schedule.part < job.k; ++part) {
+    const float* partial = totals_of_part(job, task, part);
+    for (int64_t i = 0; i < count; i += kLanes)
+      store(totals.data + i, load<Sum>(totals.data + i) + load<Sum>(partial + i));
+  }
 }
 
 // Says which block each lane lies in, for one load after another. Lanes past the end stay in the
