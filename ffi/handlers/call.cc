@@ -38,10 +38,7 @@ const Array& Array::of_shape(const Shape& expected) const {
 
 Call::Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
            ffi::Dictionary attributes)
-    : pool_(pool),
-      operands_(operands),
-      results_(results),
-      attributes_(attributes) {
+    : pool_(pool), operands_(operands), results_(results), attributes_(attributes) {
   // In a model they have left the caches. A search would miss them one after another.
   for (const std::string_view name : attributes_) __builtin_prefetch(name.data());
   formats_ = attribute<Integers>("formats");

@@ -89,7 +89,8 @@ void multiply(Call& call, const ProductKernels& kernels, ProductJob& job) {
   job.schedule = kernels.schedule(job);
   latest_loop.store(job.schedule.loop, std::memory_order_relaxed);
   const int64_t rows = job.output.size / job.n, parts = divide_up(job.k, job.schedule.part);
-  const int64_t partial_bytes = parts == 1 ? 0 : parts * divide_up(job.n, kSheetWidth) * kSheetWidth * sizeof(float);
+  const int64_t partial_bytes =
+      parts == 1 ? 0 : parts * divide_up(job.n, kSheetWidth) * kSheetWidth * sizeof(float);
   const int64_t row_bytes = job.schedule.prepared_row_bytes + partial_bytes;
   int64_t at_once = std::max<int64_t>(kPreparedBytes / row_bytes - 1, 1);
   at_once = at_once >= job.m ? at_once / job.m * job.m : part_of(job.m, at_once, 1, 1);
@@ -110,7 +111,8 @@ void multiply(Call& call, const ProductKernels& kernels, ProductJob& job) {
       kernels.prepare(job, {index * piece, std::min((index + 1) * piece, count)});
     });
     if (parts > 1) {
-      job.partial_totals = reinterpret_cast<float*>(job.prepared + (count + 1) * job.schedule.prepared_row_bytes);
+      job.partial_totals =
+          reinterpret_cast<float*>(job.prepared + (count + 1) * job.schedule.prepared_row_bytes);
       for_each_task(job, parts, workers, [&](const Task& task, int64_t part, Scratch& scratch) {
         kernels.sum_part(job, task, part, scratch);
       });

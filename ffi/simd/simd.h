@@ -72,13 +72,37 @@ JQ_INLINE void zip(Vector& a, Vector& b) {
   a = first;
 }
 
-// Lays out the first lane of every vector, then the second, and so on. With kLanes vectors, that
-// is a transposition.
+// Lays out the first lane of every vector, then the second, and so on.
 template <class Vector, int kCount>
 JQ_INLINE void interleave(Vector (&vectors)[kCount]) {
   JQ_UNROLL for (int distance = kCount / 2; distance > 0; distance /= 2) {
     JQ_UNROLL for (int i = 0; i < kCount; ++i) {
       if (!(i & distance)) zip(vectors[i], vectors[i + distance]);
+    }
+  }
+}
+
+// `zip` for groups of four lanes, and for the lanes within each group.
+template <int kFirst>
+constexpr int zipped_four(int i) {
+  return kFirst + i / 8 * 4 + i / 4 % 2 * kLanes + i % 4;
+}
+template <int kFirst>
+constexpr int zipped_within_four(int i) {
+  return i / 4 * 4 + kFirst + i % 4 / 2 + i % 2 * kLanes;
+}
+
+// `interleave` for a square. It is faster, since few of its shuffles cross 128 bits.
+template <class Vector>
+JQ_INLINE void transpose(Vector (&vectors)[kLanes]) {
+  JQ_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (i & distance) continue;
+      const Vector a = vectors[i], b = vectors[i + distance];
+      const bool is_far = distance >= 4;
+      vectors[i] = is_far ? shuffle<zipped_four<0>>(a, b) : shuffle<zipped_within_four<0>>(a, b);
+      vectors[i + distance] =
+          is_far ? shuffle<zipped_four<kLanes / 2>>(a, b) : shuffle<zipped_within_four<2>>(a, b);
     }
   }
 }
@@ -160,9 +184,10 @@ JQ_INLINE Vector reduce_each(Vector (&vectors)[kLanes], Combine combine) {
   JQ_UNROLL for (int count = kLanes / 2; count > 0; count /= 2) {
     JQ_UNROLL for (int i = 0; i < count; ++i) {
       const Vector a = vectors[2 * i], b = vectors[2 * i + 1];
-      vectors[i] = count >= kLanes / 4
-          ? combine(shuffle<every_other_of_four<0>>(a, b), shuffle<every_other_of_four<1>>(a, b))
-          : combine(shuffle<every_other_four<0>>(a, b), shuffle<every_other_four<1>>(a, b));
+      vectors[i] = count >= kLanes / 4 ? combine(shuffle<every_other_of_four<0>>(a, b),
+                                                 shuffle<every_other_of_four<1>>(a, b))
+                                       : combine(shuffle<every_other_four<0>>(a, b),
+                                                 shuffle<every_other_four<1>>(a, b));
     }
   }
   return vectors[0];

@@ -16,7 +16,7 @@ from jaxquant._backends.choice import use_build
 
 FORMATS = (
     *("int2", "uint2", "int4", "uint4", "int6", "uint6", "int8", "uint8", "uint12"),
-    *("float4_e2m1fn", "float6_e3m2fn", "float8_e4m3fnuz", "bfloat16"),
+    *("float4_e2m1fn", "float6_e3m2fn", "float8_e4m3fnuz", "float8_e5m2fnuz", "bfloat16"),
     jq.Codebook(np.linspace(-1, 1, 40) ** 3),
 )
 # The stored axes: batch, summed and free. Several of a kind, and in every order that kernels take.
@@ -40,7 +40,7 @@ def products(draw):
         scale_dtype=draw(st.sampled_from(("float32", "float16"))),
     )
     inputs = draw(st.sampled_from((None, "int8", "uint8")))
-    return layout, tuple(shape), scheme, draw(st.sampled_from((1, 2, 5, 19))), inputs
+    return layout, tuple(shape), scheme, draw(st.sampled_from((1, 2, 3, 5, 19))), inputs
 
 
 @pytest.mark.every_case

@@ -49,7 +49,7 @@ def in_both_layouts(scheme, w):
 @pytest.mark.parametrize("name", INTEGER | FLOAT)
 def test_one_row_streams_and_many_take_panels(name, fused):
     by_row, by_column = quickly(partial(in_both_layouts, (INTEGER | FLOAT)[name]), normal(140, 203))
-    one, many = normal(1, 203).astype(jnp.bfloat16), normal(9, 203)
+    one, many = normal(1, 203).astype(jnp.bfloat16), normal(11, 203)
     assert loop_of(one @ by_row) == "stream_rows"
     assert loop_of(one @ by_column) == "stream_columns"
     assert loop_of(many @ by_row) == "panels"

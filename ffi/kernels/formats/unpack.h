@@ -22,7 +22,9 @@ struct Packing {
   static constexpr int kCodes = kRun * kLanes, kBytes = kCodes * kBits / 8;  // In a load.
   static constexpr uint32_t kMask = ~0u >> (32 - kBits);
 
-  static Range bytes_of(Range codes) { return {codes.begin * kBits / 8, ceil_div(codes.end * kBits, 8)}; }
+  static Range bytes_of(Range codes) {
+    return {codes.begin * kBits / 8, ceil_div(codes.end * kBits, 8)};
+  }
 
   // It reads a whole vector, even where that is more than kBytes.
   static JQ_INLINE U32 words(const uint8_t* source) {
@@ -63,6 +65,16 @@ class IntegerLevels : public Packing<kBits> {
  private:
   uint32_t flip_;
   float base_;
+};
+
+// Signed integers without zero points take one instruction less.
+template <int kBits>
+class SignedLevels : public Packing<kBits> {
+ public:
+  JQ_INLINE F32 origin(F32) const { return F32{}; }
+  JQ_INLINE F32 level(U32 words, int i, F32) const {
+    return to_float(I32(words << (32 - (i + 1) * kBits)) >> (32 - kBits));
+  }
 };
 
 // Any format of up to 4 bits, without zero points.
@@ -180,7 +192,8 @@ class AnyLevels : public Packing<kBits> {
 template <class Levels>
 JQ_INLINE F32 level_in_order(const Levels& levels, U32 words, int i, F32 origin) {
   const auto code = U32(lane_numbers() + i * kLanes);
-  const U32 first = U32(permute(F32(words), I32(code / Levels::kRun))) >> (code % Levels::kRun * Levels::kBits);
+  const U32 first =
+      U32(permute(F32(words), I32(code / Levels::kRun))) >> (code % Levels::kRun * Levels::kBits);
   if constexpr (std::is_same_v<Levels, TableLevels<4>>) return levels.first_level(first, origin);
   return levels.level(first, 0, origin);
 }
@@ -199,7 +212,12 @@ JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body
 #endif
     with_one_of<2, 4, 6, 8>(bits_of(format.type), [&](auto bits) {
       // Only a table that fits in one register is faster than converting an integer.
-      if (is_integer(format.type) && (1 << bits > kLanes || has_zero_point)) {
+      constexpr bool kConverts = 1 << bits > kLanes;
+      if constexpr (kConverts) {
+        if (codec_of(format.type) == Codec::kSigned && !has_zero_point)
+          return body(SignedLevels<bits>{});
+      }
+      if (is_integer(format.type) && (kConverts || has_zero_point)) {
         body(IntegerLevels<bits>(format));
       } else if constexpr (bits <= 4) {
         body(TableLevels<bits>(format));

@@ -57,14 +57,25 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Scaling scaling, P
   for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
     for (int64_t first = 0; first < depth; first += Levels::kCodes) {
       U32 words[kLanes], spare[kLanes];
-      Column column = codes.column(panel.outputs.begin + n, kLanes, (panel.k.begin + first) * Levels::kBits / 8, spare);
+      Column column = codes.column(panel.outputs.begin + n, kLanes,
+                                   (panel.k.begin + first) * Levels::kBits / 8, spare);
       JQ_UNROLL for (U32& vector : words) vector = levels.words(column.next(kSheetWidth));
-      interleave(words);
+      transpose(words);
       for (int64_t i = 0, k = first; i < kLanes && k < depth; ++i, k += Levels::kRun) {
-        JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j) {
-          const int64_t at = scaling.lines[k + j] * scaling.staged.stride + n;
-          store(panel.at(k + j, n), levels.level(words[i], j, scaling.origin(levels, at)) *
-                                        load<F32>(scaling.staged.scales + at));
+        const auto unpack = [&](int j, int line) JQ_INLINE_LAMBDA {
+          const int64_t at = line * scaling.staged.stride + n;
+          return levels.level(words[i], j, scaling.origin(levels, at)) *
+                 load<F32>(scaling.staged.scales + at);
+        };
+        uint32_t* lines = panel.at(k, n);
+        if (const int line = scaling.lines[k]; line == scaling.lines[k + Levels::kRun - 1]) {
+          F32 run[Levels::kRun];
+          JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j) run[j] = unpack(j, line);
+          JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j) store(lines + j * kSheetWidth, run[j]);
+        } else {
+          _Pragma("GCC unroll 1") for (int j = 0; j < Levels::kRun; ++j) {
+            store(lines + j * kSheetWidth, unpack(j, scaling.lines[k + j]));
+          }
         }
       }
     }
@@ -79,7 +90,8 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Scaling scaling
     const int64_t line = scaling.lines[k] * scaling.staged.stride;
     for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
       U32 spare;
-      Column column = codes.column(panel.k.begin + k, 1, (panel.outputs.begin + n) * Levels::kBits / 8, &spare);
+      Column column =
+          codes.column(panel.k.begin + k, 1, (panel.outputs.begin + n) * Levels::kBits / 8, &spare);
       const U32 words = levels.words(column.next(depth));
       JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
         const int64_t at = line + n + i * kLanes;

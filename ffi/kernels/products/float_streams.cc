@@ -1,91 +1,125 @@
-// A few rows of float inputs, times weights that are decoded in registers.
+// A few rows of float inputs, times weights that are decoded in registers. Decoding is most of the
+// work, so up to four rows share it.
 
 #include "kernels/products/floats.h"
 
 namespace jaxquant::JQ_BUILD {
 namespace {
 
-template <class Levels>
+template <class Levels, int kInputRows>
 struct RowStream {
   using Sum = F32;
   using Step = FloatStep<Levels::kRun>;
   static constexpr int kCodes = Levels::kCodes, kBytes = Levels::kBytes;
+  static constexpr int kInputs = kInputRows, kStreams = kStreamedSums / kInputs;
 
   Levels levels;
 
-  JQ_INLINE void add(F32 (&totals)[kStreams], const Loads& loads, const Step& step) const {
+  JQ_INLINE void add(F32 (&totals)[kStreams][kInputs], const Loads<kStreams>& loads,
+                     const Step* const (&steps)[kInputs]) const {
+    const I32& blocks = steps[0]->blocks;
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
       const U32 words = levels.words(loads.codes(s));
       const F32 origin = levels.origin(
-          loads.to_zero_points ? pick(loads.scales[s] + loads.to_zero_points, step.blocks) : F32{});
-      F32 sum = levels.level(words, 0, origin) * step.x[0];
-      JQ_UNROLL for (int i = 1; i < Levels::kRun; ++i) {
-        sum = multiply_add(levels.level(words, i, origin), step.x[i], sum);
+          loads.to_zero_points ? pick(loads.scales[s] + loads.to_zero_points, blocks) : F32{});
+      F32 sums[kInputs];
+      JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
+        const F32 level = levels.level(words, i, origin);
+        JQ_UNROLL for (int m = 0; m < kInputs; ++m) {
+          sums[m] = i ? multiply_add(level, steps[m]->x[i], sums[m]) : level * steps[m]->x[i];
+        }
       }
-      totals[s] = multiply_add(sum, pick(loads.scales[s], step.blocks), totals[s]);
+      const F32 scale = pick(loads.scales[s], blocks);
+      JQ_UNROLL for (int m = 0; m < kInputs; ++m) {
+        totals[s][m] = multiply_add(sums[m], scale, totals[s][m]);
+      }
     }
   }
 };
 
-// Some rows of (K, N) weights, within one slice. Lanes run along N.
+// Some rows of (K, N) weights, within one slice, and some rows of inputs. Lanes run along N.
 struct Pass {
-  Range k, outputs;
+  Range k, outputs, rows;
   Staged staged;
-  const float* inputs;
+  const float* inputs[kStreamedSums];
 };
 
 // With kTall the rows share their parameters, which are staged by output and scale the sums.
-// Otherwise each row has its own, which are staged by block and scale its input.
-template <bool kTall, class Levels>
+// Otherwise each row has its own, which are staged by block.
+template <bool kTall, int kInputs, class Levels>
 JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes codes, Pass pass,
-                          Totals totals, int64_t row) {
-  constexpr int kRun = Levels::kRun;
+                          Totals totals) {
+  // There are registers for the sums of so many codes of each run.
+  constexpr int kRun = Levels::kRun, kRoom = kRegisters / 2 / kInputs;
+  constexpr int kAtOnce = kInputs == 1 || kRun < kRoom ? kRun : kRoom;
   const Levels levels = shared;
   const Staged staged = pass.staged;
-  const int64_t depth = length_of(pass.k);
+  const int64_t depth = length_of(pass.k), outputs = length_of(pass.outputs);
   const Range bytes = Levels::bytes_of(pass.outputs);
   Sweep next_pass = codes.sweep(pass.k.end, bytes);
   BlockCursor cursor(pass.outputs, weights.column_block, kRun);
-  for (int64_t n = 0; n < length_of(pass.outputs); n += Levels::kCodes) {
-    F32 sums[kRun] = {}, origins[kRun] = {};
+  for (int64_t n = 0; n < outputs; n += Levels::kCodes) {
+    F32 results[kInputs][kRun], origins[kRun] = {};
     if (kTall && staged.zero_points) {
-      JQ_UNROLL for (int i = 0; i < kRun; ++i) origins[i] =
-          load<F32>(staged.zero_points + n + i * kLanes);
+      std::memcpy(origins, staged.zero_points + n, sizeof origins);
       deinterleave(origins);
     }
     JQ_UNROLL for (F32& origin : origins) origin = levels.origin(origin);
     const I32 blocks = kTall ? I32{} : cursor.next();
     U32 spare[kStreamedRows];
-    Column column = codes.column(pass.k.begin, depth, bytes.begin + n * Levels::kBits / 8, spare);
-    for (int64_t k = 0; k < depth; ++k) {
-      next_pass.fetch(Levels::kBytes);
-      const U32 words = levels.words(column.next());
-      F32 x = splat(pass.inputs[k]);
-      if (!kTall) x *= pick(staged.scales + k * staged.stride, blocks);
-      if (!kTall && staged.zero_points)
-        origins[0] = levels.origin(pick(staged.zero_points + k * staged.stride, blocks));
-      JQ_UNROLL for (int i = 0; i < kRun; ++i) {
-        sums[i] = multiply_add(levels.level(words, i, origins[kTall ? i : 0]), x, sums[i]);
+    const Column top =
+        codes.column(pass.k.begin, depth, bytes.begin + n * Levels::kBits / 8, spare);
+
+    JQ_UNROLL for (int first = 0; first < kRun; first += kAtOnce) {
+      F32 sums[kInputs][kAtOnce] = {};
+      Column column = top;
+      for (int64_t k = 0; k < depth; ++k) {
+        if (first == 0) next_pass.fetch(Levels::kBytes);
+        const U32 words = levels.words(column.next());
+        const F32 scale = kTall ? F32{} : pick(staged.scales + k * staged.stride, blocks);
+        if (!kTall && staged.zero_points)
+          origins[0] = levels.origin(pick(staged.zero_points + k * staged.stride, blocks));
+        JQ_UNROLL for (int m = 0; m < kInputs; ++m) {
+          const F32 x = kTall ? splat(pass.inputs[m][k]) : pass.inputs[m][k] * scale;
+          JQ_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+            const F32 level = levels.level(words, first + i, origins[kTall ? first + i : 0]);
+            sums[m][i] = multiply_add(level, x, sums[m][i]);
+          }
+        }
+      }
+      JQ_UNROLL for (int m = 0; m < kInputs; ++m) {
+        JQ_UNROLL for (int i = 0; i < kAtOnce; ++i) results[m][first + i] = sums[m][i];
       }
     }
-    interleave(sums);
-    JQ_UNROLL for (int i = 0; i < kRun; ++i) {
-      const int64_t output = n + i * kLanes;
-      if (output >= length_of(pass.outputs)) break;
-      float* total = totals.at(row, output);
-      store(total, kTall
-                       ? multiply_add(sums[i], load<F32>(staged.scales + output), load<F32>(total))
-                       : sums[i] + load<F32>(total));
+
+    for (int m = 0; m < kInputs && m < length_of(pass.rows); ++m) {
+      interleave(results[m]);
+      JQ_UNROLL for (int i = 0; i < kRun; ++i) {
+        const int64_t output = n + i * kLanes;
+        if (output >= outputs) break;
+        float* total = totals.at(pass.rows.begin + m, output);
+        const F32 scale = kTall ? load<F32>(staged.scales + output) : splat(1.0f);
+        store(total, multiply_add(results[m][i], scale, load<F32>(total)));
+      }
     }
   }
+}
+
+// Calls `body(levels, inputs)`, with the number of input rows that are taken at once.
+template <class Body>
+JQ_INLINE void dispatch(const ProductJob& job, Body body) {
+  with_quick_levels(job.weights.format, is_present(job.weights.zero_point), [&](auto levels) {
+    with_one_of<1, 2, kStreamedSums>(job.m > 2 ? kStreamedSums : int(job.m),
+                                     [&](auto inputs) { body(levels, inputs); });
+  });
 }
 
 }  // namespace
 
 void stream_float_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals) {
   const FloatInputs inputs(job);
-  with_quick_levels(job.weights.format, is_present(job.weights.zero_point), [&](auto levels) {
-    stream_rows(job, task, RowStream<decltype(levels)>{levels},
+  dispatch(job, [&](auto levels, auto at_once) {
+    stream_rows(job, task, RowStream<decltype(levels), at_once>{levels},
                 inputs.steps(task.rows.begin - job.prepared_rows.begin), inputs.step_bytes(),
                 scratch, totals);
   });
@@ -99,27 +133,30 @@ void stream_float_columns(const ProductJob& job, const Task& task, Range part, S
   Parameters parameters(weights, task.matrix, scratch);
   const bool is_tall = has_tall_blocks(weights);
   const Range column_blocks = blocks_of(task.outputs, weights.column_block);
-  Pass pass = {{}, task.outputs, {}, nullptr};
-  for (int64_t k = part.begin, block_end = 0; k < part.end; k = pass.k.end) {
-    pass.k = {k, min(ceil_to(k + 1, kStreamedRows), part.end)};
-    if (is_tall) {
-      if (k >= block_end) {
-        const Range block = blocks_of({k, k + 1}, weights.row_block);
-        pass.staged = parameters.by_output(block, task.outputs);
-        block_end = block.end * weights.row_block;
+  const int64_t first_row = task.rows.begin - job.prepared_rows.begin;
+  dispatch(job, [&](const auto& levels, auto at_once) {
+    Pass pass = {{}, task.outputs, {}, {}, {}};
+    for (int64_t k = part.begin, block_end = 0; k < part.end; k = pass.k.end) {
+      pass.k = {k, min(ceil_to(k + 1, kStreamedRows), part.end)};
+      if (!is_tall) {
+        pass.staged = parameters.by_row(k, 1, length_of(pass.k), column_blocks);
+      } else {
+        if (k >= block_end) {
+          const Range block = blocks_of({k, k + 1}, weights.row_block);
+          pass.staged = parameters.by_output(block, task.outputs);
+          block_end = block.end * weights.row_block;
+        }
+        pass.k.end = min(pass.k.end, block_end);
       }
-      pass.k.end = min(pass.k.end, block_end);
-    } else {
-      pass.staged = parameters.by_row(k, 1, length_of(pass.k), column_blocks);
+      for (int64_t row = 0; row < totals.rows; row += at_once) {
+        pass.rows = {row, min(row + at_once, totals.rows)};
+        for (int m = 0; m < at_once; ++m)
+          pass.inputs[m] = inputs.at(first_row + min(row + m, totals.rows - 1), k);
+        is_tall ? add_pass<true, at_once>(levels, weights, codes, pass, totals)
+                : add_pass<false, at_once>(levels, weights, codes, pass, totals);
+      }
     }
-    for (int64_t row = 0; row < totals.rows; ++row) {
-      pass.inputs = inputs.at(task.rows.begin - job.prepared_rows.begin + row, k);
-      with_quick_levels(weights.format, is_present(weights.zero_point), [&](const auto& levels) {
-        is_tall ? add_pass<true>(levels, weights, codes, pass, totals, row)
-                : add_pass<false>(levels, weights, codes, pass, totals, row);
-      });
-    }
-  }
+  });
 }
 
 }  // namespace jaxquant::JQ_BUILD

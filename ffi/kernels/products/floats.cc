@@ -3,19 +3,21 @@
 namespace jaxquant::JQ_BUILD {
 namespace {
 
+constexpr int64_t kMostStreamedInputs = 8;  // With more rows, panels pay.
+
 int run_of(const ProductJob& job) { return JQ_BUILD::run_of(bits_of(job.weights.format.type)); }
 
 Schedule schedule(const ProductJob& job) {
   const Weights& weights = job.weights;
   const int run = run_of(job);
-  Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job), job.k};
-  if (!has_quick_levels(weights.format.type)) return chosen;
-  if (can_stream_rows(job, run)) {
+  Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job),
+                     job.k};
+  if (job.m > kMostStreamedInputs || !has_quick_levels(weights.format.type)) return chosen;
+  if (can_stream_rows(weights, run)) {
     chosen.loop = Loop::kStreamRows;
     const int64_t bytes = ceil_div(job.k, run * kLanes) * (sizeof(I32) + run * sizeof(F32));
     chosen.prepared_row_bytes += bytes;
-  } else if (weights.sums_rows && job.m <= kMostStreamedInputs &&
-             (has_tall_blocks(weights) || runs_fit_blocks(weights, run))) {
+  } else if (weights.sums_rows && (has_tall_blocks(weights) || runs_fit_blocks(weights, run))) {
     chosen.loop = Loop::kStreamColumns;
     chosen.part = part_for(job, chosen.segment);
   }

@@ -45,7 +45,8 @@ void multiply_float_panels(const ProductJob& job, const Task& task, Scratch& scr
 
 // These scale sums and not weights, and so may overflow where the result does not.
 void stream_float_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
-void stream_float_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch, Totals totals);
+void stream_float_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
+                          Totals totals);
 
 // Whether (K, N) weights keep their parameters for long enough to scale whole sums.
 JQ_INLINE bool has_tall_blocks(const Weights& weights) {

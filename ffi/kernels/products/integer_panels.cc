@@ -19,9 +19,10 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Panel panel) {
   for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
     for (int64_t k = 0; k < length_of(panel.k); k += Levels::kCodes) {
       U32 bytes[kLanes], spare[kLanes];
-      Column column = codes.column(panel.outputs.begin + n, kLanes, (panel.k.begin + k) * Levels::kBits / 8, spare);
+      Column column = codes.column(panel.outputs.begin + n, kLanes,
+                                   (panel.k.begin + k) * Levels::kBits / 8, spare);
       JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(kSheetWidth));
-      interleave(bytes);
+      transpose(bytes);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
         JQ_UNROLL for (int j = 0; j < Levels::kQuads; ++j)
             store_quad<Dot>(panel, k / 4 + i * Levels::kQuads + j, n, levels.quad(bytes[i], j));
@@ -37,7 +38,8 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Panel panel) {
   for (int64_t k = 0; k < depth; k += 4) {
     for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
       U32 bytes[4], spare[4];
-      Column column = codes.column(panel.k.begin + k, 4, (panel.outputs.begin + n) * Levels::kBits / 8, spare);
+      Column column =
+          codes.column(panel.k.begin + k, 4, (panel.outputs.begin + n) * Levels::kBits / 8, spare);
       JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(depth));
       stack_rows(bytes);
       JQ_UNROLL for (int i = 0; i < 4; ++i) {
@@ -93,24 +95,25 @@ struct Tile {
   template <int kRows, bool kSymmetric>
   JQ_NOINLINE void add_to(int64_t row, float* totals) const {
     const Tile tile = *this;
-    tile.template for_each_sum<kRows>(
-        row, [&](int64_t s, int64_t first, auto& sums) JQ_INLINE_LAMBDA {
-          // Totals that the compiler kept in registers would only push the sums out.
-          float* in_memory = totals + first;
-          asm volatile("" : "+r"(in_memory));
-          const Staged staged = {tile.scales, kSymmetric ? nullptr : tile.zero_points, 0};
-          if (kSymmetric && !staged.scales) __builtin_unreachable();
-          const int64_t line = tile.lines[s] + first;
-          JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-            const Segment x = tile.segment(row + m, s);
-            JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-              U32 sum = Dot::widened(sums[m][v]);
-              if (!kSymmetric && tile.weight_sums)
-                sum -= load<U32>(tile.weight_sums + s * kSheetWidth + first + v * kLanes) * x.zero_point;
-              add_segment(sum, x, staged, line + v * kLanes, in_memory + m * kSheetWidth + v * kLanes);
-            }
-          }
-        });
+    tile.template for_each_sum<kRows>(row, [&](int64_t s, int64_t first,
+                                               auto& sums) JQ_INLINE_LAMBDA {
+      // Totals that the compiler kept in registers would only push the sums out.
+      float* in_memory = totals + first;
+      asm volatile("" : "+r"(in_memory));
+      const Staged staged = {tile.scales, kSymmetric ? nullptr : tile.zero_points, 0};
+      if (kSymmetric && !staged.scales) __builtin_unreachable();
+      const int64_t line = tile.lines[s] + first;
+      JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+        const Segment x = tile.segment(row + m, s);
+        JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+          U32 sum = Dot::widened(sums[m][v]);
+          if (!kSymmetric && tile.weight_sums)
+            sum -=
+                load<U32>(tile.weight_sums + s * kSheetWidth + first + v * kLanes) * x.zero_point;
+          add_segment(sum, x, staged, line + v * kLanes, in_memory + m * kSheetWidth + v * kLanes);
+        }
+      }
+    });
   }
 };
 

@@ -10,10 +10,13 @@ struct RowStream {
   using Sum = std::conditional_t<kScaled, F32, U32>;
   using Step = IntegerStep<Levels::kQuads * Dot::kParts>;
   static constexpr int kCodes = Levels::kCodes, kBytes = Levels::kBytes;
+  static constexpr int kInputs = 1, kStreams = kStreamedSums;
 
   Levels levels;
 
-  JQ_INLINE void add(Sum (&totals)[kStreams], const Loads& loads, const Step& step) const {
+  JQ_INLINE void add(Sum (&totals)[kStreams][1], const Loads<kStreams>& loads,
+                     const Step* const (&steps)[1]) const {
+    const Step& step = *steps[0];
     U32 sums[kStreams];
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
       const U32 bytes = levels.bytes(loads.codes(s));
@@ -32,10 +35,10 @@ struct RowStream {
     }
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
       if constexpr (kScaled) {
-        totals[s] = multiply_add(to_float(I32(sums[s])) * step.scale,
-                                 pick(loads.scales[s], step.blocks), totals[s]);
+        totals[s][0] = multiply_add(to_float(I32(sums[s])) * step.scale,
+                                    pick(loads.scales[s], step.blocks), totals[s][0]);
       } else {
-        totals[s] += sums[s];
+        totals[s][0] += sums[s];
       }
     }
   }
@@ -59,7 +62,8 @@ JQ_NOINLINE void add_pass(const Levels& shared, Codes codes, Pass pass, Totals t
   Sweep next_pass = codes.sweep(pass.k.end, bytes);
   U32 spare[kStreamedRows];
   for (int64_t n = 0; n < outputs; n += Levels::kCodes) {
-    Column column = codes.column(pass.k.begin, 4 * quads, bytes.begin + n * Levels::kBits / 8, spare);
+    Column column =
+        codes.column(pass.k.begin, 4 * quads, bytes.begin + n * Levels::kBits / 8, spare);
     U32 sums[4][kQuads];
     JQ_UNROLL for (auto& some : sums) {
       JQ_UNROLL for (U32& sum : some) sum = splat(pass.segment.start);

@@ -4,11 +4,13 @@ namespace jaxquant::JQ_BUILD {
 
 namespace {
 
+constexpr int64_t kMostStreamedInputs = 4;  // With more rows, panels pay.
+
 Loop loop_for(const ProductJob& job) {
   if (job.m > kMostStreamedInputs || inputs_have_zero_points(job)) return Loop::kPanels;
   if (job.weights.sums_rows) return Loop::kStreamColumns;
   const int run = run_of(bits_of(job.weights.format.type));
-  return can_stream_rows(job, run) ? Loop::kStreamRows : Loop::kPanels;
+  return can_stream_rows(job.weights, run) ? Loop::kStreamRows : Loop::kPanels;
 }
 
 }  // namespace
@@ -88,7 +90,8 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   } else if (loop == Loop::kStreamColumns) {
     stream_integer_columns(job, task, {0, job.k}, scratch, totals);
   } else {
-    (loop == Loop::kPanels ? multiply_integer_panels : stream_integer_rows)(job, task, scratch, totals);
+    (loop == Loop::kPanels ? multiply_integer_panels : stream_integer_rows)(job, task, scratch,
+                                                                            totals);
   }
 
   const bool has_scales = is_present(job.weights.scale);

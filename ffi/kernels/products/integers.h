@@ -128,6 +128,7 @@ void prepare_integers(const ProductJob& job, Range rows);
 void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
                              Totals totals);
 void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
-void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch, Totals totals);
+void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
+                            Totals totals);
 
 }  // namespace jaxquant::JQ_BUILD

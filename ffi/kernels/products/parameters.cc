@@ -57,13 +57,13 @@ JQ_NOINLINE bool decode(const WeightParameter& parameter, const Coder& shared, S
 }
 
 // From a value for each block of each output, to a line of outputs for each block.
-void transpose(const float* grid, int64_t blocks, int64_t outputs, float* lines, int64_t stride) {
+void turn(const float* grid, int64_t blocks, int64_t outputs, float* lines, int64_t stride) {
   for (int64_t n = 0; n < outputs; n += kLanes) {
     for (int64_t first = 0; first < blocks; first += kLanes) {
       F32 square[kLanes];
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
           load<F32>(grid + (n + i) * blocks + first);
-      interleave(square);
+      transpose(square);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
         if (first + i < blocks) store(lines + (first + i) * stride + n, square[i]);
       }
@@ -129,7 +129,7 @@ Staged Parameters::by_output(Range blocks, Range outputs) {
   const auto spread = [&](const float* values, float* lines) -> float* {
     if (!values) return nullptr;
     weights_.sums_rows ? repeat(values, count, block, outputs, lines, stride)
-                       : transpose(values, count, length_of(outputs), lines, stride);
+                       : turn(values, count, length_of(outputs), lines, stride);
     return lines;
   };
   return {spread(grid.scales, scratch_.lines[0]), spread(grid.zero_points, scratch_.lines[1]),

@@ -1,26 +1,24 @@
-// What the loops for up to three rows of inputs share, as in decoding a token. Each weight is used
-// once, so it goes from memory to a register. With (N, K) weights, lanes run along K, and are added
-// up at the end of a row.
+// What the loops for a few rows of inputs share, as in decoding a token. Each weight is hardly
+// reused, so it goes from memory to a register. With (N, K) weights, lanes run along K, and are
+// added up at the end of a row.
 #pragma once
 
 #include "kernels/products/driver.h"
 
 namespace jaxquant::JQ_BUILD {
 
-constexpr int64_t kMostStreamedInputs = 3;  // With more rows, panels pay.
-// This many rows of weights are read at once, from places far apart: memory serves several streams
-// faster than one.
-constexpr int kStreams = 4;
+// So many sums run at once. For one row of inputs they take rows of weights that lie far apart,
+// since memory serves several streams faster than one.
+constexpr int kStreamedSums = 4;
 
 // Whether each lane's run of codes lies within one block.
 JQ_INLINE bool runs_fit_blocks(const Weights& weights, int run) {
   return weights.column_block == weights.columns || weights.column_block % run == 0;
 }
 
-JQ_INLINE bool can_stream_rows(const ProductJob& job, int run) {
-  const Weights& weights = job.weights;
-  return job.m <= kMostStreamedInputs && !weights.sums_rows && runs_fit_blocks(weights, run) &&
-         weights.columns <= kStaged / kStreams * weights.column_block;
+JQ_INLINE bool can_stream_rows(const Weights& weights, int run) {
+  return !weights.sums_rows && runs_fit_blocks(weights, run) &&
+         weights.columns <= kStaged / kStreamedSums * weights.column_block;
 }
 
 // Threads that take the same rows of (K, N) weights, a piece of each, are no faster than one. So
@@ -29,7 +27,8 @@ JQ_INLINE int64_t part_for(const ProductJob& job, int64_t segment) {
   constexpr int64_t kMostParts = 8, kShortestPart = 256, kFewestWeights = 1 << 16;
   if (job.output.size > job.m * job.n) return job.k;
   int64_t parts = kMostParts;
-  while (parts > 1 && (job.k < parts * kShortestPart || job.k * job.n < parts * kFewestWeights)) parts /= 2;
+  while (parts > 1 && (job.k < parts * kShortestPart || job.k * job.n < parts * kFewestWeights))
+    parts /= 2;
   return min(ceil_to(ceil_div(job.k, parts), segment), job.k);
 }
 
@@ -82,6 +81,7 @@ class BlockCursor {
 };
 
 // One load of each stream, and where its row's parameters are staged.
+template <int kStreams>
 struct Loads {
   const uint8_t* rows[kStreams];
   const float* scales[kStreams];
@@ -91,14 +91,29 @@ struct Loads {
   JQ_INLINE const uint8_t* codes(int stream) const { return rows[stream] + byte; }
 };
 
-// `Stream::add(totals, loads, step)` adds one load of each stream. Its `step` holds the inputs for
-// that load. Each input row has `row_bytes` of those, from `steps` on.
+// Totals from `first` on become the sums of the lanes of `count` vectors.
+template <class Sum>
+JQ_NOINLINE void add_lanes(Sum (*sums)[kLanes], int64_t count, Totals totals, int64_t row,
+                           int64_t first) {
+  for (uint64_t n = count; n % kLanes; ++n) sums[n / kLanes][n % kLanes] = Sum{};
+  for (int64_t n = 0; n < count; n += kLanes) {
+    const Sum results = reduce_each(sums[n / kLanes], [](Sum a, Sum b) { return a + b; });
+    float* target = totals.at(row, first + n);
+    count - n >= kLanes ? store(target, results)
+                        : void(std::memcpy(target, &results, (count - n) * sizeof(float)));
+  }
+}
+
+// `Stream::add(totals, loads, steps)` adds one load of each of kStreams rows of weights. Its
+// `steps` hold that load's part of kInputs rows of inputs. Each has `row_bytes` of those, from
+// `steps` on.
 template <class Stream>
 JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stream& shared,
                              const uint8_t* steps, int64_t row_bytes, Scratch& scratch,
                              Totals totals) {
   using Sum = typename Stream::Sum;
   using Step = typename Stream::Step;
+  constexpr int kStreams = Stream::kStreams, kInputs = Stream::kInputs;
   const Stream stream = shared;
   const Codes codes(job.weights, task.matrix);
   Parameters parameters(job.weights, task.matrix, scratch);
@@ -111,45 +126,46 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
   for (int64_t first = task.outputs.begin; first < task.outputs.end; first += most) {
     const int64_t count = min(most, task.outputs.end - first), apart = ceil_div(count, kStreams);
     for (int64_t byte = 0; byte < kStreamAhead / 2; byte += 64) {
-      for (int i = 0; i < kStreams; ++i) prefetch(job.weights.codes.data, codes.start_of(first + i * apart) + byte);
+      for (int i = 0; i < kStreams; ++i)
+        prefetch(job.weights.codes.data, codes.start_of(first + i * apart) + byte);
     }
     const Staged staged = parameters.by_row(first, 1, count, blocks);
     const float* scales = staged.scales ? staged.scales : scratch.grids[0];
-    for (int64_t row = 0; row < totals.rows; ++row) {
-      const auto* inputs = reinterpret_cast<const Step*>(steps + row * row_bytes);
-      Sum sums[kMostStreamedOutputs / kLanes][kLanes];
+    for (int64_t row = 0; row < totals.rows; row += kInputs) {
+      Sum sums[kInputs][kMostStreamedOutputs / kLanes][kLanes];
       for (int64_t n = 0; n < apart; ++n) {
         // At its end, each stream goes on among the rows that are staged next.
         const int64_t ahead = (rows_ahead + (n + rows_ahead < apart ? 0 : count - apart)) * stride;
-        Sum sum[kStreams] = {};
+        const Step* inputs[kInputs];
+        JQ_UNROLL for (int m = 0; m < kInputs; ++m) {
+          inputs[m] =
+              reinterpret_cast<const Step*>(steps + min(row + m, totals.rows - 1) * row_bytes);
+        }
+        Sum sum[kStreams][kInputs] = {};
         for (int64_t step = 0; step < steps_in_row;) {
-          Loads loads = {{}, {}, staged.zero_points ? staged.zero_points - scales : 0, 0};
+          Loads<kStreams> loads = {{}, {}, staged.zero_points ? staged.zero_points - scales : 0, 0};
           int64_t byte = 0;
-          JQ_UNROLL for (int i = 0; i < kStreams; ++i) {
-            const int64_t output = min(n + i * apart, count - 1);
+          JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+            const int64_t output = min(n + s * apart, count - 1);
             byte = codes.start_of(first + output) + step * Stream::kBytes;
-            loads.rows[i] = codes.at(byte);
-            loads.scales[i] = scales + output * staged.stride;
+            loads.rows[s] = codes.at(byte);
+            loads.scales[s] = scales + output * staged.stride;
           }
           const int64_t in_place = max<int64_t>(codes.room_after(byte) / Stream::kBytes, 1);
           for (const int64_t stop = min(step + in_place, steps_in_row); step < stop; ++step) {
-            stream.add(sum, loads, inputs[step]);
+            stream.add(sum, loads, inputs);
             JQ_UNROLL for (const uint8_t* start : loads.rows) prefetch(start, loads.byte + ahead);
+            JQ_UNROLL for (const Step*& input : inputs)++ input;
             loads.byte += Stream::kBytes;
           }
         }
-        JQ_UNROLL for (int i = 0; i < kStreams; ++i) {
-          const uint64_t output = n + i * apart;
-          sums[output / kLanes][output % kLanes] = sum[i];
+        JQ_UNROLL for (int i = 0; i < kStreamedSums; ++i) {
+          const uint64_t output = n + i / kInputs * apart;
+          sums[i % kInputs][output / kLanes][output % kLanes] = sum[i / kInputs][i % kInputs];
         }
       }
-      for (uint64_t n = count; n % kLanes; ++n) sums[n / kLanes][n % kLanes] = Sum{};
-      for (int64_t n = 0; n < count; n += kLanes) {
-        const Sum results = reduce_each(sums[n / kLanes], [](Sum a, Sum b) { return a + b; });
-        float* target = totals.at(row, first - task.outputs.begin + n);
-        count - n >= kLanes ? store(target, results)
-                            : void(std::memcpy(target, &results, (count - n) * sizeof(float)));
-      }
+      for (int m = 0; m < kInputs && row + m < totals.rows; ++m)
+        add_lanes(sums[m], count, totals, row + m, first - task.outputs.begin);
     }
   }
 }

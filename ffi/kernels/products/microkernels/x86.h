@@ -1,5 +1,5 @@
-// AVX2 and AVX-512, with and without VNNI. The tile is 6 rows by 4 vectors in 32 registers, and by 2
-// in 16. microkernel.h describes the members.
+// AVX2 and AVX-512, with and without VNNI. The tile is 6 rows by 4 vectors in 32 registers, and by
+// 2 in 16. microkernel.h describes the members.
 #pragma once
 
 namespace jaxquant::JQ_BUILD {
