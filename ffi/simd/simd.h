@@ -93,18 +93,16 @@ constexpr int zipped_within_four(int i) {
 }
 
 // `interleave` for a square. It is faster, since few of its shuffles cross 128 bits.
-template <class Vector>
+template <int kDistance = kLanes / 2, class Vector>
 JQ_INLINE void transpose(Vector (&vectors)[kLanes]) {
-  JQ_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-      if (i & distance) continue;
-      const Vector a = vectors[i], b = vectors[i + distance];
-      const bool is_far = distance >= 4;
-      vectors[i] = is_far ? shuffle<zipped_four<0>>(a, b) : shuffle<zipped_within_four<0>>(a, b);
-      vectors[i + distance] =
-          is_far ? shuffle<zipped_four<kLanes / 2>>(a, b) : shuffle<zipped_within_four<2>>(a, b);
-    }
+  constexpr auto kFirst = kDistance >= 4 ? zipped_four<0> : zipped_within_four<0>;
+  constexpr auto kSecond = kDistance >= 4 ? zipped_four<kLanes / 2> : zipped_within_four<2>;
+  JQ_UNROLL for (int pair = 0; pair < kLanes / 2; ++pair) {
+    const int i = pair / kDistance * 2 * kDistance + pair % kDistance;
+    const Vector a = vectors[i], b = vectors[i + kDistance];
+    vectors[i] = shuffle<kFirst>(a, b), vectors[i + kDistance] = shuffle<kSecond>(a, b);
   }
+  if constexpr (kDistance > 1) transpose<kDistance / 2>(vectors);
 }
 
 template <int kDistance = kLanes / 2, class Vector, class Combine>

@@ -109,7 +109,7 @@ def _is_left_to_xla(plan: Plan[Any], results: Sequence[Any], choice: Choice) -> 
     """A kernel's call takes about a microsecond. Other conversions are too long in JAX to gain."""
     if choice.name != "auto" or choice.strict or not isinstance(plan, CastPlan):
         return False
-    return plan.rounding != "stochastic" and results[0].size <= _SMALL_CAST
+    return plan.rounding.mode != "stochastic" and results[0].size <= _SMALL_CAST
 
 
 def _sharded_as_typed(results: Sequence[Any], context: Any) -> Sequence[Any]:

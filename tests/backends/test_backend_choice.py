@@ -14,6 +14,7 @@ import jaxquant as jq
 from jaxquant._backends.choice import KERNELS
 
 X = np.float32([1.5, 2.5])
+LARGE = np.resize(X, 257)
 BEST = jq.available_backends()[-1]
 
 
@@ -27,8 +28,8 @@ def fresh_cast():
     return jax.jit(lambda x: jq.cast(x, "int8"))
 
 
-def calls_a_kernel(function):
-    return "custom_call @jaxquant" in function.lower(X).as_text()
+def calls_a_kernel(function, x=LARGE):
+    return "custom_call @jaxquant" in function.lower(x).as_text()
 
 
 def test_available_backends():
@@ -70,6 +71,15 @@ def test_auto_takes_the_fastest_kernel_and_logs_it(kernel, log):
     with jq.use_backend("auto"):
         assert calls_a_kernel(fresh_cast())
     assert f"cast runs on {BEST}" in log.text
+
+
+def test_auto_leaves_a_tiny_cast_to_xla_unless_it_is_strict(kernel, log):
+    assert calls_a_kernel(fresh_cast(), X)
+    with jq.use_backend("auto"):
+        assert not calls_a_kernel(fresh_cast(), X)
+    assert "so small an array is faster there" in log.text
+    with jq.use_backend("auto", strict=True):
+        assert calls_a_kernel(fresh_cast(), X)
 
 
 def test_a_choice_ends_with_its_context_and_its_thread(kernel):

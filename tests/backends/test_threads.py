@@ -26,8 +26,9 @@ def work(w):
         jq.cast(w, "int8", rounding="ceil"),
         jq.fake_quantize(w, "uint8", rounding="stochastic", key=jax.random.key(0)),
         jq.dequantize(jq.quantize(w, "mxfp8")),
-        *(x @ q.T for x in (w[1:2], w[:40], row)),
+        *(x @ q.T for x in (w[1:2], w[:3], w[:40], row)),
         *(x @ q for x in (w[1:2, :640], w[:40, :640])),
+        jq.matmul(w[1:3], jq.quantize(w.T, "int8"), activations="int8"),
     )
 
 

@@ -155,9 +155,8 @@ def test_plain_jax_takes_the_narrowest_exact_dot(inputs, scheme, element, either
     product = partial(jq.matmul, preferred_element_type="float32")
     assert_within_bound(product(x, q), x_values, w_values)
     dots, lines = dots_of(product, x, q)
-    assert dots == [
-        f"(tensor<3x64x{element}>, tensor<64x5x{element}>) -> tensor<3x5x{'i32' if element == 'i8' else 'f32'}>"
-    ]
+    sums = "i32" if element == "i8" else "f32"
+    assert dots == [f"(tensor<3x64x{element}>, tensor<64x5x{element}>) -> tensor<3x5x{sums}>"]
     assert lines < 150
 
 

@@ -109,8 +109,11 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
 template <class Body>
 JQ_INLINE void dispatch(const ProductJob& job, Body body) {
   with_quick_levels(job.weights.format, is_present(job.weights.zero_point), [&](auto levels) {
-    with_one_of<1, 2, kStreamedSums>(job.m > 2 ? kStreamedSums : int(job.m),
-                                     [&](auto inputs) { body(levels, inputs); });
+    if constexpr (shares_decoding(decltype(levels)::kBits)) {
+      if (job.m > 2) return body(levels, Known<kStreamedSums>{});
+      if (job.m == 2) return body(levels, Known<2>{});
+    }
+    body(levels, Known<1>{});
   });
 }
 

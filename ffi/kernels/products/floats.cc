@@ -3,8 +3,6 @@
 namespace jaxquant::JQ_BUILD {
 namespace {
 
-constexpr int64_t kMostStreamedInputs = 8;  // With more rows, panels pay.
-
 int run_of(const ProductJob& job) { return JQ_BUILD::run_of(bits_of(job.weights.format.type)); }
 
 Schedule schedule(const ProductJob& job) {
@@ -12,7 +10,8 @@ Schedule schedule(const ProductJob& job) {
   const int run = run_of(job);
   Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job),
                      job.k};
-  if (job.m > kMostStreamedInputs || !has_quick_levels(weights.format.type)) return chosen;
+  const bool panels_pay = job.m > (shares_decoding(bits_of(weights.format.type)) ? 8 : 3);
+  if (panels_pay || !has_quick_levels(weights.format.type)) return chosen;
   if (can_stream_rows(weights, run)) {
     chosen.loop = Loop::kStreamRows;
     const int64_t bytes = ceil_div(job.k, run * kLanes) * (sizeof(I32) + run * sizeof(F32));

@@ -48,6 +48,9 @@ void stream_float_rows(const ProductJob& job, const Task& task, Scratch& scratch
 void stream_float_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
                           Totals totals);
 
+// Whether the streams take several rows of inputs at once. For all widths, the build would be slow.
+constexpr bool shares_decoding(int bits) { return bits == 4 || bits == 8; }
+
 // Whether (K, N) weights keep their parameters for long enough to scale whole sums.
 JQ_INLINE bool has_tall_blocks(const Weights& weights) {
   return weights.row_block >= min<int64_t>(16, weights.rows);
