@@ -15,12 +15,10 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxquant._backends.backend import NoKernelError, Site
 from jaxquant._backends.choice import Choice, current_choice
 from jaxquant._backends.xla.backend import IMPLEMENTATIONS, XLA
-from jaxquant._plans.convert import CastPlan
 from jaxquant._plans.plan import Operands, Plan
 from jaxquant._plans.products import ProductPlan
 
 _logger = logging.getLogger("jaxquant")
-_SMALL_CAST = 256
 
 
 @dataclass(frozen=True)
@@ -94,8 +92,6 @@ def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
             without_fusion("the backend 'jax' leaves that to XLA", choice)
     elif any(0 in array.shape for array in (*context.avals_in, *context.avals_out)):
         _logger.debug("%s runs on jax: an array is empty", plan.name)
-    elif _is_left_to_xla(plan, context.avals_out, choice):
-        _logger.debug("%s runs on jax: so small an array is faster there", plan.name)
     else:
         try:
             return _sharded_as_typed(choice.backend.lower(site), context)
@@ -103,13 +99,6 @@ def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
             reason = str(error)
         without_kernel(plan.name, reason, choice)
     return XLA.lower(site)
-
-
-def _is_left_to_xla(plan: Plan[Any], results: Sequence[Any], choice: Choice) -> bool:
-    """A kernel's call takes about a microsecond. Other conversions are too long in JAX to gain."""
-    if choice.name != "auto" or choice.strict or not isinstance(plan, CastPlan):
-        return False
-    return plan.rounding.mode != "stochastic" and results[0].size <= _SMALL_CAST
 
 
 def _sharded_as_typed(results: Sequence[Any], context: Any) -> Sequence[Any]:

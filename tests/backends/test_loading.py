@@ -30,8 +30,8 @@ def run(program, data=None):
 
 
 def test_a_serialized_executable_needs_only_the_import(on_the_fastest_kernel):
-    compiled = jax.jit(lambda x: jq.cast(x, "int8")).lower(np.float32([0])).compile()
-    assert "jaxquant_cast" in compiled.as_text()
+    compiled = jax.jit(lambda x: jq.quantize(x, "int8", 1.0).data).lower(np.float32([0])).compile()
+    assert "jaxquant_quantize" in compiled.as_text()
     first = "" if library().sure_to_be_accepted else "jaxquant.cast(0, 'int8')"
     program = f"""
 import pickle, sys, jax, jaxquant

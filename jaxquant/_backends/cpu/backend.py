@@ -16,8 +16,10 @@ from jaxquant._backends.cpu.attributes import Attributes, array_formats
 from jaxquant._backends.cpu.handlers import HANDLERS, ProductHandler
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cpu.targets import why_no_handlers
+from jaxquant._plans.convert import CastPlan
 
 _logger = logging.getLogger("jaxquant")
+_SMALL_CAST = 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class CpuBackend:
 
     def lower(self, site: Site) -> Sequence[Any]:
         _check_can_call_kernels(site)
+        if self.build is None and not site.strict and _is_faster_in_jax(site):
+            raise NoKernelError("so small an array is faster there")
         plan, handler = site.plan, HANDLERS[type(site.plan)]
         attributes = {**array_formats(site.arrays), **handler.attributes(plan)}
         devices = _devices_to_share_among(site.context.module_context.axis_context)
@@ -63,6 +67,13 @@ def _check_can_call_kernels(site: Site) -> None:
         if not site.strict:
             _warn_once(failure)
         raise NoKernelError(failure)
+
+
+def _is_faster_in_jax(site: Site) -> bool:
+    """A kernel's call takes about a microsecond. Other conversions are too long in JAX to gain."""
+    if not isinstance(site.plan, CastPlan) or site.plan.rounding.mode == "stochastic":
+        return False
+    return math.prod(site.arrays[-1].shape) <= _SMALL_CAST
 
 
 @cache
