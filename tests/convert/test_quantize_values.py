@@ -140,3 +140,19 @@ def test_constants_are_not_folded_differently(constant, backend):
         return jq.quantize(x if constant == "both" else traced, scheme, 0.3, rounding="ceil").data
 
     assert_same_bits(jax.jit(function)(x), expected, inputs=x)
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("format", ["int8", "uint8", "int4"])
+def test_a_lone_value_beside_a_tie(format, convention, kernel):
+    """The kernels estimate a strip unless it has a value near a tie, so each gets only one."""
+    rng, rows = np.random.default_rng(0), 20_000
+    scheme, codes = jq.Scheme(format, axis=0, convention=convention), reference.format_of(format)
+    scale = np.float32(2 ** rng.uniform(-110, 110, (rows, 1)))
+    zero_point = rng.integers(codes.low, codes.high + 1, (rows, 1))
+    steps = np.float64(rng.integers(codes.low - 2, codes.high + 2, (rows, 64)) - zero_point)
+    offsets = rng.uniform(-1, 1, rows) * 2 ** rng.uniform(-20, -12, rows)
+    steps[range(rows), rng.integers(64, size=rows)] += 0.5 + offsets
+    x = np.float32(steps * scale)
+    expected = reference.quantize(x, scheme, reference.Params(scale, zero_point))
+    np.testing.assert_array_equal(jq.quantize(x, scheme, scale, zero_point).codes, expected)
