@@ -84,6 +84,8 @@ def from_torch(value: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
+    if value.is_meta or value.layout != torch.strided:  # It has no dense values.
+        return value
     dtype = DTYPES.get(str(value.dtype).removeprefix("torch."))
     if dtype is None or dtype.isbuiltin == 1:
         return value.numpy(force=True)

@@ -51,7 +51,7 @@ class TensorReader:
         self.unread = set(names)
         self._names = frozenset(names)
         self._get = get
-        self._placed: dict[tuple[str, np.dtype], jax.Array] = {}
+        self._placed: dict[tuple[str, np.dtype], jax.Array | np.ndarray] = {}
 
     def read(self, node: Node) -> np.ndarray:
         name, dtype, shape = node["tensor"], _dtype_named(node["dtype"]), tuple(node["shape"])
@@ -72,13 +72,17 @@ class TensorReader:
             raise ValueError(f"The tensor {name!r} holds a byte that is no {dtype}.")
         return tensor.view(dtype).reshape(shape)
 
-    def on_device(self, node: Node, array: np.ndarray) -> jax.Array | np.ndarray:
-        """What `read` gave for `node` as one JAX array, unless JAX would narrow it."""
-        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-            return array
+    def shared_on_device(self, node: Node, array: np.ndarray) -> jax.Array | np.ndarray:
+        """`on_device` of what `read` gave for `node`, once for each tensor."""
         if (key := (node["tensor"], array.dtype)) not in self._placed:
-            self._placed[key] = jax.device_put(array)
+            self._placed[key] = on_device(array)
         return self._placed[key]
+
+
+def on_device(array: np.ndarray) -> jax.Array | np.ndarray:
+    """A JAX array, unless JAX would narrow it."""
+    is_too_wide = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+    return array if is_too_wide else jax.device_put(array)
 
 
 def is_key(leaf: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxquant._arguments.arrays import from_torch
 from jaxquant._arguments.paths import Keys, check_depth, children, is_leaf, path_of, unboxed
-from jaxquant._files.arrays import Node, TensorReader, TensorWriter, is_key
+from jaxquant._files.arrays import Node, TensorReader, TensorWriter, is_key, on_device
 from jaxquant._files.callables import check_can_be_omitted
 from jaxquant._files.qarrays import read_qarray, write_qarray
 from jaxquant._types.params import QParams
@@ -83,8 +83,9 @@ def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
 
 def read_tree(root: Any, tensors: TensorReader, omitted: Any) -> Any:
     """The tree in Python's own containers, with `omitted` wherever a function was."""
-    # Equal nodes name the same tensors, and so were one leaf.
-    leaves: dict[str, Any] = {}
+    # Equal nodes were one QArray. Plain arrays are often shared by chance, as the zeros of an
+    # optimizer's state are. So each gets its own memory, to be written to or donated.
+    qarrays: dict[str, QArray] = {}
 
     def read(node: Any) -> Any:
         if node is None or isinstance(node, str | int):
@@ -105,21 +106,21 @@ def read_tree(root: Any, tensors: TensorReader, omitted: Any) -> Any:
                 return complex(float(node["real"]), float(node["imag"]))
             case "omitted":
                 return omitted
-        if (text := json.dumps(node)) not in leaves:
-            leaves[text] = _read_array(node, tensors)
-        return leaves[text]
+            case "qarray":
+                if (text := json.dumps(node)) not in qarrays:
+                    qarrays[text] = read_qarray(node, tensors)
+                return qarrays[text]
+        return _read_array(node, tensors)
 
     return read(root)
 
 
 def _read_array(node: Node, tensors: TensorReader) -> Any:
     match node["type"]:
-        case "qarray":
-            return read_qarray(node, tensors)
         case "key":
             return jax.random.wrap_key_data(jax.device_put(tensors.read(node)), impl=node["impl"])
         case "array":
-            return tensors.on_device(node, tensors.read(node))
+            return on_device(tensors.read(node))
         case "numpy":
             return tensors.read(node)
     raise ValueError(f"A node has the unknown type {node['type']!r}.")

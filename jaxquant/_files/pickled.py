@@ -9,3 +9,7 @@ _OPERATIONS = (
 
 for _module in "_sharding", "_trees", "_ops", *(f"_ops.{name}" for name in _OPERATIONS):
     sys.modules[f"jaxquant.{_module}"] = sys.modules["jaxquant"]
+
+# This one was a module, and is now a package.
+for _name in "available_backends", "use_backend":
+    setattr(sys.modules["jaxquant._backends"], _name, getattr(sys.modules["jaxquant"], _name))

@@ -71,7 +71,7 @@ def read_qarray(node: Node, tensors: TensorReader) -> QArray:
     layout = layout._replace(order=_order_from(node["transpose"], len(shape)))
     for part in _PARTS:
         if parts[part] is not None:
-            parts[part] = tensors.on_device(node[part], parts[part])
+            parts[part] = tensors.shared_on_device(node[part], parts[part])
     return QArray(**parts, _layout=layout)
 
 

@@ -15,8 +15,8 @@ def hides_nonfinite(x: Any, q: QArray) -> bool:
     if isinstance(x, jax.core.Tracer) or isinstance(q.data, jax.core.Tracer):
         return False
     if isinstance(x, np.ndarray):
-        with np.errstate(invalid="ignore"):
-            finite = np.isfinite(np.asarray(x))
+        with np.errstate(invalid="ignore", over="ignore"):
+            finite = np.isfinite(np.asarray(x, np.float32 if x.itemsize > 4 else None))
         return not finite.all() and bool(jax.device_get(_is_finite_outside(finite, q)))
     if jax.device_get(_is_all_finite(x)):
         return False

@@ -197,14 +197,21 @@ def test_a_flipped_bit_in_any_byte_is_refused(path):
                 jq.load(path)
 
 
-def test_a_shared_array_is_stored_once_and_comes_back_shared(path):
+def test_a_shared_array_is_stored_once_and_a_qarray_comes_back_shared(path):
     q = from_codes([[1, 2]], "int4")
     leaves = [q, jnp.ones(2), np.ones(2), jax.random.key(0)]
     first, second, transposed = round_trip(path, [leaves, leaves, q.T])
     assert set(contents(path)[1]) == {"0/0.data", "0/0.scale", "0/1", "0/2", "0/3"}
-    assert all(a is b for a, b in zip(first, second, strict=True))
+    assert [a is b for a, b in zip(first, second, strict=True)] == [True, False, False, False]
     assert transposed.data is first[0].data
     assert fingerprint(transposed) == fingerprint(q.T)
+
+
+def test_arrays_that_were_shared_can_be_donated_and_written_to(path):
+    on_device, on_host = round_trip(path, [[jnp.zeros(2)] * 2, [np.zeros(2)] * 2])
+    stepped = jax.jit(lambda state: [x + 1 for x in state], donate_argnums=0)(on_device)
+    on_host[0][0] = 1
+    assert np.array([*stepped, *on_host]).tolist() == [[1, 1], [1, 1], [1, 0], [0, 0]]
 
 
 def test_arrays_that_are_merely_equal_stay_apart(path):
@@ -233,12 +240,12 @@ def test_a_header_that_safetensors_would_not_read_is_refused(path):
         jq.save(path, "\0" * 15_000_000)
 
 
-def test_torch_tensors_are_saved_as_numpy_arrays_and_stay_tied(path):
+def test_torch_tensors_are_saved_as_numpy_arrays_and_once_if_tied(path):
     torch = pytest.importorskip("torch")
     weight = torch.tensor([1.5, -3.0], dtype=torch.bfloat16, requires_grad=True)
     one, other = round_trip(path, [weight, weight.detach()])
     assert (one.dtype, one.tolist()) == (jnp.bfloat16, [1.5, -3])
-    assert one is other
+    assert (other.tolist(), len(contents(path)[1])) == ([1.5, -3], 1)
 
 
 def test_a_mask_is_not_dropped_silently(path):

@@ -39,3 +39,6 @@
 #undef _mm512_roundscale_ps
 #define _mm512_roundscale_ps(v, mode) \
   JQ_BY_HALVES(__m512, __m256, __m256, v, _mm256_round_ps(part, mode))
+// Its alias has the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16

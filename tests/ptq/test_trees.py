@@ -174,6 +174,16 @@ def test_nonfinite_weights_are_not_covered_up_in_silence(convert, value, scheme)
         jq.quantize_tree(tree, scheme)
 
 
+def test_nor_are_weights_beyond_float32():
+    with pytest.warns(UserWarning, match="The arrays at '0' hold NaN or ±inf"):
+        jq.quantize_tree([np.full((2, 2), 1e300)], "int8")
+
+
+def test_a_torch_tensor_without_values_passes_through():
+    tensor = pytest.importorskip("torch").ones(2, device="meta")
+    assert jq.quantize_tree({"w": W, "t": tensor}, {"w": "int8"})["t"] is tensor
+
+
 def test_nan_that_a_format_keeps_needs_no_warning():
     (q,) = jq.quantize_tree([np.where(W > 1, np.nan, W)], "float8_e4m3fn")
     np.testing.assert_array_equal(np.isnan(jq.dequantize(q)), W > 1)
