@@ -108,8 +108,11 @@ def float_contest(summed: int, rows: int, width: int) -> Contest:
 def int8_input_contest(bits: int, block: int | None, summed: int, rows: int, width: int) -> Contest:
     """All contenders start from float inputs, and quantize them within the call."""
 
+    # Where the peers have no blocks, nor do we.
+    activations = "int8" if block else jq.Scheme("int8", axis=0)
+
     def ours(x: jax.Array, q: jq.QArray) -> jax.Array:
-        return jq.matmul(x, q.T if summed else q, activations="int8")
+        return jq.matmul(x, q.T if summed else q, activations=activations)
 
     x = normal(rows, width, seed=1)
     entries: dict[str, Any] = {

@@ -143,4 +143,6 @@ def cases(scope: Scope) -> Iterator[Case]:
     works |= {f"int8 cache of {name}": partial(caches, summed) for name, summed in CACHES.items()}
     size = QUICK if scope.quick else FULL
     for (name, make), (inputs, activations) in product(works.items(), ACTIVATIONS.items()):
+        if activations and name.startswith("fp8"):
+            continue  # It has no integer levels, so its inputs stay floats.
         yield Case(f"{name}, {inputs}", None, partial(contest, make, activations, size), fused=True)

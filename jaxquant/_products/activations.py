@@ -1,7 +1,6 @@
 """`activations=`: how a product may quantize its float operand."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,17 +14,19 @@ from jaxquant._types.scheme import CONVENTIONS, Scheme, as_scheme, extents_of
 # What the kernels can quantize by, in blocks of whole vectors.
 _IN_KERNEL = Scheme("int8"), Scheme("int8", convention="torch")
 _BLOCK_MULTIPLE = 16
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 32, 128
+# For the bare name. In longer blocks, an outlier costs more of its neighbours their precision.
+_DEFAULT_BLOCK = 32
 
 
 class InputBlocks(NamedTuple):
     """Symmetric int8 in blocks along K, which a kernel quantizes within the call."""
 
-    size: int | None  # None suits the weights.
+    size: int | None  # None for the bare name.
     convention: str
 
-    def size_for(self, weights_block: int | None) -> int:
-        return self.size or max(math.gcd(weights_block or 0, _LONGEST_BLOCK), _SHORTEST_BLOCK)
+    @property
+    def length(self) -> int:
+        return self.size or _DEFAULT_BLOCK
 
 
 Activations = InputBlocks | Scheme | None
@@ -34,7 +35,12 @@ Activations = InputBlocks | Scheme | None
 def check_activations(activations: Any) -> Activations:
     if activations is None:
         return None
-    scheme = as_scheme(activations)
+    try:
+        scheme = as_scheme(activations)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"`activations` must be None, 'int8' or another scheme. {error}"
+        ) from None
     is_bare_int8 = scheme == Scheme("int8") and not isinstance(activations, Scheme)
     return InputBlocks(None, "torch") if is_bare_int8 else scheme
 

@@ -36,10 +36,9 @@ def matmul(
       preferred_element_type: The result's dtype. For two integer `QArray`s with per-tensor or
         per-axis scales, int32 returns their exact sums.
       activations: Leave to quantize a float operand that meets a `QArray`. Without it, none ever
-        is. `"int8"` lets the product choose symmetric blocks that suit the weights, which is the
-        fastest on a CPU. Any other scheme gives the result of `quantize(x, scheme) @ q`. As in
-        `quantize`, ±inf then saturate and an integer format turns NaN into 0. The derivative is
-        straight-through.
+        is. `"int8"` means symmetric blocks of 32, which one kernel quantizes and multiplies. Any
+        other scheme gives the result of `quantize(x, scheme) @ q`. As in `quantize`, ±inf then
+        saturate and an integer format turns NaN into 0. The derivative is straight-through.
 
     >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
     >>> (jnp.array([1.0, 10.0]) @ w).tolist()

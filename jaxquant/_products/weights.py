@@ -91,7 +91,7 @@ def _integer_plan(
     format, weights_block = q._layout.format, summed_block(q, q_axes)
     levels = integer_levels(format, may_round=blocks is not None and blocks.size is None)
     if blocks:
-        block, formula = blocks.size_for(weights_block), CONVENTIONS[blocks.convention].formula
+        block, formula = blocks.length, CONVENTIONS[blocks.convention].formula
     else:
         assert isinstance(x, QArray)
         block, formula = input_block(x, x_axes) or k, "divide"

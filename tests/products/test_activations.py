@@ -15,24 +15,24 @@ from products import assert_within_bound, handlers_in, quickly
 import jaxquant as jq
 from jaxquant import Scheme
 
-# For (N, K) weights, each with the block that the manual's rule gives the inputs.
+# For (N, K) weights.
 SCHEMES = {
-    "q4": (Scheme("int4", block_size=32, scale_dtype="float16"), 32),
-    "q8": (Scheme("int8", block_size=32, scale_dtype="float16"), 32),
-    "int8 rows": (Scheme("int8", axis=0), 128),
-    "uint8 tensor": (Scheme("uint8"), 128),
-    "uint4": (Scheme("uint4", block_size=64, scale_dtype="bfloat16"), 64),
-    "int2": (Scheme("int2", block_size=16), 32),
-    "uint2": (Scheme("uint2", block_size=256), 128),
-    "int3 odd blocks": (Scheme("int3", block_size=24), 32),
-    "uint5": (Scheme("uint5", block_size=96), 32),
-    "int6": (Scheme("int6", block_size=32), 32),
-    "int7 tiles": (Scheme("int7", block_size=(24, 128)), 128),
-    "mxfp4": (Scheme("mxfp4"), 32),
-    "nvfp4": (Scheme("nvfp4"), 32),
-    "nf4": (Scheme("nf4"), 64),
-    "ternary": (Scheme(jq.Codebook([-0.3, 0, 0.3]), block_size=32), 32),
-    "lopsided": (Scheme(jq.Codebook([-0.21, 0.5, 0.77, 1.9]), axis=0), 128),
+    "q4": Scheme("int4", block_size=32, scale_dtype="float16"),
+    "q8": Scheme("int8", block_size=32, scale_dtype="float16"),
+    "int8 rows": Scheme("int8", axis=0),
+    "uint8 tensor": Scheme("uint8"),
+    "uint4": Scheme("uint4", block_size=64, scale_dtype="bfloat16"),
+    "int2": Scheme("int2", block_size=16),
+    "uint2": Scheme("uint2", block_size=256),
+    "int3 odd blocks": Scheme("int3", block_size=24),
+    "uint5": Scheme("uint5", block_size=96),
+    "int6": Scheme("int6", block_size=32),
+    "int7 tiles": Scheme("int7", block_size=(24, 128)),
+    "mxfp4": Scheme("mxfp4"),
+    "nvfp4": Scheme("nvfp4"),
+    "nf4": Scheme("nf4"),
+    "ternary": Scheme(jq.Codebook([-0.3, 0, 0.3]), block_size=32),
+    "lopsided": Scheme(jq.Codebook([-0.21, 0.5, 0.77, 1.9]), axis=0),
 }
 BY_ROW = (((1,), (1,)), ((), ()))
 either_layout = pytest.mark.parametrize("layout", ["in_out", "out_in"])
@@ -52,7 +52,7 @@ def weights(name, n, k):
     """In both layouts as (K, N), and their values with a codebook rounded as the manual says."""
 
     def make(w):
-        q = jq.quantize(w, SCHEMES[name][0])
+        q = jq.quantize(w, SCHEMES[name])
         stored = {"out_in": q.T, "in_out": jq.QArray.from_codes(q.T.codes, q.T.scheme, q.T.params)}
         ones = jq.QArray.from_codes(
             jnp.ones(q.shape, "int8"), dataclasses.replace(q.scheme, format="int8"), q.scale
@@ -69,7 +69,7 @@ def weights(name, n, k):
 @either_layout
 @pytest.mark.parametrize("name", SCHEMES)
 def test_the_bare_name_follows_the_rule(name, layout, jax_or_build):
-    rule = Scheme("int8", block_size=SCHEMES[name][1], convention="torch")
+    rule = Scheme("int8", block_size=32, convention="torch")
     for n, k in (70, 576), (271, 203):
         q, w = weights(name, n, k)
         xs = [inputs(rows, k) for rows in (1, 2, 7, 23)]
@@ -98,6 +98,17 @@ def test_a_scheme_gives_the_product_of_its_codes(scheme, is_one_call, either_bac
     assert_within_bound(product(x, q["out_in"]), rounded(x, scheme), w)
     if either_backend != "jax":
         assert (handlers_in(product, x, q["out_in"]) == ["integer_matmul"]) == is_one_call
+
+
+@pytest.mark.parametrize(("inputs_block", "weights_block"), [(48, 576), (144, 72)])
+@pytest.mark.every_case
+def test_blocks_that_end_within_a_vector_of_a_slice(inputs_block, weights_block, build):
+    scheme, x = Scheme("int8", block_size=inputs_block), inputs(7, 576)
+    q = quickly(
+        lambda w: jq.quantize(w, Scheme("int8", axis=0, block_size=weights_block)), normal(576, 9)
+    )
+    y = jq.matmul(x, q, activations=scheme)
+    assert_within_bound(y, rounded(x, scheme), quickly(jq.dequantize, q))
 
 
 def test_a_scheme_never_rounds_a_codebook(either_backend):

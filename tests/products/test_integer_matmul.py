@@ -201,6 +201,13 @@ def test_nothing_overflows_on_the_way(code, x_scale, w_scale, block, rows, jax_o
     np.testing.assert_allclose(y, np.full((rows, 3), 64.0 * code**2 * x_scale * w_scale), rtol=1e-5)
 
 
+def test_a_huge_block_leaves_a_tiny_one_its_digits(build):
+    scheme = Scheme("int8", block_size=32)
+    x = jq.QArray.from_codes(np.full((1, 64), 100), scheme, np.float32([[1e31, 1e-36]]))
+    w = jq.QArray.from_codes([[0] * 32 + [1] * 32], scheme, np.float32([[1, 1e30]]))
+    np.testing.assert_allclose(x @ w.T, [[3.2e-3]], rtol=1e-6)
+
+
 @either_layout
 @pytest.mark.parametrize("format", ["int4", "uint4", "float4_e2m1fn"])
 def test_sums_of_narrow_codes_never_wrap(format, layout, build):

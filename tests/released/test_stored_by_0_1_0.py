@@ -78,17 +78,8 @@ MODULES = {
     "_ops.matmul": "dot_general matmul",
     "_ops.requantize": "fixed_point_multiplier requantize",
     "_ops.running_range": "RunningRange",
-    **{
-        f"_ops.{name}": name
-        for name in [
-            "calibrate",
-            "cast",
-            "dequantize",
-            "fake_quantize",
-            "quantize",
-            "quantize_gradient",
-        ]
-    },
+    **{f"_ops.{name}": name for name in ("calibrate", "cast", "dequantize", "quantize")},
+    **{f"_ops.{name}": name for name in ("fake_quantize", "quantize_gradient")},
     "_report.report": "Report analyze",
     "_sharding": "partition_specs",
     "_trees": "dequantize_tree quantize_tree",

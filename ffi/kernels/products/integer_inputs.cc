@@ -26,10 +26,12 @@ class Row {
     } else {
       with_source([&](auto type) { return calibrate(type); });
     }
-    I32 largest = {};
-    for (int64_t i = 0; i < blocks_; i += kLanes)
-      largest = max(largest, magnitude_bits(first_lanes(load<F32>(scales_ + i), blocks_ - i)));
-    const bool is_huge = reduce_max(largest) > I32(splat(0x1p96f))[0];
+    I32 any_huge = {}, any_tiny = {};
+    for (int64_t i = 0; i < blocks_; i += kLanes) {
+      const F32 size = abs(first_lanes(load<F32>(scales_ + i), blocks_ - i));
+      any_huge |= size > 0x1p96f, any_tiny |= (size > 0) & (size < 0x1p-94f);
+    }
+    const bool is_huge = any(any_huge) && !any(any_tiny);
     shrink_ = is_huge ? 0x1p-32f : 1;
     prepared.header(row) = {is_huge ? 0x1p32f : 1, scale(0)};
   }
@@ -97,14 +99,16 @@ class Row {
     const int64_t size = inputs_.block, start = index_ * length_;
     for (int64_t at = k.begin, block = quotient(at, size); at < k.end; ++block) {
       const F32 operand = splat((divides ? row.scales_ : row.reciprocals_)[block]);
-      for (const int64_t stop = min((block + 1) * size, k.end); at < stop;
-           at += kLanes, codes += kLanes) {
+      // A vector that runs into the next block is written over.
+      const int64_t stop = min((block + 1) * size, k.end);
+      for (; at < stop; at += kLanes) {
         const F32 x = row.values_at(type, start + at);
         const F32 v = zero_if_nan(divides ? x / operand : x * operand);
         // Adding 1.5 * 2^23 rounds to nearest even, and leaves the integer in the low bits.
-        store_bytes<kLanes>(codes,
+        store_bytes<kLanes>(codes + (at - k.begin),
                             narrow(I32(clamp(v, splat(-128.0f), splat(127.0f)) + 0x1.8p23f)));
       }
+      at = stop;
     }
     return true;
   }
