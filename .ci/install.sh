@@ -17,6 +17,7 @@ install() {
   if is_x86; then packages+=(qemu-user); fi
   if [[ " $* " = *" arm "* ]]; then packages+=(g++-aarch64-linux-gnu); fi
   if [[ " $* " = *" sanitizers "* ]]; then packages+=(clang libclang-rt-dev); fi
+  if [[ " $* " = *" avx512 "* ]]; then packages+=(clang libsimde-dev); fi
   [ "$(id -u)" = 0 ] || sudo=(sudo)
   if [ "$(dpkg-query -Wf '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u)" != installed ]; then
     "${sudo[@]}" apt-get -qq update

@@ -4,6 +4,7 @@
 kernel_files="ffi jaxquant/_backends/cpu tools/build_kernels.sh"
 declare -A covered=(
   [arm]="$kernel_files tools/test_on_arm.sh"
+  [avx512]="$kernel_files tools/test_emulated_avx512.sh tests/helpers/emulated_avx512.h"
   [sanitizers]="$kernel_files tools/sanitize.sh tests/helpers/guard_pages.cc tests/helpers/guard_pages.py"
   [packaging]="pyproject.toml .gitignore ffi/CMakeLists.txt ffi/exact_flags.cmake
     jaxquant/_backends/choice.py jaxquant/_backends/cpu/library.py examples/quickstart.py

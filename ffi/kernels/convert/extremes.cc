@@ -60,7 +60,7 @@ class Finder {
   }
 
   JQ_INLINE F32 read(int64_t start) const {
-    prefetch(data_, (start + kTile) * bits_of(source_) >> 3);
+    prefetch(data_, (start + kTile) * (bits_of(source_) / 8));
     return coder_.read(source_, data_, start);
   }
 
@@ -138,13 +138,17 @@ class Finder {
                              int32_t* high) const {
     // A few rows at a time: more would evict each other when the row length is a power of two.
     constexpr int64_t kRowsAtOnce = 4;
+    const Finder self = *this;
     for (int64_t row = 0; row < rows; row += kRowsAtOnce) {
-      const int64_t first = start + row * length,
-                    last = start + min(row + kRowsAtOnce, rows) * length;
+      // To see the last row again changes nothing.
+      int64_t starts[kRowsAtOnce];
+      for (int r = 0; r < kRowsAtOnce; ++r) starts[r] = start + min(row + r, rows - 1) * length;
       for (int64_t i = 0; i < length; i += kLanes) {
         Bounds bounds = {load<I32>(low + i), load<I32>(high + i)};
-        for (int64_t at = first + i; at < last; at += length) {
-          include(bounds, i + kLanes <= length ? read(at) : read_some(at, length - i));
+        if (i + kLanes <= length) {
+          JQ_UNROLL for (const int64_t at : starts) self.include(bounds, self.read(at + i));
+        } else {
+          for (const int64_t at : starts) include(bounds, read_some(at + i, length - i));
         }
         store(high + i, bounds.high);
         if (!symmetric_) store(low + i, bounds.low);
