@@ -43,10 +43,12 @@ class Estimator {
     const auto nan = F32(splat(kNanBits));
     const auto low = float(min<int64_t>(codes.low, 0)), high = float(codes.high);
     combine(scale, zero_point, count, factors_, [&](F32 s, F32) JQ_INLINE_LAMBDA {
-      return float{kOne} / ((abs(s) >= 0x1p-100f) & (abs(s) <= 0x1p100f) ? s : nan);
+      const I32 is_moderate = (abs(s) >= 0x1p-100f) & (abs(s) <= 0x1p100f);
+      return float{kOne} / (is_moderate ? s : nan);
     });
     combine(scale, zero_point, count, addends_, [&](F32, F32 z) JQ_INLINE_LAMBDA {
-      return (z >= low) & (z <= high) ? z * float{kOne} + float{kOne / 2 + kMargin} : nan;
+      const I32 is_a_code = (z >= low) & (z <= high);
+      return is_a_code ? z * float{kOne} + float{kOne / 2 + kMargin} : nan;
     });
     return true;
   }
