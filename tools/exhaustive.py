@@ -32,7 +32,8 @@ from tqdm import tqdm
 
 import jaxquant as jq
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+sys.path[:0] = str(TESTS), str(TESTS / "helpers")
 reference: Any = importlib.import_module("reference")
 bits: Any = importlib.import_module("bits")
 
