@@ -23,7 +23,7 @@ if [ ! -e "$root/complete" ]; then
   python -m pip install -q --no-compile --target "$root/packages" --python-version "$version" \
     --platform manylinux2014_aarch64 --platform=manylinux_2_2{7,8}_aarch64 --only-binary :all: \
     "jax==$(python -c 'import jax; print(jax.__version__)')" \
-    chex gfloat hypothesis pytest pytest-xdist tqdm
+    chex gfloat hypothesis optax pytest pytest-xdist tqdm
   # Natively, many times faster than the emulated Python would.
   /usr/bin/python3 -m compileall -qq -j 0 -x '/tests?/' "$root/packages" "$root/usr/lib/python$version"
   touch "$root/complete"
