@@ -34,7 +34,7 @@ class Call {
   Call(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
        xla::ffi::Dictionary attributes);
 
-  xla::ffi::ThreadPool& pool() { return pool_; }
+  xla::ffi::ThreadPool* pool() { return &pool_; }
   const Build& build() const;
 
   // The operands and then the results, in order, each of them once.

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "handlers/handlers.h"
+#include "handlers/multiply.h"
 
 namespace jaxquant {
 namespace {
@@ -49,6 +50,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_extremes, guarded<handle_extremes>, bindi
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_calibrate, guarded<handle_calibrate>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_matmul, guarded<handle_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_integer_matmul, guarded<handle_integer_matmul>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_convolution, guarded<handle_convolution>, binding());
 
 // INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.
 extern "C" int jaxquant_interface_version() { return 2; }

@@ -14,9 +14,7 @@ void handle_extremes(Call& call);
 void handle_calibrate(Call& call);
 void handle_matmul(Call& call);
 void handle_integer_matmul(Call& call);
-
-// Which loop the latest product ran. Tests ask, since every loop gives the right result.
-const char* latest_product_loop();
+void handle_convolution(Call& call);
 
 // Calibration may go on to quantize.
 QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, const Array& random,

@@ -1,156 +1,14 @@
-// The handlers that multiply by quantized weights, and how they cut the work into tasks.
+// The handlers that multiply by quantized weights.
+
+#include "handlers/products.h"
 
 #include <algorithm>
-#include <atomic>
-#include <memory>
-#include <new>
 
 #include "handlers/handlers.h"
-#include "handlers/weights.h"
-#include "handlers/workers.h"
+#include "handlers/multiply.h"
 
 namespace jaxquant {
 namespace {
-
-// Inputs are prepared this much at a time, or a row if that is more.
-constexpr int64_t kPreparedBytes = 1 << 23;
-// Smaller tasks would be mostly set-up.
-constexpr int64_t kTaskWeights = 1 << 15;
-// And streams take a while to get up to speed.
-constexpr int64_t kStreamedWeights = 1 << 19;
-
-std::atomic<Loop> latest_loop;
-
-// Each thread keeps its own, since faulting memory in again would cost more than a small product.
-template <class T>
-T* kept_by_this_thread() {
-  thread_local std::unique_ptr<T> memory;
-  if (!memory) memory.reset(new (std::nothrow) T);
-  return memory.get();
-}
-
-struct alignas(kWidestVector) Line {
-  uint8_t bytes[kWidestVector];
-};
-struct PreparedInputs {
-  Line lines[kPreparedBytes / sizeof(Line)];
-};
-
-// `length` in equal parts of at most `most`, rounded up to `unit`. There are a multiple of `count`.
-int64_t part_of(int64_t length, int64_t most, int64_t count, int64_t unit) {
-  const int64_t parts = divide_up(divide_up(length, most), count) * count;
-  return divide_up(divide_up(length, parts), unit) * unit;
-}
-
-int64_t task_width(const ProductJob& job, int64_t rows, int64_t workers) {
-  // Long runs of each stored row stream best.
-  if (job.weights.sums_rows) {
-    const int64_t widest = kMostTaskResults / (rows <= kFewRows ? kFewRows : kMostTaskRows);
-    return part_of(job.n, widest, workers, 2 * kSheetWidth);
-  }
-  if (job.schedule.loop == Loop::kStreamRows) {
-    const int64_t widest = std::clamp(kStreamedWeights / job.k, kSheetWidth, kMostStreamedOutputs);
-    return part_of(job.n, widest, workers, 16);
-  }
-  const int64_t sheets = divide_up(kTaskWeights, kSheetWidth * job.k * rows);
-  return std::min(sheets, kMostTaskResults / kMostTaskRows / kSheetWidth) * kSheetWidth;
-}
-
-// Runs `body(task, part, scratch)` for each of `parts`, over the prepared rows. Those are whole
-// matrices, or lie within one.
-template <class Body>
-void for_each_task(const ProductJob& job, int64_t parts, const Workers& workers, Body body) {
-  const Range all = job.prepared_rows;
-  const int64_t rows = std::min(job.m, length_of(all)), matrices = length_of(all) / rows;
-  const int64_t height = part_of(rows, kMostTaskRows, 1, 1), down = divide_up(rows, height);
-  const int64_t sharers = matrices * down == 1 ? divide_up(workers.count(), parts) : 1;
-  const int64_t width = task_width(job, height, sharers);
-  const int64_t across = divide_up(job.n, width), first_matrix = all.begin / job.m;
-
-  std::atomic<bool> out_of_memory = false;
-  workers.run(parts * matrices * down * across, [&](int64_t index, int) {
-    const int64_t band = quotient(index, across), matrix = quotient(band, down);
-    const int64_t part = quotient(matrix, matrices), in_part = matrix - part * matrices;
-    const int64_t first = all.begin + in_part * rows, row = (band - matrix * down) * height;
-    const int64_t output = (index - band * across) * width;
-    const Task task = {first_matrix + in_part,
-                       {first + row, first + std::min(row + height, rows)},
-                       {output, std::min(output + width, job.n)}};
-    if (Scratch* scratch = kept_by_this_thread<Scratch>()) {
-      body(task, part, *scratch);
-    } else {
-      out_of_memory = true;
-    }
-  });
-  if (out_of_memory) throw std::bad_alloc();
-}
-
-void multiply(Call& call, const ProductKernels& kernels, ProductJob& job) {
-  job.schedule = kernels.schedule(job);
-  latest_loop.store(job.schedule.loop, std::memory_order_relaxed);
-  const int64_t rows = job.output.size / job.n, parts = divide_up(job.k, job.schedule.part);
-  const int64_t partial_bytes =
-      parts == 1 ? 0 : parts * divide_up(job.n, kSheetWidth) * kSheetWidth * sizeof(float);
-  const int64_t row_bytes = job.schedule.prepared_row_bytes + partial_bytes;
-  int64_t at_once = std::max<int64_t>(kPreparedBytes / row_bytes - 1, 1);
-  at_once = at_once >= job.m ? at_once / job.m * job.m : part_of(job.m, at_once, 1, 1);
-
-  std::unique_ptr<Line[]> oversized;
-  if (2 * row_bytes > kPreparedBytes) oversized.reset(new Line[2 * row_bytes / sizeof(Line) + 1]);
-  job.prepared = oversized ? oversized[0].bytes
-                           : reinterpret_cast<uint8_t*>(kept_by_this_thread<PreparedInputs>());
-  if (!job.prepared) throw std::bad_alloc();
-
-  // Fetching and unpacking a weight costs about as much as using it for four rows.
-  const Workers workers(call.pool(), rows / job.m * (job.m + 3) * job.k * job.n);
-  for (int64_t first = 0; first < rows; first = job.prepared_rows.end) {
-    const int64_t limit = at_once < job.m ? (first / job.m + 1) * job.m : rows;
-    job.prepared_rows = {first, std::min(first + at_once, limit)};
-    const int64_t count = length_of(job.prepared_rows), piece = divide_up(kTaskWeights / 2, job.k);
-    workers.run(divide_up(count, piece), [&](int64_t index, int) {
-      kernels.prepare(job, {index * piece, std::min((index + 1) * piece, count)});
-    });
-    if (parts > 1) {
-      job.partial_totals =
-          reinterpret_cast<float*>(job.prepared + (count + 1) * job.schedule.prepared_row_bytes);
-      for_each_task(job, parts, workers, [&](const Task& task, int64_t part, Scratch& scratch) {
-        kernels.sum_part(job, task, part, scratch);
-      });
-    }
-    const Workers finishers = parts > 1 ? Workers(call.pool(), parts * count * job.n) : workers;
-    for_each_task(job, 1, finishers, [&](const Task& task, int64_t, Scratch& scratch) {
-      kernels.multiply(job, task, scratch);
-    });
-  }
-}
-
-// Reads what both products have in common. `block` is that of the inputs, or longer than K.
-void describe(Call& call, int64_t block, ProductJob& job) {
-  const Array input = call.operand(), scale = call.operand(), zero_point = call.operand();
-  require(!call.operand(), "the inputs' scales must have one level");
-  const WeightArrays weights = {call.operand(), call.operand(), call.operand(), call.operand()};
-  const Array output = call.result();
-  const int64_t matrices = describe_weights(call, weights, input.shape, job.weights);
-  job.k = job.weights.sums_rows ? job.weights.rows : job.weights.columns;
-  job.n = job.weights.sums_rows ? job.weights.columns : job.weights.rows;
-  require(input.shape.back() == job.k && block > 0, "the input must match the weights");
-  job.m = input.stream.size / job.k / matrices;
-
-  Shape shape = input.shape;
-  shape.back() = job.n;
-  job.output = (weights.scale ? output.of_values() : output.of_type({kS32})).of_shape(shape).stream;
-
-  Inputs& inputs = job.inputs;
-  inputs.format = input.of_type({kF32, kF16, kBF16, kF8, kS8, kU8}).stream.format;
-  pad(input, inputs.values);
-  inputs.block = std::min(block, job.k);
-  shape.back() = divide_up(job.k, inputs.block);
-  const auto data_of = [&](const Array& array, Type type) -> const void* {
-    return array ? array.of_type({type}).of_shape(shape).stream.data : nullptr;
-  };
-  inputs.scales = static_cast<const float*>(data_of(scale, kF32));
-  inputs.zero_points = static_cast<const int32_t*>(data_of(zero_point, kS32));
-}
 
 void describe_levels(Call& call, Weights& weights) {
   if (is_integer(weights.format.type)) {
@@ -164,19 +22,111 @@ void describe_levels(Call& call, Weights& weights) {
   weights.unit = unit[0];
 }
 
-}  // namespace
+// `block` is that of the inputs, or longer than K.
+void describe_inputs(const ProductArrays& arrays, int64_t block, ProductJob& job) {
+  Shape shape = arrays.input.shape;
+  require(shape.back() == job.k && block > 0, "the input must match the weights");
+  shape.back() = job.n;
+  arrays.output.of_shape(shape);
 
-void handle_matmul(Call& call) {
-  ProductJob job;
-  describe(call, INT64_MAX, job);
-  require(job.output.format.type != kS32 && !job.inputs.zero_points,
-          "the weights must have a scale, and the inputs no zero point");
-  multiply(call, call.build().float_product, job);
+  Inputs& inputs = job.inputs;
+  inputs.block = std::min(block, job.k);
+  shape.back() = divide_up(job.k, inputs.block);
+  for (const Array* array : {&arrays.scale, &arrays.zero_point}) {
+    if (*array) array->of_shape(shape);
+  }
 }
 
-void handle_integer_matmul(Call& call) {
+void skip_rows(ProductJob& job, int64_t rows) {
+  Inputs& inputs = job.inputs;
+  const int64_t bytes = rows * job.k * (bits_of(inputs.format.type) / 8);
+  const int64_t blocks = rows * divide_up(job.k, inputs.block);
+  inputs.values.data += bytes, inputs.values.tail_begin -= bytes;
+  if (inputs.scales) inputs.scales += blocks;
+  if (inputs.zero_points) inputs.zero_points += blocks;
+}
+
+// Along the last batch axis, each input names its matrix. Neighbours that name the same one are
+// multiplied together, and a matrix that none names is never read.
+void multiply_picked(Call& call, const ProductKernels& kernels, const ProductJob& all,
+                     const Array& picks, int64_t choices) {
+  const auto* picked = reinterpret_cast<const int32_t*>(picks.stream.data);
+  const auto matrix_of = [&](int64_t i) {
+    return i / picks.shape.back() * choices + std::clamp<int64_t>(picked[i], 0, choices - 1);
+  };
+  const auto place_of = [&](int64_t i) { return offset_of(all.weights.matrices, matrix_of(i)); };
+  const int64_t count = picks.stream.size, rows = all.output.size / all.n / count;
+  for (int64_t first = 0, end = 0; first < count; first = end) {
+    while (end < count && place_of(end) == place_of(first)) ++end;
+    ProductJob job = all;
+    narrow_results(job, {first * rows, end * rows}, matrix_of(first));
+    skip_rows(job, first * rows);
+    multiply(call.pool(), kernels, job);
+  }
+}
+
+template <class Complete>
+void handle_product(Call& call, int64_t block, Complete complete) {
+  const ProductArrays arrays(call);
+  const Array& picks = arrays.picks;
+  Shape batch = arrays.input.shape;
+  const int64_t choices = picks ? call.attribute<int64_t>("choices") : 0;
+  if (picks) {
+    const Shape& shape = picks.of_type({kS32}).shape;
+    require(choices > 1 && !shape.empty() && shape.size() < batch.size() &&
+                std::equal(shape.begin(), shape.end(), batch.begin()),
+            "there must be a pick for each batch of inputs, among several matrices");
+    batch[shape.size() - 1] = choices;
+  }
   ProductJob job;
-  describe(call, call.attribute<int64_t>("block"), job);
+  const int64_t matrices = describe_product(call, arrays, batch, job);
+  describe_inputs(arrays, block, job);
+  const ProductKernels& kernels = complete(call, job);
+  if (!picks) return multiply(call.pool(), kernels, job);
+  require(matrices == picks.stream.size / picks.shape.back() * choices,
+          "the picks must be along the weights' last batch axis");
+  multiply_picked(call, kernels, job, picks, choices);
+}
+
+}  // namespace
+
+ProductArrays::ProductArrays(Call& call)
+    : input(call.operand()), scale(call.operand()), zero_point(call.operand()) {
+  require(!call.operand(), "the inputs' scales must have one level");
+  weights = {call.operand(), call.operand(), call.operand(), call.operand()};
+  picks = call.operand();
+  output = call.result();
+}
+
+int64_t describe_product(Call& call, const ProductArrays& arrays, const Shape& batch,
+                         ProductJob& job) {
+  const int64_t matrices = describe_weights(call, arrays.weights, batch, job.weights);
+  job.k = job.weights.sums_rows ? job.weights.rows : job.weights.columns;
+  job.n = job.weights.sums_rows ? job.weights.columns : job.weights.rows;
+  const Array& output = arrays.output;
+  job.output = (arrays.weights.scale ? output.of_values() : output.of_type({kS32})).stream;
+  job.m = job.output.size / job.n / matrices;
+  job.first_matrix = 0;
+
+  Inputs& inputs = job.inputs;
+  inputs.format = arrays.input.of_type({kF32, kF16, kBF16, kF8, kS8, kU8}).stream.format;
+  pad(arrays.input.stream, inputs.values);
+  const auto data_of = [&](const Array& array, Type type) -> const void* {
+    return array ? array.of_type({type}).stream.data : nullptr;
+  };
+  inputs.scales = static_cast<const float*>(data_of(arrays.scale, kF32));
+  inputs.zero_points = static_cast<const int32_t*>(data_of(arrays.zero_point, kS32));
+  inputs.pixels = nullptr;
+  return matrices;
+}
+
+const ProductKernels& in_floats(Call& call, const ProductJob& job) {
+  require(job.output.format.type != kS32 && !job.inputs.zero_points,
+          "the weights must have a scale, and the inputs no zero point");
+  return call.build().float_product;
+}
+
+const ProductKernels& in_integers(Call& call, ProductJob& job) {
   describe_levels(call, job.weights);
   job.inputs.formula = call.option<Formula>("formula", {"divide", "reciprocal"});
 
@@ -192,12 +142,13 @@ void handle_integer_matmul(Call& call) {
   const int64_t run = bits_of(job.weights.format.type) == 2 ? 16 : 8;
   require(fits(inputs.block, holds_codes ? run : 16) && fits(job.weights.k_block, run),
           "blocks must have scales, and hold whole runs of codes");
-  multiply(call, call.build().integer_product, job);
+  return call.build().integer_product;
 }
 
-const char* latest_product_loop() {
-  constexpr const char* kNames[] = {"panels", "stream_rows", "stream_columns"};
-  return kNames[int(latest_loop.load(std::memory_order_relaxed))];
+void handle_matmul(Call& call) { handle_product(call, INT64_MAX, in_floats); }
+
+void handle_integer_matmul(Call& call) {
+  handle_product(call, call.attribute<int64_t>("block"), in_integers);
 }
 
 }  // namespace jaxquant

@@ -84,7 +84,7 @@ void describe_parameter(const Array& array, const Axes& axes, WeightParameter& p
   if (!array) return;
   require(bits_of(array.type()) >= 8 && int(array.shape.size()) == axes.rank,
           "a parameter must have whole bytes, and the rank of its array");
-  pad(array, parameter.values);
+  pad(array.stream, parameter.values);
   int64_t stride = 1;
   for (int i = axes.rank - 1; i >= 0; stride *= array.shape[i--]) {
     const int64_t count = array.shape[i], block = count == axes.shape[i] ? 1 : axes.blocks[i];
@@ -102,9 +102,9 @@ void prefetch_ends(const Stream& stream) {
 
 }  // namespace
 
-void pad(const Array& array, Padded& padded) {
-  const int64_t bytes = array.stream.size * (bits_of(array.type()) / 8);
-  padded.data = array.stream.data;
+void pad(const Stream& stream, Padded& padded) {
+  const int64_t bytes = stream.size * (bits_of(stream.format.type) / 8);
+  padded.data = stream.data;
   padded.tail_begin = std::max<int64_t>(bytes - kWidestVector, 0);
   std::memset(padded.tail, 0, sizeof padded.tail);
   std::memcpy(padded.tail, padded.data + padded.tail_begin, bytes - padded.tail_begin);
@@ -120,7 +120,7 @@ int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& in
   weights.format = codes.format;
   weights.sums_rows = call.flag("sums_rows");
   weights.unit = 1;
-  pad(arrays.data, weights.codes);
+  pad(arrays.data.stream, weights.codes);
 
   IndexMap rows, columns;
   Maps maps(weights.matrices, rows, columns);

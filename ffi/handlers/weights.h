@@ -6,7 +6,7 @@
 
 namespace jaxquant {
 
-void pad(const Array& array, Padded& padded);
+void pad(const Stream& stream, Padded& padded);
 
 struct WeightArrays {
   Array data, scale, zero_point, tensor_scale;

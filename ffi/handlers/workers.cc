@@ -128,9 +128,9 @@ Helpers& helpers() {
 
 }  // namespace
 
-Workers::Workers(xla::ffi::ThreadPool& pool, int64_t cost) : pool_(pool), count_(1) {
-  if (cost >= 2 * kCostOfWorker)
-    count_ = int(std::clamp<int64_t>(pool.num_threads(), 1, cost / kCostOfWorker));
+Workers::Workers(xla::ffi::ThreadPool* pool, int64_t cost) : pool_(pool), count_(1) {
+  if (pool && cost >= 2 * kCostOfWorker)
+    count_ = int(std::clamp<int64_t>(pool->num_threads(), 1, cost / kCostOfWorker));
 }
 
 void Workers::run(int64_t tasks, const std::function<void(int64_t, int)>& task) const {
@@ -141,7 +141,7 @@ void Workers::run(int64_t tasks, const std::function<void(int64_t, int)>& task) 
     return;
   }
   const auto board = std::make_shared<Board>(tasks, workers, task);
-  helpers().call_to(board, workers - 1, pool_);
+  helpers().call_to(board, workers - 1, *pool_);
   board->report(board->work(0));
   board->wait();
 }

@@ -11,8 +11,9 @@ namespace jaxquant {
 
 class Workers {
  public:
-  // `cost` is the work in all, counted in elements of a simple conversion.
-  Workers(xla::ffi::ThreadPool& pool, int64_t cost);
+  // `cost` is the work in all, counted in elements of a simple conversion. Without a `pool`,
+  // the calling thread is the only worker.
+  Workers(xla::ffi::ThreadPool* pool, int64_t cost);
 
   int count() const { return count_; }
 
@@ -24,7 +25,7 @@ class Workers {
   void run_over(const Stream& stream, const std::function<void(Range, int)>& task) const;
 
  private:
-  xla::ffi::ThreadPool& pool_;
+  xla::ffi::ThreadPool* pool_;
   int count_;
 };
 

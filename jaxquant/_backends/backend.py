@@ -44,3 +44,6 @@ class Site(NamedTuple):
 class Backend(Protocol):
     def lower(self, site: Site) -> Sequence[Any]:
         """The results in MLIR. Raises `NoKernelError`, with nothing emitted, to decline."""
+
+    def name_for(self, plan: Plan[Any], arrays: Sequence[Any]) -> str:
+        """What would run a product of such arrays on the default device: a build, or "jax"."""

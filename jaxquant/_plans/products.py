@@ -33,6 +33,7 @@ class Weights(NamedTuple):
     inner_batch_axes: int
     column_axes: int
     sums_rows: bool  # Whether K runs down the rows, as in an (in, out) matrix.
+    choices: int = 0  # The length of the last batch axis, if `picks` choose along it.
 
     def axes(self, ndim: int) -> MatrixAxes:
         columns = ndim - self.column_axes
@@ -57,6 +58,8 @@ class ProductOperands(NamedTuple):
     x_params: QParams
     data: jax.Array
     params: QParams
+    # Shaped like the batch axes of `x`: which matrix each of them meets.
+    picks: jax.Array | None = None
 
 
 NO_PARAMS = QParams(None)
@@ -72,7 +75,7 @@ class ProductPlan(Plan[ProductOperands]):
         return (Result(self.weights.product_shape(operands.x, operands.data), self.dtype),)
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        inputs = {"x", "x_params"}
+        inputs = {"x", "x_params", "picks"}
         return inputs if inputs.issuperset(mapped) else {*inputs, "data"}
 
 
@@ -96,3 +99,40 @@ class IntegerMatmulPlan(ProductPlan):
     input_bits: int = 8
     formula: Formula = "divide"
     levels: IntegerLevels | None = None  # For weights whose codes are no integers.
+
+
+class Window(NamedTuple):
+    """A convolution along one spatial axis."""
+
+    size: int
+    stride: int
+    padding: tuple[int, int]
+    input_dilation: int
+    dilation: int
+
+    def output_length(self, length: int) -> int:
+        padded = max((length - 1) * self.input_dilation + 1, 0) + sum(self.padding)
+        reach = max((self.size - 1) * self.dilation + 1, 0)
+        return max((padded - reach) // self.stride + 1, 0) if padded else 0
+
+
+@dataclass(frozen=True)
+class ConvolutionPlan(ProductPlan):
+    """`x` is (*batch, images, *spatial, channels), and K runs over (*window, channels).
+
+    If `x` holds integer codes, the sums are integers. Its parameters are then for each `block` of
+    each pixel's channels, or for each image, and `block` is K.
+    """
+
+    name = "convolution"
+
+    windows: tuple[Window, ...]
+    depthwise: bool = False  # K is then just the window, and output n reads channel n.
+    block: int | None = None
+    levels: IntegerLevels | None = None
+
+    def results(self, operands: ProductOperands) -> Results:
+        *shape, outputs = self.weights.product_shape(operands.x, operands.data)
+        for axis, window in enumerate(self.windows, -len(self.windows)):
+            shape[axis] = window.output_length(shape[axis])
+        return (Result((*shape, outputs), self.dtype),)

@@ -38,6 +38,44 @@ struct Tile {
   }
 };
 
+// The same rows and vectors, but a lane multiplies its own channel of each pixel.
+struct DepthwiseTile {
+  const ProductJob& job;
+  const uint32_t* weights;
+  Range taps, channels;
+
+  template <int kUsedRows>
+  JQ_NOINLINE void multiply(int64_t row, float* totals) const {
+    const auto as = [&](auto type) { return add_taps<kUsedRows>(type, row, totals); };
+    if (!if_hot<kF32, kBF16>(job.inputs.format.type, as)) as(job.inputs.format.type);
+  }
+
+  template <int kUsedRows, class Source>
+  JQ_INLINE bool add_taps(Source type, int64_t row, float* totals) const {
+    const Coder coder(job.inputs.format);
+    const int64_t* pixels = job.inputs.pixels + (job.prepared_rows.begin + row) * job.k;
+    const int64_t width = bits_of(type) / 8, pitch = job.n * width, patch = job.k;
+    for (int64_t n = 0; n < length_of(channels); n += kLanes) {
+      F32 sums[kUsedRows] = {};
+      for (int64_t k = taps.begin; k < taps.end; ++k) {
+        const F32 w = load<F32>(weights + (k - taps.begin) * kSheetWidth + n);
+        JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
+          const int64_t pixel = pixels[m * patch + k];
+          if (pixel < 0) continue;
+          const int64_t byte = pixel * pitch + (channels.begin + n) * width;
+          sums[m] =
+              multiply_add(coder.read(type, readable_at(job.inputs.values, byte), 0), w, sums[m]);
+        }
+      }
+      JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
+        float* total = totals + m * kSheetWidth + n;
+        store(total, load<F32>(total) + sums[m]);
+      }
+    }
+    return true;
+  }
+};
+
 // A panel's parameters, and for each step along its K, which line of them applies.
 struct Scaling {
   Staged staged;
@@ -149,12 +187,24 @@ class Product {
   uint16_t lines_[kPanelLength];
 };
 
+struct DepthwiseProduct : Product {
+  const ProductJob& job;
+
+  DepthwiseTile tile_for(const Panel& panel, const Sheet& sheet) const {
+    const int64_t first = panel.outputs.begin + sheet.first_output;
+    return {job, Product::tile_for(panel, sheet).weights, sheet.k, {first, first + sheet.outputs}};
+  }
+};
+
 }  // namespace
 
 void multiply_float_panels(const ProductJob& job, const Task& task, Scratch& scratch,
                            Totals totals) {
-  Product product(job, task, scratch);
-  multiply_by_panels(job, task, product, scratch.panel, totals);
+  const auto by = [&](auto product) {
+    multiply_by_panels(job, task, product, scratch.panel, totals);
+  };
+  job.schedule.loop == Loop::kDepthwise ? by(DepthwiseProduct{{job, task, scratch}, job})
+                                        : by(Product(job, task, scratch));
 }
 
 }  // namespace jaxquant::JQ_BUILD

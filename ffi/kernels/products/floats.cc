@@ -10,8 +10,9 @@ Schedule schedule(const ProductJob& job) {
   const int run = run_of(job);
   Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job),
                      job.k};
+  if (job.inputs.pixels) chosen.loop = Loop::kDepthwise;
   const bool panels_pay = job.m > (shares_decoding(bits_of(weights.format.type)) ? 8 : 3);
-  if (panels_pay || !has_quick_levels(weights.format.type)) return chosen;
+  if (job.inputs.pixels || panels_pay || !has_quick_levels(weights.format.type)) return chosen;
   if (can_stream_rows(weights, run)) {
     chosen.loop = Loop::kStreamRows;
     const int64_t bytes = ceil_div(job.k, run * kLanes) * (sizeof(I32) + run * sizeof(F32));
@@ -55,6 +56,7 @@ void fill_steps(const ProductJob& job, int64_t row) {
 }
 
 void prepare(const ProductJob& job, Range rows) {
+  if (job.schedule.loop == Loop::kDepthwise) return;
   const auto fill = [&](auto type) { return fill_slices(job, type, rows); };
   if (!if_hot<kF32, kBF16, kF16>(job.inputs.format.type, fill)) fill(job.inputs.format.type);
   if (job.schedule.loop != Loop::kStreamRows) return;
@@ -81,14 +83,15 @@ void sum_part(const ProductJob& job, const Task& task, int64_t part, Scratch& sc
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Totals totals = Totals::cleared(scratch.totals[0], task);
   const Loop loop = job.schedule.loop;
+  const bool by_panels = loop == Loop::kPanels || loop == Loop::kDepthwise;
   if (job.schedule.part < job.k) {
     add_parts<F32>(job, task, totals);
   } else if (loop == Loop::kStreamColumns) {
     stream_float_columns(job, task, {0, job.k}, scratch, totals);
   } else {
-    (loop == Loop::kPanels ? multiply_float_panels : stream_float_rows)(job, task, scratch, totals);
+    (by_panels ? multiply_float_panels : stream_float_rows)(job, task, scratch, totals);
   }
-  if (loop == Loop::kPanels || are_finite(totals, length_of(task.outputs)))
+  if (by_panels || are_finite(totals, length_of(task.outputs)))
     return write_results(job, task, totals, [](int64_t, int64_t, F32 total) { return total; });
 
   // Finite sums stay as they are, or they would depend on which others share their task.

@@ -70,12 +70,16 @@ struct Inputs {
   const int32_t* zero_points;  // Null for 0.
   int64_t block;
   Formula formula;  // By which an integer product quantizes floats.
+  // If this is not null, the product is a depthwise convolution. `values` has N channels for each
+  // pixel, and each row is K of these pixels, or -1 for padding. Output n takes their channel n.
+  const int64_t* pixels;
 };
 
 enum class Loop {
   kPanels,         // Unpacks a panel of weights into the cache, and uses it for many rows.
   kStreamRows,     // Takes (N, K) weights from memory straight to registers.
   kStreamColumns,  // The same for (K, N).
+  kDepthwise,      // Panels, by which inputs are multiplied where they lie.
 };
 
 // The kernels' own choices. They depend on the shapes alone, and so does the order of every sum.
@@ -92,6 +96,7 @@ struct ProductJob {
   Weights weights;
   Stream output;
   int64_t m, n, k;  // `m` is for each matrix.
+  int64_t first_matrix;
   Schedule schedule;
   // These rows of the inputs, counted across matrices, in the layout that the loop reads. There is
   // room for one row more.

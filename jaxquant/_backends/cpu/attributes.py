@@ -15,7 +15,7 @@ from jaxquant._plans.convert import (
     Rounding,
     TangentPlan,
 )
-from jaxquant._plans.products import IntegerMatmulPlan, MatmulPlan, Weights
+from jaxquant._plans.products import ConvolutionPlan, IntegerMatmulPlan, MatmulPlan, Weights
 from jaxquant._plans.stored import Stored
 from jaxquant._types.formats import (
     SPECIALS,
@@ -29,6 +29,7 @@ from jaxquant._types.formats import (
     storage_bits,
 )
 from jaxquant._types.groups import Extents
+from jaxquant._types.levels import IntegerLevels
 from jaxquant._types.names import DTYPE_FORMATS
 
 Attributes = dict[str, Any]
@@ -86,9 +87,24 @@ def matmul(plan: MatmulPlan) -> Attributes:
 def integer_matmul(plan: IntegerMatmulPlan) -> Attributes:
     if max(plan.input_bits, plan.weights.stored.format.bits) > 8:
         raise NoKernelError("the integer kernel takes codes of up to 8 bits")
-    described = {**_weights(plan.weights), "block": np.int64(plan.block), "formula": plan.formula}
-    if plan.levels:
-        levels, unit = plan.levels
+    return {**_weights(plan.weights), **_integers(plan.block, plan.formula, plan.levels)}
+
+
+def convolution(plan: ConvolutionPlan) -> Attributes:
+    windows = [(w.size, w.stride, w.padding[0], w.input_dilation, w.dilation) for w in plan.windows]
+    return {
+        **_weights(plan.weights),
+        **(_integers(plan.block, "divide", plan.levels) if plan.block else {}),
+        "window": np.array(windows, np.int64).ravel(),
+        "depthwise": np.int64(plan.depthwise),
+        "integers": np.int64(bool(plan.block)),
+    }
+
+
+def _integers(block: int, formula: str, table: IntegerLevels | None) -> Attributes:
+    described = {"block": np.int64(block), "formula": formula}
+    if table:
+        levels, unit = table
         described.update(
             levels=np.array([*levels, *[0] * (16 - len(levels))], np.int8),
             unit=np.array([unit], np.float32),
@@ -123,6 +139,7 @@ def _weights(weights: Weights) -> Attributes:
             [weights.row_axes, weights.inner_batch_axes, weights.column_axes], np.int64
         ),
         "sums_rows": np.int64(weights.sums_rows),
+        **({"choices": np.int64(weights.choices)} if weights.choices else {}),
     }
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 
 from jaxquant._backends.backend import NoKernelError, Site
@@ -17,6 +18,7 @@ from jaxquant._backends.cpu.handlers import HANDLERS, ProductHandler
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cpu.targets import why_no_handlers
 from jaxquant._plans.convert import CastPlan
+from jaxquant._plans.plan import Plan
 
 _logger = logging.getLogger("jaxquant")
 _SMALL_CAST = 256
@@ -50,6 +52,15 @@ class CpuBackend:
             _logger.debug("%s runs in parts: it may be sharded, and %s", plan.name, reason)
             return site.trace(lambda operands: in_parts(site.run, plan, operands))
         return lowering.call_per_shard(plan.name, self._on_build(site, attributes), site, views)
+
+    def name_for(self, plan: Plan[Any], arrays: Sequence[Any]) -> str:
+        try:
+            array_formats(arrays), HANDLERS[type(plan)].attributes(plan)
+        except NoKernelError:
+            return "jax"
+        if why_no_handlers() or jax.default_backend() != "cpu":
+            return "jax"
+        return self.build or library().runnable[-1]
 
     def _on_build(self, site: Site, attributes: Attributes) -> Attributes:
         build = self.build or library().runnable[-1]

@@ -5,7 +5,8 @@ A *factor* is one axis of the product, which several arrays share. With weights 
     x       (*batch, *rows, K)          data    (*batch, N, bytes of K)
     y       (*batch, *rows, N)          scale   (*batch, N, blocks of K)
 
-Where N or K stands for several stored axes, only the first of them can be cut.
+Where N or K stands for several stored axes, only the first of them can be cut. The axis
+that picks choose along stays whole, and so do the images and the K of a convolution.
 """
 
 import math
@@ -14,7 +15,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxquant._plans.products import IntegerMatmulPlan, ProductOperands, ProductPlan
+from jaxquant._plans.products import (
+    ConvolutionPlan,
+    IntegerMatmulPlan,
+    ProductOperands,
+    ProductPlan,
+)
 from jaxquant._types.groups import Shape, align_extents
 from jaxquant._types.names import is_float
 
@@ -35,7 +41,7 @@ class Factors(NamedTuple):
 
 
 def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
-    x, x_params, data, params = operands
+    x, x_params, data, params, picks = operands
     inputs, stored = jax.tree.leaves((x, x_params)), jax.tree.leaves((data, params))
     weights, shape = plan.weights, plan.weights.stored.shape(data)
     batch, rows, columns = weights.axes(len(shape))
@@ -45,13 +51,22 @@ def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
     summed, free = (row, column) if weights.sums_rows else (column, row)
     x_rows = range(len(shape) + 2, len(shape) + 1 + x.ndim - len(batch))
     leading = [*batch, *x_rows]
-    of_weights = [a if a in (*batch, row, column) else None for a in range(len(shape))]
+    kept = batch if picks is None else batch[:-1]
+    of_weights = [a if a in (*kept, row, column) else None for a in range(len(shape))]
+    of_inputs, whole = [*leading, summed], []
+    if isinstance(plan, ConvolutionPlan):
+        of_inputs, whole = [*leading, free if plan.depthwise else summed], [summed, *x_rows[1:]]
 
-    shapes = [*(array.shape for array in (*inputs, *stored)), weights.product_shape(x, data)]
-    named = [*([*leading, summed] for _ in inputs), *(of_weights for _ in stored), [*leading, free]]
+    named: list[Sequence[int | None]] = [
+        *(of_inputs for _ in inputs),
+        *(of_weights for _ in stored),
+    ]
+    named += [[*leading, free]] if picks is None else [batch, [*leading, free]]
+    (result,) = plan.results(operands)
+    shapes = [*(leaf.shape for leaf in jax.tree.leaves(operands)), result.shape]
     axes = [
-        [factor if length > 1 else None for factor, length in zip(names, lengths, strict=True)]
-        for names, lengths in zip(named, shapes, strict=True)
+        [factor if n > 1 and factor not in whole else None for factor, n in zip(*pair, strict=True)]
+        for pair in zip(named, shapes, strict=True)
     ]
 
     pieces, paddable = [], []
@@ -59,7 +74,7 @@ def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
     for factor in range(x_rows.stop):
         lengths = {s[a.index(factor)] for a, s in zip(axes, shapes, strict=True) if factor in a}
         count = math.gcd(*lengths) or 1
-        if factor < len(shape) and shape[factor] > 1:
+        if factor in of_weights and shape[factor] > 1:
             count = math.gcd(count, _pieces(shape[factor], extents[factor]))
         if factor == len(shape) - 1 and weights.stored.padding:
             count = 1

@@ -7,8 +7,10 @@ from typing import Any
 from jaxquant._backends.backend import Site
 from jaxquant._backends.xla.calibrate import calibrate, extremes
 from jaxquant._backends.xla.cast import cast
+from jaxquant._backends.xla.convolution import convolution
 from jaxquant._backends.xla.dequantize import dequantize
 from jaxquant._backends.xla.matmul import integer_matmul, matmul
+from jaxquant._backends.xla.picks import with_picks
 from jaxquant._backends.xla.quantize import quantize
 from jaxquant._backends.xla.requantize import requantize
 from jaxquant._backends.xla.tangent import tangent
@@ -21,7 +23,7 @@ from jaxquant._plans.convert import (
     TangentPlan,
 )
 from jaxquant._plans.plan import Operands, Plan
-from jaxquant._plans.products import IntegerMatmulPlan, MatmulPlan
+from jaxquant._plans.products import ConvolutionPlan, IntegerMatmulPlan, MatmulPlan
 
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     CastPlan: cast,
@@ -31,8 +33,9 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     RequantizePlan: requantize,
     ExtremesPlan: extremes,
     CalibratePlan: calibrate,
-    MatmulPlan: matmul,
-    IntegerMatmulPlan: integer_matmul,
+    MatmulPlan: with_picks(matmul),
+    IntegerMatmulPlan: with_picks(integer_matmul),
+    ConvolutionPlan: convolution,
 }
 
 
@@ -43,6 +46,9 @@ class XlaBackend:
 
     def lower(self, site: Site) -> Sequence[Any]:
         return site.trace(lambda operands: self.evaluate(site.plan, operands))
+
+    def name_for(self, plan: Plan[Any], arrays: Sequence[Any]) -> str:
+        return "jax"
 
 
 XLA = XlaBackend()
