@@ -15,7 +15,7 @@ from jaxquant._types.formats import (
     integer_dtype,
     is_packed,
 )
-from jaxquant._types.layout import layout_for
+from jaxquant._types.layout import layout_for, order_of
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import Scheme
 from jaxquant._views.codes import check_stored_codes
@@ -96,13 +96,10 @@ def scheme_from(node: Node, batch_dims: int = 0) -> Scheme:
 
 
 def _order_from(transpose: list[Any], ndim: int) -> tuple[int, ...]:
-    order = [check_integer("transpose", axis) - ndim for axis in transpose]
-    if sorted(order) != list(range(-ndim, 0)):
+    permutation = [check_integer("transpose", axis) for axis in transpose]
+    if sorted(permutation) != list(range(ndim)):
         raise ValueError(f"`transpose` is {transpose}, which is no permutation of {ndim} axes.")
-    # Leading axes that stay in place are left out, so that they can be mapped over.
-    while order and order[0] == -len(order):
-        del order[0]
-    return tuple(order)
+    return order_of(permutation)
 
 
 def _check_parts(q: QArray) -> None:

@@ -1,12 +1,13 @@
 """The static half of a `QArray`: what its leaves cannot say about themselves."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxquant._types.formats import CodeFormat, data_shape, is_packed, storage_bits
-from jaxquant._types.groups import Extents, Shape
+from jaxquant._types.groups import Shape
 from jaxquant._types.scheme import Scheme, as_tuple, named_axes, with_axes
 
 
@@ -36,7 +37,7 @@ class Layout(NamedTuple):
     def packs_last_axis(self) -> bool:
         return is_packed(self.format) and not self.byte_per_code
 
-    def extents(self, ndim: int) -> Extents:
+    def extents(self, ndim: int) -> Shape:
         """Block sizes alone. The parameters' own shapes say which other axes share them."""
         return tuple(self.blocks.get(axis, 1) for axis in range(-ndim, 0))
 
@@ -44,8 +45,8 @@ class Layout(NamedTuple):
         """The stored axis behind each axis of the array."""
         if len(self.order) > ndim:
             raise ValueError(
-                "The leaves of this QArray lost an axis that `.T` had moved. Transpose it after "
-                "it is mapped or scanned over."
+                "The leaves of this QArray lost an axis that a transpose had moved. Transpose it "
+                "after it is mapped or scanned over."
             )
         return (*range(ndim - len(self.order)), *(axis + ndim for axis in self.order))
 
@@ -92,6 +93,14 @@ class Layout(NamedTuple):
 
     def _splits_a_code(self, data: Shape) -> bool:
         return -1 not in dict(self.ragged) and data[-1] * 8 % storage_bits(self.format) != 0
+
+
+def order_of(permutation: Sequence[int]) -> tuple[int, ...]:
+    """Leading axes that stay in place are left out, so that they can be mapped over."""
+    order = [axis - len(permutation) for axis in permutation]
+    while order and order[0] == -len(order):
+        del order[0]
+    return tuple(order)
 
 
 def layout_for(scheme: Scheme, shape: Shape, dtype: np.dtype) -> Layout:

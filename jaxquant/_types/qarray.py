@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,10 @@ from jaxquant._types.formats import data_dtype
 from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.layout import Layout
 from jaxquant._types.params import QParams
-from jaxquant._types.scheme import SCALE_DTYPES, Scheme, SchemeLike, with_axes
+from jaxquant._types.scheme import SCALE_DTYPES, Scheme, SchemeLike, spelled, with_axes
+
+if TYPE_CHECKING:
+    from jaxquant._views.update import At
 
 
 @jax.tree_util.register_dataclass
@@ -30,14 +33,14 @@ class QArray:
 
     Attributes:
       data: The stored codes, always integers. Those under 8 bits are packed along the last axis.
-        Like the other leaves, it keeps its stored order of axes under `.T`.
+        Like the other leaves, it keeps its stored order of axes under `transpose`.
       scale: The scales, in the scheme's `scale_dtype`.
       zero_point: The integer zero points, or None for 0.
       tensor_scale: A float32 factor on every scale, or None.
 
     >>> q = jq.quantize(jnp.ones((4, 64)), jq.Scheme("int4", block_size=32))
     >>> q
-    QArray(float32[4,64], Scheme('int4', axis=-1, block_size=32), 160 bytes)
+    QArray(float32[4,64], Scheme('int4', block_size=32), 160 bytes)
     >>> q.data.shape, q.scale.shape, q.T.shape
     ((4, 32), (4, 2), (64, 4))
     """
@@ -125,6 +128,10 @@ class QArray:
         return len(self.data.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def dtype(self) -> np.dtype:
         """The float type that the array stands for."""
         return self._layout.dtype
@@ -137,20 +144,79 @@ class QArray:
     @property
     def T(self) -> QArray:  # noqa: N802
         """The array with its axes reversed. The leaves are shared, not copied."""
-        order = [axis - self.ndim for axis in reversed(self._permutation)]
-        while order and order[0] == -len(order):
-            del order[0]
-        return dataclasses.replace(self, _layout=self._layout._replace(order=tuple(order)))
+        return self.transpose()
+
+    @property
+    def mT(self) -> QArray:  # noqa: N802
+        """The array with its last two axes swapped. The leaves are shared, not copied."""
+        if self.ndim < 2:
+            raise ValueError(f"`mT` needs two axes, but the QArray has shape {self.shape}.")
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    @property
+    def at(self) -> At:
+        """`q.at[index].set(x)` quantizes `x` into a place that holds whole groups.
+
+        Under `jit`, with `q` donated, that happens in place.
+
+        >>> cache = jq.quantize(jnp.zeros((3, 4)), jq.Scheme("int8", axis=0))
+        >>> jq.dequantize(cache.at[1].set([0.0, 2.0, 4.0, 254.0]))[1].tolist()
+        [0.0, 2.0, 4.0, 254.0]
+        """
+        from jaxquant._views.update import At
+
+        return At(self)
 
     @property
     def _permutation(self) -> tuple[int, ...]:
         return self._layout.permutation(self.ndim)
 
-    def __getitem__(self, index: Any) -> QArray:
-        """Gathers rows by an integer or an array of them, or slices at whole bytes."""
+    def transpose(self, *axes: Any) -> QArray:
+        """The array with its axes in this order, by default reversed. The leaves are shared.
+
+        >>> jq.quantize(jnp.ones((2, 3, 4)), jq.Scheme("int8", axis=0)).transpose(1, 0, 2)
+        QArray(float32[3,2,4], Scheme('int8', axis=1), 32 bytes)
+        """
+        from jaxquant._views.transpose import transpose
+
+        is_default = not axes or (len(axes) == 1 and axes[0] is None)
+        return transpose(self, range(self.ndim)[::-1] if is_default else _spread_out(axes))
+
+    def reshape(self, *shape: Any) -> QArray:
+        """The same values in another shape, if each group then lies along one axis or covers some.
+
+        >>> jq.quantize(jnp.ones((2, 64)), "mxfp4").reshape(2, -1, 32)
+        QArray(float32[2,2,32], Scheme('mxfp4'), 68 bytes)
+        """
+        from jaxquant._views.reshape import check_shape, reshape
+
+        return reshape(self, check_shape(_spread_out(shape), self.shape))
+
+    def astype(self, dtype: DTypeLike) -> QArray:
+        """The array, standing for another float type. Nothing is rounded until it is dequantized.
+
+        >>> jq.dequantize(jq.quantize([1.0], "int8").astype("bfloat16")).dtype.name
+        'bfloat16'
+        """
+        from jaxquant._views.codes import astype
+
+        return astype(self, dtype)
+
+    def take(self, indices: ArrayLike, axis: int | None = None) -> QArray:
+        """Gathers along an axis, as `jnp.take` does. JAX arrays of indices are clamped.
+
+        >>> jq.quantize(jnp.ones((4, 64)), "nf4").take([3, 0], axis=0).shape
+        (2, 64)
+        """
         from jaxquant._views.index import take
 
-        return take(self, index)
+        return take(self, indices, axis)
+
+    def __getitem__(self, index: Any) -> QArray:
+        """Gathers along one axis by an integer or an array of them, and slices at whole bytes."""
+        from jaxquant._views.index import indexed
+
+        return indexed(self, index)
 
     def __matmul__(self, other: ArrayLike | QArray) -> jax.Array:
         from jaxquant._products.matmul import matmul
@@ -163,16 +229,24 @@ class QArray:
         return matmul(other, self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A QArray is not an array. Use `jaxquant.dequantize(q)` or `q.codes`.")
+        raise TypeError(
+            "A QArray is not an array. Use `jaxquant.dequantize(q)` or `q.codes`, or run a model "
+            "that holds QArrays through `jaxquant.quantized(fn)`."
+        )
 
     def __repr__(self) -> str:
         try:
-            shape = ",".join(map(str, self.shape))
-            return f"QArray({self.dtype.name}[{shape}], {self.scheme}, {self.nbytes:,} bytes)"
+            shape, scheme = ",".join(map(str, self.shape)), spelled(self.scheme, self.ndim)
+            return f"QArray({self.dtype.name}[{shape}], {scheme}, {self.nbytes:,} bytes)"
         except (AttributeError, TypeError, ValueError):
             # Tree utilities put anything in the leaves: specs, axes, labels.
             leaves = f"data={self.data!r}, scale={self.scale!r}"
             return f"QArray({leaves}, {self._layout.scheme})"
+
+
+def _spread_out(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """NumPy's methods take integers one by one, or in one sequence."""
+    return tuple(arguments[0]) if len(arguments) == 1 and np.ndim(arguments[0]) else arguments
 
 
 def stored_params(q: QArray) -> QParams:

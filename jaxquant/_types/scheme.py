@@ -172,6 +172,11 @@ class Scheme:
             )
 
     def __repr__(self) -> str:
+        return _as_call(self.format, self._options)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
         defaults = {
             "axis": None,
             "block_size": None,
@@ -183,10 +188,7 @@ class Scheme:
             "batch_dims": 0,
         }
         values = {**vars(self), "scale_dtype": self.scale_dtype.name}
-        changed = (
-            f"{name}={values[name]!r}" for name in defaults if values[name] != defaults[name]
-        )
-        return f"Scheme({', '.join([repr(self.format), *changed])})"
+        return {name: values[name] for name in defaults if values[name] != defaults[name]}
 
 
 SchemeLike = Scheme | DTypeLike | FloatFormat | Codebook
@@ -244,6 +246,32 @@ def with_axes(scheme: Scheme, named: dict[int, int]) -> Scheme:
         )
     blocks = tuple(named[axis] for axis in axes)
     return dataclasses.replace(scheme, axis=axes, block_size=blocks, batch_dims=0)
+
+
+def with_groups(scheme: Scheme, named: dict[int, int]) -> Scheme:
+    """Like `with_axes`, for groups that may have become blocks, or ceased to be."""
+    if blocks := {axis: block for axis, block in sorted(named.items()) if block > 1}:
+        sizes = tuple(blocks.values())
+        return dataclasses.replace(scheme, axis=tuple(blocks), block_size=sizes, batch_dims=0)
+    return with_axes(with_axes(scheme, {}), named)
+
+
+def spelled(scheme: Scheme, ndim: int) -> str:
+    """`scheme` as people write it for an array: by its preset, with axes counted from the left."""
+    options = scheme._options
+    axes = tuple(axis % ndim for axis in as_tuple(options.pop("axis", None)))
+    if axes and not (scheme.block_size and axes == tuple(range(ndim - len(axes), ndim))):
+        options = {"axis": _unwrap(axes), **options}
+    name, own = scheme.format, (scheme.format, scheme.block_size, scheme.scale_dtype.name)
+    if preset := next((name for name, preset in PRESETS.items() if preset == own), None):
+        name = preset
+        options = {key: value for key, value in options.items() if key not in _Preset._fields}
+    return _as_call(name, options)
+
+
+def _as_call(format: Any, options: dict[str, Any]) -> str:
+    arguments = [repr(format), *(f"{name}={value!r}" for name, value in options.items())]
+    return f"Scheme({', '.join(arguments)})"
 
 
 def as_tuple(value: int | tuple[int, ...] | None) -> tuple[int, ...]:

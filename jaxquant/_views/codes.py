@@ -1,5 +1,6 @@
-"""Between codes and `QArray`s: `from_codes`, `from_packed` and `.codes`."""
+"""Between codes and `QArray`s: `from_codes`, `from_packed`, `.codes` and `astype`."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -11,29 +12,23 @@ from jax import lax
 from jaxquant._arguments.arrays import as_given, as_plain_qarray
 from jaxquant._arguments.codes import check_codes, check_data, code_range, required_params
 from jaxquant._arguments.dtypes import as_dtype
-from jaxquant._backends.xla.packing import pack, unpack
 from jaxquant._convert.parameters import params_to_store
-from jaxquant._plans.stored import stored_operands
 from jaxquant._types.checks import check_integer
-from jaxquant._types.formats import (
-    data_shape,
-    storage_bits,
-)
+from jaxquant._types.formats import storage_bits
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import layout_for
 from jaxquant._types.names import DTYPES, FLOAT_NAMES, FORMAT_NAMES, is_float
 from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, as_scheme
+from jaxquant._views.leaves import packed, unpacked
 
 
 @jax.jit
 def unpacked_codes(q: QArray) -> jax.Array:
-    stored, data, _ = stored_operands(as_plain_qarray(q))
-    codes = unpack(data, stored)
-    codes = (codes.squeeze(-1) if q._layout.byte_per_code else codes).transpose(q._permutation)
-    dtype = DTYPES.get(FORMAT_NAMES.get(stored.format, ""))
-    if dtype is None or stored.format.bits < 8:
+    codes, format = unpacked(as_plain_qarray(q)).transpose(q._permutation), q._layout.format
+    dtype = DTYPES.get(FORMAT_NAMES.get(format, ""))
+    if dtype is None or format.bits < 8:
         return codes
     return lax.bitcast_convert_type(codes, dtype)
 
@@ -43,14 +38,19 @@ def assemble(codes: jax.Array, scheme: Scheme, params: QParams, dtype: np.dtype)
     format = scheme._code_format
     if is_float(codes.dtype):
         codes = lax.bitcast_convert_type(codes, jnp.dtype(f"uint{format.bits}"))
-    data = pack(jnp.atleast_1d(codes), format).reshape(data_shape(format, codes.shape))
-    return QArray(data, *leaves_of(params), layout_for(scheme, codes.shape, dtype))
+    layout = layout_for(scheme, codes.shape, dtype)
+    return QArray(packed(codes, layout), *leaves_of(params), layout)
 
 
 def broadcast_to(q: QArray, shape: Shape) -> QArray:
     new_axes = (None,) * (len(shape) - q.ndim)
     params = jax.tree.map(lambda leaf: leaf[new_axes], q.params)
     return assemble(jnp.broadcast_to(q.codes, shape), q.scheme, params, q.dtype)
+
+
+def astype(q: QArray, dtype: Any) -> QArray:
+    layout = q._layout._replace(dtype=as_dtype("dtype", dtype, FLOAT_NAMES))
+    return dataclasses.replace(q, _layout=layout)
 
 
 def from_codes(codes: Any, scheme: Any, scale: Any, zero_point: Any, dtype: Any) -> QArray:

@@ -1,84 +1,128 @@
-"""`q[...]`: rows and slices of a `QArray`, without dequantizing it."""
+"""`q[...]` and `q.take`: rows and slices of a `QArray`, without dequantizing it."""
 
-import dataclasses
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant._arguments.arrays import as_array, as_plain_qarray, saturated_int32
 from jaxquant._arguments.shardings import sharding_for, spec_of
 from jaxquant._types.formats import storage_bits
-from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.qarray import QArray, checked_shape, stored_params
-from jaxquant._types.scheme import named_axes, with_axes
-from jaxquant._views.codes import assemble
+from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._views.leaves import group_sizes, groups_of, layout_like, moved_data, rebuilt
+from jaxquant._views.reshape import reshape
+from jaxquant._views.transpose import check_axis
 
 
-def take(q: QArray, index: Any) -> QArray:
-    q = as_plain_qarray(q)
+def index_items(q: QArray, index: Any) -> list[Any]:
+    """An index with one item for each axis."""
     items = list(index) if isinstance(index, tuple) else [index]
     position = next((i for i, item in enumerate(items) if item is Ellipsis), None)
     if len(items) - (position is not None) > q.ndim:
         raise IndexError(f"The index has {len(items)} parts, but the QArray has {q.ndim} axes.")
     if position is not None:
         items[position : position + 1] = [slice(None)] * (q.ndim + 1 - len(items))
-    if any(item is None for item in items) or not all(isinstance(i, slice) for i in items[1:]):
+    if any(item is None or item is Ellipsis for item in items):
         raise TypeError(
-            f"A QArray takes integers or an array of them for its first axis, and slices for any "
-            f"axis, but the index is {index!r}."
+            f"A QArray takes integers, arrays of them and slices, but the index is {index!r}. "
+            f"`reshape` adds axes."
+        )
+    return items + [slice(None)] * (q.ndim - len(items))
+
+
+def indexed(q: QArray, index: Any) -> QArray:
+    q = as_plain_qarray(q)
+    items = index_items(q, index)
+    picked = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
+    if len(picked) > 1:
+        raise TypeError(
+            f"A QArray takes integers or an array of them for one axis, and slices for any axis, "
+            f"but the index is {index!r}."
         )
     for axis, item in enumerate(items):
         if isinstance(item, slice):
-            q = _slice(q, axis, item)
-    if not items or isinstance(items[0], slice):
+            q = sliced(q, axis, item)
+    return take(q, items[picked[0]], picked[0]) if picked else q
+
+
+def take(q: QArray, indices: Any, axis: Any) -> QArray:
+    if axis is None:
+        q, axis = reshape(q, (q.size,)), 0
+    axis = check_axis("axis", axis, q.ndim)
+    return _gather(as_plain_qarray(q), check_rows(indices, q.shape[axis]), axis)
+
+
+def sliced(q: QArray, axis: int, part: slice) -> QArray:
+    shape, stored = list(checked_shape(q)), q._permutation[axis]
+    kept = range(*part.indices(shape[stored]))
+    if kept == range(shape[stored]):
         return q
-    return _gather(q, _check_rows(items[0], q.shape[0]))
-
-
-def _slice(q: QArray, axis: int, part: slice) -> QArray:
-    layout, shape = q._layout, list(checked_shape(q))
-    stored_axis = q._permutation[axis]
-    length = shape[stored_axis]
-    start, stop, step = part.indices(length)
-    if (start, stop, step) == (0, length, 1):
-        return q
-    block, unit = layout.blocks.get(stored_axis - q.ndim, 1), layout.byte_unit(stored_axis - q.ndim)
-    if block == unit == 1:
-        values = groups = part
-    else:
-        stop = max(start, stop)
-        if step != 1:
-            raise ValueError(
-                f"The slice {part} must have the step 1, as axis {axis} has blocks or packed bytes."
-            )
-        if any(cut % unit for cut in {start, stop} - {length}):
-            raise ValueError(
-                f"The slice {part} cuts the packed bytes of axis {axis}. It must start and stop "
-                f"at multiples of {unit}."
-            )
-        if start % block and stop > start - start % block + block:
-            raise ValueError(
-                f"The slice {part} starts within a block of axis {axis} and runs past its end. "
-                f"Slices that span blocks must start at multiples of {block}."
-            )
-        is_packed = layout.packs_last_axis and stored_axis == q.ndim - 1
-        bits = storage_bits(layout.format) if is_packed else 8
-        values = slice((start * bits + 7) // 8, (stop * bits + 7) // 8)
-        groups = slice(start // block, -(-stop // block) if stop > start else 0)
-
-    def cut(leaf: jax.Array, part: slice) -> jax.Array:
-        return leaf[(slice(None),) * stored_axis + (part,)]
-
-    params = jax.tree.map(
-        lambda leaf: leaf if leaf.shape[stored_axis] == 1 else cut(leaf, groups), stored_params(q)
+    values, groups = ((slice(None),) * stored + (cut,) for cut in cuts_of(q, axis, part))
+    shape[stored] = len(kept)
+    return rebuilt(
+        q,
+        q.data[values],
+        lambda leaf: leaf if leaf.shape[stored] == 1 else leaf[groups],
+        q._layout.resized(tuple(shape)),
     )
-    shape[stored_axis] = len(range(start, stop, step))
-    return QArray(cut(q.data, values), *leaves_of(params), layout.resized(tuple(shape)))
 
 
-def _check_rows(index: Any, length: int) -> Any:
+def cuts_of(q: QArray, axis: int, part: slice) -> tuple[slice, slice]:
+    """A slice of the values along `axis`, as one of the data and one of the parameters."""
+    layout, stored, length = q._layout, q._permutation[axis] - q.ndim, q.shape[axis]
+    block, unit = layout.blocks.get(stored, 1), layout.byte_unit(stored)
+    if block == unit == 1:
+        return part, part
+    start, stop, step = part.indices(length)
+    stop = max(start, stop)
+    if step != 1:
+        raise ValueError(
+            f"The slice {part} must have the step 1, as axis {axis} has blocks or packed bytes."
+        )
+    if any(cut % unit for cut in {start, stop} - {length}):
+        raise ValueError(
+            f"The slice {part} cuts the packed bytes of axis {axis}. It must start and stop "
+            f"at multiples of {unit}."
+        )
+    if start % block and stop > start - start % block + block:
+        raise ValueError(
+            f"The slice {part} starts within a block of axis {axis} and runs past its end. "
+            f"Slices that span blocks must start at multiples of {block}."
+        )
+    bits = storage_bits(layout.format) if unit > 1 else 8
+    values = slice((start * bits + 7) // 8, (stop * bits + 7) // 8)
+    return values, slice(start // block, -(-stop // block) if stop > start else 0)
+
+
+def dynamic_slice(q: QArray, starts: Sequence[Any], lengths: Sequence[int]) -> QArray:
+    """`lax.dynamic_slice`."""
+    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        if length != q.shape[axis]:
+            q = _dynamic_slice(q, axis, start, length)
+    return q
+
+
+def _dynamic_slice(q: QArray, axis: int, start: Any, length: int) -> QArray:
+    shape, stored = list(checked_shape(q)), q._permutation[axis]
+    if 1 < group_sizes(q)[stored] < shape[stored] or q._layout.byte_unit(stored - q.ndim) > 1:
+        # The start may lie within a block or a byte, so each index gets parameters of its own.
+        first = jnp.clip(saturated_int32(jnp.asarray(start)), 0, shape[stored] - length)
+        return _gather(q, first + jnp.arange(length, dtype=jnp.int32), axis)
+
+    def cut(leaf: jax.Array) -> jax.Array:
+        if leaf.shape[stored] == 1:
+            return leaf
+        return lax.dynamic_slice_in_dim(leaf, start, length, stored, allow_negative_indices=False)
+
+    shape[stored] = length
+    return rebuilt(q, cut(q.data), cut, q._layout.resized(tuple(shape)))
+
+
+def check_rows(index: Any, length: int) -> Any:
     rows = as_array("index", index)
     if rows.dtype.kind not in "iu" and rows.size:
         raise TypeError(
@@ -89,35 +133,35 @@ def _check_rows(index: Any, length: int) -> Any:
     return rows
 
 
-@jax.jit
-def _gather(q: QArray, rows: jax.Array) -> QArray:
-    checked_shape(q)
-    length = q.shape[0]
+@partial(jax.jit, static_argnums=2)
+def _gather(q: QArray, rows: jax.Array, axis: int) -> QArray:
+    shape, stored, groups = checked_shape(q), q._permutation[axis], groups_of(q)
     # Clamped as JAX clamps, but once, so that codes and scales stay together.
     rows = saturated_int32(rows)
-    rows = jnp.clip(jnp.where(rows < 0, rows + length, rows), 0, length - 1)
-    named = named_axes(q.scheme, q.ndim)
-    block = named.pop(-q.ndim, None)
-    if block == 1 and rows.ndim:
-        named[-q.ndim] = 1
-    scheme = with_axes(q.scheme, named)
+    rows = jnp.clip(jnp.where(rows < 0, rows + shape[stored], rows), 0, shape[stored] - 1)
+
+    def after(old: int) -> range:
+        """The new axes that stand for an old one."""
+        first = old + (rows.ndim - 1) * (old > stored)
+        return range(first, first + (rows.ndim if old == stored else 1))
 
     def pick(leaf: jax.Array) -> jax.Array:
-        if len(leaf) == 1:
-            return leaf.reshape((1,) * rows.ndim + leaf.shape[1:])
-        return _rows_of(leaf, rows // (block or 1))
+        if leaf.shape[stored] == 1:
+            return jnp.expand_dims(leaf.squeeze(stored), after(stored))
+        return _rows_of(leaf, rows // groups[stored], stored)
 
-    params: QParams = jax.tree.map(pick, q.params)
-    if q._layout.order or (q._layout.packs_last_axis and q.ndim == 1):
-        return assemble(_rows_of(q.codes, rows), scheme, params, q.dtype)
-    ragged = tuple(entry for entry in q._layout.ragged if entry[0] != -q.ndim)
-    layout = q._layout._replace(scheme=scheme, ragged=ragged)
-    return dataclasses.replace(q, data=_rows_of(q.data, rows), **vars(params), _layout=layout)
-
-
-def _rows_of(table: jax.Array, rows: jax.Array) -> jax.Array:
-    spec = (
-        *spec_of(rows),
-        *(axis if axis not in spec_of(rows) else None for axis in spec_of(table)[1:]),
+    layout = layout_like(
+        q,
+        (*shape[:stored], *rows.shape, *shape[stored + 1 :]),
+        {new: 1 if old == stored else groups[old] for old in groups for new in after(old)},
+        [new for old in q._permutation for new in after(old)],
     )
-    return table.at[rows].get(out_sharding=sharding_for(spec, table, rows))
+    data = moved_data(q, partial(_rows_of, rows=rows, axis=stored), keeps_bytes=stored < q.ndim - 1)
+    return rebuilt(q, data, pick, layout)
+
+
+def _rows_of(table: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
+    spec = [None if entry in spec_of(rows) else entry for entry in spec_of(table)]
+    spec[axis : axis + 1] = spec_of(rows)
+    index = (slice(None),) * axis + (rows,)
+    return table.at[index].get(out_sharding=sharding_for(spec, table, rows))

@@ -1,0 +1,87 @@
+"""`concatenate`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._arguments.arrays import as_plain_qarray
+from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._views.leaves import groups_of, layout_like, packed, unpacked
+from jaxquant._views.transpose import check_axis, stored_as, stored_axes
+
+
+def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
+    """Joins `QArray`s along an axis. Every value keeps its code and its parameters.
+
+    They need the same format, scale type and blocks. If blocks run along `axis`, each array but
+    the last must end where a block does. A scale that served all of `axis` is repeated along it.
+
+    >>> parts = [jq.quantize(jnp.full((2, 64), value), "mxfp4") for value in (1.0, 48.0)]
+    >>> jq.dequantize(jq.concatenate(parts))[:, 0].tolist()
+    [1.0, 1.0, 48.0, 48.0]
+    """
+    if not (isinstance(arrays, list | tuple) and {isinstance(q, QArray) for q in arrays} == {True}):
+        raise TypeError("`arrays` must be a list of one or more QArrays, and of nothing else.")
+    first = as_plain_qarray(arrays[0])
+    axis = check_axis("axis", axis, first.ndim)
+    if len({(q.ndim, q.shape[:axis], q.shape[axis + 1 :]) for q in arrays}) > 1:
+        raise ValueError(
+            f"The shapes of `arrays` may differ only along axis {axis}, but are "
+            f"{', '.join(str(q.shape) for q in arrays)}."
+        )
+    parts = [stored_as(as_plain_qarray(q), stored_axes(first)) for q in arrays]
+    _check_alike(parts)
+    stored = first._permutation[axis]
+    lengths, block = [q.shape[axis] for q in parts], first._layout.extents(first.ndim)[stored]
+    if any(length % block for length in lengths[:-1]):
+        raise ValueError(
+            f"Blocks of {block} run along axis {axis}, so each of `arrays` but the last must be a "
+            f"multiple of {block} long there. Their lengths are {lengths}."
+        )
+
+    shape = list(checked_shape(first))
+    shape[stored] = sum(lengths)
+    groups = {axis: size for q in parts for axis, size in groups_of(q).items()} | {stored: block}
+    layout = layout_like(first, tuple(shape), groups, first._permutation)
+    unit = layout.byte_unit(stored - first.ndim)
+    if any(length % unit for length in lengths[:-1]) or any(q._layout.byte_per_code for q in parts):
+        data = packed(jnp.concatenate([unpacked(q) for q in parts], stored), layout)
+    else:
+        data = jnp.concatenate([q.data for q in parts], stored)
+    counts = [-(-length // block) for length in lengths]
+    joined: dict[str, Any] = {
+        name: _joined([getattr(q, name) for q in parts], absent, stored, counts)
+        for name, absent in (("scale", 1), ("zero_point", 0), ("tensor_scale", 1))
+    }
+    return dataclasses.replace(first, data=data, **joined, _layout=layout)
+
+
+def _check_alike(parts: Sequence[QArray]) -> None:
+    def kind(q: QArray) -> tuple[object, ...]:
+        return q._layout.format, q.scale.dtype, q.dtype, q._layout.extents(q.ndim)
+
+    for q in parts:
+        if kind(q) != kind(parts[0]):
+            raise ValueError(
+                f"`arrays` must share a dtype, a format, a scale type and their blocks, but hold "
+                f"{parts[0]} and {q}."
+            )
+
+
+def _joined(
+    leaves: list[jax.Array | None], absent: int, axis: int, counts: list[int]
+) -> jax.Array | None:
+    present = [leaf for leaf in leaves if leaf is not None]
+    if not present:
+        return None
+    # Only zero points can differ in type, and int32 holds them all.
+    dtype = present[0].dtype if len({leaf.dtype for leaf in present}) == 1 else jnp.int32
+    before = jnp.broadcast_shapes(*(leaf.shape[:axis] for leaf in present))
+    after = jnp.broadcast_shapes(*(leaf.shape[axis + 1 :] for leaf in present))
+    filled = (jnp.asarray(absent if leaf is None else leaf, dtype) for leaf in leaves)
+    pairs = zip(filled, counts, strict=True)
+    parts = [jnp.broadcast_to(leaf, (*before, count, *after)) for leaf, count in pairs]
+    return jnp.concatenate(parts, axis)

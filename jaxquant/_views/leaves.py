@@ -1,0 +1,100 @@
+"""What the moves of a `QArray` share. Axes are the stored ones, and count from the left."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._backends.xla.packing import pack, unpack
+from jaxquant._plans.stored import stored_operands
+from jaxquant._types.formats import data_shape, is_packed
+from jaxquant._types.groups import Shape
+from jaxquant._types.layout import Layout, order_of
+from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._types.scheme import with_groups
+
+Move = Callable[[jax.Array], jax.Array]
+
+
+def parameters(q: QArray) -> list[jax.Array]:
+    return jax.tree.leaves(_without_data(q))
+
+
+def rebuilt(q: QArray, data: jax.Array, move_parameter: Move, layout: Layout) -> QArray:
+    moved = jax.tree.map(move_parameter, _without_data(q))
+    return dataclasses.replace(moved, data=data, _layout=layout)
+
+
+def groups_of(q: QArray) -> dict[int, int]:
+    """The block size along each axis that has blocks, or along which a parameter varies."""
+    leaves, blocks = parameters(q), q._layout.extents(q.ndim)
+    return {
+        axis: block
+        for axis, block in enumerate(blocks)
+        if block > 1 or any(leaf.shape[axis] != 1 for leaf in leaves)
+    }
+
+
+def group_sizes(q: QArray) -> Shape:
+    """How many neighbours along each axis share all their parameters."""
+    leaves, blocks = parameters(q), q._layout.extents(q.ndim)
+    return tuple(
+        block if any(leaf.shape[axis] != 1 for leaf in leaves) else max(length, 1)
+        for axis, (length, block) in enumerate(zip(checked_shape(q), blocks, strict=True))
+    )
+
+
+def layout_like(
+    q: QArray, shape: Shape, groups: Mapping[int, int], permutation: Sequence[int]
+) -> Layout:
+    """For codes of `q`'s format that are stored in `shape`, with `groups` as in `groups_of`."""
+    named = {axis - len(shape): block for axis, block in groups.items()}
+    layout = q._layout._replace(
+        scheme=with_groups(q._layout.scheme, named),
+        order=order_of(permutation),
+        byte_per_code=is_packed(q._layout.format) and not shape,
+    )
+    return layout.resized(shape)
+
+
+def unpacked(q: QArray) -> jax.Array:
+    stored, data, _ = stored_operands(q)
+    codes = unpack(data, stored)
+    return codes.squeeze(-1) if q._layout.byte_per_code else codes
+
+
+def packed(codes: jax.Array, layout: Layout) -> jax.Array:
+    data = pack(jnp.atleast_1d(codes), layout.format)
+    return data.reshape(data_shape(layout.format, codes.shape))
+
+
+def moved_data(q: QArray, move: Move, *, keeps_bytes: bool) -> jax.Array:
+    """`move` applied to the codes, which are unpacked for it unless it keeps their bytes whole."""
+    if not is_packed(q._layout.format) or (keeps_bytes and q._layout.packs_last_axis):
+        return move(q.data)
+    return packed(move(unpacked(q)), q._layout)
+
+
+def repeated(leaf: jax.Array, axis: int, block: int, length: int) -> jax.Array:
+    """A parameter with an entry for each of `length` indices, from one for each block."""
+    if leaf.shape[axis] == length:
+        return leaf
+    if leaf.shape[axis] == 1:
+        return jnp.broadcast_to(leaf, (*leaf.shape[:axis], length, *leaf.shape[axis + 1 :]))
+    return lax.slice_in_dim(jnp.repeat(leaf, block, axis), 0, length, axis=axis)
+
+
+def spread(q: QArray, axis: int) -> QArray:
+    """`q` with parameters for each index along an axis, so that its leaves can be cut there."""
+    shape, groups = checked_shape(q), groups_of(q)
+    block = groups.get(axis, 1)
+    layout = q._layout
+    if block > 1:
+        layout = layout_like(q, shape, groups | {axis: 1}, q._permutation)
+    return rebuilt(q, q.data, lambda leaf: repeated(leaf, axis, block, shape[axis]), layout)
+
+
+def _without_data(q: QArray) -> QArray:
+    return dataclasses.replace(q, data=None)  # type: ignore[arg-type]
