@@ -13,13 +13,16 @@ from jaxquant._convert.requantize import fixed_point_multiplier, requantize
 from jaxquant._files import exported as _exported  # noqa: F401
 from jaxquant._files import pickled as _pickled  # noqa: F401
 from jaxquant._files.container import load, save
+from jaxquant._products.convolution import conv_general_dilated
 from jaxquant._products.matmul import dot_general, matmul
+from jaxquant._products.ragged_dot import ragged_dot
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
 from jaxquant._report.report import Report, analyze
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
+from jaxquant._views.concatenate import concatenate
 from jaxquant._views.partition_specs import partition_specs
 
 __version__ = "0.1.0"
@@ -37,6 +40,8 @@ __all__ = [
     "calibrate",
     "cast",
     "compat",
+    "concatenate",
+    "conv_general_dilated",
     "dequantize",
     "dequantize_tree",
     "dot_general",
@@ -48,6 +53,7 @@ __all__ = [
     "quantize",
     "quantize_gradient",
     "quantize_tree",
+    "ragged_dot",
     "requantize",
     "save",
     "use_backend",

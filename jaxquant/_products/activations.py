@@ -1,15 +1,20 @@
 """`activations=`: how a product may quantize its float operand."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 
-from jaxquant._convert.quantize import quantized
+from jaxquant._calibrate.calibrate import calibrate
+from jaxquant._convert.quantize import quantize
 from jaxquant._products.contraction import Axes
+from jaxquant._products.derivatives import straight_through
 from jaxquant._types.groups import align_extents
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import CONVENTIONS, Scheme, as_scheme, extents_of
+from jaxquant._types.scheme import Scheme, as_scheme, extents_of
 
 # What the kernels can quantize by, in blocks of whole vectors.
 _IN_KERNEL = Scheme("int8"), Scheme("int8", convention="torch")
@@ -23,18 +28,33 @@ class InputBlocks(NamedTuple):
 
     size: int | None  # None for the bare name.
     convention: str
+    # If other products take the same input, it is quantized first, by a call that XLA finds to be
+    # common to them all.
+    is_shared: bool = False
 
     @property
     def length(self) -> int:
         return self.size or _DEFAULT_BLOCK
 
+    def scheme_along(self, axis: int) -> Scheme:
+        return Scheme("int8", axis=axis, block_size=self.length, convention=self.convention)
 
-Activations = InputBlocks | Scheme | None
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Activations:
+    """A checked `activations=`."""
+
+    rule: InputBlocks | Scheme | None = dataclasses.field(default=None, metadata={"static": True})
+    # For a static range: its two ends, from which a `Scheme` gets its parameters.
+    bounds: jax.Array | None = None
+    # Whether other products take the same input.
+    is_shared: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def check_activations(activations: Any) -> Activations:
     if activations is None:
-        return None
+        return Activations()
     try:
         scheme = as_scheme(activations)
     except (TypeError, ValueError) as error:
@@ -42,7 +62,7 @@ def check_activations(activations: Any) -> Activations:
             f"`activations` must be None, 'int8' or another scheme. {error}"
         ) from None
     is_bare_int8 = scheme == Scheme("int8") and not isinstance(activations, Scheme)
-    return InputBlocks(None, "torch") if is_bare_int8 else scheme
+    return Activations(InputBlocks(None, "torch") if is_bare_int8 else scheme)
 
 
 def as_blocks(scheme: Scheme, x: jax.Array, axes: Axes) -> InputBlocks | None:
@@ -59,15 +79,37 @@ def as_blocks(scheme: Scheme, x: jax.Array, axes: Axes) -> InputBlocks | None:
     return InputBlocks(size, scheme.convention)
 
 
-def quantized_by(scheme: Scheme, x: jax.Array) -> QArray:
-    return quantized(x, None, None, scheme, CONVENTIONS[scheme.convention].rounding)
+def quantized_by(scheme: Scheme, x: jax.Array, bounds: jax.Array | None = None) -> QArray:
+    params = None if bounds is None else calibrate(bounds, scheme)
+    return quantize(x, scheme, params)
+
+
+def with_activations(
+    product: Callable[[InputBlocks | None, Any, Any], jax.Array],
+    x: jax.Array | QArray,
+    weights: Any,
+    activations: Activations,
+    axes: Axes | None = None,
+) -> jax.Array:
+    """`product(blocks, x, weights)`, with `x` quantized beforehand or by the kernel in `blocks`.
+
+    `axes` are those of `x`, for a product whose kernel can follow a `Scheme`.
+    """
+    rule, bounds = activations.rule, activations.bounds
+    if rule is None or isinstance(x, QArray):
+        return product(None, x, weights)
+    constant: Any = lax.stop_gradient(x)
+    blocks = rule if isinstance(rule, InputBlocks) else None
+    if isinstance(rule, Scheme):
+        blocks = as_blocks(rule, x, axes) if axes and bounds is None else None
+        if not blocks:
+            constant = quantized_by(rule, constant, lax.stop_gradient(bounds))
+    y = product(blocks and blocks._replace(is_shared=activations.is_shared), constant, weights)
+    return straight_through(partial(product, None), y, x, weights)
 
 
 def without_integer_kernel(x: Any, axes: Axes, blocks: InputBlocks | None) -> jax.Array | QArray:
     """A scheme is a promise, and is kept. The bare name is only leave, which is then not taken."""
     if blocks is None or blocks.size is None:
         return x
-    scheme = Scheme(
-        "int8", axis=axes.summed[-1], block_size=blocks.size, convention=blocks.convention
-    )
-    return quantized_by(scheme, x)
+    return quantized_by(blocks.scheme_along(axes.summed[-1]), x)

@@ -5,25 +5,21 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
 from jaxquant._arguments.shardings import split_leaves
-from jaxquant._backends.dispatch import without_fusion, without_kernel
 from jaxquant._products.activations import (
     Activations,
     InputBlocks,
-    as_blocks,
-    quantized_by,
+    with_activations,
     without_integer_kernel,
 )
 from jaxquant._products.contraction import Axes
-from jaxquant._products.derivatives import straight_through
-from jaxquant._products.explicit import product_by_shards
+from jaxquant._products.explicit import automatically, product_by_shards
 from jaxquant._products.operands import broadcast_batch, has_integer_codes, summed_block
+from jaxquant._products.route import with_route
 from jaxquant._products.weights import Options, dense_product, times_weights
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme
 
 Operand = jax.Array | QArray
 
@@ -38,25 +34,17 @@ class Contraction(NamedTuple):
     out_sharding: Any = None
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@partial(jax.jit, static_argnums=2)
+@with_route
 def contract(a: Operand, b: Operand, how: Contraction, activations: Activations) -> jax.Array:
     if how.dtype is None:
-        how = how._replace(dtype=_result_dtype(a, b))
+        how = how._replace(dtype=result_dtype(a, b))
     if how.dtype == np.int32:
         _check_sums_exist(a, how.a_axes, b, how.b_axes)
-    left = _weights_are_left(a, how.a_axes, b, how.b_axes)
+    left = weights_are_left(a, how.a_axes, b, how.b_axes)
     x, q = (b, a) if left else (a, b)
-    assert isinstance(q, QArray)
-    if activations is None or isinstance(x, QArray):
-        return _product(how, left, None, x, q)
-
-    constant: Any = lax.stop_gradient(x)
-    if not isinstance(activations, Scheme):
-        blocks: InputBlocks | None = activations
-    elif not (blocks := as_blocks(activations, x, how.b_axes if left else how.a_axes)):
-        constant = quantized_by(activations, constant)
-    y = _product(how, left, blocks, constant, q)
-    return straight_through(partial(_product, how, left, None), y, x, q)
+    x_axes = how.b_axes if left else how.a_axes
+    return with_activations(partial(_product, how, left), x, q, activations, x_axes)
 
 
 def _product(
@@ -83,14 +71,15 @@ def _product(
     q = broadcast_batch(q, q_axes, x, x_axes)
     if (y := product_by_shards(on_one_shard, *in_order(x, q))) is not None:
         return y if how.out_sharding is None else jax.reshard(y, how.out_sharding)
-    reason = "its sums or its `out_sharding` span explicit shards"
-    without_kernel("matmul", reason)
-    without_fusion(reason)
-    x = without_integer_kernel(x, x_axes, blocks)
-    return dense_product(*in_order(x, q), options, how.out_sharding)
+
+    def dense(x: Operand, q: QArray) -> jax.Array:
+        x = without_integer_kernel(x, x_axes, blocks)
+        return dense_product(*in_order(x, q), options, how.out_sharding)
+
+    return automatically("matmul", lambda *pair: on_one_shard(*in_order(*pair)[::2]), dense, x, q)
 
 
-def _weights_are_left(a: Operand, a_axes: Axes, b: Operand, b_axes: Axes) -> bool:
+def weights_are_left(a: Operand, a_axes: Axes, b: Operand, b_axes: Axes) -> bool:
     """By role and not by size, so that a long prompt takes the path of a short one."""
     if not (isinstance(a, QArray) and isinstance(b, QArray)):
         return isinstance(a, QArray)
@@ -100,7 +89,7 @@ def _weights_are_left(a: Operand, a_axes: Axes, b: Operand, b_axes: Axes) -> boo
     return bool(a_axes.free) and not b_axes.free
 
 
-def _result_dtype(a: Operand, b: Operand) -> np.dtype:
+def result_dtype(a: Operand, b: Operand) -> np.dtype:
     dtypes = [x.dtype for x in (a, b) if not isinstance(x, QArray)] or [a.dtype, b.dtype]
     return dtypes[0] if len(set(dtypes)) == 1 and dtypes[0].name in FLOAT_NAMES else FLOAT32
 

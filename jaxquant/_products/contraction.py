@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxquant._plans.products import Weights
-from jaxquant._plans.stored import Stored
+from jaxquant._plans.stored import stored_operands
 from jaxquant._types.checks import check_integer
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
@@ -92,8 +92,9 @@ def in_stored_order(x: Axes, q: QArray, weights: Axes) -> StoredOrder:
     )
 
 
-def as_matrices(q: QArray, stored: Stored, axes: Axes) -> Weights | None:
+def as_matrices(q: QArray, axes: Axes) -> Weights | None:
     """How the codes form matrices where they lie, or None if they would have to be moved."""
+    stored, *_ = stored_operands(q)
     batch, free, summed = (lengths(q._permutation, part) for part in axes)
     for sums_rows, rows, columns in (True, summed, free), (False, free, summed):
         inner = sum(axis > rows[0] for axis in batch) if rows else 0

@@ -1,4 +1,4 @@
-"""The derivatives of the two product plans, and the straight-through rule of `activations=`."""
+"""The derivatives of the product plans, and the straight-through rule of `activations=`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,32 +9,53 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._backends.dispatch import define_jvp, define_transpose, run, without_fusion
+from jaxquant._backends.xla.convolution import dense_convolution, image_values
 from jaxquant._backends.xla.matmul import dense_matmul, input_values
+from jaxquant._backends.xla.picks import by_picks
+from jaxquant._backends.xla.weights import Decoder
 from jaxquant._convert.tangents import moves_scale, nonzero, value_tangent
 from jaxquant._plans.products import (
     NO_PARAMS,
+    ConvolutionPlan,
     IntegerMatmulPlan,
     MatmulPlan,
     ProductOperands,
     ProductPlan,
 )
-from jaxquant._types.qarray import QArray
 
 
 def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax.Array:
     """A product is linear in float inputs, and in each operand's scales."""
-    x, x_params, data, params = operands
+    x, x_params, data, params, picks = operands
     d_x = tangents.x
     if tangents.x_params.scale is not None:
         d_x = input_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
     parts: list[jax.Array] = []
     if d_x is not None:
         in_floats = MatmulPlan(plan.weights, plan.dtype, plan.precision)
-        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params))
+        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params, picks))
     if moves_scale(tangents.params):
         without_fusion("its derivative by the weights' scales is as large as the float weights")
         d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
-        parts.append(dense_matmul(plan, input_values(plan, x, x_params), d_w))
+        times = partial(dense_matmul, plan, input_values(plan, x, x_params))
+        parts.append(by_picks(plan.weights, picks, times, d_w))
+    return sum(parts[1:], parts[0])
+
+
+def _convolution_tangent(
+    plan: ConvolutionPlan, operands: ProductOperands, tangents: Any
+) -> jax.Array:
+    x, x_params, data, params, _ = operands
+    without_fusion("the derivative of a convolution dequantizes its filters")
+    d_x = tangents.x
+    if tangents.x_params.scale is not None:
+        d_x = image_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
+    parts = []
+    if d_x is not None:
+        parts.append(dense_convolution(plan, d_x, Decoder(plan.weights, data, params).values()))
+    if moves_scale(tangents.params):
+        d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
+        parts.append(dense_convolution(plan, image_values(plan, x, x_params), d_w))
     return sum(parts[1:], parts[0])
 
 
@@ -48,12 +69,13 @@ def _cotangent(plan: MatmulPlan, operands: ProductOperands, d_y: jax.Array) -> j
 
 define_jvp(MatmulPlan, _tangent)
 define_jvp(IntegerMatmulPlan, _tangent)
+define_jvp(ConvolutionPlan, _convolution_tangent)
 define_transpose(MatmulPlan, _cotangent)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def straight_through(
-    in_floats: Callable[[jax.Array, QArray], jax.Array], y: jax.Array, x: jax.Array, q: QArray
+    in_floats: Callable[[jax.Array, Any], jax.Array], y: jax.Array, x: jax.Array, q: Any
 ) -> jax.Array:
     """`y`, which came from a constant `x`, moving with `x` as `in_floats(x, q)` does."""
     return y

@@ -1,4 +1,4 @@
-"""Products of explicitly sharded operands, a shard at a time."""
+"""Products of explicitly sharded operands, which are run a shard at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 
 from jaxquant._arguments.shardings import sharding_for, spec_of, split_like
 from jaxquant._products.contraction import Axes, lengths
+from jaxquant._products.route import note_dequantizing
 from jaxquant._types.qarray import QArray
 
 
@@ -36,3 +37,17 @@ def product_by_shards(
         out_specs=sharding.spec,
         axis_names=set(sharding.mesh.explicit_axes),
     )(a, b)
+
+
+def automatically(
+    name: str, product: Callable[..., jax.Array], dense: Callable[..., jax.Array], *operands: Any
+) -> jax.Array:
+    """`product`, for which XLA chooses how to cut the operands. Its type is that of `dense`."""
+    (result,) = jax.make_jaxpr(dense)(*operands).out_avals
+    sharding = result.sharding
+    if sharding.spec.unreduced or sharding.spec.reduced:
+        note_dequantizing(name, "its `out_sharding` is reduced or unreduced")
+        return dense(*operands)
+    if not (axes := sharding.mesh.explicit_axes):
+        return product(*operands)
+    return jax.sharding.auto_axes(product, axes=axes, out_sharding=sharding)(*operands)

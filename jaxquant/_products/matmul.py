@@ -1,5 +1,6 @@
 """`matmul` and `dot_general`."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from jaxquant._products.contraction import axes_from, check_dimension_numbers
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import SchemeLike
+
+_SUMS = (*FLOAT_NAMES, "int32")
 
 
 def matmul(
@@ -51,7 +54,7 @@ def matmul(
     return _matmul(
         as_source("a", a),
         as_source("b", b),
-        _check_result_dtype(preferred_element_type),
+        check_result_dtype(preferred_element_type, _SUMS),
         check_activations(activations),
     )
 
@@ -81,13 +84,12 @@ def dot_general(
         return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
     a, b = as_source("lhs", lhs), as_source("rhs", rhs)
     axes = check_dimension_numbers(dimension_numbers, a.shape, b.shape)
-    dtype = _check_result_dtype(preferred_element_type)
-    return contract(
-        a, b, Contraction(*axes, dtype, _check_precision(precision), out_sharding), leave
-    )
+    dtype = check_result_dtype(preferred_element_type, _SUMS)
+    how = Contraction(*axes, dtype, check_precision(precision), out_sharding)
+    return contract(a, b, how, leave)[0]
 
 
-def _check_precision(precision: Any) -> Any:
+def check_precision(precision: Any) -> Any:
     if precision is None:
         return "highest"
     # The kernels have one precision, so only this call would tell of a misspelled one.
@@ -96,12 +98,11 @@ def _check_precision(precision: Any) -> Any:
     return tuple(precision) if isinstance(precision, list) else precision
 
 
-def _check_result_dtype(dtype: Any) -> np.dtype | None:
-    choices = (*FLOAT_NAMES, "int32")
+def check_result_dtype(dtype: Any, choices: Sequence[str] = FLOAT_NAMES) -> np.dtype | None:
     return None if dtype is None else as_dtype("preferred_element_type", dtype, choices)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@partial(jax.jit, static_argnums=2)
 def _matmul(a: Operand, b: Operand, dtype: np.dtype | None, activations: Activations) -> jax.Array:
     if not isinstance(a, QArray) and not isinstance(b, QArray):
         return jnp.matmul(a, b, precision="highest", preferred_element_type=dtype)
@@ -118,7 +119,7 @@ def _matmul(a: Operand, b: Operand, dtype: np.dtype | None, activations: Activat
     for i, j in zip(a_axes.batch, b_axes.batch, strict=True):
         if a.shape[i] != b.shape[j] and 1 not in (a.shape[i], b.shape[j]):
             raise ValueError(f"{mismatch}: their batch axes do not broadcast.")
-    y = contract(a, b, Contraction(a_axes, b_axes, dtype), activations)
+    y, _ = contract(a, b, Contraction(a_axes, b_axes, dtype), activations)
 
     # Each axis of `y` goes where it stood in its operand, counted from the right.
     places = [axis - a.ndim for axis in a_axes.batch + a_axes.free]

@@ -55,7 +55,7 @@ def input_operands(
         if not isinstance(x, QArray):
             return as_rows(to_values(x), axes), NO_PARAMS
         count = -(-math.prod(lengths(x.shape, axes.summed)) // plan.block)
-        params = _per_block(x, axes, max(count, 1))
+        params = per_block(x, axes, max(count, 1))
         return as_rows(x.codes, axes), QParams(
             None, params.zero_point
         ) if plan.dtype == np.int32 else params
@@ -64,7 +64,7 @@ def input_operands(
         and _is_native_fp8(x._layout.format, plan.weights.stored.format)
         and not summed_block(x, axes)
     ):
-        return as_rows(x.codes, axes), _per_block(x, axes, 1)
+        return as_rows(x.codes, axes), per_block(x, axes, 1)
     values = source_values(x)
     return as_rows(
         values if values.dtype.name in FLOAT_NAMES else to_float(values), axes
@@ -92,7 +92,7 @@ def _is_native_fp8(*formats: CodeFormat) -> bool:
     return set(formats) <= {DTYPE_FORMATS[dtype] for dtype in NATIVE_FP8}
 
 
-def _per_block(q: QArray, axes: Axes, count: int) -> QParams:
+def per_block(q: QArray, axes: Axes, count: int) -> QParams:
     """A float32 scale and an int32 zero point, both as (*batch, *free, count)."""
     scale, zero_point, factor = leaves_of(q.params)
     scale = to_float(scale) if factor is None else to_float(scale) * factor

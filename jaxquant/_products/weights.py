@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as
-from jaxquant._backends.dispatch import run, without_fusion, without_kernel
 from jaxquant._backends.xla.matmul import LONGEST_INTEGER_SUM
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
@@ -24,8 +23,15 @@ from jaxquant._plans.products import (
     Weights,
 )
 from jaxquant._plans.stored import stored_operands
-from jaxquant._products.activations import InputBlocks, without_integer_kernel
-from jaxquant._products.contraction import Axes, as_matrices, axes_from, in_stored_order, lengths
+from jaxquant._products.activations import InputBlocks, quantized_by, without_integer_kernel
+from jaxquant._products.contraction import (
+    Axes,
+    as_matrices,
+    as_rows,
+    axes_from,
+    in_stored_order,
+    lengths,
+)
 from jaxquant._products.operands import (
     broadcast,
     broadcast_batch,
@@ -35,13 +41,15 @@ from jaxquant._products.operands import (
     steps_of,
     summed_block,
 )
+from jaxquant._products.route import note_copy, note_dequantizing, run_fused
 from jaxquant._types.formats import storage_bits
-from jaxquant._types.levels import integer_levels
+from jaxquant._types.levels import IntegerLevels, integer_levels
 from jaxquant._types.names import FLOAT32, VALUE_DTYPES
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import CONVENTIONS
 from jaxquant._views.codes import assemble
+from jaxquant._views.reshape import reshape, reshapes_in_place
 
 _logger = logging.getLogger("jaxquant")
 
@@ -56,25 +64,35 @@ def times_weights(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
 ) -> jax.Array:
     """The product, with the axes (*batch, *free of x, *free of q)."""
-    stored, data, params = stored_operands(q)
     order = in_stored_order(x_axes, q, q_axes)
-    weights = as_matrices(q, stored, order.weights)
+    weights = as_matrices(q, order.weights)
     if weights is None:
         return _rearranged(x, x_axes, q, q_axes, options)
 
-    plan: ProductPlan | None = _integer_plan(x, order.x, q, order.weights, weights, options)
+    y = run_fused(*planned(x, order.x, q, order.weights, weights, options))
+    y = y.reshape(*y.shape[:-1], *lengths(q.shape, order.weights.free)).transpose(order.restore)
+    return to_float(y, options.dtype)
+
+
+def planned(
+    x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, weights: Weights, options: Options
+) -> tuple[ProductPlan, ProductOperands]:
+    """For axes in their stored order."""
+    _, data, params = stored_operands(q)
+    plan: ProductPlan | None = _integer_plan(x, x_axes, q, q_axes, weights, options)
     if plan is None:
         plan = MatmulPlan(weights, options.dtype, options.precision)
-        x = without_integer_kernel(x, order.x, options.blocks)
+        x = without_integer_kernel(x, x_axes, options.blocks)
+    elif options.blocks and options.blocks.is_shared:
+        assert not isinstance(x, QArray)
+        x = quantized_by(options.blocks.scheme_along(-1), as_rows(x, x_axes))
+        x_axes = axes_from(range(len(x_axes.batch)), [x.ndim - 1], x.ndim)
     if plan.dtype == np.int32:
         params = QParams(None, params.zero_point)
     # This makes the cotangent of a replicated `x` a sum over the shards.
-    rows, x_params = jax.tree.map(
-        lambda leaf: as_varying_as(leaf, q), input_operands(plan, x, order.x)
-    )
-    (y,) = run(plan, ProductOperands(rows, x_params, data, params))
-    y = y.reshape(*y.shape[:-1], *lengths(q.shape, order.weights.free)).transpose(order.restore)
-    return to_float(y, options.dtype)
+    inputs = input_operands(plan, x, x_axes)
+    rows, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), inputs)
+    return plan, ProductOperands(rows, x_params, data, params)
 
 
 def _integer_plan(
@@ -85,21 +103,28 @@ def _integer_plan(
     if dtype == np.int32:
         assert isinstance(x, QArray)
         return IntegerMatmulPlan(weights, dtype, precision, max(k, 1), x._layout.format.bits)
-    if not (blocks or has_integer_codes(x)):
+    if not (blocks or has_integer_codes(x, bits=8)):
         return None
 
-    format, weights_block = q._layout.format, summed_block(q, q_axes)
-    levels = integer_levels(format, may_round=blocks is not None and blocks.size is None)
+    levels = integer_levels(q._layout.format, may_round=blocks is not None and blocks.size is None)
     if blocks:
         block, formula = blocks.length, CONVENTIONS[blocks.convention].formula
     else:
         assert isinstance(x, QArray)
         block, formula = input_block(x, x_axes) or k, "divide"
+    if not can_sum_integers(q, q_axes, levels, block):
+        return None
+    dtype = dtype if dtype in VALUE_DTYPES else FLOAT32
+    return IntegerMatmulPlan(weights, dtype, precision, block, formula=formula, levels=levels)
+
+
+def can_sum_integers(q: QArray, axes: Axes, levels: IntegerLevels | None, block: int) -> bool:
+    """For int8 inputs that have a scale for each `block` of K."""
+    k, weights_block = math.prod(lengths(q.shape, axes.summed)), summed_block(q, axes)
     # One lane of a kernel takes this many codes, under one scale.
-    lane = 16 if storage_bits(format) == 2 else 8
+    lane = 16 if storage_bits(q._layout.format) == 2 else 8
     obstacles = {
         "its weights have no int8 levels": not (levels or has_integer_codes(q, bits=8)),
-        "its input's codes have over 8 bits": not (blocks or has_integer_codes(x, bits=8)),
         f"its blocks are no multiples of {lane}": any(
             n and n < k and n % lane for n in (block, weights_block)
         ),
@@ -107,15 +132,16 @@ def _integer_plan(
     }
     if reason := next((reason for reason, holds in obstacles.items() if holds), None):
         _logger.debug("matmul sums in floats: %s", reason)
-        return None
-    dtype = dtype if dtype in VALUE_DTYPES else FLOAT32
-    return IntegerMatmulPlan(weights, dtype, precision, block, formula=formula, levels=levels)
+    return not reason
 
 
 def _rearranged(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
 ) -> jax.Array:
     """For codes that do not lie as a batch of matrices."""
+    if (kept := _without_short_free_axes(q, q_axes)) is not None:
+        y = times_weights(x, x_axes, *kept, options)
+        return y.reshape(*y.shape[: y.ndim - len(kept[1].free)], *lengths(q.shape, q_axes.free))
     if (axis := _stacking_axis(q, q_axes)) is not None:
         stack = broadcast(x, (q.shape[axis], *x.shape))
         stack_axes = axes_from(
@@ -127,14 +153,23 @@ def _rearranged(
 
     reason = "the summed axes are neither the first nor the last ones stored"
     if has_integer_codes(x) and has_integer_codes(q):
-        without_fusion(f"it copies the weights' codes, since {reason}")
+        note_copy(reason)
         if q_axes.summed or q_axes.free:
             return times_weights(x, x_axes, *_as_unpacked_matrices(q, q_axes), options)
     else:
-        without_kernel("matmul", reason)
-        without_fusion(reason)
+        note_dequantizing("matmul", reason)
     x = without_integer_kernel(x, x_axes, options.blocks)
     return dense_product(x, x_axes, broadcast_batch(q, q_axes, x, x_axes), q_axes, options)
+
+
+def _without_short_free_axes(q: QArray, axes: Axes) -> tuple[QArray, Axes] | None:
+    """An axis of length 1 may be stored anywhere, and so part the axes that belong together."""
+    kept = [axis for axis in range(q.ndim) if q.shape[axis] != 1 or axis not in axes.free]
+    shape = lengths(q.shape, kept)
+    if len(kept) in (q.ndim, q.ndim - len(axes.free)) or not reshapes_in_place(q, shape):
+        return None
+    parts = (tuple(kept.index(axis) for axis in part if axis in kept) for part in axes)
+    return reshape(q, shape), Axes(*parts)
 
 
 def _stacking_axis(q: QArray, axes: Axes) -> int | None:

@@ -1,0 +1,158 @@
+"""A convolution of checked operands, as a product of patches and a matrix for each group."""
+
+import dataclasses
+import itertools
+import math
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._arguments.shardings import as_varying_as, split_leaves
+from jaxquant._convert.dequantize import source_values
+from jaxquant._convert.floats import to_float
+from jaxquant._plans.products import NO_PARAMS, ConvolutionPlan, ProductOperands, Window
+from jaxquant._plans.stored import stored_operands
+from jaxquant._products.activations import Activations, InputBlocks, quantized_by, with_activations
+from jaxquant._products.contract import Operand
+from jaxquant._products.contraction import Axes, as_matrices, axes_from
+from jaxquant._products.explicit import automatically
+from jaxquant._products.operands import has_integer_codes, per_block, summed_block
+from jaxquant._products.route import note_copy, note_dequantizing, run_fused, with_route
+from jaxquant._products.weights import can_sum_integers
+from jaxquant._types.levels import integer_levels
+from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
+from jaxquant._views.reshape import reshape, reshapes_in_place
+from jaxquant._views.transpose import stored_as
+
+
+class Convolution(NamedTuple):
+    """The parameters of JAX's primitive, and the result's dtype."""
+
+    window_strides: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    lhs_dilation: tuple[int, ...]
+    rhs_dilation: tuple[int, ...]
+    dimension_numbers: lax.ConvDimensionNumbers
+    feature_group_count: int
+    batch_group_count: int
+    precision: Any
+    dtype: np.dtype
+    out_sharding: Any = None
+
+
+@partial(jax.jit, static_argnums=2)
+@with_route
+def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations) -> jax.Array:
+    return with_activations(partial(_on_any_mesh, how), x, q, activations)
+
+
+def _on_any_mesh(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
+    if how.out_sharding is None and not split_leaves(x, q):
+        return _convolve(how, blocks, x, q)
+    fused = partial(_convolve, how._replace(out_sharding=None), blocks)
+    return automatically("convolution", fused, partial(_dense, how), x, q)
+
+
+def _convolve(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
+    (images, channels, *spatial), (outputs, inputs, *taps), result_axes = how.dimension_numbers
+    depthwise = 1 < how.feature_group_count == q.shape[outputs] and q.shape[inputs] == 1
+    groups = 1 if depthwise else how.feature_group_count
+    try:
+        if not isinstance(q, QArray) or how.batch_group_count > 1 or not taps or not q.size:
+            raise ValueError("it has batch groups or no window, or its filters are no QArray")
+        filters, axes = _as_matrices(q.transpose(outputs, *taps, inputs), groups)
+    except ValueError as reason:
+        note_dequantizing("convolution", str(reason))
+        return _dense(how, x, q)
+
+    sizes = [q.shape[axis] for axis in taps]
+    windows = tuple(map(Window, sizes, *how[:4]))
+    weights = as_matrices(filters, axes)
+    assert weights is not None
+    plan = ConvolutionPlan(weights, how.dtype, how.precision, windows, depthwise)
+    x = _by_groups(x.transpose(images, *spatial, channels), groups)
+    plan, *given = _with_inputs(plan, x, blocks, filters, axes)
+    pixels, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), given)
+    _, data, params = stored_operands(filters)
+    y = run_fused(plan, ProductOperands(pixels, x_params, data, params))
+    if groups > 1:
+        y = jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], q.shape[outputs])
+    return jnp.moveaxis(y, (0, -1, *range(1, y.ndim - 1)), result_axes)
+
+
+def _as_matrices(q: QArray, groups: int) -> tuple[QArray, Axes]:
+    """From (outputs, *window, channels), to filters that a kernel can read as matrices."""
+    batch = [0] if groups > 1 else []
+    leading = (groups, q.shape[0] // groups) if batch else q.shape[:1]
+    shapes = (*leading, *q.shape[1:]), (*leading, math.prod(q.shape[1:]))
+    for copies, shape in itertools.product((False, True), shapes):
+        if not (copies or reshapes_in_place(q, shape)):
+            continue
+        axes = axes_from(batch, range(len(leading), len(shape)), len(shape))
+        with suppress(ValueError):
+            filters = reshape(stored_as(q, range(q.ndim)) if copies else q, shape)
+            if as_matrices(filters, axes):
+                if copies:
+                    note_copy("the channels are not stored after the window, in whole bytes")
+                return filters, axes
+    raise ValueError("its filters' blocks are cut by its groups or its window")
+
+
+def _by_groups(x: Operand, groups: int) -> Operand:
+    """(groups, images, *spatial, channels), if there are several."""
+    if groups == 1:
+        return x
+    shape = (*x.shape[:-1], groups, x.shape[-1] // groups)
+    try:
+        split = x.reshape(shape)
+    except ValueError:
+        split = source_values(x).reshape(shape)
+    return split.transpose(x.ndim - 1, *range(x.ndim - 1), x.ndim)
+
+
+def _with_inputs(
+    plan: ConvolutionPlan, x: Operand, blocks: InputBlocks | None, q: QArray, axes: Axes
+) -> tuple[ConvolutionPlan, jax.Array, QParams]:
+    """The plan for sums in integers if it can be, and the inputs as it takes them."""
+    channels, levels = x.shape[-1], integer_levels(q._layout.format, may_round=bool(blocks))
+    if blocks and not plan.depthwise and can_sum_integers(q, axes, levels, channels):
+        assert not isinstance(x, QArray)
+        x = quantized_by(blocks._replace(size=channels).scheme_along(-1), x)
+    if isinstance(x, QArray) and has_integer_codes(x, bits=8) and not plan.depthwise:
+        block, params = _integer_parameters(x, plan.windows)
+        if params and can_sum_integers(q, axes, levels, block):
+            return dataclasses.replace(plan, block=block, levels=levels), x.codes, params
+    values = source_values(x)
+    return plan, values if values.dtype.name in FLOAT_NAMES else to_float(values), NO_PARAMS
+
+
+def _integer_parameters(x: QArray, windows: tuple[Window, ...]) -> tuple[int, QParams | None]:
+    """How much of K shares them, and the parameters of each image or of each pixel's blocks."""
+    channels, first = x.shape[-1], x.ndim - 1 - len(windows)
+    whole_images = axes_from((), range(first, x.ndim), x.ndim)
+    # An image is padded with its zero point, which must be a code for that.
+    can_pad = x.zero_point is None or x.zero_point.dtype == x.codes.dtype
+    if can_pad and summed_block(x, whole_images) is None:
+        params = per_block(x, whole_images, 1)
+        spatial = range(first, x.ndim - 1)
+        k = channels * math.prod(window.size for window in windows)
+        return k, jax.tree.map(lambda leaf: jnp.expand_dims(leaf, spatial), params)
+    pixels = axes_from((), [x.ndim - 1], x.ndim)
+    block = summed_block(x, pixels) or channels
+    return block, None if channels % block else per_block(x, pixels, channels // block)
+
+
+def _dense(how: Convolution, x: Operand, q: Operand) -> jax.Array:
+    x, w = source_values(x), source_values(q)
+    sums = np.float64 if np.float64 in (x.dtype, w.dtype, how.dtype) else np.float32
+    options = how._asdict()
+    del options["dtype"]
+    y = lax.conv_general_dilated(x.astype(sums), w.astype(sums), **options)
+    return y.astype(how.dtype)
