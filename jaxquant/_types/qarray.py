@@ -213,7 +213,7 @@ class QArray:
         return take(self, indices, axis)
 
     def __getitem__(self, index: Any) -> QArray:
-        """Gathers along one axis by an integer or an array of them, and slices at whole bytes."""
+        """Takes integers, slices of whole bytes, and an array of indices for one axis."""
         from jaxquant._views.index import indexed
 
         return indexed(self, index)

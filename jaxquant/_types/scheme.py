@@ -262,11 +262,14 @@ def spelled(scheme: Scheme, ndim: int) -> str:
     axes = tuple(axis % ndim for axis in as_tuple(options.pop("axis", None)))
     if axes and not (scheme.block_size and axes == tuple(range(ndim - len(axes), ndim))):
         options = {"axis": _unwrap(axes), **options}
-    name, own = scheme.format, (scheme.format, scheme.block_size, scheme.scale_dtype.name)
-    if preset := next((name for name, preset in PRESETS.items() if preset == own), None):
-        name = preset
-        options = {key: value for key, value in options.items() if key not in _Preset._fields}
-    return _as_call(name, options)
+    for name, preset in PRESETS.items():
+        # A preset with a format of its own is named whatever its scales are.
+        is_like = (scheme.format, scheme.scale_dtype.name) == (preset.format, preset.scale_dtype)
+        if scheme.block_size and (is_like or scheme.format == name):
+            options["scale_dtype"] = scheme.scale_dtype.name
+            implied = preset._asdict().items()
+            return _as_call(name, dict(item for item in options.items() if item not in implied))
+    return _as_call(scheme.format, options)
 
 
 def _as_call(format: Any, options: dict[str, Any]) -> str:

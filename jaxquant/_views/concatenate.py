@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant._arguments.arrays import as_plain_qarray
 from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._views.leaves import groups_of, layout_like, packed, unpacked
+from jaxquant._views.leaves import groups_of, layout_like, packed, unpacked, without_data
 from jaxquant._views.transpose import check_axis, stored_as, stored_axes
 
 
@@ -52,16 +51,14 @@ def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
     else:
         data = jnp.concatenate([q.data for q in parts], stored)
     counts = [-(-length // block) for length in lengths]
-    joined: dict[str, Any] = {
-        name: _joined([getattr(q, name) for q in parts], absent, stored, counts)
-        for name, absent in (("scale", 1), ("zero_point", 0), ("tensor_scale", 1))
-    }
-    return dataclasses.replace(first, data=data, **joined, _layout=layout)
+    leaves = [dataclasses.replace(without_data(q), _layout=layout) for q in _completed(parts)]
+    joined = jax.tree.map(lambda *leaves: _joined(leaves, stored, counts), *leaves)
+    return dataclasses.replace(joined, data=data)
 
 
 def _check_alike(parts: Sequence[QArray]) -> None:
     def kind(q: QArray) -> tuple[object, ...]:
-        return q._layout.format, q.scale.dtype, q.dtype, q._layout.extents(q.ndim)
+        return type(q), q._layout.format, q.scale.dtype, q.dtype, q._layout.extents(q.ndim)
 
     for q in parts:
         if kind(q) != kind(parts[0]):
@@ -71,17 +68,25 @@ def _check_alike(parts: Sequence[QArray]) -> None:
             )
 
 
-def _joined(
-    leaves: list[jax.Array | None], absent: int, axis: int, counts: list[int]
-) -> jax.Array | None:
-    present = [leaf for leaf in leaves if leaf is not None]
-    if not present:
-        return None
+def _completed(parts: list[QArray]) -> list[QArray]:
+    """A parameter that only some of `parts` have is given to the others, where it does nothing."""
+    for name, neutral in ("zero_point", 0), ("tensor_scale", 1):
+        leaves = [getattr(q, name) for q in parts]
+        if present := [leaf for leaf in leaves if leaf is not None]:
+            filler = jnp.full((1,) * parts[0].ndim, neutral, present[0].dtype)
+            parts = [
+                dataclasses.replace(q, **{name: filler if leaf is None else leaf})
+                for q, leaf in zip(parts, leaves, strict=True)
+            ]
+    return parts
+
+
+def _joined(leaves: Sequence[jax.Array], axis: int, counts: list[int]) -> jax.Array:
     # Only zero points can differ in type, and int32 holds them all.
-    dtype = present[0].dtype if len({leaf.dtype for leaf in present}) == 1 else jnp.int32
-    before = jnp.broadcast_shapes(*(leaf.shape[:axis] for leaf in present))
-    after = jnp.broadcast_shapes(*(leaf.shape[axis + 1 :] for leaf in present))
-    filled = (jnp.asarray(absent if leaf is None else leaf, dtype) for leaf in leaves)
-    pairs = zip(filled, counts, strict=True)
+    if len({leaf.dtype for leaf in leaves}) > 1:
+        leaves = [leaf.astype(jnp.int32) for leaf in leaves]
+    before = jnp.broadcast_shapes(*(leaf.shape[:axis] for leaf in leaves))
+    after = jnp.broadcast_shapes(*(leaf.shape[axis + 1 :] for leaf in leaves))
+    pairs = zip(leaves, counts, strict=True)
     parts = [jnp.broadcast_to(leaf, (*before, count, *after)) for leaf, count in pairs]
     return jnp.concatenate(parts, axis)

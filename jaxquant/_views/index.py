@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxquant._types.formats import storage_bits
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._views.leaves import group_sizes, groups_of, layout_like, moved_data, rebuilt
 from jaxquant._views.reshape import reshape
-from jaxquant._views.transpose import check_axis
+from jaxquant._views.transpose import check_axis, stored_as, transpose
 
 
 def index_items(q: QArray, index: Any) -> list[Any]:
@@ -34,19 +35,38 @@ def index_items(q: QArray, index: Any) -> list[Any]:
     return items + [slice(None)] * (q.ndim - len(items))
 
 
+def place_of_picks(index: Any, items: Sequence[Any]) -> int:
+    """Where NumPy puts the axes of index arrays: where those stand, or first if they are apart."""
+    written = index if isinstance(index, tuple) else (index,)
+    picks = [i for i, item in enumerate(written) if not isinstance(item, slice | EllipsisType)]
+    if not picks or picks[-1] - picks[0] >= len(picks):
+        return 0
+    return next(axis for axis, item in enumerate(items) if not isinstance(item, slice))
+
+
 def indexed(q: QArray, index: Any) -> QArray:
     q = as_plain_qarray(q)
-    items = index_items(q, index)
-    picked = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
-    if len(picked) > 1:
-        raise TypeError(
-            f"A QArray takes integers or an array of them for one axis, and slices for any axis, "
-            f"but the index is {index!r}."
-        )
+    items, picks = index_items(q, index), {}
     for axis, item in enumerate(items):
         if isinstance(item, slice):
             q = sliced(q, axis, item)
-    return take(q, items[picked[0]], picked[0]) if picked else q
+        else:
+            picks[axis] = check_rows(item, q.shape[axis])
+    arrays = [axis for axis, rows in picks.items() if rows.ndim]
+    if len(arrays) > 1:
+        raise TypeError(
+            f"A QArray takes an array of indices for one axis only, but the index is {index!r}. "
+            f"Use `take` for one axis after another."
+        )
+    for axis in reversed(picks):
+        q = _gather(q, picks[axis], axis)
+    for axis in arrays:
+        first, count = axis - list(picks).index(axis), picks[axis].ndim
+        order = [*range(first), *range(first + count, q.ndim)]
+        place = place_of_picks(index, items)
+        q = transpose(q, [*order[:place], *range(first, first + count), *order[place:]])
+    # Rows are stored as rows, so that they can be mapped and scanned over.
+    return stored_as(q, range(q.ndim)) if 0 in picks else q
 
 
 def take(q: QArray, indices: Any, axis: Any) -> QArray:
@@ -99,7 +119,7 @@ def cuts_of(q: QArray, axis: int, part: slice) -> tuple[slice, slice]:
 
 
 def dynamic_slice(q: QArray, starts: Sequence[Any], lengths: Sequence[int]) -> QArray:
-    """`lax.dynamic_slice`."""
+    """`lax.dynamic_slice`, which clamps negative starts to 0."""
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         if length != q.shape[axis]:
             q = _dynamic_slice(q, axis, start, length)
@@ -114,12 +134,15 @@ def _dynamic_slice(q: QArray, axis: int, start: Any, length: int) -> QArray:
         return _gather(q, first + jnp.arange(length, dtype=jnp.int32), axis)
 
     def cut(leaf: jax.Array) -> jax.Array:
-        if leaf.shape[stored] == 1:
-            return leaf
         return lax.dynamic_slice_in_dim(leaf, start, length, stored, allow_negative_indices=False)
 
     shape[stored] = length
-    return rebuilt(q, cut(q.data), cut, q._layout.resized(tuple(shape)))
+    return rebuilt(
+        q,
+        cut(q.data),
+        lambda leaf: leaf if leaf.shape[stored] == 1 else cut(leaf),
+        q._layout.resized(tuple(shape)),
+    )
 
 
 def check_rows(index: Any, length: int) -> Any:

@@ -19,21 +19,21 @@ Move = Callable[[jax.Array], jax.Array]
 
 
 def parameters(q: QArray) -> list[jax.Array]:
-    return jax.tree.leaves(_without_data(q))
+    return jax.tree.leaves(without_data(q))
 
 
 def rebuilt(q: QArray, data: jax.Array, move_parameter: Move, layout: Layout) -> QArray:
-    moved = jax.tree.map(move_parameter, _without_data(q))
+    moved = jax.tree.map(move_parameter, without_data(q))
     return dataclasses.replace(moved, data=data, _layout=layout)
 
 
 def groups_of(q: QArray) -> dict[int, int]:
-    """The block size along each axis that has blocks, or along which a parameter varies."""
-    leaves, blocks = parameters(q), q._layout.extents(q.ndim)
+    """The block size along each axis that the scheme names, or along which a parameter varies."""
+    leaves, blocks = parameters(q), q._layout.blocks
     return {
-        axis: block
-        for axis, block in enumerate(blocks)
-        if block > 1 or any(leaf.shape[axis] != 1 for leaf in leaves)
+        axis: blocks.get(axis - q.ndim, 1)
+        for axis in range(q.ndim)
+        if axis - q.ndim in blocks or any(leaf.shape[axis] != 1 for leaf in leaves)
     }
 
 
@@ -51,8 +51,12 @@ def layout_like(
 ) -> Layout:
     """For codes of `q`'s format that are stored in `shape`, with `groups` as in `groups_of`."""
     named = {axis - len(shape): block for axis, block in groups.items()}
+    before = {axis - q.ndim: block for axis, block in groups_of(q).items()}
+    kept = {axis: block for axis, block in before.items() if -axis <= len(shape)}
+    # The scheme is part of the pytree's type, which a loop's carry may not change without need.
+    is_same = named == kept and q._layout.blocks.keys() <= kept.keys()
     layout = q._layout._replace(
-        scheme=with_groups(q._layout.scheme, named),
+        scheme=q._layout.scheme if is_same else with_groups(q._layout.scheme, named),
         order=order_of(permutation),
         byte_per_code=is_packed(q._layout.format) and not shape,
     )
@@ -96,5 +100,5 @@ def spread(q: QArray, axis: int) -> QArray:
     return rebuilt(q, q.data, lambda leaf: repeated(leaf, axis, block, shape[axis]), layout)
 
 
-def _without_data(q: QArray) -> QArray:
+def without_data(q: QArray) -> QArray:
     return dataclasses.replace(q, data=None)  # type: ignore[arg-type]

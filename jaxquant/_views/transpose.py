@@ -42,10 +42,11 @@ def stored_as(q: QArray, axes: Sequence[int]) -> QArray:
     return rebuilt(q, data, lambda leaf: leaf.transpose(moves), layout)
 
 
+def as_stored(q: QArray) -> QArray:
+    """The transpose of `q` whose axes are those of its leaves."""
+    return transpose(q, stored_axes(q))
+
+
 def stored_axes(q: QArray) -> list[int]:
     """The array's axes, in the order in which they are stored."""
     return np.argsort(q._permutation).tolist()
-
-
-def with_axis_stored_first(q: QArray, axis: int) -> QArray:
-    return stored_as(q, [axis, *(other for other in stored_axes(q) if other != axis)])

@@ -1,7 +1,7 @@
 """`q.at[...].set(x)`: new values for whole groups, as for one position of a KV cache."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,10 +13,10 @@ from jaxquant._arguments.arrays import as_plain_qarray, as_source
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.quantize import quantize
 from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._types.scheme import with_groups
-from jaxquant._views.index import check_rows, cuts_of, index_items
+from jaxquant._types.scheme import Scheme, with_groups
+from jaxquant._views.index import check_rows, cuts_of, index_items, place_of_picks
 from jaxquant._views.leaves import group_sizes, parameters
-from jaxquant._views.transpose import stored_axes
+from jaxquant._views.transpose import as_stored, stored_axes, transpose
 
 # Puts a part into a leaf. Both have their axes in the order that the user sees.
 Write = Callable[[jax.Array, jax.Array], jax.Array]
@@ -24,75 +24,85 @@ Write = Callable[[jax.Array, jax.Array], jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class At:
-    """What `q.at` and `q.at[index]` give."""
+    """What `q.at` gives."""
 
     _q: QArray
-    _index: Any = ...
 
-    def __getitem__(self, index: Any) -> "At":
-        return At(self._q, index)
+    def __getitem__(self, index: Any) -> "Place":
+        return Place(self._q, index)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """What `q.at[index]` gives."""
+
+    _q: QArray
+    _index: Any
 
     def set(self, values: Any) -> QArray:
         """The array with `values` quantized into this place, each group by its own extremes."""
-        x: Any = as_source("x", values)
+        x: Any = as_source("values", values)
         return _set(as_plain_qarray(self._q), self._index, source_values(x))
 
 
 def _set(q: QArray, index: Any, x: Any) -> QArray:
+    _check_settable(q)
     items = index_items(q, index)
-    for axis, item in enumerate(items):
-        if not isinstance(item, slice):
-            check_cuttable(q, axis)
-            items[axis] = check_rows(item, q.shape[axis])
-    of_data, of_parameters = (
-        tuple(
-            _whole_groups(q, axis, item)[kind] if isinstance(item, slice) else item
-            for axis, item in enumerate(items)
-        )
-        for kind in (0, 1)
-    )
+    cuts = [_cuts_for(q, axis, item) for axis, item in enumerate(items)]
+    picks = jnp.broadcast_shapes(*(cut.shape for cut, _ in cuts if not isinstance(cut, slice)))
 
-    # NumPy puts the axes of index arrays where those stand, or first if slices part them.
-    picked = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
-    picks = jnp.broadcast_shapes(*(items[axis].shape for axis in picked))
-    place = picked[0] if picked and np.all(np.diff(picked) == 1) else 0
-    sliced = [axis for axis in range(q.ndim) if axis not in picked]
-    shape = [len(range(*items[axis].indices(q.shape[axis]))) for axis in sliced]
-    shape[place:place] = picks
+    def axes_of_part(axes: Iterable[int], place: int) -> list[int]:
+        """The axes of `q` that are sliced, and a negative number for each axis of the picks."""
+        sliced = [axis for axis in axes if isinstance(items[axis], slice)]
+        return [*sliced[:place], *range(-len(picks), 0), *sliced[place:]]
+
+    given = axes_of_part(range(q.ndim), place_of_picks(index, items))
+    shape = tuple(picks[a] if a < 0 else len(range(q.shape[a])[items[a]]) for a in given)
     try:
         x = jnp.broadcast_to(x, shape)
     except ValueError:
-        raise ValueError(f"`x` has shape {x.shape}, but the place has {tuple(shape)}.") from None
-    axes = {axis: i + len(picks) * (i >= place) for i, axis in enumerate(sliced)}
-    return written(
-        q,
-        x,
-        axes,
+        raise ValueError(f"`values` has shape {x.shape}, but the place has {shape}.") from None
+
+    # The index is turned to suit the leaves, since XLA would copy them to suit the index.
+    order = stored_axes(q)
+    of_data, of_parameters = (tuple(cuts[axis][kind] for axis in order) for kind in (0, 1))
+    needed = axes_of_part(order, place_of_picks(of_data, of_data))
+    updated = written(
+        as_stored(q),
+        x.transpose([given.index(axis) for axis in needed]),
+        {q._permutation[axis]: i for i, axis in enumerate(needed) if axis >= 0},
         lambda leaf, part: leaf.at[of_data].set(part),
         lambda leaf, part: leaf.at[of_parameters].set(part),
     )
+    return transpose(updated, q._permutation)
 
 
 def update_slice(q: QArray, x: jax.Array, starts: Sequence[Any]) -> QArray:
-    """`lax.dynamic_update_slice`."""
+    """`lax.dynamic_update_slice`, which clamps negative starts to 0."""
+    _check_settable(q)
     for axis in range(q.ndim):
         if x.shape[axis] != q.shape[axis]:
             check_cuttable(q, axis)
+    order = stored_axes(q)
+    corner = [starts[axis] for axis in order]
 
     def write(leaf: jax.Array, part: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice(leaf, part, starts, allow_negative_indices=False)
+        return lax.dynamic_update_slice(leaf, part, corner, allow_negative_indices=False)
 
-    return written(q, x, {axis: axis for axis in range(q.ndim)}, write, write)
+    updated = written(as_stored(q), x.transpose(order), {a: a for a in order}, write, write)
+    return transpose(updated, q._permutation)
 
 
 def written(
     q: QArray, x: jax.Array, axes: dict[int, int], write_data: Write, write_parameter: Write
 ) -> QArray:
-    """Quantizes `x` and writes its leaves. `axes` maps those of `q` that it has to its own."""
+    """Quantizes `x` and writes its leaves. `axes` maps those of `q` that it has to its own.
+
+    That is in place only if `q` is not transposed.
+    """
+    _check_settable(q)
     if not x.size:
         return q
-    if q._layout.byte_per_code or q.tensor_scale is not None:
-        raise ValueError(f"No part of {q} can be set: it has a second scale, or no packed axis.")
     sizes = group_sizes(q)
     kept = [axis for axis in stored_axes(q) if axis in axes]
     order = [axis for axis in range(x.ndim) if axis not in axes.values()]
@@ -100,10 +110,6 @@ def written(
     groups = dict.fromkeys(range(-x.ndim, 0), 1)
     groups |= {i: sizes[q._permutation[axis]] for i, axis in enumerate(kept, -len(kept))}
     new = quantize(x.transpose(order), with_groups(q._layout.scheme, groups))
-    if q.zero_point is None and new.zero_point is not None:
-        raise ValueError(f"New values of {q} would need zero points, which it was made without.")
-    if any(leaf.shape != q.scale.shape for leaf in parameters(q)):
-        raise ValueError(f"No part of {q} can be set, as its parameters have different groups.")
 
     def put(write: Write, leaf: jax.Array, part: jax.Array) -> jax.Array:
         part = part.astype(leaf.dtype).transpose(np.argsort(order))
@@ -117,6 +123,25 @@ def written(
     return dataclasses.replace(q, data=data, scale=scale, zero_point=zero_point)
 
 
+def _check_settable(q: QArray) -> None:
+    if len(parameters(q)) > 1 + (q.zero_point is not None):
+        why = "its groups share a second scale, or another parameter besides scale and zero point"
+    elif q.zero_point is not None and q.zero_point.shape != q.scale.shape:
+        why = "its scales and its zero points have different groups"
+    elif q.zero_point is None and _calibrates_zero_points(q._layout.scheme):
+        why = "new values would need zero points, which it was made without"
+    elif q._layout.byte_per_code:
+        why = "its codes were quantized one by one, and are not packed"
+    else:
+        return
+    raise ValueError(f"No part of {q} can be set: {why}.")
+
+
+def _calibrates_zero_points(scheme: Scheme) -> bool:
+    is_unsigned = not scheme._symmetric_by_default
+    return is_unsigned or not scheme.symmetric
+
+
 def check_cuttable(q: QArray, axis: int) -> None:
     """Whether single indices along `axis` can be set."""
     stored = q._permutation[axis]
@@ -126,13 +151,17 @@ def check_cuttable(q: QArray, axis: int) -> None:
         raise ValueError(f"The codes of {q} share bytes along axis {axis}. Set whole bytes.")
 
 
-def _whole_groups(q: QArray, axis: int, part: slice) -> tuple[slice, slice]:
+def _cuts_for(q: QArray, axis: int, item: Any) -> tuple[Any, Any]:
+    """An index of whole groups along `axis`, as one of the data and one of the parameters."""
     stored = q._permutation[axis]
     length, size = checked_shape(q)[stored], group_sizes(q)[stored]
-    start, stop, step = part.indices(length)
+    if not isinstance(item, slice):
+        check_cuttable(q, axis)
+        return (check_rows(item, length),) * 2
+    start, stop, step = item.indices(length)
     if size > 1 and (step != 1 or any(cut % size for cut in {start, stop} - {length})):
         raise _cuts_groups(q, axis, size)
-    return cuts_of(q, axis, part)
+    return cuts_of(q, axis, item)
 
 
 def _cuts_groups(q: QArray, axis: int, size: int) -> ValueError:

@@ -198,9 +198,26 @@ def test_nothing_densifies_silently(use):
 
 def test_repr():
     q = traced(Scheme("int4", axis=0), (100, 64))
-    assert repr(q) == "QArray(float32[100,64], Scheme('int4', axis=-2), 3,600 bytes)"
-    assert repr(q.T) == "QArray(float32[64,100], Scheme('int4', axis=-1), 3,600 bytes)"
+    assert repr(q) == "QArray(float32[100,64], Scheme('int4', axis=0), 3,600 bytes)"
+    assert repr(q.T) == "QArray(float32[64,100], Scheme('int4', axis=1), 3,600 bytes)"
     assert "data='label'" in repr(jax.tree.map(lambda _: "label", q))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "Scheme('mxfp4')",
+        "Scheme('mxfp8', axis=0, block_size=16, scale_rule='ceil')",
+        "Scheme('nvfp4', axis=1)",
+        "Scheme('nf4', block_size=32, scale_dtype='float16')",
+        "Scheme('float4_e2m1fn', block_size=32)",
+        "Scheme('float8_e4m3fn', scale_dtype='float8_e8m0fnu')",
+        "Scheme('int8', block_size=(4, 8))",
+        "Scheme('int8', axis=(0, 2), symmetric=False)",
+    ],
+)
+def test_the_repr_spells_a_scheme_as_it_was_written(spelling):
+    assert f", {spelling}, " in repr(traced(eval(spelling), (32, 32, 64)))
 
 
 def test_leaves_have_names():
