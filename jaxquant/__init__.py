@@ -13,10 +13,14 @@ from jaxquant._convert.requantize import fixed_point_multiplier, requantize
 from jaxquant._files import exported as _exported  # noqa: F401
 from jaxquant._files import pickled as _pickled  # noqa: F401
 from jaxquant._files.container import load, save
+from jaxquant._interpret.einsum import einsum
+from jaxquant._interpret.quantized import quantized
 from jaxquant._products.convolution import conv_general_dilated
 from jaxquant._products.matmul import dot_general, matmul
 from jaxquant._products.ragged_dot import ragged_dot
+from jaxquant._ptq.model import quantize_model
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
+from jaxquant._report.explain import Explanation, explain
 from jaxquant._report.report import Report, analyze
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
@@ -29,6 +33,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Codebook",
+    "Explanation",
     "FloatFormat",
     "QArray",
     "QParams",
@@ -45,6 +50,8 @@ __all__ = [
     "dequantize",
     "dequantize_tree",
     "dot_general",
+    "einsum",
+    "explain",
     "fake_quantize",
     "fixed_point_multiplier",
     "load",
@@ -52,7 +59,9 @@ __all__ = [
     "partition_specs",
     "quantize",
     "quantize_gradient",
+    "quantize_model",
     "quantize_tree",
+    "quantized",
     "ragged_dot",
     "requantize",
     "save",

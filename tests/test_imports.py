@@ -16,6 +16,7 @@ FLOORS = [
     ("compat",),
     ("_files", "_report"),
     ("_ptq",),
+    ("_interpret",),
     ("_products", "_views", "_convert", "_calibrate"),
     ("_arguments",),
     ("_backends.dispatch",),
@@ -26,7 +27,7 @@ FLOORS = [
     ("_plans",),
     ("_types", "_extras"),
 ]
-OPERATIONS = 3
+OPERATIONS = 4
 
 
 def floor_of(name):

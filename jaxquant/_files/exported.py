@@ -13,6 +13,7 @@ from jaxquant._types.names import DTYPES
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
+from jaxquant._types.with_activations import QArrayWithActivations
 
 
 def _encoded(value: Any) -> Any:
@@ -41,7 +42,7 @@ def _decoded(node: Any) -> Any:
     return node
 
 
-for _type in QArray, QParams, RunningRange:
+for _type in QArray, QArrayWithActivations, QParams, RunningRange:
     jax.export.register_pytree_node_serialization(
         _type,
         serialized_name=f"jaxquant.{_type.__name__}",

@@ -15,13 +15,17 @@ from jaxquant._types.formats import (
     integer_dtype,
     is_packed,
 )
+from jaxquant._types.groups import group_shape
 from jaxquant._types.layout import layout_for, order_of
-from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._types.names import FLOAT32
+from jaxquant._types.qarray import QArray, checked_shape, fits
 from jaxquant._types.scheme import Scheme
+from jaxquant._types.with_activations import QArrayWithActivations, with_activations
 from jaxquant._views.codes import check_stored_codes
 
 # Spelled out, so that a new field of either class cannot change the layout unnoticed.
 _PARTS = ("data", "scale", "zero_point", "tensor_scale")
+_RANGE = ("input_low", "input_high")
 _OPTIONS = ("axis", "block_size", "symmetric", "narrow_range", "scale_rule", "convention")
 _FLOAT_FIELDS = ("exponent_bits", "mantissa_bits", "bias", "specials")
 
@@ -41,6 +45,7 @@ def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
             part: None if leaf is None else tensors.add(f"{name}.{part}", leaf)
             for part, leaf in parts.items()
         },
+        **_write_activations(name, q, tensors),
     }
 
 
@@ -72,7 +77,37 @@ def read_qarray(node: Node, tensors: TensorReader) -> QArray:
     for part in _PARTS:
         if parts[part] is not None:
             parts[part] = tensors.shared_on_device(node[part], parts[part])
-    return QArray(**parts, _layout=layout)
+    q = QArray(**parts, _layout=layout)
+    return _read_activations(q, node["activations"], tensors) if "activations" in node else q
+
+
+def _write_activations(name: str, q: QArray, tensors: TensorWriter) -> Node:
+    if not isinstance(q, QArrayWithActivations):
+        return {}
+    node: Node = {"scheme": q.activations}
+    if isinstance(q.activations, Scheme):
+        node = {"scheme": describe_scheme(q.activations), "batch_dims": q.activations.batch_dims}
+    for part in _RANGE:
+        leaf = getattr(q, part)
+        node[part] = None if leaf is None else tensors.add(f"{name}.{part}", leaf)
+    return {"activations": node}
+
+
+def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArray:
+    if isinstance(node["scheme"], str):
+        setting: Scheme | str = check_choice("scheme", node["scheme"], ("int8",))
+    else:
+        setting = scheme_from(node["scheme"], node["batch_dims"])
+    if all(node[part] is None for part in _RANGE):
+        return with_activations(q, setting)
+    ends = [tensors.read(node[part]) for part in _RANGE]
+    groups = group_shape(checked_shape(q), q._layout.extents(q.ndim))
+    if isinstance(setting, str) or any(
+        e.dtype != FLOAT32 or not fits(e.shape, groups) for e in ends
+    ):
+        raise ValueError("The range of a QArray's inputs must be float32, shaped like a scale.")
+    low, high = map(tensors.shared_on_device, (node[part] for part in _RANGE), ends)
+    return with_activations(q, setting, low, high)
 
 
 def describe_scheme(scheme: Scheme) -> Node:

@@ -12,15 +12,23 @@ from jaxquant._types.qarray import QArray
 
 def hides_nonfinite(x: Any, q: QArray) -> bool:
     """Whether `q` has a finite value where `x` has none. Traced arrays cannot be asked."""
-    if isinstance(x, jax.core.Tracer) or isinstance(q.data, jax.core.Tracer):
+    if isinstance(q.data, jax.core.Tracer) or is_all_finite(x):
         return False
+    finite = _finite_on_host(x) if isinstance(x, np.ndarray) else jnp.isfinite(x)
+    return bool(jax.device_get(_is_finite_outside(finite, q)))
+
+
+def is_all_finite(x: Any) -> bool:
+    """True of a traced array, which cannot be asked."""
     if isinstance(x, np.ndarray):
-        with np.errstate(invalid="ignore", over="ignore"):
-            finite = np.isfinite(np.asarray(x, np.float32 if x.itemsize > 4 else None))
-        return not finite.all() and bool(jax.device_get(_is_finite_outside(finite, q)))
-    if jax.device_get(_is_all_finite(x)):
-        return False
-    return bool(jax.device_get(_is_finite_outside(jnp.isfinite(x), q)))
+        return bool(_finite_on_host(x).all())
+    finite = _is_all_finite(x)
+    return isinstance(finite, jax.core.Tracer) or bool(jax.device_get(finite))
+
+
+def _finite_on_host(x: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.isfinite(np.asarray(x, np.float32 if x.itemsize > 4 else None))
 
 
 @jax.jit

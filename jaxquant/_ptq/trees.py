@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant._arguments.arrays import as_given, from_torch
@@ -17,9 +14,9 @@ from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.nonfinite import hides_nonfinite
-from jaxquant._types.names import is_float
+from jaxquant._ptq.rules import check_rules, winning_rules
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
+from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
 
 
@@ -32,9 +29,13 @@ def quantize_tree(
 ) -> Any:
     """`tree` with the float arrays that `rules` pick replaced by `QArray`s.
 
-    NaN or ±inf that a scheme turns into numbers give a warning, except under `jit`. Everything
-    else passes through, torch tensors as NumPy arrays, and what was tied stays tied. A rule that
-    matches nothing, or only what earlier rules took, is an error.
+    Each scheme applies to an array's axes as they are. For a model, `quantize_model` finds the
+    weights and their axes for you.
+
+    Everything else passes through, torch tensors as NumPy arrays, and what was tied stays tied. A
+    rule that matches nothing, or only what earlier rules took, is an error. Blocks that cost more
+    than they save give a warning. So do NaN or ±inf that a scheme turns into numbers, except under
+    `jit`.
 
     Args:
       tree: Any pytree, such as a dict, an Equinox module, or a Flax NNX module or state.
@@ -52,10 +53,11 @@ def quantize_tree(
     (True, True)
     """
     leaves = leaves_with_paths(tree)
-    schemes = _choose_schemes(_check_rules(rules), leaves)
+    winners = winning_rules("rules", check_rules("rules", rules), leaves)
     quantized = once_per_array(calibrate_and_quantize)
-    results, hidden = [], []
-    for (path, leaf), scheme in zip(leaves, schemes, strict=True):
+    results, hidden, bloated = [], [], []
+    for i, (path, leaf) in enumerate(leaves):
+        scheme = winners[i].scheme if i in winners else None
         if scheme is None or is_qarray(leaf):
             results.append(leaf)
             continue
@@ -63,10 +65,17 @@ def quantize_tree(
             results.append(quantized(as_given(path or "tree", leaf), scheme, method, percentile))
         if hides_nonfinite(leaf, results[-1]):
             hidden.append(path)
+        if _has_costly_blocks(results[-1]):
+            bloated.append(path)
     if hidden:
         warn(
             f"The arrays at {listed(hidden)} hold NaN or ±inf, which their schemes turn into "
             f"finite values."
+        )
+    if bloated:
+        warn(
+            f"The blocks of the arrays at {listed(bloated)} cost more than they save, as the axis "
+            f"that they run along is short. `jaxquant.quantize_model` finds the axes to use."
         )
     return with_leaves_and_ties(tree, results)
 
@@ -107,63 +116,8 @@ def calibrate_and_quantize(x: Any, scheme: Scheme, method: str, percentile: floa
     return quantize(x, scheme)
 
 
-def holds_floats(leaf: Any) -> bool:
-    if isinstance(leaf, jax.Array | np.ndarray):
-        return is_float(leaf.dtype) or getattr(leaf.dtype, "kind", None) == "f"
-    return is_qarray(leaf)
-
-
-def is_matrix(leaf: Any, scheme: Scheme) -> bool:
-    return leaf.ndim - scheme.batch_dims >= 2
-
-
-class _Rule(NamedTuple):
-    pattern: str
-    scheme: Scheme | None
-
-    @property
-    def spares_vectors(self) -> bool:
-        return self.scheme is not None and self.pattern.endswith("*")
-
-    def matches(self, path: str, leaf: Any) -> bool:
-        # A path may itself hold a character that means something in a glob.
-        if path != self.pattern and not fnmatchcase(path, self.pattern):
-            return False
-        if self.scheme is None:
-            return True
-        return holds_floats(leaf) and (not self.spares_vectors or is_matrix(leaf, self.scheme))
-
-
-def _check_rules(rules: Any) -> list[_Rule]:
-    if not isinstance(rules, Mapping):
-        if rules is None or isinstance(rules, list | tuple):
-            raise TypeError(
-                f"`rules` must be a scheme or a dict of patterns and schemes, but is {rules!r}."
-            )
-        return [_Rule("*", as_scheme(rules))]
-    for pattern in rules:
-        if not isinstance(pattern, str):
-            raise TypeError(
-                f"The keys of `rules` must be patterns such as '*/weight', but one is {pattern!r}."
-            )
-    return [_Rule(key, None if value is None else as_scheme(value)) for key, value in rules.items()]
-
-
-def _choose_schemes(rules: list[_Rule], leaves: list[tuple[str, Any]]) -> list[Scheme | None]:
-    winners: dict[int, _Rule] = {}
-    for rule in rules:
-        matched = [i for i, (path, leaf) in enumerate(leaves) if rule.matches(path, leaf)]
-        if not matched:
-            kind = " of two or more axes" if rule.spares_vectors else ""
-            raise ValueError(
-                f"The pattern {rule.pattern!r} of `rules` matches no float array{kind}. The paths "
-                f"of the float arrays are {listed(p for p, leaf in leaves if holds_floats(leaf))}."
-            )
-        # A final "*" is a default, which may well have nothing left to do.
-        if rule.pattern != "*" and winners.keys() >= set(matched):
-            raise ValueError(
-                f"The pattern {rule.pattern!r} of `rules` has no effect, because the first match "
-                f"wins. Put it before {winners[matched[0]].pattern!r}."
-            )
-        winners = dict.fromkeys(matched, rule) | winners
-    return [winners[i].scheme if i in winners else None for i in range(len(leaves))]
+def _has_costly_blocks(q: QArray) -> bool:
+    """Whether short blocks make narrow codes bigger than int8, or others bigger than 16 bits."""
+    layout, stored = q._layout, q._layout.stored_shape(q.data.shape)
+    has_short_blocks = any(stored[axis] < block for axis, block in layout.blocks.items())
+    return has_short_blocks and q.nbytes > q.size * (1 if layout.format.bits < 8 else 2)

@@ -12,7 +12,8 @@ import numpy as np
 from jaxquant._arguments.arrays import as_given, from_torch
 from jaxquant._arguments.paths import is_qarray
 from jaxquant._extras import needs_extra
-from jaxquant._ptq.trees import holds_floats, is_matrix, leaves_with_paths, noting_array
+from jaxquant._ptq.rules import holds_floats, is_matrix
+from jaxquant._ptq.trees import leaves_with_paths, noting_array
 from jaxquant._report.measure import combined, measure
 from jaxquant._report.records import Entry, Record
 from jaxquant._report.tables import table_of

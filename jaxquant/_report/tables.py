@@ -75,5 +75,9 @@ def _cell(key: str, value: Any) -> str:
     # A rare event must not read as none.
     if isinstance(value, float) and value and text in ("0%", "0.00%"):
         return "<1%" if text == "0%" else "<0.01%"
-    # A control character in a name would break the table, or command the terminal.
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """A control character in a name would break the table, or command the terminal."""
     return text if text.isprintable() else repr(text)

@@ -1,0 +1,189 @@
+"""The one loop that evaluates a jaxpr whose floats may be `Weight`s."""
+
+import dataclasses
+import inspect
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.extend import core, source_info_util
+
+from jaxquant._arguments.shardings import split_leaves
+from jaxquant._interpret.weight import Leaf, Value, Weight, is_weight
+from jaxquant._products.activations import Activations
+
+# Each takes a `Site`, the primitive's operands and its parameters. A ValueError declines.
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*primitives: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register
+
+
+class Use(NamedTuple):
+    """What became of a leaf at one place."""
+
+    leaf: Leaf
+    primitive: str
+    kind: Literal["product", "lookup", "update", "dequantized"]
+    kernel: str | None = None
+    reason: str | None = None
+    # The leaf's axes that are (in) and (out), if it serves as a matrix or a table.
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
+class Settings(NamedTuple):
+    activations: Activations = Activations()
+    # Calibrates static ranges: is shown each weight's `input_low` and input, which stays float.
+    watch: Callable[[jax.Array, jax.Array], None] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    settings: Settings
+    # In order and without repeats, as JAX may trace the body of a loop twice.
+    uses: dict[Use, None] = dataclasses.field(default_factory=dict)
+
+    def evaluate(self, jaxpr: Any, *arguments: Value) -> list[Value]:
+        """`jaxpr` may be closed or not."""
+        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *arguments), strict=True))
+        shared = _shared_inputs(jaxpr)
+        last_readers = {v: eqn for eqn in jaxpr.eqns for v in _variables(eqn.invars)}
+        last_readers |= dict.fromkeys(_variables(jaxpr.outvars))
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+        for eqn in jaxpr.eqns:
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+            site = Site(self, eqn, shared.intersection(_variables(eqn.invars)))
+            with source, eqn.ctx.manager:
+                values.update(zip(eqn.outvars, site.apply(*map(read, eqn.invars)), strict=True))
+            # Outside `jit`, these hold memory.
+            for variable in _variables(eqn.invars):
+                if last_readers[variable] is eqn:
+                    values.pop(variable, None)
+        return list(map(read, jaxpr.outvars))
+
+    def dequantized(self, value: Any, primitive: str, reason: str) -> jax.Array:
+        if not isinstance(value, Weight):
+            return value
+        for leaf, _ in value.origins:
+            use = Use(leaf, primitive, "dequantized", reason=reason)
+            self.uses[Use(leaf, value.lookup, "lookup") if value.lookup else use] = None
+        return value.values()
+
+
+class Site(NamedTuple):
+    """One equation, as it is evaluated."""
+
+    interpreter: Interpreter
+    eqn: Any
+    shared: set[Any]  # Those of its variables that feed other products too.
+
+    @property
+    def result(self) -> Any:
+        """The type of its first result."""
+        return self.eqn.outvars[0].aval
+
+    def apply(self, *operands: Any) -> Sequence[Value]:
+        if not any(map(is_weight, operands)):
+            return self.bind(*operands)
+        try:
+            return self._by_rule(*operands)
+        except Exception as error:
+            # JAX does not export this class.
+            if not isinstance(error, ValueError) and type(error).__name__ != "ShardingTypeError":
+                raise
+            reason = str(error)
+        return self.bind(*(self.dequantized(operand, reason) for operand in operands))
+
+    def bind(self, *operands: Any) -> Sequence[jax.Array]:
+        primitive = self.eqn.primitive
+        return self._listed(primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params)))
+
+    def dequantized(self, value: Any, reason: str) -> jax.Array:
+        return self.interpreter.dequantized(value, self.eqn.primitive.name, reason)
+
+    def sharded_as_expected(self, weight: Weight) -> Weight:
+        """For a primitive that may change an explicit sharding too."""
+        sharding = self.result.sharding
+        if not (any(sharding.spec) or split_leaves(weight)):
+            return weight
+        return weight.placed(jax.reshard, sharding)
+
+    def report(
+        self,
+        weight: Weight,
+        kind: Any,
+        kernel: str | None = None,
+        reason: str | None = None,
+        inputs: Sequence[int] = (),
+        outputs: Sequence[int] = (),
+    ) -> None:
+        for origin in weight.origins:
+            axes = origin.behind(inputs), origin.behind(outputs)
+            use = Use(origin.leaf, self.eqn.primitive.name, kind, kernel, reason, *axes)
+            self.interpreter.uses[use] = None
+
+    def _by_rule(self, *operands: Any) -> Sequence[Value]:
+        name = self.eqn.primitive.name
+        if name not in RULES:
+            raise ValueError(f"`{name}` needs its values")
+        parameters = _parameters_for(RULES[name], self.eqn)
+        results = self._listed(RULES[name](self, *operands, **parameters))
+        expected = [variable.aval for variable in self.eqn.outvars]
+        if [(a.shape, a.dtype) for a in expected] != [_type_of(result) for result in results]:
+            raise ValueError(f"`{name}` gives another type in this version of JAX")
+        return results
+
+    def _listed(self, results: Any) -> Sequence[Any]:
+        return results if self.eqn.primitive.multiple_results else [results]
+
+
+def _type_of(value: Any) -> tuple[Any, Any]:
+    array = value if is_weight(value) else jax.typeof(value)
+    return array.shape, array.dtype
+
+
+def _parameters_for(function: Rule, eqn: Any) -> dict[str, Any]:
+    """A parameter that the rule was not written for may change the meaning, unless it is None."""
+    names, required, takes_any = _keywords(function)
+    given = {k: v for k, v in eqn.params.items() if k in names or v is not None}
+    if changed := (set() if takes_any else given.keys() - names) | (required - given.keys()):
+        raise ValueError(f"the rule for `{eqn.primitive.name}` does not cover `{min(changed)}`")
+    return given
+
+
+@cache
+def _keywords(function: Rule) -> tuple[set[str], set[str], bool]:
+    signature = inspect.getfullargspec(function)
+    names = set(signature.kwonlyargs)
+    return names, names - set(signature.kwonlydefaults or ()), signature.varkw is not None
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _shared_inputs(jaxpr: Any) -> set[Any]:
+    """The variables that feed several products, perhaps through a cast for each."""
+    sources: dict[Any, Any] = {}
+    fed = []
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "convert_element_type":
+            sources.update(zip(eqn.outvars, _variables(eqn.invars), strict=False))
+        elif eqn.primitive.name == "dot_general":
+            fed += _variables(eqn.invars)
+    counts = Counter(sources.get(variable, variable) for variable in fed)
+    return {variable for variable in fed if counts[sources.get(variable, variable)] > 1}

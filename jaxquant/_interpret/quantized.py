@@ -1,0 +1,65 @@
+"""`quantized`."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from jaxquant._arguments.paths import is_qarray
+from jaxquant._interpret.interpreter import Interpreter, Settings, Use
+from jaxquant._interpret.tracing import Call, check_function
+from jaxquant._products.activations import check_activations
+from jaxquant._types.scheme import SchemeLike
+
+_MOST_SHOWN = 5
+
+
+def quantized(
+    fn: Callable[..., Any], *, activations: SchemeLike | None = None, strict: bool = False
+) -> Callable[..., Any]:
+    """`fn`, made to take `QArray`s wherever it takes float arrays.
+
+    A `QArray` stays packed through transposes, slices, loops and the like, until a product, a
+    convolution or a gather takes it. Any other operation gets its dequantized values. One that is
+    only updated, as a KV cache is, comes back as a `QArray`. `fn` is traced at each call, so put
+    `jax.jit` around the result.
+
+    Args:
+      fn: Any function that JAX can trace. If it is a pytree, it may hold `QArray`s too.
+      activations: As in `matmul`, for weights to which `quantize_model` gave no setting.
+      strict: Raise a ValueError if a `QArray` is dequantized, other than by a lookup of rows.
+
+    >>> def model(weights, x):
+    ...     return jnp.tanh(jnp.einsum("bi,oi->bo", x, weights))
+    >>> small = jq.quantize(jnp.ones((3, 64)), "mxfp4")
+    >>> jax.jit(jq.quantized(model, strict=True))(small, jnp.ones((1, 64))).tolist()
+    [[1.0, 1.0, 1.0]]
+    """
+    check_function(fn)
+    settings = Settings(check_activations(activations))
+
+    @wraps(fn, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call, interpreter = Call(fn, *args, **kwargs), Interpreter(settings)
+        if not any(map(is_qarray, call.leaves)):
+            return fn(*args, **kwargs)
+        result = call.run(interpreter)
+        if strict:
+            _refuse([use for use in interpreter.uses if use.kind == "dequantized"])
+        return result
+
+    return run
+
+
+def _refuse(uses: list[Use]) -> None:
+    if not uses:
+        return
+    lines = [f"  {use.leaf.path!r} at {use.primitive}: {use.reason}" for use in uses[:_MOST_SHOWN]]
+    raise ValueError(
+        "\n".join(
+            [
+                "`strict` is set, but these QArrays would be dequantized:",
+                *lines,
+                f"That is {len(lines)} of {len(uses)} such uses. `jaxquant.explain` shows all.",
+            ]
+        )
+    )

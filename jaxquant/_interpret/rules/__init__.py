@@ -1,0 +1,12 @@
+"""What each family of primitives does with a `Weight`. Importing a file registers its rules."""
+
+from jaxquant._interpret.rules import (  # noqa: F401
+    calls,
+    control_flow,
+    derivatives,
+    lookups,
+    moves,
+    products,
+    sharding,
+    updates,
+)

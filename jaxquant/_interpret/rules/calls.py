@@ -1,0 +1,66 @@
+"""Primitives that call a jaxpr once."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+
+from jaxquant._interpret.interpreter import Interpreter, Settings, Site, Use, rule
+from jaxquant._interpret.rules.sharding import constrained
+from jaxquant._interpret.weight import Value
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Uses:
+    """Static, so that a jitted call returns them from its cache too."""
+
+    uses: tuple[Use, ...]
+
+
+@rule("jit")
+def _jit(
+    site: Site,
+    *values: Value,
+    jaxpr: Any,
+    name: str,
+    in_shardings: Sequence[Any],
+    out_shardings: Sequence[Any],
+    donated_invars: Sequence[bool],
+    **_: Any,
+) -> Sequence[Value]:
+    donated = tuple(i for i, is_donated in enumerate(donated_invars) if is_donated)
+    call = _jitted(jaxpr, name, site.interpreter.settings, in_shardings, out_shardings, donated)
+    results, found = call(*values)
+    site.interpreter.uses.update(dict.fromkeys(found.uses))
+    return results
+
+
+# JAX caches the jaxpr of a jitted function, so with this it is compiled only once here too.
+@lru_cache(maxsize=256)
+def _jitted(
+    jaxpr: Any, name: str, settings: Settings, ins: Any, outs: Any, donated: tuple[int, ...]
+) -> Callable[..., tuple[list[Value], _Uses]]:
+    def call(*values: Value) -> tuple[list[Value], _Uses]:
+        interpreter = Interpreter(settings)
+        results = interpreter.evaluate(jaxpr, *map(constrained, values, ins))
+        return list(map(constrained, results, outs)), _Uses(tuple(interpreter.uses))
+
+    call.__name__ = name
+    return jax.jit(call, donate_argnums=donated)
+
+
+@rule("closed_call")
+def _call(site: Site, *values: Value, call_jaxpr: Any) -> Sequence[Value]:
+    return site.interpreter.evaluate(call_jaxpr, *values)
+
+
+@rule("remat2")
+def _checkpoint(
+    site: Site, *values: Value, jaxpr: Any, prevent_cse: Any, policy: Any, differentiated: bool
+) -> Sequence[Value]:
+    call = partial(site.interpreter.evaluate, jaxpr)
+    prevents = any(jax.tree.leaves(prevent_cse))
+    return jax.checkpoint(call, prevent_cse=prevents, policy=policy)(*values)

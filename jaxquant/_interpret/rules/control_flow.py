@@ -1,0 +1,151 @@
+"""Loops and branches. Weights that only go in are closed over, and may have any structure."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._interpret.interpreter import Interpreter, Site, rule
+from jaxquant._interpret.rules.lookups import picked
+from jaxquant._interpret.weight import Origin, Value, Weight, is_weight
+
+# Evaluates one round of a loop, from the values that it carries.
+Round = Callable[[Interpreter, list[Value]], list[Value]]
+
+
+@rule("scan")
+def _scan(
+    site: Site, *values: Any, jaxpr: Any, length: int, reverse: bool, unroll: Any, **counts: Any
+) -> list[Value]:
+    consts, init, xs = _parts_of_scan(values, **counts)
+    if not length:
+        raise ValueError("its loop has no steps")
+
+    def step(interpreter: Interpreter, carry: list[Value], index: Any, rows: Any) -> list[Value]:
+        # A product reads its layer where it lies in the stack, which `scan` would copy it from.
+        pairs = zip(xs, rows, strict=True)
+        layer = [picked(x, 0, index) if is_weight(x) else row for x, row in pairs]
+        return interpreter.evaluate(jaxpr, *consts, *carry, *layer)
+
+    def body(carry: list[Value], inputs: Any) -> tuple[list[Value], list[Value]]:
+        results = step(site.interpreter, carry, *inputs)
+        ys = [y.gathered() if isinstance(y, Weight) else y for y in results[len(carry) :]]
+        return _like(site, results, carry), ys
+
+    def first_round(interpreter: Interpreter, carry: list[Value]) -> list[Value]:
+        return step(interpreter, carry, *jax.tree.map(lambda x: x[0], inputs))
+
+    inputs = jnp.arange(length, dtype=jnp.int32), [None if is_weight(x) else x for x in xs]
+    init = _carried(site, first_round, init)
+    carry, ys = lax.scan(body, init, inputs, reverse=reverse, unroll=unroll)
+    return [*carry, *(_stacked(y) if isinstance(y, Weight) else y for y in ys)]
+
+
+@rule("while")
+def _while(
+    site: Site, *values: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+) -> list[Value]:
+    for_cond, for_body, init = _parts(values, cond_nconsts, body_nconsts)
+    if cond_jaxpr.out_avals[0].shape:
+        raise ValueError("its loop is mapped, and ends at different steps")
+
+    def one_round(interpreter: Interpreter, carry: list[Value]) -> list[Value]:
+        return interpreter.evaluate(body_jaxpr, *for_body, *carry)
+
+    return lax.while_loop(
+        lambda carry: site.interpreter.evaluate(cond_jaxpr, *for_cond, *carry)[0],
+        lambda carry: _like(site, one_round(site.interpreter, carry), carry),
+        _carried(site, one_round, init),
+    )
+
+
+@rule("cond")
+def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> list[Value]:
+    def evaluated(jaxpr: Any, interpreter: Interpreter) -> list[Value]:
+        return interpreter.evaluate(jaxpr, *values)
+
+    outlines = [_outline(site, partial(evaluated, jaxpr)) for jaxpr in branches]
+    # A result stays packed if it has the same form from every branch.
+    forms = [
+        first if all(_is_alike(first, other) for other in others) else None
+        for first, *others in zip(*outlines, strict=True)
+    ]
+
+    def branch(jaxpr: Any) -> list[Value]:
+        return _like(site, evaluated(jaxpr, site.interpreter), forms)
+
+    return lax.switch(index, [partial(branch, jaxpr) for jaxpr in branches])
+
+
+def _parts(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], ...]:
+    return (
+        list(values[:first]),
+        list(values[first : first + second]),
+        list(values[first + second :]),
+    )
+
+
+def _parts_of_scan(values: Sequence[Any], **counts: Any) -> tuple[list[Any], ...]:
+    """The constants, the carry and the arrays that are scanned over."""
+    if "ft_in" in counts:
+        return _parts(values, *map(len, counts["ft_in"].unpack()[:2]))
+    if {"num_consts", "num_carry"} <= counts.keys():
+        return _parts(values, counts["num_consts"], counts["num_carry"])
+    raise ValueError("the rule for `scan` does not cover this version of JAX")
+
+
+def _outline(site: Site, evaluate: Callable[..., list[Value]], *arguments: Any) -> list[Any]:
+    """The results' shapes and structure, from an interpreter whose uses nobody reads."""
+
+    def results(*arguments: Any) -> list[Value]:
+        values = evaluate(Interpreter(site.interpreter.settings), *arguments)
+        return [value.gathered() if isinstance(value, Weight) else value for value in values]
+
+    return jax.eval_shape(results, *arguments)
+
+
+def _carried(site: Site, one_round: Round, init: list[Value]) -> list[Value]:
+    """The first carry of a loop. A weight stays packed only if each round gives it back so."""
+    carry = [value.gathered() if isinstance(value, Weight) else value for value in init]
+    while any(map(is_weight, carry)):
+        results = _outline(site, one_round, carry)
+        changed = [i for i, x in enumerate(carry) if is_weight(x) and not _is_alike(x, results[i])]
+        if not changed:
+            break
+        for i in changed:
+            carry[i] = site.dequantized(carry[i], "its loop replaces it with another kind of array")
+    return carry
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    def form(w: Weight) -> Any:
+        leaves, structure = jax.tree.flatten(w.array)
+        return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+    return is_weight(a) and is_weight(b) and form(a) == form(b)
+
+
+def _like(site: Site, results: Sequence[Value], forms: Sequence[Any]) -> list[Value]:
+    """The first `results`: weights where `forms` has weights, and floats elsewhere."""
+
+    def like(result: Any, form: Any) -> Value:
+        if is_weight(form):
+            return dataclasses.replace(form, array=result.gathered().array)
+        return site.dequantized(result, "it takes the place of another kind of array")
+
+    return list(map(like, results, forms))
+
+
+def _stacked(w: Weight) -> Weight:
+    """`w`, whose leaves `scan` has given a first axis. It stands for those that were picked."""
+    origins = []
+    for leaf, axes in w.origins:
+        dropped = set(range(len(leaf.shape))).difference(*axes)
+        origins.append(
+            Origin(leaf, (tuple(a for a in sorted(dropped) if leaf.shape[a] > 1), *axes))
+        )
+    return dataclasses.replace(w, origins=tuple(origins))

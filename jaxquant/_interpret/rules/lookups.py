@@ -1,0 +1,125 @@
+"""Primitives that take a part: slices and gathers."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._arguments.arrays import saturated_int32
+from jaxquant._arguments.shardings import spec_of
+from jaxquant._interpret.interpreter import Site, rule
+from jaxquant._interpret.rules.moves import reshaped, transposed
+from jaxquant._interpret.weight import Value, Weight, long_axes
+from jaxquant._types.groups import Shape
+from jaxquant._views.index import dynamic_slice, sliced
+
+
+def picked(w: Weight, axis: int, index: Any) -> Weight:
+    """`w` at one index along `axis`, which is dropped. No code is copied yet."""
+    others = [other for other in range(w.ndim) if other != axis]
+    w = transposed(w.gathered(), [axis, *others])
+    rows = jnp.reshape(saturated_int32(jnp.asarray(index)), [1] * len(others))
+    return w.with_axes([[other] for other in range(1, w.ndim)], rows=rows)
+
+
+@rule("slice")
+def _slice(
+    site: Site, w: Weight, *, start_indices: Shape, limit_indices: Shape, strides: Any
+) -> Weight:
+    cuts = map(slice, start_indices, limit_indices, strides or itertools.repeat(1))
+    return _as_part(site, w, _sliced(w, dict(enumerate(cuts))))
+
+
+@rule("split")
+def _split(site: Site, w: Weight, *, sizes: Shape, axis: int) -> list[Weight]:
+    ends = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
+    return [_sliced(w, {axis: slice(*pair)}) for pair in ends]
+
+
+@rule("unstack")
+def _unstack(site: Site, w: Weight, *, axis: int) -> list[Weight]:
+    return [picked(w, axis, index) for index in range(w.shape[axis])]
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> Weight:
+    cut = [axis for axis in range(w.ndim) if slice_sizes[axis] != w.shape[axis]]
+    if len(cut) == 1 and slice_sizes[cut[0]] == 1:
+        index = jnp.clip(saturated_int32(jnp.asarray(starts[cut[0]])), 0, w.shape[cut[0]] - 1)
+        return _as_part(site, w, reshaped(picked(w, cut[0], index), slice_sizes))
+    w = w.gathered()
+    part = dataclasses.replace(w, array=dynamic_slice(w.array, starts, slice_sizes))
+    return _as_part(site, w, part)
+
+
+@rule("gather")
+def _gather(
+    site: Site,
+    w: Weight,
+    indices: Any,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Shape,
+    mode: lax.GatherScatterMode,
+    fill_value: Any,
+    unique_indices: bool,
+    indices_are_sorted: bool,
+    out_sharding: Any = None,
+) -> Value:
+    numbers, shape = dimension_numbers, site.result.shape
+    cut = [axis for axis in range(w.ndim) if slice_sizes[axis] != w.shape[axis]]
+    cut = cut or [axis for axis in numbers.start_index_map if w.shape[axis] == 1][:1]
+    if len(cut) != 1 or slice_sizes[cut[0]] != 1 or cut[0] not in numbers.start_index_map:
+        raise ValueError("it is gathered by more than whole rows along one axis")
+    if numbers.operand_batching_dims or not math.prod(shape):
+        raise ValueError("it is one of a batch of tables, or the result is empty")
+    (axis,), indices = cut, saturated_int32(jnp.asarray(indices))
+    others = [other for other in range(w.ndim) if other != axis]
+    kept = [other for other in range(w.ndim) if other not in numbers.collapsed_slice_dims]
+    behind = dict(zip(numbers.offset_dims, kept, strict=True))
+    of_rows = [1 if place in behind else length for place, length in enumerate(shape)]
+    of_table = [length if place in behind else 1 for place, length in enumerate(shape)]
+
+    last = [[w.shape[a] - slice_sizes[a] for a in numbers.start_index_map]]
+    clamped = jnp.clip(
+        indices, 0, jnp.array(last, jnp.int32).reshape(*[1] * (indices.ndim - 1), -1)
+    )
+    fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+    found = (clamped == indices).all(-1).reshape(of_rows) if fills else None
+    rows = clamped[..., numbers.start_index_map.index(axis)].reshape(of_rows)
+    table = w.gathered().array.transpose(axis, *others).reshape(w.shape[axis], *of_table)
+    axes = [[behind[place]] if place in behind else [] for place in range(len(shape))]
+    part = w.with_axes(axes, array=table, rows=rows, found=found, lookup="gather")
+    if len(long_axes(tuple(of_table))) > 1 and (not fills or math.isnan(fill_value)):
+        return site.sharded_as_expected(part)
+    site.report(w, "lookup", inputs=others, outputs=[axis])
+    y = dataclasses.replace(part, found=None).values()
+    y = y if found is None else jnp.where(found, y, jnp.asarray(fill_value, y.dtype))
+    return (
+        y
+        if spec_of(y) == tuple(site.result.sharding.spec)
+        else jax.reshard(y, site.result.sharding)
+    )
+
+
+def _sliced(w: Weight, cuts: dict[int, slice]) -> Weight:
+    ranges = {axis: range(w.shape[axis])[cut] for axis, cut in cuts.items()}
+    ranges = {axis: kept for axis, kept in ranges.items() if len(kept) != w.shape[axis]}
+    match list(ranges.items()):
+        case [(axis, kept)] if len(kept) == 1 and len(long_axes(w.shape)) > 2:
+            shape = (*w.shape[:axis], 1, *w.shape[axis + 1 :])
+            return reshaped(picked(w, axis, kept[0]), shape)
+    w = w.gathered()
+    for axis in ranges:
+        w = dataclasses.replace(w, array=sliced(w.array, axis, cuts[axis]))
+    return w
+
+
+def _as_part(site: Site, whole: Weight, part: Weight) -> Weight:
+    """Some rows of a table are a lookup. A matrix of a stack is still a weight."""
+    is_lookup = len(long_axes(whole.shape)) <= 2 and part.size < whole.size
+    return dataclasses.replace(part, lookup=site.eqn.primitive.name) if is_lookup else part

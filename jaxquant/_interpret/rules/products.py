@@ -1,0 +1,146 @@
+"""Products and convolutions, which take a weight as it is stored."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._interpret.interpreter import Site, rule
+from jaxquant._interpret.rules.tables import from_table
+from jaxquant._interpret.weight import Value, Weight
+from jaxquant._products.activations import Activations, check_activations
+from jaxquant._products.contract import Contraction, Operand, contract
+from jaxquant._products.contraction import axes_from
+from jaxquant._products.convolve import Convolution, convolve
+from jaxquant._products.ragged_dot import contract_ragged
+from jaxquant._products.route import Route
+from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._types.with_activations import QArrayWithActivations, without_activations
+
+
+@rule("dot_general")
+def _dot_general(
+    site: Site,
+    a: Any,
+    b: Any,
+    *,
+    dimension_numbers: Any,
+    precision: Any,
+    preferred_element_type: Any,
+    out_sharding: Any = None,
+) -> jax.Array:
+    summed, batch = dimension_numbers
+    a_axes, b_axes = map(axes_from, batch, summed, (jnp.ndim(a), jnp.ndim(b)))
+    how = Contraction(a_axes, b_axes, _result_dtype(site), precision or "default", out_sharding)
+    # Of two weights, the smaller is the input.
+    is_left = isinstance(a, Weight) and not (isinstance(b, Weight) and b.size >= a.size)
+    (w, w_axes), (x, x_axes) = ((a, a_axes), (b, b_axes))[:: 1 if is_left else -1]
+    activations = _activations(site, x, w)
+    if picks := from_table(_operand(x), w, how._replace(a_axes=x_axes, b_axes=w_axes), activations):
+        y, route = picks
+        if is_left:
+            first, count = len(x_axes.batch), len(x_axes.free)
+            y = jnp.moveaxis(y, range(first, first + count), range(-count, 0))
+    else:
+        y, route = contract(_operand(a), _operand(b), how, activations)
+    _report(site, route, x, w, w_axes.summed, w_axes.free)
+    return y
+
+
+@rule("ragged_dot_general")
+def _ragged_dot(
+    site: Site,
+    x: Any,
+    w: Any,
+    sizes: Any,
+    *,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    precision: Any,
+    preferred_element_type: Any,
+    out_sharding: Any = None,
+) -> jax.Array:
+    numbers = ragged_dot_dimension_numbers
+    (x_summed, w_summed), (batch, _) = numbers.dot_dimension_numbers
+    x_axes = axes_from(numbers.lhs_ragged_dimensions, x_summed, x.ndim)
+    w_axes = axes_from(numbers.rhs_group_dimensions, w_summed, w.ndim)
+    if not isinstance(w, Weight) or batch or x_axes.free or not w_axes.batch or not sizes.size:
+        raise ValueError("it is not a stack of matrices that groups of rows meet")
+    how = Contraction(x_axes, w_axes, _result_dtype(site), precision or "default", out_sharding)
+    y, route = contract_ragged(_operand(x), _operand(w), sizes, how, _activations(site, x, w))
+    _report(site, route, x, w, w_axes.summed, w_axes.free)
+    return y
+
+
+@rule("conv_general_dilated")
+def _convolution(
+    site: Site,
+    x: Any,
+    w: Any,
+    *,
+    window_strides: Any,
+    padding: Any,
+    lhs_dilation: Any,
+    rhs_dilation: Any,
+    dimension_numbers: lax.ConvDimensionNumbers,
+    feature_group_count: int,
+    batch_group_count: int,
+    precision: Any,
+    preferred_element_type: Any,
+    out_sharding: Any = None,
+) -> jax.Array:
+    if not isinstance(w, Weight):
+        raise ValueError("it is convolved with float filters")
+    geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
+    groups = feature_group_count, batch_group_count
+    how = Convolution(*geometry, *groups, precision or "default", _result_dtype(site), out_sharding)
+    y, route = convolve(_operand(x), _operand(w), how, _activations(site, x, w))
+    outputs, channels, *window = dimension_numbers.rhs_spec
+    _report(site, route, x, w, [*window, channels], [outputs])
+    return y
+
+
+def _result_dtype(site: Site) -> np.dtype:
+    for atom in (*site.eqn.invars[:2], *site.eqn.outvars):
+        if atom.aval.dtype.name not in FLOAT_NAMES:
+            raise ValueError(f"its product is one of {atom.aval.dtype}")
+    return site.result.dtype
+
+
+def _operand(value: Value) -> Operand:
+    if isinstance(value, Weight):
+        return without_activations(value.gathered().array)
+    return jnp.asarray(value)
+
+
+def _activations(site: Site, x: Value, w: Weight) -> Activations:
+    """The weight's own setting, if it has one."""
+    q, (activations, watch) = w.array, site.interpreter.settings
+    if isinstance(q, QArrayWithActivations):
+        activations = check_activations(q.activations)
+        if q.input_low is not None and q.input_high is not None and not isinstance(x, Weight):
+            low, high = (_of_picked(end, w) for end in (q.input_low, q.input_high))
+            if watch:
+                watch(low, x)
+                return Activations()
+            activations = Activations(activations.rule, jnp.stack([low.min(), high.max()]))
+    return dataclasses.replace(activations, is_shared=bool(site.shared))
+
+
+def _of_picked(parameter: jax.Array, w: Weight) -> jax.Array:
+    """One layer of a stack has its own range. Experts that run together share one."""
+    if w.rows is None or w.rows.size > 1:
+        return parameter
+    return lax.dynamic_index_in_dim(parameter, w.rows.reshape(()), w.array._permutation[0])
+
+
+def _report(
+    site: Site, route: Route, x: Value, w: Weight, inputs: Sequence[int], outputs: Sequence[int]
+) -> None:
+    kind = "product" if route.kernel else "dequantized"
+    site.report(w, kind, route.kernel, route.reason, inputs, outputs)
+    if isinstance(x, Weight):
+        site.report(x, "lookup" if x.lookup else "product", route.kernel, "it is the input")

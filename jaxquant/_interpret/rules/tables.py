@@ -1,0 +1,57 @@
+"""Products with a layer of a stack, or with gathered experts, that copy none of their codes."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._arguments.shardings import split_leaves
+from jaxquant._interpret.weight import Weight
+from jaxquant._products.activations import Activations
+from jaxquant._products.contract import Contraction, Operand
+from jaxquant._products.contraction import Axes, lengths
+from jaxquant._products.picked import contract_picked, lies_as_stack
+from jaxquant._products.route import Route
+from jaxquant._types.names import FLOAT32
+from jaxquant._types.with_activations import without_activations
+
+
+def from_table(
+    x: Operand, w: Weight, how: Contraction, activations: Activations
+) -> tuple[jax.Array, Route] | None:
+    """The product with picked matrices, if they can be read in place. `w` is its second operand."""
+    x_axes, w_axes = how.a_axes, how.b_axes
+    if w.rows is None or how.out_sharding is not None or split_leaves(x, w):
+        return None
+    # What is summed over several picks, as over a token's experts, is summed afterwards.
+    pairs = dict(zip(w_axes.summed, x_axes.summed, strict=True))
+    late, early = _parted(w_axes.summed, w.row_axes)
+    picked_free, free = _parted(w_axes.free, w.row_axes)
+    picked = [*w_axes.batch, *late, *picked_free]
+    if any(w.array.shape[1 + axis] != 1 for axis in picked):
+        return None
+    stack, rest = without_activations(w.table_without(picked)), sorted([*free, *early])
+    stack_axes = Axes((0,), *(tuple(1 + rest.index(a) for a in axes) for axes in (free, early)))
+    if not lies_as_stack(stack, stack_axes):
+        return None
+
+    def per_pick(leaf: jax.Array) -> jax.Array:
+        return leaf.transpose(*picked, *rest).reshape(lengths(w.shape, picked))
+
+    batch = (*x_axes.batch, *map(pairs.__getitem__, late))
+    inner = Axes(batch, x_axes.free, tuple(map(pairs.__getitem__, early)))
+    dtype = FLOAT32 if late and how.dtype and how.dtype.itemsize < 4 else how.dtype
+    inner_how = how._replace(a_axes=inner, b_axes=stack_axes, dtype=dtype)
+    y, route = contract_picked(x, stack, per_pick(w.rows), inner_how, activations, False)
+    if w.found is not None:
+        y = jnp.where(jnp.expand_dims(per_pick(w.found), range(len(picked), y.ndim)), y, jnp.nan)
+    if late:
+        y = y.sum(range(len(w_axes.batch), len(batch))).astype(how.dtype)
+    # Its axes are now: batch, the picked free ones of `w`, the free ones of `x`, the rest.
+    first, x_free = len(w_axes.batch), len(x_axes.free)
+    places = [first + x_free + w_axes.free.index(axis) for axis in picked_free]
+    return jnp.moveaxis(y, range(first, first + len(places)), places), route
+
+
+def _parted(axes: Sequence[int], picked: Sequence[int]) -> tuple[list[int], list[int]]:
+    return [a for a in axes if a in picked], [a for a in axes if a not in picked]

@@ -1,0 +1,129 @@
+"""Traces a function on floats that stand in for its `QArray`s, and evaluates it on those."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._arguments.arrays import as_plain_qarray, from_torch
+from jaxquant._arguments.paths import Keys, is_qarray, leaves_with_keys, path_of
+from jaxquant._arguments.ties import with_leaves_and_ties
+from jaxquant._convert.dequantize import dequantize
+from jaxquant._interpret import rules as _rules  # noqa: F401
+from jaxquant._interpret.interpreter import Interpreter, Settings, Use
+from jaxquant._interpret.weight import Value, Weight
+from jaxquant._types.suspect import warn
+
+_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+
+
+class Call:
+    """A function and its arguments. Their arrays are traced, and all else is passed on as it is."""
+
+    def __init__(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        check_function(fn)
+        # A module of Equinox or NNX is a function and a tree at once.
+        self._tree = fn, args, kwargs
+        self.keys, leaves = zip(*leaves_with_keys(self._tree), strict=True)
+        self.leaves = list(map(from_torch, leaves))
+
+    @property
+    def arrays(self) -> list[Any]:
+        return _arrays(self.leaves)
+
+    @property
+    def statics(self) -> Any:
+        """All but the arrays."""
+        return self.keys, [None if _is_array(leaf) else leaf for leaf in self.leaves]
+
+    def with_leaves(self, leaves: Sequence[Any]) -> "Call":
+        call = copy.copy(self)
+        call.leaves = list(leaves)
+        return call
+
+    def run(self, interpreter: Interpreter) -> Any:
+        leaves = self.leaves
+        paths = _paths({i: self.keys[i] for i, leaf in enumerate(leaves) if is_qarray(leaf)})
+        values = [
+            Weight.of(as_plain_qarray(leaf), i, paths[i]) if i in paths else leaf
+            for i, leaf in enumerate(leaves)
+        ]
+        results: Any = None
+
+        def traced(*stand_ins: jax.Array) -> list[Any]:
+            nonlocal results
+            given = _replaced(leaves, stand_ins)
+            fn, args, kwargs = tree = with_leaves_and_ties(self._tree, given, _always)
+            before = jax.tree.leaves(tree)
+            results = jax.tree.flatten(fn(*args, **kwargs))
+            _check_unchanged(before, jax.tree.leaves(tree), results[0])
+            return _arrays(results[0])
+
+        jaxpr = jax.make_jaxpr(traced)(*map(_stand_in, _arrays(leaves)))
+        outputs = interpreter.evaluate(jaxpr, *_arrays(values))
+        returned = [_returned(interpreter, output) for output in outputs]
+        return jax.tree.unflatten(results[1], _replaced(results[0], returned))
+
+    def for_effects(self, interpreter: Interpreter) -> Callable[..., None]:
+        """The call as a function of its arrays alone, which drops the result."""
+
+        def run(*arrays: Any) -> None:
+            self.with_leaves(_replaced(self.leaves, arrays)).run(interpreter)
+
+        return run
+
+    def uses(self, settings: Settings) -> list[Use]:
+        """Nothing is computed, so the arrays may be shapes alone."""
+        interpreter = Interpreter(settings)
+        jax.eval_shape(self.for_effects(interpreter), *self.arrays)
+        return list(interpreter.uses)
+
+
+def check_function(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"`fn` must be a function, but is a {type(fn).__name__}.")
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, (*_ARRAYS, Weight)) or is_qarray(leaf)
+
+
+def _arrays(leaves: Sequence[Any]) -> list[Any]:
+    return list(filter(_is_array, leaves))
+
+
+def _replaced(leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    remaining = iter(arrays)
+    return [next(remaining) if _is_array(leaf) else leaf for leaf in leaves]
+
+
+def _stand_in(array: Any) -> Any:
+    # This has the sharding too.
+    return jax.eval_shape(dequantize, array) if is_qarray(array) else array
+
+
+def _always(*_: Any) -> bool:
+    return True
+
+
+def _returned(interpreter: Interpreter, value: Value) -> Any:
+    if isinstance(value, Weight) and value.is_whole:
+        return value.gathered().array
+    return interpreter.dequantized(value, "return", "it is returned in another shape")
+
+
+def _paths(keys: dict[int, Keys]) -> dict[int, str]:
+    """Paths within the argument, if only one has any. Otherwise they start with the argument."""
+    named = {i: ("fn", *rest) if part == 0 else tuple(rest) for i, (part, *rest) in keys.items()}
+    is_alone = len({path[0] for path in named.values()}) == 1
+    return {i: path_of(path[is_alone and len(path) > 1 :]) for i, path in named.items()}
+
+
+def _check_unchanged(before: list[Any], after: list[Any], results: list[Any]) -> None:
+    if set(map(id, _arrays(after))) - set(map(id, (*before, *results))):
+        warn(
+            "The function changes its arguments in place, but works on copies of them, so the "
+            "change is lost. Return what it changes, as under `jax.jit`."
+        )

@@ -1,0 +1,141 @@
+"""What stands for a float array while a jaxpr is evaluated: a `QArray`, and where it came from."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._convert.dequantize import dequantize
+from jaxquant._types.groups import Shape
+from jaxquant._types.qarray import QArray
+from jaxquant._views.index import take
+from jaxquant._views.leaves import spread
+from jaxquant._views.partition_specs import partition_specs
+from jaxquant._views.reshape import reshape
+
+
+class Leaf(NamedTuple):
+    """A `QArray` among the arguments."""
+
+    position: int
+    path: str
+    shape: Shape
+    bits: float  # For each value, parameters included.
+
+
+class Origin(NamedTuple):
+    leaf: Leaf
+    # For each axis of the weight, those of the leaf that it is made of.
+    axes: tuple[tuple[int, ...], ...]
+
+    def behind(self, axes: Iterable[int]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(source for axis in axes for source in self.axes[axis]))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """With `rows`, it is a choice from a table, which a product can read where it lies.
+
+    `rows` then has the weight's rank, and `array` has the table's axis before that. Along each
+    axis, one of the two has length 1:
+
+        weight (tokens, in, out)     rows (tokens, 1, 1)     array (experts, 1, in, out)
+    """
+
+    array: QArray
+    # Several, once arrays are concatenated.
+    origins: tuple[Origin, ...] = dataclasses.field(metadata={"static": True})
+    rows: jax.Array | None = None
+    # Shaped like `rows`. The values of a row that is not found are NaN.
+    found: jax.Array | None = None
+    # The primitive that cut it from a table. Its values are then what was asked for.
+    lookup: str | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @staticmethod
+    def of(q: QArray, position: int, path: str) -> "Weight":
+        leaf = Leaf(position, path, q.shape, 8 * q.nbytes / max(q.size, 1))
+        return Weight(q, (Origin(leaf, tuple((axis,) for axis in range(q.ndim))),))
+
+    @property
+    def shape(self) -> Shape:
+        if self.rows is None:
+            return self.array.shape
+        return np.broadcast_shapes(self.rows.shape, self.array.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def row_axes(self) -> list[int]:
+        return [] if self.rows is None else long_axes(self.rows.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has the shape and the axes of the argument that it came from."""
+        (leaf, axes), *others = self.origins
+        in_place = all(axes[axis] == (axis,) for axis in long_axes(self.shape))
+        return not others and self.shape == leaf.shape and in_place
+
+    def with_axes(self, axes: Sequence[Iterable[int]], **fields: Any) -> "Weight":
+        """After a move, whose result has these old `axes` in each of its own."""
+        origins = tuple(o._replace(axes=tuple(map(o.behind, axes))) for o in self.origins)
+        return dataclasses.replace(self, origins=origins, **fields)
+
+    def table_without(self, axes: Sequence[int]) -> QArray:
+        """The table, without these axes of the weight, along which it has length 1."""
+        count, *shape = self.array.shape
+        return reshape(self.array, (count, *(n for a, n in enumerate(shape) if a not in axes)))
+
+    def gathered(self) -> "Weight":
+        """With its rows copied out of the table."""
+        if self.rows is None:
+            return self
+        axes = self.row_axes
+        others = [axis for axis in range(self.ndim) if axis not in axes]
+        q = take(self.table_without(axes), self.rows.squeeze(others), 0)
+        q = q.transpose(np.argsort([*axes, *others]).tolist())
+        if self.found is not None:
+            q = _nan_unless(self.found, q)
+        return dataclasses.replace(self, array=q, rows=None, found=None)
+
+    def placed(self, place: Callable[[QArray, Any], QArray], sharding: Any) -> "Weight":
+        """After `place(array, shardings)`, which gets the shardings of the leaves."""
+        q = self.gathered().array
+        q = place(q, partition_specs(q, sharding))
+        return dataclasses.replace(self, array=q, rows=None, found=None)
+
+    def values(self) -> jax.Array:
+        values = dequantize(dataclasses.replace(self, found=None).gathered().array)
+        return values if self.found is None else jnp.where(self.found, values, jnp.nan)
+
+
+Value = jax.Array | Weight
+
+
+def is_weight(value: object) -> bool:
+    return isinstance(value, Weight)
+
+
+def long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, length in enumerate(shape) if length != 1]
+
+
+def _nan_unless(found: jax.Array, q: QArray) -> QArray:
+    for axis in long_axes(found.shape):
+        q = spread(q, q._permutation[axis])
+    stored = found.transpose(np.argsort(q._permutation))
+    return dataclasses.replace(q, scale=jnp.where(stored, q.scale, jnp.full_like(q.scale, jnp.nan)))

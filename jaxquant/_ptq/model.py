@@ -1,0 +1,198 @@
+"""`quantize_model`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxquant._arguments.arrays import as_given
+from jaxquant._arguments.paths import is_qarray, listed
+from jaxquant._arguments.ties import identity, with_leaves_and_ties
+from jaxquant._convert.quantize import quantize
+from jaxquant._interpret.interpreter import Settings, Use
+from jaxquant._interpret.tracing import Call
+from jaxquant._products.activations import check_activations
+from jaxquant._ptq.matrices import FALLBACK, for_matrices, outline, quantize_weight, suits
+from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._ptq.ranges import with_static_ranges
+from jaxquant._ptq.roles import Roles, find_roles
+from jaxquant._ptq.rules import Rule, check_rules, winning_rules
+from jaxquant._ptq.trees import leaves_with_paths, noting_array
+from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme, SchemeLike
+from jaxquant._types.suspect import warn
+from jaxquant._types.with_activations import with_activations
+
+_with_progress = partial(tqdm, delay=2, leave=False)
+
+
+def quantize_model(
+    fn: Callable[..., Any],
+    params: Any,
+    *example_args: Any,
+    weights: SchemeLike | Mapping[str, SchemeLike | None] | None = None,
+    activations: SchemeLike | None = None,
+    method: str = "minmax",
+    percentile: float = 99.99,
+    data: Iterable[Any] | None = None,
+) -> Any:
+    """`params` with its weights as `QArray`s, for `quantized(fn)` to run.
+
+    It traces `fn(params, *example_args)`. A weight is an array that reaches a product, a
+    convolution or a gather as a matrix or a stack of them. All else passes through, and what was
+    tied stays tied. A weight that holds NaN or ±inf is an error.
+
+    Args:
+      weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
+        The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
+        each block of 32 inputs. A weight that its scheme does not suit gets `"int8"`.
+      activations: As in `matmul`. It is kept with each weight.
+      method, percentile: As for `calibrate`, for the weights.
+      data: Tuples like `example_args`. Each product's input then gets one static range, that of
+        all the data. `"int8"` is then asymmetric.
+
+    >>> def model(params, x):
+    ...     return x @ params["w"] + params["b"]
+    >>> params = {"w": jnp.ones((64, 8)), "b": jnp.zeros((1, 8))}
+    >>> small = jq.quantize_model(model, params, jnp.ones((1, 64)), weights="int4")
+    >>> small["w"], small["b"] is params["b"]
+    (QArray(float32[64,8], Scheme('int4', axis=0, block_size=32), 320 bytes), True)
+    """
+    rules = check_rules("weights", "int8" if weights is None else weights, for_matrices)
+    setting, is_static = _check_activations(activations, data)
+    model = _Model(fn, params, example_args)
+    stand_ins = {key: jax.eval_shape(_int8, x) for key, x in model.matrices().items()}
+    uses = model.uses(stand_ins)
+    roles = find_roles(uses)
+    if not roles:
+        raise ValueError(
+            "`fn(params, *example_args)` uses no float array of `params` as a weight. A weight "
+            "must reach a product, a convolution or a gather with no arithmetic done on it."
+        )
+    schemes = _with_fallbacks(model, roles, model.schemes(rules, roles), uses)
+    model.check_finite(schemes)
+
+    results = {}
+    for key in _with_progress(schemes, "Quantizing", unit=" weights"):
+        path, x = model.leaves[key]
+        with noting_array(path, x):
+            q = quantize_weight(as_given(path, x), roles[key], schemes[key], method, percentile)
+        # Otherwise the float copies of many host arrays would wait in the queue together.
+        results[key] = jax.block_until_ready(q)
+
+    multiplied = {k: (q, len(roles[k].stack)) for k, q in results.items() if roles[k].is_multiplied}
+    if is_static:
+
+        def run(numbered: Mapping[int, QArray], batch: Any) -> Call:
+            tree = model.tree({**results, **numbered})
+            return Call(fn, tree, *(batch if isinstance(batch, tuple) else [batch]))
+
+        batches = _with_progress(data, "Calibrating", unit=" batches")
+        results |= with_static_ranges(multiplied, setting, run, batches)
+    elif setting is not None:
+        results |= {key: with_activations(q, setting) for key, (q, _) in multiplied.items()}
+    return model.tree(results)
+
+
+class _Model:
+    """A model's leaves go by their position. Tied ones all go by that of the first."""
+
+    def __init__(self, fn: Callable[..., Any], params: Any, example_args: tuple[Any, ...]) -> None:
+        self._call, self._params = Call(fn, params, *example_args), params
+        self.leaves = leaves_with_paths(params)
+        first: dict[Any, int] = {}
+        self._keys = [first.setdefault(identity(x), i) for i, (_, x) in enumerate(self.leaves)]
+        self._start = len(jax.tree.leaves(fn, is_leaf=is_qarray))
+
+    def matrices(self) -> dict[int, Any]:
+        arrays = {key: self.leaves[key][1] for key in self._keys}
+        return {
+            key: x
+            for key, x in arrays.items()
+            if isinstance(x, jax.Array | np.ndarray)
+            and x.dtype.name in FLOAT_NAMES
+            and sum(length > 1 for length in x.shape) > 1
+            and x.size
+        }
+
+    def tree(self, new: Mapping[int, QArray]) -> Any:
+        return with_leaves_and_ties(self._params, self._leaves_with(new))
+
+    def uses(self, new: Mapping[int, QArray]) -> dict[int, list[Use]]:
+        """What the model would do with these arrays in place of its own."""
+        leaves, found = list(self._call.leaves), defaultdict(list)
+        leaves[self._start : self._start + len(self.leaves)] = self._leaves_with(new)
+        keys = dict(enumerate(self._keys, self._start))
+        for use in self._call.with_leaves(leaves).uses(Settings()):
+            if (key := keys.get(use.leaf.position, -1)) in new:
+                found[key].append(use)
+        return dict(sorted(found.items()))
+
+    def schemes(self, rules: list[Rule], roles: Mapping[int, Roles]) -> dict[int, Scheme]:
+        """Of the rules that match the paths of a tied weight, the first wins."""
+        pairs = list(zip(self.leaves, self._keys, strict=True))
+        leaves = [(path, x if key in roles else None) for (path, x), key in pairs]
+        winners = winning_rules("weights", rules, leaves)
+        ranked = sorted(winners, key=lambda i: rules.index(winners[i]), reverse=True)
+        chosen = {self._keys[i]: winners[i].scheme for i in ranked}
+        return {key: scheme for key in roles if (scheme := chosen.get(key))}
+
+    def check_finite(self, keys: Iterable[int]) -> None:
+        leaves = (self.leaves[key] for key in keys)
+        if broken := [path for path, x in leaves if not is_all_finite(x)]:
+            raise ValueError(
+                f"The weights at {listed(broken)} hold NaN or ±inf. Repair them, or leave them "
+                f"alone with a rule of None in `weights`."
+            )
+
+    def _leaves_with(self, new: Mapping[int, QArray]) -> list[Any]:
+        return [new.get(key, x) for key, (_, x) in zip(self._keys, self.leaves, strict=True)]
+
+
+@jax.jit
+def _int8(x: jax.Array) -> QArray:
+    """With one scale, it survives every move that any scheme does."""
+    return quantize(x, "int8")
+
+
+def _with_fallbacks(
+    model: _Model, roles: dict[int, Roles], asked: dict[int, Scheme], uses: dict[int, list[Use]]
+) -> dict[int, Scheme]:
+    """A scheme does not suit a weight either if the model's moves would cut its groups."""
+
+    def dequantizing(own: list[Use]) -> set[str]:
+        return {use.primitive for use in own if use.kind == "dequantized"}
+
+    arrays = model.matrices()
+    schemes = {k: s if suits(s, arrays[k], roles[k]) else FALLBACK for k, s in asked.items()}
+    while set(schemes.values()) - {FALLBACK}:
+        planned = model.uses({k: outline(arrays[k], roles[k], s) for k, s in schemes.items()})
+        cut = [key for key, own in planned.items() if dequantizing(own) - dequantizing(uses[key])]
+        if all(schemes[key] == FALLBACK for key in cut):
+            break
+        schemes |= dict.fromkeys(cut, FALLBACK)
+    return schemes
+
+
+def _check_activations(activations: Any, data: Any) -> tuple[Any, bool]:
+    """What the weights keep, and whether it takes static ranges."""
+    if isinstance(data, jax.Array | np.ndarray | Mapping) or not isinstance(data, Iterable | None):
+        raise TypeError(
+            f"`data` must be an iterable of tuples like `example_args`, such as `[(x,)]`, but is "
+            f"a {type(data).__name__}."
+        )
+    rule = check_activations(activations).rule
+    setting = rule if rule is None or isinstance(rule, Scheme) else "int8"
+    if data is None:
+        return setting, False
+    if setting == "int8":
+        return Scheme("int8", symmetric=False), True
+    if isinstance(rule, Scheme) and rule.axis is None and rule.block_size is None:
+        return rule, True
+    warn("`data` is not used: static ranges need `activations` with one scale for each input.")
+    return setting, False

@@ -1,0 +1,51 @@
+"""Which arrays of a model are weights, and which of their axes are which, from their use."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from jaxquant._interpret.interpreter import Use
+from jaxquant._types.groups import Shape
+
+
+class Roles(NamedTuple):
+    """A weight's axes, as those of a stack of (out, in) matrices."""
+
+    stack: tuple[int, ...]
+    outputs: tuple[int, ...]
+    inputs: tuple[int, ...]
+    is_multiplied: bool  # Otherwise it is only a table, and `outputs` counts its rows.
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return *self.stack, *self.outputs, *self.inputs
+
+    def as_matrices(self, shape: Shape) -> Shape:
+        sides = (math.prod(shape[axis] for axis in side) for side in (self.outputs, self.inputs))
+        return *(shape[axis] for axis in self.stack), *sides
+
+
+def find_roles(uses: Mapping[int, list[Use]]) -> dict[int, Roles]:
+    """For the arrays that are weights, from the uses of each."""
+    found = {key: roles for key, own in uses.items() if (roles := _roles(own))}
+    shapes = {key: roles.as_matrices(uses[key][0].leaf.shape) for key, roles in found.items()}
+    stacked = {length for shape in shapes.values() for length in shape[:-2]}
+    # A table with a row for each expert holds their biases.
+    return {k: r for k, r in found.items() if r.is_multiplied or shapes[k][-2] not in stacked}
+
+
+def _roles(uses: list[Use]) -> Roles | None:
+    if any(use.kind == "update" for use in uses):
+        return None  # It is state, such as a cache.
+    for use in sorted(uses, key=lambda use: use.kind != "product"):
+        shape = use.leaf.shape
+        inputs = _long(use.inputs, shape)
+        outputs = _long((axis for axis in use.outputs if axis not in inputs), shape)
+        if use.kind != "dequantized" and inputs and outputs:
+            stack = tuple(axis for axis in range(len(shape)) if axis not in inputs + outputs)
+            return Roles(stack, outputs, inputs, use.kind == "product")
+    return None
+
+
+def _long(axes: Iterable[int], shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis in axes if shape[axis] > 1)

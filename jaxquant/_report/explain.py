@@ -1,0 +1,99 @@
+"""`explain` and `Explanation`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxquant._interpret.interpreter import Settings, Use
+from jaxquant._interpret.tracing import Call
+from jaxquant._products.activations import check_activations
+from jaxquant._report.tables import Table, printable
+from jaxquant._types.scheme import SchemeLike
+
+_WITHOUT_KERNEL = {"lookup": "dequantizes only those rows", "update": "quantizes the new values"}
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, activations: SchemeLike | None = None
+) -> "Explanation":
+    """What `quantized(fn, activations=activations)(*args)` does with each `QArray`.
+
+    It only traces, so the arguments may be what `jax.eval_shape` gives.
+
+    >>> params = {"w": jq.quantize(jnp.ones((8, 64)), "mxfp4")}
+    >>> with jq.use_backend("jax"):
+    ...     jq.explain(lambda p, x: (p["w"] @ x, p["w"] + 1), params, jnp.ones(64))
+    array  shape    operation    runs as                              bits
+    w      (8, 64)  dot_general  matmul on jax                        4.25
+    w      (8, 64)  add          dequantized: `add` needs its values  4.25
+    1 of 2 uses is dequantized.
+    """
+    return Explanation(Call(fn, *args).uses(Settings(check_activations(activations))))
+
+
+class Explanation:
+    """What `explain` found. It shows as a table, in a terminal and in a notebook.
+
+    The table has one row for layers whose paths differ only in their numbers. `.records` has a
+    dict of Python values for each kind of use of each array:
+
+    - `path`, `shape`, `bits_per_value`: The array's. Its bits include its scales.
+    - `operation`: The JAX primitive that takes it.
+    - `kernel`: The fused product that runs it, and on which backend, or None.
+    - `dequantized`: Whether float values are built for it, other than of rows that are looked up.
+    - `reason`: Why it is dequantized or its codes are copied, or None.
+
+    >>> table = jq.quantize(jnp.ones((8, 64)), "mxfp4")
+    >>> (record,) = jq.explain(lambda w, rows: w[rows], table, jnp.arange(2)).records
+    >>> record["operation"], record["dequantized"]
+    ('gather', False)
+    """
+
+    def __init__(self, uses: Sequence[Use]) -> None:
+        self._uses = list(dict.fromkeys(use._replace(inputs=(), outputs=()) for use in uses))
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "path": use.leaf.path,
+                "shape": use.leaf.shape,
+                "bits_per_value": use.leaf.bits,
+                "operation": use.primitive,
+                "kernel": use.kernel,
+                "dequantized": use.kind == "dequantized",
+                "reason": use.reason,
+            }
+            for use in self._uses
+        ]
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self) -> Table:
+        alike = defaultdict(list)
+        for use in self._uses:
+            cells = str(use.leaf.shape), use.primitive, _runs_as(use), f"{use.leaf.bits:.2f}"
+            alike[re.sub(r"\d+", "0", use.leaf.path), cells].append(use.leaf.path)
+        rows = [[_name(paths), *cells] for (_, cells), paths in alike.items()]
+        count = sum(use.kind == "dequantized" for use in self._uses)
+        note = f"{count} of {len(self._uses)} uses {'is' if count == 1 else 'are'} dequantized."
+        header = ["array", "shape", "operation", "runs as", "bits"]
+        rows = [list(map(printable, row)) for row in rows]
+        return Table(header, rows, 4, note if self._uses else "The function uses no QArray.")
+
+
+def _runs_as(use: Use) -> str:
+    how = use.kernel or _WITHOUT_KERNEL.get(use.kind, "dequantized")
+    return f"{how}: {use.reason}" if use.reason else how
+
+
+def _name(paths: list[str]) -> str:
+    """One name for paths that differ only in their numbers."""
+    parts = zip(*(re.split(r"(\d+)", path) for path in paths), strict=True)
+    name = "".join(part[0] if len(set(part)) == 1 else "*" for part in parts)
+    return f"{name} ({len(paths)})" if len(paths) > 1 else name
