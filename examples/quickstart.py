@@ -1,8 +1,11 @@
 """A short tour of jaxquant. It runs offline, and fails if any two backends differ by a bit."""
 
+import textwrap
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import jaxquant as jq
 
@@ -20,8 +23,34 @@ def relative_error(approximate: jax.Array, exact: jax.Array) -> float:
     return float(jnp.linalg.norm(approximate - exact) / jnp.linalg.norm(exact))
 
 
+def classifier(params: dict[str, jax.Array], images: jax.Array) -> jax.Array:
+    """A small convolutional network. Nothing in it is there for jaxquant."""
+    layout = ("NHWC", "HWIO", "NHWC")
+    x = lax.conv_general_dilated(images, params["filters"], (2, 2), "SAME", None, None, layout)
+    x = jax.nn.relu(x).reshape(len(images), -1)
+    x = jax.nn.gelu(x @ params["hidden"] + params["bias"])
+    return jnp.einsum("bi,ci->bc", x, params["classes"])
+
+
+def run_a_model(random: np.random.Generator) -> None:
+    print("1. Quantize a whole model, and run its own code on the result\n")
+    shapes = {"filters": (3, 3, 3, 32), "hidden": (2048, 256), "bias": (256,), "classes": (10, 256)}
+    params = {name: jnp.float32(random.normal(0, 0.05, shape)) for name, shape in shapes.items()}
+    images = jnp.float32(random.standard_normal((8, 16, 16, 3)))
+
+    small = jq.quantize_model(classifier, params, images, weights="int8")
+    logits = jax.jit(jq.quantized(classifier))(small, images)
+    print(textwrap.indent(str(jq.explain(classifier, small, images)), "   "))
+
+    before, after = (sum(leaf.nbytes for leaf in jax.tree.leaves(p)) for p in (params, small))
+    error = relative_error(logits, jax.jit(classifier)(params, images))
+    print(f"\n   {before:,} bytes became {after:,}, and the logits moved by {error:.2%}.")
+
+
 def compare_formats(weights: jax.Array, x: jax.Array) -> None:
-    print(f"1. Quantize {weights.shape} float32 weights ({weights.nbytes:,} bytes) and multiply\n")
+    print(
+        f"\n2. Quantize {weights.shape} float32 weights ({weights.nbytes:,} bytes) and multiply\n"
+    )
     print(f"   {'':<28}{'bytes':>9}{'bits a value':>14}{'weight error':>14}{'output error':>14}")
     for name, scheme in SCHEMES.items():
         q = jq.quantize(weights, scheme)
@@ -33,7 +62,7 @@ def compare_formats(weights: jax.Array, x: jax.Array) -> None:
 
 def compare_with_plain_jnp() -> None:
     x, scale = jnp.full(64, 2.25), jnp.float32(0.3)
-    print("\n2. Where plain jnp gives another answer\n")
+    print("\n3. Where plain jnp gives another answer\n")
     print(f"   In float32, 2.25 / 0.3 is {np.float32(2.25) / np.float32(0.3)!s}. Its code is")
     print(f"     {jnp.round(x[0] / scale):.0f} from jnp.round(x / scale) on a scalar,")
     print(f"     {jnp.round(x / scale)[0]:.0f} from the same line on an array,")
@@ -54,7 +83,7 @@ def all_bytes(backend: str, weights: jax.Array) -> list[bytes]:
 
 
 def backends_agree(weights: jax.Array) -> bool:
-    print("\n3. The same bits on every backend, with infinities, NaN and subnormals mixed in\n")
+    print("\n4. The same bits on every backend, with infinities, NaN and subnormals mixed in\n")
     awkward = np.array(weights)
     awkward[0, :5] = np.inf, -np.inf, np.nan, -0.0, 3e38
     awkward[1] *= 1e-38
@@ -74,6 +103,7 @@ def backends_agree(weights: jax.Array) -> bool:
 
 def main() -> None:
     random = np.random.default_rng(0)
+    run_a_model(random)
     # Heavier tails than a normal distribution's, as trained weights have.
     weights = jnp.asarray(0.02 * random.standard_t(6, (512, 1024)), jnp.float32)
     compare_formats(weights, jnp.asarray(random.standard_normal((8, 1024)), jnp.float32))
