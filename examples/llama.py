@@ -1,11 +1,10 @@
-"""A Llama-style language model in plain JAX. Its matrices may be floats or `QArray`s.
+"""A Llama-style language model in plain JAX, with every matrix of the shape (out, in).
 
-Every matrix has the shape (out, in), and the model only multiplies by `w.T` and reads `w[rows]`.
+To have XLA update the cache in place, donate it to `jax.jit`.
 """
 
 import dataclasses
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,22 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-import jaxquant as jq
-
 Weights = dict[str, Any]
 # A layer's keys, (kv_heads, head_width, positions), and values, (kv_heads, positions, head_width).
 # So each is the right side of its product as it lies, which XLA multiplies fastest.
 LayerCache = tuple[jax.Array, jax.Array]
 
-SCHEMES = {
-    "int8": jq.Scheme("int8", axis=0),
-    "int4": jq.Scheme("int4", block_size=32),
-    "mxfp4": jq.Scheme("mxfp4"),
-    "nf4": jq.Scheme("nf4"),
-    # The layouts of llama.cpp's formats of these names.
-    "q8_0": jq.Scheme("int8", block_size=32, scale_dtype="float16"),
-    "q4_0": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
-}
 # A prompt attends this many tokens at a time, so as to skip most of what they cannot see.
 QUERY_BLOCK = 128
 
@@ -42,7 +30,6 @@ class Config(NamedTuple):
     kv_heads: int
     rope_base: float
     norm_epsilon: float
-    activations: str | None = None  # What products with a QArray quantize their inputs to.
 
     @property
     def head_width(self) -> int:
@@ -89,11 +76,6 @@ def from_checkpoint(config: Config, tensors: Mapping[str, Any]) -> Weights:
     return {"embedding": read("embed_tokens"), "layers": layers, "final_norm": read("norm")}
 
 
-def quantized(weights: Weights, format: str) -> Weights:
-    """Quantizes every matrix, including the embedding, which is also the output layer."""
-    return jq.quantize_tree(weights, {"*_norm": None, "*": SCHEMES[format]})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Transposed:
@@ -116,12 +98,6 @@ def empty_cache(config: Config, length: int) -> list[LayerCache]:
         (jnp.zeros((heads, width, length)), jnp.zeros((heads, length, width)))
         for _ in range(config.depth)
     ]
-
-
-def linear(config: Config, x: jax.Array, w: Any) -> jax.Array:
-    if config.activations and isinstance(w, jq.QArray):
-        return jq.matmul(x, w.T, activations=config.activations)
-    return x @ w.T
 
 
 def rms_norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
@@ -162,7 +138,7 @@ def attention(
     config: Config, layer: Weights, x: jax.Array, cache: LayerCache, start: Any, rotation: jax.Array
 ) -> tuple[jax.Array, LayerCache]:
     queries, keys, values = (
-        linear(config, x, layer[name]).reshape(len(x), -1, config.head_width)
+        (x @ layer[name].T).reshape(len(x), -1, config.head_width)
         for name in ("query", "key", "value")
     )
     queries, keys = rotate(queries, rotation), rotate(keys, rotation)
@@ -177,9 +153,8 @@ def attention(
     return jnp.concatenate(blocks), cache
 
 
-def mlp(config: Config, layer: Weights, x: jax.Array) -> jax.Array:
-    gate, up = linear(config, x, layer["gate"]), linear(config, x, layer["up"])
-    return linear(config, jax.nn.silu(gate) * up, layer["down"])
+def mlp(layer: Weights, x: jax.Array) -> jax.Array:
+    return (jax.nn.silu(x @ layer["gate"].T) * (x @ layer["up"].T)) @ layer["down"].T
 
 
 def forward(
@@ -194,7 +169,6 @@ def forward(
     table = rotations(config, length=cache[0][0].shape[-1])
     rotation = lax.dynamic_slice_in_dim(table, start, len(tokens), axis=1)
     x = weights["embedding"][tokens]
-    x = jq.dequantize(x) if isinstance(x, jq.QArray) else x
     updated = []
     for layer, layer_cache in zip(weights["layers"], cache, strict=True):
         normed = rms_norm(config, x, layer["attention_norm"])
@@ -203,18 +177,16 @@ def forward(
         if len(updated) == config.depth:
             # The cache is complete, and nothing else reads the other tokens.
             x, mixed = x[wanted], mixed[wanted]
-        x += linear(config, mixed, layer["attention_out"])
-        x += mlp(config, layer, rms_norm(config, x, layer["mlp_norm"]))
+        x += mixed @ layer["attention_out"].T
+        x += mlp(layer, rms_norm(config, x, layer["mlp_norm"]))
     normed = rms_norm(config, x, weights["final_norm"])
-    return linear(config, normed, weights["embedding"]), updated
+    return normed @ weights["embedding"].T, updated
 
 
-@partial(jax.jit, static_argnames="config")
 def all_logits(config: Config, weights: Weights, tokens: jax.Array) -> jax.Array:
     return forward(config, weights, empty_cache(config, len(tokens)), tokens, 0)[0]
 
 
-@partial(jax.jit, static_argnames="config", donate_argnames="cache")
 def read_prompt(
     config: Config, weights: Weights, cache: list[LayerCache], tokens: jax.Array
 ) -> tuple[jax.Array, list[LayerCache]]:
@@ -223,7 +195,6 @@ def read_prompt(
     return logits[0], cache
 
 
-@partial(jax.jit, static_argnames="config", donate_argnames="cache")
 def decode(
     config: Config, weights: Weights, cache: list[LayerCache], token: Any, position: Any
 ) -> tuple[jax.Array, list[LayerCache]]:
@@ -232,13 +203,12 @@ def decode(
     return logits[0], cache
 
 
-@partial(jax.jit, static_argnames="config", donate_argnames="cache")
 def generate(
     config: Config, weights: Weights, cache: list[LayerCache], tokens: jax.Array, given: Any
 ) -> tuple[jax.Array, list[LayerCache]]:
     """Keeps the first `given` of `tokens`, and fills in the rest with the likeliest ones.
 
-    The loop is compiled too, since each call from Python has to hand over every weight.
+    The loop is in JAX, since each call from Python has to hand over every weight.
     """
 
     def step(position: jax.Array, state: tuple[jax.Array, list[LayerCache]]) -> Any:

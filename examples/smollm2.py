@@ -7,7 +7,9 @@ Needs `pip install ".[examples]"`, and torch and transformers for `--check`.
 import argparse
 import heapq
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +20,20 @@ from safetensors.flax import load_file
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
+import jaxquant as jq
+
 REPOSITORY, REVISION = llama.SMOLLM2_REPOSITORY, llama.SMOLLM2_REVISION
 CONFIG = llama.SMOLLM2_135M
-FORMATS = ("float32", *llama.SCHEMES)
+SCHEMES = {
+    "int8": jq.Scheme("int8", axis=0),
+    "int4": jq.Scheme("int4", block_size=32),
+    "mxfp4": jq.Scheme("mxfp4"),
+    "nf4": jq.Scheme("nf4"),
+    # The layouts of llama.cpp's formats of these names.
+    "q8_0": jq.Scheme("int8", block_size=32, scale_dtype="float16"),
+    "q4_0": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
+}
+FORMATS = ("float32", *SCHEMES)
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 END_OF_TURN = "<|im_end|>"
 # An essay on heaps, in the standard library.
@@ -32,22 +45,29 @@ class Generation(NamedTuple):
     tokens: list[int]
 
 
+def compiled(function: Callable[..., Any], activations: str | None, **options: Any) -> Any:
+    """One of the model's functions, for weights of either kind. None of them is dequantized."""
+    run = jq.quantized(partial(function, CONFIG), activations=activations, strict=True)
+    return jax.jit(run, **options)
+
+
 def generate(
-    config: llama.Config, weights: llama.Weights, prompt: list[int], count: int, label: str
+    weights: llama.Weights, activations: str | None, prompt: list[int], count: int, label: str
 ) -> Generation:
     """Makes all `count` tokens even if the answer ends, so that every format does the same work."""
     tokens = np.int32(prompt + [0] * count)
+    write = compiled(llama.generate, activations, donate_argnums=1)
     seconds = []
     # For a prompt as short as a question, compiling `read_prompt` takes longer than it saves.
     for _ in tqdm(range(2), f"{label}: compiling, then timing", leave=False):
-        cache, start = llama.empty_cache(config, len(tokens)), time.perf_counter()
-        text = llama.generate(config, weights, cache, tokens, len(prompt))[0].tolist()
+        cache, start = llama.empty_cache(CONFIG, len(tokens)), time.perf_counter()
+        text = write(weights, cache, tokens, len(prompt))[0].tolist()
         seconds.append(time.perf_counter() - start)
     return Generation((len(tokens) - 1) / seconds[-1], text[len(prompt) :])
 
 
-def perplexity(config: llama.Config, weights: llama.Weights, tokens: np.ndarray) -> float:
-    log_shares = jax.nn.log_softmax(llama.all_logits(config, weights, tokens[:-1]))
+def perplexity(weights: llama.Weights, activations: str | None, tokens: np.ndarray) -> float:
+    log_shares = jax.nn.log_softmax(compiled(llama.all_logits, activations)(weights, tokens[:-1]))
     return float(jnp.exp(-jnp.take_along_axis(log_shares, tokens[1:, None], axis=1).mean()))
 
 
@@ -58,7 +78,9 @@ def check_against_transformers(weights: llama.Weights, tokens: np.ndarray) -> No
     model = AutoModelForCausalLM.from_pretrained(REPOSITORY, revision=REVISION, dtype=torch.float32)
     with torch.no_grad():
         expected = model(torch.tensor(tokens[None])).logits[0].numpy()
-    difference = np.abs(llama.all_logits(CONFIG, weights, tokens) - expected).max()
+    difference = np.abs(
+        jax.jit(partial(llama.all_logits, CONFIG))(weights, tokens) - expected
+    ).max()
     largest = np.abs(expected).max()
     print(
         f"Over {len(tokens)} tokens, the float32 logits differ from those of transformers by at "
@@ -99,25 +121,27 @@ def main() -> None:
     if arguments.check:
         check_against_transformers(float_weights, text[:-1])
 
-    config = CONFIG._replace(activations=arguments.activations)
+    logits, activations = partial(llama.all_logits, CONFIG), arguments.activations
     heading = f"{'weights':<8}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}"
-    rows = [heading + (f"{'float inputs':>14}{'change':>8}" if config.activations else "")]
+    rows = [heading + (f"{'float inputs':>14}{'change':>8}" if activations else "")]
     for format in arguments.formats:
         if format == "float32":
             # For a fair comparison, float32 gets whichever layout is faster here.
             weights = float_weights
             layouts = [weights, llama.transposed(weights)]
         else:
-            weights = llama.quantized(float_weights, format)
+            weights = jq.quantize_model(logits, float_weights, text[:1], weights=SCHEMES[format])
             layouts = [weights]
-        speed, tokens = max(generate(config, w, prompt, arguments.tokens, format) for w in layouts)
+        speed, tokens = max(
+            generate(w, activations, prompt, arguments.tokens, format) for w in layouts
+        )
         answer = tokenizer.decode(tokens, skip_special_tokens=False).partition(END_OF_TURN)[0]
         print(f"{format}: {answer}\n", flush=True)
         megabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights)) / 1e6
-        score = perplexity(config, weights, text)
+        score = perplexity(weights, activations, text)
         rows.append(f"{format:<8}{megabytes:>8.1f}{speed:>10.1f}{score:>12.2f}")
-        if config.activations and format != "float32":
-            with_floats = perplexity(CONFIG, weights, text)
+        if activations and format != "float32":
+            with_floats = perplexity(weights, None, text)
             rows[-1] += f"{with_floats:>14.2f}{score / with_floats - 1:>+8.2%}"
 
     print(*rows, sep="\n")

@@ -1,7 +1,7 @@
 """The language model of the examples reads a prompt and decodes, beside llama.cpp."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from itertools import product
 from pathlib import Path
@@ -19,7 +19,11 @@ from benchmarks.llama_cpp import llama_bench, write_gguf
 from examples import llama
 
 PEER, STEPPED, READ = "llama.cpp", "a call a token", "reading the weights"
-FORMATS = {"4 bits": "q4_0", "8 bits": "q8_0"}
+# The layouts of llama.cpp's Q4_0 and Q8_0.
+SCHEMES = {
+    "4 bits": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
+    "8 bits": jq.Scheme("int8", block_size=32, scale_dtype="float16"),
+}
 LLAMA_3_2_1B = llama.Config(
     vocabulary=128256,
     depth=16,
@@ -37,13 +41,20 @@ MODELS = {"135M": (llama.SMOLLM2_135M, 128), "1B": (LLAMA_3_2_1B, 16)}
 # llama.cpp gets the faster of these. Its cache is float16, and ours float32.
 SETTINGS = [["--flash-attn", "on"], ["--flash-attn", "off"]]
 
+Options = dict[str, str]  # For XLA's compiler.
+
 
 class Model:
-    def __init__(self, config: llama.Config, format: str) -> None:
+    def __init__(self, config: llama.Config, scheme: jq.Scheme) -> None:
         is_real = config == llama.SMOLLM2_135M
-        self.weights = smollm2_weights(format) if is_real else random_weights(config, format)
-        self.config = config._replace(activations="int8")
+        self.weights = smollm2_weights(scheme) if is_real else random_weights(config, scheme)
+        self.config = config
         self._folder = tempfile.TemporaryDirectory()
+
+    def compile(self, function: Callable[..., Any], *arguments: Any, options: Options) -> Any:
+        """One of the model's functions. The first of `arguments` is the cache."""
+        run = jq.quantized(partial(function, self.config), activations="int8", strict=True)
+        return jax.jit(run, donate_argnums=1).lower(self.weights, *arguments).compile(options)
 
     @cached_property
     def gguf(self) -> Path:
@@ -55,47 +66,55 @@ class Model:
 model_for = lru_cache(maxsize=1)(Model)
 
 
-def smollm2_weights(format: str) -> llama.Weights:
+def quantize(config: llama.Config, weights: llama.Weights, scheme: jq.Scheme) -> llama.Weights:
+    logits = partial(llama.all_logits, config)
+    return jq.quantize_model(logits, weights, np.int32([0]), weights=scheme)
+
+
+def smollm2_weights(scheme: jq.Scheme) -> llama.Weights:
     from huggingface_hub import hf_hub_download
     from safetensors.flax import load_file
 
     revision = llama.SMOLLM2_REVISION
     file = hf_hub_download(llama.SMOLLM2_REPOSITORY, "model.safetensors", revision=revision)
-    return llama.quantized(llama.from_checkpoint(llama.SMOLLM2_135M, load_file(file)), format)
+    config = llama.SMOLLM2_135M
+    return quantize(config, llama.from_checkpoint(config, load_file(file)), scheme)
 
 
-def random_weights(config: llama.Config, format: str) -> llama.Weights:
-    def matrix(outputs: int, inputs: int) -> jq.QArray:
-        # A few rows repeat, so that no large float matrix is made. Each copy has its own memory.
-        rows = jq.quantize(normal(512, inputs) * np.float32(0.02), llama.SCHEMES[format])
-        return rows[np.arange(outputs) % 512]
+def random_weights(config: llama.Config, scheme: jq.Scheme) -> llama.Weights:
+    """One layer and a few rows of the embedding repeat, so that no large float model is made."""
 
-    width, kv_width = config.width, config.kv_heads * config.head_width
-    layers = [
-        {
-            "attention_norm": jnp.ones(width),
-            "query": matrix(width, width),
-            "key": matrix(kv_width, width),
-            "value": matrix(kv_width, width),
-            "attention_out": matrix(width, width),
-            "mlp_norm": jnp.ones(width),
-            "gate": matrix(config.mlp_width, width),
-            "up": matrix(config.mlp_width, width),
-            "down": matrix(width, config.mlp_width),
-        }
-        for _ in range(config.depth)
-    ]
-    embedding = matrix(config.vocabulary, width)
-    return {"embedding": embedding, "layers": layers, "final_norm": jnp.ones(width)}
+    def matrix(outputs: int, inputs: int) -> np.ndarray:
+        return normal(outputs, inputs) * np.float32(0.02)
+
+    width, kv_width, rows = config.width, config.kv_heads * config.head_width, 512
+    layer = {
+        "attention_norm": jnp.ones(width),
+        "query": matrix(width, width),
+        "key": matrix(kv_width, width),
+        "value": matrix(kv_width, width),
+        "attention_out": matrix(width, width),
+        "mlp_norm": jnp.ones(width),
+        "gate": matrix(config.mlp_width, width),
+        "up": matrix(config.mlp_width, width),
+        "down": matrix(width, config.mlp_width),
+    }
+    floats = {"embedding": matrix(rows, width), "layers": [layer], "final_norm": jnp.ones(width)}
+    small = quantize(config._replace(depth=1, vocabulary=rows), floats, scheme)
+    return small | {
+        "embedding": small["embedding"][np.arange(config.vocabulary) % rows],
+        # Each copy has its own memory.
+        "layers": [jax.tree.map(jnp.copy, small["layers"][0]) for _ in range(config.depth)],
+    }
 
 
 def random_tokens(model: Model, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(model.config.vocabulary, size=count, dtype=np.int32)
 
 
-def reading(model: Model, count: int, options: dict[str, str]) -> Contender:
+def reading(model: Model, count: int, options: Options) -> Contender:
     cache, tokens = llama.empty_cache(model.config, count), random_tokens(model, count)
-    read = llama.read_prompt.lower(model.config, model.weights, cache, tokens).compile(options)
+    read = model.compile(llama.read_prompt, cache, tokens, options=options)
 
     def run() -> jax.Array:
         nonlocal cache
@@ -105,10 +124,10 @@ def reading(model: Model, count: int, options: dict[str, str]) -> Contender:
     return Contender(run, values=None, repeats=count)
 
 
-def decoding(model: Model, count: int, options: dict[str, str]) -> Contender:
+def decoding(model: Model, count: int, options: Options) -> Contender:
     """Like llama-bench, it feeds random tokens, and waits for the logits of each."""
     cache, tokens = llama.empty_cache(model.config, count), random_tokens(model, count).tolist()
-    decode = llama.decode.lower(model.config, model.weights, cache, 0, 0).compile(options)
+    decode = model.compile(llama.decode, cache, 0, 0, options=options)
 
     def run() -> None:
         nonlocal cache
@@ -119,10 +138,10 @@ def decoding(model: Model, count: int, options: dict[str, str]) -> Contender:
     return Contender(run, values=None, repeats=count)
 
 
-def generating(model: Model, count: int, options: dict[str, str]) -> Contender:
+def generating(model: Model, count: int, options: Options) -> Contender:
     """All tokens in one call. Unlike llama-bench, it also picks each of them."""
     cache, tokens = llama.empty_cache(model.config, count), random_tokens(model, count + 1)
-    generate = llama.generate.lower(model.config, model.weights, cache, tokens, 1).compile(options)
+    generate = model.compile(llama.generate, cache, tokens, 1, options=options)
 
     def run() -> None:
         nonlocal cache
@@ -132,15 +151,15 @@ def generating(model: Model, count: int, options: dict[str, str]) -> Contender:
     return Contender(run, values=None, repeats=count)
 
 
-def compiler_options(scope: Scope) -> dict[str, str]:
+def compiler_options(scope: Scope) -> Options:
     """YNNPACK uses AVX-512 wherever it finds it. Under AVX2 alone, attention must do without."""
     if scope.backend == "avx2" and "avx512" in jq.available_backends():
         return {"xla_cpu_experimental_ynn_fusion_type": ""}
     return {}
 
 
-def contest(config: llama.Config, format: str, job: str, count: int, scope: Scope) -> Contest:
-    model, is_prompt = model_for(config, format), job == "prompt"
+def contest(config: llama.Config, scheme: jq.Scheme, job: str, count: int, scope: Scope) -> Contest:
+    model, is_prompt = model_for(config, scheme), job == "prompt"
     size = tree_bytes(model.weights)
     work = model, count, compiler_options(scope)
     entries: dict[str, Any] = {OURS: partial(reading if is_prompt else generating, *work)}
@@ -162,7 +181,7 @@ def contest(config: llama.Config, format: str, job: str, count: int, scope: Scop
 
 def cases(scope: Scope) -> Iterator[Case]:
     models = {"tiny": (TINY, 2)} if scope.quick else MODELS
-    for (name, (config, decoded)), (bits, format) in product(models.items(), FORMATS.items()):
+    for (name, (config, decoded)), (bits, scheme) in product(models.items(), SCHEMES.items()):
         for job, count in ("prompt", 8 if scope.quick else PROMPT_TOKENS), ("decode", decoded):
-            prepare = partial(contest, config, format, job, count, scope)
+            prepare = partial(contest, config, scheme, job, count, scope)
             yield Case(f"{name}, {bits}, {job}", None, prepare, fused=True)
