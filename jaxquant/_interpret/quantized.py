@@ -1,10 +1,10 @@
 """`quantized`."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any
 
-from jaxquant._arguments.paths import is_qarray
+from jaxquant._arguments.paths import is_leaf, is_qarray
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.tracing import Call, check_function
 from jaxquant._products.activations import check_activations
@@ -37,7 +37,6 @@ def quantized(
     check_function(fn)
     settings = Settings(check_activations(activations))
 
-    @wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         call, interpreter = Call(fn, *args, **kwargs), Interpreter(settings)
         if not any(map(is_qarray, call.leaves)):
@@ -47,7 +46,8 @@ def quantized(
             _refuse([use for use in interpreter.uses if use.kind == "dequantized"])
         return result
 
-    return run
+    # Equinox takes a wrapper of one of its modules for a mistake.
+    return update_wrapper(run, fn, updated=()) if is_leaf(fn) else run
 
 
 def _refuse(uses: list[Use]) -> None:

@@ -1,0 +1,90 @@
+"""The stock layers of Flax and Equinox run unchanged, and no weight of theirs is dequantized."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from models import assert_close
+
+import jaxquant as jq
+
+TOKENS = jnp.arange(8).reshape(2, 4)
+
+
+def flax(name):
+    # Flax uses private parts of JAX, and so may not import beside the newest one.
+    return pytest.importorskip(f"flax.{name}", exc_type=ImportError)
+
+
+def in_linen(dtype):
+    nn = flax("linen")
+
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            x += nn.MultiHeadDotProductAttention(2, dtype=dtype)(nn.LayerNorm(dtype=dtype)(x))
+            return x + nn.Dense(64, dtype=dtype)(x), None
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            embed = nn.Embed(10, 64, dtype=dtype)
+            stacked = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+            x = nn.scan(nn.remat(Block), length=2, **stacked)()(embed(tokens), None)[0]
+            x = nn.Conv(64, (3,), dtype=dtype)(x)
+            x = nn.Conv(64, (3,), feature_group_count=64, dtype=dtype)(x)
+            x = nn.ConvTranspose(64, (3,), (2,), dtype=dtype)(x)
+            return embed.attend(nn.Einsum((64, 2, 64), "btd,dhk->bthk", dtype=dtype)(x))
+
+    return Model().apply, jax.jit(Model().init)(jax.random.key(0), TOKENS), 10
+
+
+def in_nnx(dtype):
+    nnx = flax("nnx")
+
+    class Model(nnx.Module):
+        def __init__(self):
+            options = {"dtype": dtype, "rngs": nnx.Rngs(0)}
+            self.embed = nnx.Embed(10, 64, **options)
+            self.attention = nnx.MultiHeadAttention(2, 64, decode=False, **options)
+            self.conv = nnx.Conv(64, 64, (3,), **options)
+            self.norm = nnx.BatchNorm(64, use_running_average=True, **options)
+            self.linear = self.again = nnx.Linear(64, 64, **options)
+            self.einsum = nnx.Einsum("btd,dhk->bthk", (64, 2, 64), (2, 64), **options)
+
+        def __call__(self, tokens):
+            x = self.norm(self.conv(self.attention(self.embed(tokens))))
+            return self.embed.attend(self.einsum(self.again(self.linear(x))))
+
+    return Model.__call__, nnx.jit(Model)(), 8
+
+
+def in_equinox(dtype):
+    eqx = pytest.importorskip("equinox")
+
+    def model(layers, tokens):
+        embed, attention, conv, linear = layers
+        x = jax.vmap(embed)(tokens)
+        image = conv(attention(x, x, x).T.reshape(64, 2, 2))
+        return linear(image.mean((1, 2)))
+
+    options = {"dtype": dtype, "key": jax.random.key(0)}
+    layers = [
+        eqx.nn.Embedding(10, 64, **options),
+        eqx.nn.MultiheadAttention(2, 64, **options),
+        eqx.nn.Conv2d(64, 64, 3, padding=1, use_bias=False, **options),
+        eqx.nn.MLP(64, 8, 64, 1, **options),
+    ]
+    return eqx.filter_vmap(model, in_axes=(None, 0)), layers, 8
+
+
+@pytest.mark.parametrize(("dtype", "weights"), [(jnp.float32, "int4"), (jnp.bfloat16, "int8")])
+@pytest.mark.parametrize("make", [in_linen, in_nnx, in_equinox])
+def test_stock_layers(make, dtype, weights):
+    jit = pytest.importorskip("equinox").filter_jit if make is in_equinox else jax.jit
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        fn, params, count = make(dtype)
+        small = jq.quantize_model(fn, params, TOKENS, weights=weights)
+        assert len({record["path"] for record in jq.explain(fn, small, TOKENS).records}) == count
+        actual = jit(jq.quantized(fn, strict=True))(small, TOKENS)
+        expected = jit(fn)(jq.dequantize_tree(small), TOKENS)
+    assert_close(actual, expected, 1e-5 if dtype == jnp.float32 else 0.03)
