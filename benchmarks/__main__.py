@@ -21,12 +21,24 @@ from benchmarks.suites import (
     one_row,
     overhead,
     training,
+    unchanged,
 )
 from benchmarks.timing import Effort, measure
 
 SUITES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (affine, casts, formats, training, matmul, one_row, model, overhead, build)
+    for module in (
+        affine,
+        casts,
+        formats,
+        training,
+        matmul,
+        one_row,
+        model,
+        unchanged,
+        overhead,
+        build,
+    )
 }
 DEFAULT_SUITES = [name for name in SUITES if name != "build"]
 SMALLEST_SIZE = 12

@@ -92,6 +92,16 @@ def onnx_type(dtype: Any) -> int:
     return np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
+def onnx_session(model: bytes) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    # Its threads still spin from one timed call to the next, but the pause after them is short.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "3000")
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
 def on_onnxruntime(
     nodes: Sequence[Node],
     inputs: Mapping[str, np.ndarray],
@@ -103,12 +113,7 @@ def on_onnxruntime(
     def build() -> Contender:
         import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = THREADS
-        # Its threads still spin from one timed call to the next, but the pause after them is short.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "3000")
-        model = _onnx_model(nodes, inputs, dtype, weights or {})
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = onnx_session(_onnx_model(nodes, inputs, dtype, weights or {}))
         if ml_dtypes.bfloat16 not in (dtype, *(array.dtype for array in inputs.values())):
             return Contender(lambda: session.run(None, inputs)[0], spins=True)
 
