@@ -185,6 +185,8 @@ class QArray:
     def reshape(self, *shape: Any) -> QArray:
         """The same values in another shape, if each group then lies along one axis or covers some.
 
+        Where axes are joined, a scale that served several of their indices is repeated.
+
         >>> jq.quantize(jnp.ones((2, 64)), "mxfp4").reshape(2, -1, 32)
         QArray(float32[2,2,32], Scheme('mxfp4'), 68 bytes)
         """

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,12 +72,10 @@ def _check_alike(parts: Sequence[QArray]) -> None:
 def _completed(parts: list[QArray]) -> list[QArray]:
     """A parameter that only some of `parts` have is given to the others, where it does nothing."""
     for name, neutral in ("zero_point", 0), ("tensor_scale", 1):
-        leaves = [getattr(q, name) for q in parts]
-        if present := [leaf for leaf in leaves if leaf is not None]:
-            filler = jnp.full((1,) * parts[0].ndim, neutral, present[0].dtype)
+        if present := [leaf for q in parts if (leaf := getattr(q, name)) is not None]:
+            filler: Any = {name: jnp.full((1,) * parts[0].ndim, neutral, present[0].dtype)}
             parts = [
-                dataclasses.replace(q, **{name: filler if leaf is None else leaf})
-                for q, leaf in zip(parts, leaves, strict=True)
+                dataclasses.replace(q, **filler) if getattr(q, name) is None else q for q in parts
             ]
     return parts
 

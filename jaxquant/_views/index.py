@@ -37,8 +37,8 @@ def index_items(q: QArray, index: Any) -> list[Any]:
 
 def place_of_picks(index: Any, items: Sequence[Any]) -> int:
     """Where NumPy puts the axes of index arrays: where those stand, or first if they are apart."""
-    written = index if isinstance(index, tuple) else (index,)
-    picks = [i for i, item in enumerate(written) if not isinstance(item, slice | EllipsisType)]
+    given = index if isinstance(index, tuple) else (index,)
+    picks = [i for i, item in enumerate(given) if not isinstance(item, slice | EllipsisType)]
     if not picks or picks[-1] - picks[0] >= len(picks):
         return 0
     return next(axis for axis, item in enumerate(items) if not isinstance(item, slice))

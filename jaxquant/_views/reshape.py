@@ -73,10 +73,7 @@ def reshape(q: QArray, shape: Shape) -> QArray:
     sizes, blocks = group_sizes(q), groups_of(q)
     grids = [_regroup(run, old, new, sizes, blocks) for run in runs]
     if None in grids:
-        raise ValueError(
-            f"Reshaping {q} to {shape} would cut its groups. Each must lie along one axis, or "
-            f"cover whole axes. Quantize it after the reshape, or choose another block size."
-        )
+        raise _cuts_groups(q, shape)
     groups = {axis: block for grid in grids if grid for axis, block in grid.items()}
     layout = layout_like(q, new, groups, np.argsort(new_axes).tolist())
 
@@ -96,7 +93,18 @@ def reshape(q: QArray, shape: Shape) -> QArray:
         data = moved_data(q, lambda data: data.reshape(*new[:-1], -1), keeps_bytes=True)
     else:
         data = moved_data(q, lambda codes: codes.reshape(new), keeps_bytes=False)
-    return rebuilt(q, data, move_parameter, layout)
+    moved = rebuilt(q, data, move_parameter, layout)
+    if moved.scale.size == q.size > q.scale.size:
+        # A scale for each value would take more memory than the floats do.
+        raise _cuts_groups(q, shape)
+    return moved
+
+
+def _cuts_groups(q: QArray, shape: Shape) -> ValueError:
+    return ValueError(
+        f"Reshaping {q} to {shape} would cut its groups. Each must lie along one axis, or "
+        f"cover whole axes. Quantize it after the reshape, or choose another block size."
+    )
 
 
 def reshapes_in_place(q: QArray, shape: Shape) -> bool:

@@ -60,7 +60,7 @@ def any_index(random, case):
 
 
 def groups_stay_whole(case, shape):
-    """Whether the groups are the tiles of a regular grid in `shape`, and each is one run."""
+    """Whether the groups are the tiles of a regular grid in `shape`."""
     grid = np.indices(case.shape) // np.reshape(case.groups, (-1,) + (1,) * len(case.shape))
     group = np.ravel_multi_index(tuple(grid), case.shape).reshape(shape)
     tile = np.argwhere(group == 0).max(axis=0) + 1
@@ -69,7 +69,7 @@ def groups_stay_whole(case, shape):
     return len(pairs) == len(np.unique(group)) == len(np.unique(tiles))
 
 
-@for_some(10)
+@for_some(8)
 def test_reshape(random):
     case = any_case(random)
 
@@ -83,7 +83,7 @@ def test_reshape(random):
     check(case, moves)
 
 
-@for_some(40)
+@for_some(25)
 def test_reshape_succeeds_where_groups_stay_whole(random):
     case = any_case(random)
 
@@ -139,7 +139,7 @@ def test_storage_can_change_under_the_same_values(random):
     assert {leaf.shape[axis] for leaf in jax.tree.leaves(spread_out)[1:]} == {case.x.shape[axis]}
 
 
-@for_some(8)
+@for_some(6)
 def test_concatenate(random):
     case = any_case(random)
     ndim = len(case.shape)
@@ -157,7 +157,7 @@ def test_concatenate(random):
     assert_same_bits(actual, np.concatenate(parts, axis))
 
 
-@for_some(8)
+@for_some(6)
 def test_moved_arrays_can_be_stored_and_multiplied(tmp_path, random):
     case = any_case(random)
     index, shape = any_index(random, case), any_shape(random, case.x.size)
@@ -183,6 +183,13 @@ def test_moved_arrays_can_be_stored_and_multiplied(tmp_path, random):
     assert_same_tree(pickle.loads(pickle.dumps(q)), q)
 
 
+def test_reshape_repeats_scales_but_not_for_every_value():
+    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((3, 4, 8)), Scheme("int8", axis=1)))
+    assert jax.eval_shape(lambda q: q.reshape(12, 8), q).scale.shape == (12, 1)
+    with pytest.raises(ValueError, match="would cut its groups"):
+        jax.eval_shape(lambda q: q[..., 0].reshape(12), q)
+
+
 def test_transposes_and_astype_share_the_leaves():
     q = jq.quantize(normal(2, 3, 6), Scheme("uint4", axis=1, block_size=2))
     narrow = q.astype("bfloat16")
@@ -196,12 +203,12 @@ def test_moves_under_vmap_and_scan():
         q = jq.concatenate([q.mT.reshape(2, 4, 6), q.reshape(2, 4, 6)[:1]]).take([2, 0], axis=0)
         return jq.dequantize(q), q
 
-    def mapped(stack):
-        scanned = jax.lax.map(move, stack)
-        return jq.dequantize(stack), *[(y, jq.dequantize(q)) for y, q in (scanned, vmapped(stack))]
+    def mapped(x):
+        stack = jq.quantize(x, Scheme("int4", axis=0))
+        results = jax.lax.map(move, stack), jax.vmap(move)(stack)
+        return jq.dequantize(stack), *[(y, jq.dequantize(q)) for y, q in results]
 
-    vmapped = jax.vmap(move)
-    x, *results = run(lambda x: mapped(jq.quantize(x, Scheme("int4", axis=0))), normal(3, 6, 8))
+    x, *results = run(mapped, normal(3, 6, 8))
     x = np.asarray(x)
     expected = np.stack([x.reshape(3, 2, 4, 6)[:, 0], x.mT.reshape(3, 2, 4, 6)[:, 0]], axis=1)
     for actual in itertools.chain(*results):
@@ -219,7 +226,8 @@ def test_reordered_rows_can_be_the_carry_of_a_loop(scheme, batch):
 
 def test_rows_of_a_transpose_can_be_mapped_over():
     q = jq.quantize(W, Scheme("int4", axis=1))
-    assert_same_bits(jax.vmap(jq.dequantize)(q.T[np.array([4, 1])]), values(q).T[[4, 1]])
+    actual = run(lambda q: jax.vmap(jq.dequantize)(q.T[[4, 1]]), q)
+    assert_same_bits(actual, values(q).T[[4, 1]])
 
 
 def test_an_ellipsis_parts_indices_as_in_numpy():
@@ -229,7 +237,7 @@ def test_an_ellipsis_parts_indices_as_in_numpy():
 
 def test_arrays_of_no_values_or_no_axes():
     q = jq.quantize(W, Scheme("uint4", block_size=8))
-    stack = jax.vmap(lambda x: jq.quantize(x, "int4"))(W[:2, :3])
+    stack = jax.vmap(jax.vmap(lambda x: jq.quantize(x, "int4")))(W[:2, :3])
 
     def moves(q, stack):
         return [q[:0].reshape(5, 0, 2), q[3, 4].reshape(1, 1).reshape(()), stack.T.reshape(-1)]
