@@ -56,8 +56,9 @@ def test_the_examples_are_found():
 
 def test_the_api_page_has_every_signature():
     page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    listed = dict(re.findall(r"(?m)^\| `([\w.]+)\((.*?)\)`", page))
-    assert {name.partition(".")[0] for name in listed} | {"Report"} == set(jq.__all__)
+    listed = dict(re.findall(r"(?m)^\| `(\w[\w.]*)\((.*?)\)`", page))
+    results = {"Explanation", "Report"}
+    assert {name.partition(".")[0] for name in listed} | results == set(jq.__all__)
     for name, arguments in listed.items():
         parameters = inspect.signature(attrgetter(name)(jq)).parameters
-        assert re.findall(r"(?:^|, )(\w+)", arguments) == list(parameters), name
+        assert re.findall(r"(?:^|, )\*?(\w+)", arguments) == list(parameters), name

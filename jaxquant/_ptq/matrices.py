@@ -13,10 +13,10 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, as_scheme, named_axes, with_axes
 
 FALLBACK = Scheme("int8", axis=-2)
-_NARROW_BLOCK = 32
+_BLOCKS: dict[str, Any] = {"block_size": 32, "scale_dtype": "float16"}
 
 
-def for_matrices(given: Any) -> Scheme:
+def for_matrices(given: Any, *, is_tied: bool = False) -> Scheme:
     """The scheme with its axes counted from the right. A bare format gets groups that suit it."""
     scheme = as_scheme(given)
     if scheme.batch_dims:
@@ -25,9 +25,9 @@ def for_matrices(given: Any) -> Scheme:
             f"their use, so leave `batch_dims` out of {scheme}."
         )
     if not isinstance(given, Scheme) and not named_axes(scheme, 2):
-        is_narrow = scheme._code_format.bits < 8
-        groups: dict[str, Any] = {"block_size": _NARROW_BLOCK} if is_narrow else {"axis": -2}
-        scheme = dataclasses.replace(scheme, **groups)
+        # A tied embedding meets the outliers of the last layer, which magnify its errors.
+        in_blocks = is_tied or scheme._code_format.bits < 8
+        scheme = dataclasses.replace(scheme, **(_BLOCKS if in_blocks else {"axis": -2}))
     try:
         return with_axes(scheme, named_axes(scheme, 2))
     except ValueError as error:

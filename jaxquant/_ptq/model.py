@@ -1,7 +1,7 @@
 """`quantize_model`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -49,8 +49,9 @@ def quantize_model(
 
     Args:
       weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
-        The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
-        each block of 32 inputs. A weight that its scheme does not suit gets `"int8"`.
+        The default is `"int8"`. A bare format gets a scale for each output. Under 8 bits, or for
+        a tied embedding, it gets blocks of 32 inputs. A weight that its scheme does not suit gets
+        int8 with a scale for each output.
       activations: As in `matmul`. It is kept with each weight.
       method, percentile: As for `calibrate`, for the weights.
       data: Tuples like `example_args`. Each product's input then gets one static range, that of
@@ -60,10 +61,12 @@ def quantize_model(
     ...     return x @ params["w"] + params["b"]
     >>> params = {"w": jnp.ones((64, 8)), "b": jnp.zeros((1, 8))}
     >>> small = jq.quantize_model(model, params, jnp.ones((1, 64)), weights="int4")
-    >>> small["w"], small["b"] is params["b"]
-    (QArray(float32[64,8], Scheme('int4', axis=0, block_size=32), 320 bytes), True)
+    >>> small["w"].scheme, small["b"] is params["b"]
+    (Scheme('int4', axis=-2, block_size=32, scale_dtype='float16'), True)
     """
-    rules = check_rules("weights", "int8" if weights is None else weights, for_matrices)
+    weights = "int8" if weights is None else weights
+    rules = check_rules("weights", weights, for_matrices)
+    for_tied = check_rules("weights", weights, partial(for_matrices, is_tied=True))
     setting, is_static = _check_activations(activations, data)
     model = _Model(fn, params, example_args)
     stand_ins = {key: jax.eval_shape(_int8, x) for key, x in model.matrices().items()}
@@ -74,7 +77,11 @@ def quantize_model(
             "`fn(params, *example_args)` uses no float array of `params` as a weight. A weight "
             "must reach a product, a convolution or a gather with no arithmetic done on it."
         )
-    schemes = _with_fallbacks(model, roles, model.schemes(rules, roles), uses)
+    asked = {
+        key: (for_tied if roles[key].is_table and roles[key].is_multiplied else rules)[rank].scheme
+        for key, rank in model.ranks(rules, roles).items()
+    }
+    schemes = _with_fallbacks(model, roles, {k: s for k, s in asked.items() if s}, uses)
     model.check_finite(schemes)
 
     results = {}
@@ -133,14 +140,15 @@ class _Model:
                 found[key].append(use)
         return dict(sorted(found.items()))
 
-    def schemes(self, rules: list[Rule], roles: Mapping[int, Roles]) -> dict[int, Scheme]:
-        """Of the rules that match the paths of a tied weight, the first wins."""
-        pairs = list(zip(self.leaves, self._keys, strict=True))
-        leaves = [(path, x if key in roles else None) for (path, x), key in pairs]
-        winners = winning_rules("weights", rules, leaves)
-        ranked = sorted(winners, key=lambda i: rules.index(winners[i]), reverse=True)
-        chosen = {self._keys[i]: winners[i].scheme for i in ranked}
-        return {key: scheme for key in roles if (scheme := chosen.get(key))}
+    def ranks(self, rules: list[Rule], weights: Container[int]) -> dict[int, int]:
+        """Which rule each weight gets: the first that matches any of its paths."""
+        pairs = zip(self.leaves, self._keys, strict=True)
+        leaves = [(path, x if key in weights else None) for (path, x), key in pairs]
+        ranks: dict[int, int] = {}
+        for position, rule in sorted(winning_rules("weights", rules, leaves).items()):
+            if (key := self._keys[position]) in weights:
+                ranks[key] = min(rules.index(rule), ranks.get(key, len(rules)))
+        return ranks
 
     def check_finite(self, keys: Iterable[int]) -> None:
         leaves = (self.leaves[key] for key in keys)

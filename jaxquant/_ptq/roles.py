@@ -14,7 +14,8 @@ class Roles(NamedTuple):
     stack: tuple[int, ...]
     outputs: tuple[int, ...]
     inputs: tuple[int, ...]
-    is_multiplied: bool  # Otherwise it is only a table, and `outputs` counts its rows.
+    is_multiplied: bool
+    is_table: bool  # Rows of it are looked up.
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -43,7 +44,8 @@ def _roles(uses: list[Use]) -> Roles | None:
         outputs = _long((axis for axis in use.outputs if axis not in inputs), shape)
         if use.kind != "dequantized" and inputs and outputs:
             stack = tuple(axis for axis in range(len(shape)) if axis not in inputs + outputs)
-            return Roles(stack, outputs, inputs, use.kind == "product")
+            is_table = any(other.kind == "lookup" and other.inputs for other in uses)
+            return Roles(stack, outputs, inputs, use.kind == "product", is_table)
     return None
 
 

@@ -123,24 +123,32 @@ def attend_by_heads(cache, new, position):
     return scores[:, 0], cache[:, 0]
 
 
+def cache_of(values, order):
+    stored = jq.quantize(
+        values.transpose(order), jq.Scheme("int8", axis=sorted(map(order.index, (0, 1))))
+    )
+    return stored.transpose(np.argsort(order))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
 @pytest.mark.parametrize(
     "fn", [attend, attend_by_index, attend_in_a_loop, attend_by_layers, attend_if, attend_by_heads]
 )
-def test_a_cache_stays_packed(fn):
+def test_a_cache_stays_packed(fn, order):
     values, new = floats(2, 5, 32), floats(2, 32)
-    scheme = jq.Scheme("int8", axis=(0, 1))
     run = jax.jit(jq.quantized(fn, strict=True))
-    scores, cache = run(jq.quantize(values, scheme), new, jnp.int32(3))
+    scores, cache = run(cache_of(values, order), new, jnp.int32(3))
     values[:, 3] = new
-    expected = jq.quantize(values, scheme)
+    expected = cache_of(values, (0, 1, 2))
     assert_same_bits(cache.codes, expected.codes)
     assert_same_bits(cache.params.scale, expected.scale)
     assert_close(scores, jnp.einsum("hd,htd->ht", new, jq.dequantize(expected)))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)])
 @pytest.mark.parametrize("fn", [attend, attend_by_index])
-def test_a_donated_cache_is_updated_in_place(fn, on_the_fastest_kernel):
-    cache = jq.quantize(jnp.zeros((2, 1024, 128)), jq.Scheme("int8", axis=(0, 1)))
+def test_a_donated_cache_is_updated_in_place(fn, order, on_the_fastest_kernel):
+    cache = cache_of(jnp.zeros((2, 1024, 128)), order)
     arguments = cache, floats(2, 128), jnp.int32(3)
     assert temporary_bytes(jq.quantized(fn), *arguments, donate_argnums=0) < cache.nbytes / 8
 

@@ -1,4 +1,4 @@
-"""The stock layers of Flax and Equinox run unchanged, and no weight of theirs is dequantized."""
+"""The stock layers of Flax, Equinox and Haiku run unchanged, with no weight dequantized."""
 
 import jax
 import jax.numpy as jnp
@@ -77,8 +77,20 @@ def in_equinox(dtype):
     return eqx.filter_vmap(model, in_axes=(None, 0)), layers, 8
 
 
+def in_haiku(dtype):
+    hk = pytest.importorskip("haiku")
+
+    def model(tokens):
+        images = hk.Embed(10, 32)(tokens).reshape(2, 2, 2, 32)
+        return hk.nets.MobileNetV1((1, 2), (64, 64), 8, use_bn=False)(images, is_training=False)
+
+    net = hk.without_apply_rng(hk.transform(model))
+    params = jax.jit(net.init)(jax.random.key(0), TOKENS)
+    return net.apply, jax.tree.map(lambda leaf: leaf.astype(dtype), params), 7
+
+
 @pytest.mark.parametrize(("dtype", "weights"), [(jnp.float32, "int4"), (jnp.bfloat16, "int8")])
-@pytest.mark.parametrize("make", [in_linen, in_nnx, in_equinox])
+@pytest.mark.parametrize("make", [in_linen, in_nnx, in_equinox, in_haiku])
 def test_stock_layers(make, dtype, weights):
     jit = pytest.importorskip("equinox").filter_jit if make is in_equinox else jax.jit
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):

@@ -75,7 +75,7 @@ def test_each_matrix_is_quantized_as_if_it_were_out_by_in():
     [
         (None, jq.Scheme("int8", axis=0)),
         ("float8_e4m3fn", jq.Scheme("float8_e4m3fn", axis=0)),
-        ("int4", BLOCKS),
+        ("int4", jq.Scheme("int4", block_size=32, scale_dtype="float16")),
         ("nf4", "nf4"),
         ("nvfp4", "nvfp4"),
         (jq.Scheme("int8"), "int8"),
@@ -87,6 +87,11 @@ def test_each_layer_of_a_stack_is_quantized_alone(weights, scheme):
     small = jq.quantize_model(lambda w, x: x @ w[0] + x @ w[1], stack, X, weights=weights)
     for layer, values in zip(stack, jq.dequantize(small), strict=True):
         assert_same_bits(values, jq.dequantize(jq.quantize(layer.T, scheme)).T)
+
+
+def test_a_tied_embedding_gets_blocks_by_default():
+    small = jq.quantize_model(language_model, language_params(), TOKENS)
+    assert (small["embed"].scale.shape, small["layers"]["out"].scale.size) == ((10, 2), 2 * 64)
 
 
 def test_the_method_is_that_of_calibrate():

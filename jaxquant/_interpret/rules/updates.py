@@ -1,7 +1,7 @@
 """Primitives that write floats into an array, as into a KV cache. The floats are quantized."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import lax
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.weight import Value, Weight
 from jaxquant._types.qarray import QArray
+from jaxquant._views.transpose import as_stored
 from jaxquant._views.update import check_cuttable, update_slice, written
 
 
@@ -34,22 +35,42 @@ def _scatter(
     update_consts: Any = (),
     out_sharding: Any = None,
 ) -> Weight:
-    numbers = dimension_numbers
-    dropped = *numbers.inserted_window_dims, *numbers.operand_batching_dims
-    kept = [axis for axis in range(w.ndim) if axis not in dropped]
-    axes = dict(zip(kept, numbers.update_window_dims, strict=True))
-
-    def write(leaf: jax.Array, part: jax.Array) -> jax.Array:
-        promises = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
-        return lax.scatter(leaf, indices, part, numbers, mode=mode, **promises)
-
     def scatter(q: QArray, x: jax.Array) -> QArray:
-        for axis in range(q.ndim):
-            if axis not in axes or x.shape[axes[axis]] != q.shape[axis]:
+        # By the stored axes, as XLA would copy a transposed array and not update it in place.
+        numbers, order = _over_stored_axes(dimension_numbers, q._permutation, x.ndim)
+        axes, x = _window_axes(numbers, q.ndim), x.transpose(order)
+        for axis, stored in enumerate(q._permutation):
+            if stored not in axes or x.shape[axes[stored]] != q.shape[axis]:
                 check_cuttable(q, axis)
-        return written(q, x, axes, write, write)
+
+        def write(leaf: jax.Array, part: jax.Array) -> jax.Array:
+            promises = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
+            return lax.scatter(leaf, indices, part, numbers, mode=mode, **promises)
+
+        return written(as_stored(q), x, axes, write, write).transpose(q._permutation)
 
     return _updated(site, w, update, scatter)
+
+
+def _window_axes(numbers: lax.ScatterDimensionNumbers, ndim: int) -> dict[int, int]:
+    """Those of the operand's axes that the updates have too, and where."""
+    dropped = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+    kept = [axis for axis in range(ndim) if axis not in dropped]
+    return dict(zip(kept, numbers.update_window_dims, strict=True))
+
+
+def _over_stored_axes(
+    numbers: lax.ScatterDimensionNumbers, stored: Sequence[int], update_ndim: int
+) -> tuple[lax.ScatterDimensionNumbers, list[int]]:
+    """The same scatter for an operand whose axes have moved, and the new order of the updates'."""
+    window = _window_axes(numbers, len(stored))
+    order = [axis for axis in range(update_ndim) if axis not in window.values()]
+    return numbers._replace(
+        update_window_dims=tuple(range(len(order), update_ndim)),
+        inserted_window_dims=tuple(sorted(stored[a] for a in numbers.inserted_window_dims)),
+        scatter_dims_to_operand_dims=tuple(stored[a] for a in numbers.scatter_dims_to_operand_dims),
+        operand_batching_dims=tuple(stored[a] for a in numbers.operand_batching_dims),
+    ), order + [window[axis] for axis in sorted(window, key=stored.__getitem__)]
 
 
 def _updated(
