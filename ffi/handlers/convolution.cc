@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <new>
+#include <optional>
 
 #include "handlers/handlers.h"
 #include "handlers/multiply.h"
@@ -15,57 +15,74 @@
 namespace jaxquant {
 namespace {
 
+using Axes = std::vector<Patches::Axis>;
+
+constexpr int64_t kMostBandBytes = 1 << 22, kMostSquares = 96;
+
 // Each thread keeps its own.
 struct Band {
-  std::vector<int64_t> pixels;
-  std::vector<uint8_t> values, scales, zero_points;
+  std::vector<int64_t> pixels, result_pixels;
+  std::vector<uint8_t> values;
+  std::vector<float> scales;
+  std::vector<int32_t> zero_points;
 };
 
-uint8_t* with_room(std::vector<uint8_t>& buffer, int64_t bytes) {
-  if (int64_t(buffer.size()) < bytes) buffer.resize(bytes);
+template <class T>
+T* with_room(std::vector<T>& buffer, int64_t count) {
+  if (int64_t(buffer.size()) < count) buffer.resize(count);
   return buffer.data();
 }
 
-// Copies `width` bytes for each pixel, and neighbours together.
-void gather(const int64_t* pixels, int64_t count, const void* source, int64_t width,
-            uint8_t padding, uint8_t* target) {
-  for (int64_t first = 0, end = 1; first < count; first = end++) {
-    if (pixels[first] == Patches::kPadding) {
-      std::memset(target + first * width, padding, width);
-      continue;
+// The 4 x 4 pixels that give each square of 2 x 2 results, and where those go.
+struct Squares {
+  Patches inputs, results;
+
+  static std::optional<Squares> of(const Axes& axes) {
+    Axes inputs, results;
+    for (const Patches::Axis& axis : axes) {
+      if (axes.size() != 2 || axis.window != 3 ||
+          std::max({axis.stride, axis.input_dilation, axis.window_dilation}) > 1)
+        return std::nullopt;
+      const int64_t count = divide_up(axis.output, 2);
+      inputs.push_back({4, 2, axis.padding, 1, 1, axis.input, count});
+      results.push_back({2, 2, 0, 1, 1, axis.output, count});
     }
-    while (end < count && pixels[end] == pixels[end - 1] + 1) ++end;
-    std::memcpy(target + first * width, static_cast<const uint8_t*>(source) + pixels[first] * width,
-                (end - first) * width);
+    return Squares{Patches(inputs), Patches(results)};
   }
-}
+};
 
 class Convolution {
  public:
-  Convolution(Call& call, const ProductArrays& arrays)
-      : patches_(call, arrays.input.shape, arrays.output.shape),
-        channels_(arrays.input.shape.back()),
-        is_depthwise_(call.flag("depthwise")) {
+  Convolution(Call& call, const ProductArrays& arrays, const Axes& axes)
+      : channels_(arrays.input.shape.back()), is_depthwise_(call.flag("depthwise")) {
     // The batch axes end before the one that counts images.
-    const Shape images(arrays.input.shape.begin(),
-                       arrays.input.shape.end() - patches_.spatial_rank() - 1);
+    const Shape images(arrays.input.shape.begin(), arrays.input.shape.end() - axes.size() - 1);
     matrices_ = describe_product(call, arrays, images, all_);
     const bool sums_integers = call.flag("integers");
+    int64_t terms = is_depthwise_ ? 1 : channels_;
+    for (const Patches::Axis& axis : axes) {
+      require(terms <= all_.k / axis.window, "the filters must cover the window");
+      terms *= axis.window;
+    }
     require(arrays.output.shape.back() == all_.n && arrays.weights.scale && !arrays.picks &&
-                (is_depthwise_ ? all_.n == channels_ && all_.k == patches_.taps() && !sums_integers
-                               : all_.k == patches_.taps() * channels_),
+                all_.k == terms && (!is_depthwise_ || (all_.n == channels_ && !sums_integers)),
             "the filters must match the window and the channels");
     all_.inputs.block = sums_integers ? std::min(call.attribute<int64_t>("block"), all_.k) : all_.k;
     describe_parameters(arrays, images, sums_integers);
     kernels_ = sums_integers ? &in_integers(call, all_) : &in_floats(call, all_);
+    patches_.emplace(axes);
+    if (is_per_image_ && kernels_->takes_squares && kernels_->takes_squares(all_))
+      try_squares(axes);
   }
 
   void run(xla::ffi::ThreadPool* pool) const {
-    const int64_t height = part_of(all_.m, kMostTaskRows, 1, 1), down = divide_up(all_.m, height);
-    const int64_t bands = matrices_ * down;
+    const int64_t most = result_patches_ ? kMostSquares : kMostBandBytes / (all_.k * width());
+    const int64_t height = part_of(all_.m, std::clamp<int64_t>(most, 1, kMostTaskRows), 1, 1);
+    const int64_t down = divide_up(all_.m, height), bands = matrices_ * down;
     const Workers workers(pool, cost_of(all_));
     // Threads take whole bands if that keeps them all busy, and otherwise share each.
-    const bool shares_bands = bands < 4 * workers.count() && bands % workers.count() != 0;
+    const bool shares_bands = bands < 4 * workers.count() && bands % workers.count() != 0 &&
+                              (bands < workers.count() || all_.n > kSheetWidth);
     std::atomic<bool> out_of_memory = false;
     (shares_bands ? Workers(nullptr, 0) : workers).run(bands, [&](int64_t index, int) {
       const int64_t matrix = index / down, first = matrix * all_.m + index % down * height;
@@ -80,15 +97,18 @@ class Convolution {
   }
 
  private:
+  int64_t width() const { return bits_of(all_.inputs.format.type) / 8; }
+
   // Codes have parameters for each block of each pixel's channels, or for each image.
   void describe_parameters(const ProductArrays& arrays, Shape per_image, bool sums_integers) {
     require(sums_integers == is_integer(all_.inputs.format.type) &&
                 sums_integers == bool(arrays.scale) && all_.inputs.block > 0,
             "a convolution sums integers if its inputs are codes with scales");
     per_image.resize(arrays.input.shape.size(), 1);
-    is_per_image_ = all_.inputs.block == all_.k && arrays.scale.shape == per_image;
     Shape per_pixel = arrays.input.shape;
     per_pixel.back() /= all_.inputs.block;
+    is_per_image_ =
+        all_.inputs.block == all_.k && arrays.scale.shape == per_image && per_image != per_pixel;
     for (const Array* array : {&arrays.scale, &arrays.zero_point}) {
       if (*array) array->of_shape(is_per_image_ ? per_image : per_pixel);
     }
@@ -96,60 +116,92 @@ class Convolution {
             "a pixel's channels must be whole blocks");
   }
 
+  // If that saves products, the rows become squares. Their filters cost as much as three more.
+  void try_squares(const Axes& axes) {
+    std::optional<Squares> squares = Squares::of(axes);
+    if (!squares) return;
+    const int64_t rows = all_.m / patches_->in_image() * squares->inputs.in_image();
+    if (16 * (rows + 3) >= 9 * all_.m) return;
+    patches_ = std::move(squares->inputs), result_patches_ = std::move(squares->results);
+    all_.m = rows, all_.output.size = matrices_ * rows * all_.n;
+  }
+
   void multiply_band(xla::ffi::ThreadPool* pool, int64_t matrix, Range rows) const {
     thread_local Band band;
-    band.pixels.resize(length_of(rows) * patches_.taps());
-    patches_.locate(rows, band.pixels.data());
     ProductJob job = all_;
     narrow_results(job, rows, matrix);
-    if (is_depthwise_) {
-      job.inputs.pixels = band.pixels.data();
+    if (result_patches_) {
+      job.output.data = all_.output.data;
+      job.result_pixels = located(*result_patches_, rows, band.result_pixels);
+    }
+    if (is_depthwise_ || result_patches_) {
+      job.inputs.pixels = located(*patches_, rows, band.pixels);
     } else {
       gather_values(rows, band, job.inputs);
-      job.inputs.scales = gathered(all_.inputs.scales, rows, band.pixels, band.scales);
-      job.inputs.zero_points =
-          gathered(all_.inputs.zero_points, rows, band.pixels, band.zero_points);
     }
+    job.inputs.scales = gathered(all_.inputs.scales, rows, band, band.scales);
+    job.inputs.zero_points = gathered(all_.inputs.zero_points, rows, band, band.zero_points);
     multiply(pool, *kernels_, job);
   }
 
-  void gather_values(Range rows, Band& band, Inputs& inputs) const {
-    const int64_t width = channels_ * (bits_of(inputs.format.type) / 8), taps = patches_.taps();
-    uint8_t* values = with_room(band.values, length_of(rows) * taps * width);
-    for (int64_t i = 0; i < length_of(rows); ++i) {
-      // Padding that has parameters of its own gets zeros for those too.
-      const bool shifts = is_per_image_ && inputs.zero_points;
-      const int32_t zero = shifts ? inputs.zero_points[patches_.image_of(rows.begin + i)] : 0;
-      gather(&band.pixels[i * taps], taps, inputs.values.data, width, uint8_t(zero),
-             values + i * taps * width);
+  static const int64_t* located(const Patches& patches, Range rows, std::vector<int64_t>& pixels) {
+    patches.locate(rows, with_room(pixels, length_of(rows) * patches.taps()));
+    return pixels.data();
+  }
+
+  // Calls `body(image, its rows, how many come before them)`.
+  template <class Body>
+  void for_each_image(Range rows, Body body) const {
+    const int64_t count = patches_->in_image();
+    for (int64_t image = rows.begin / count; image * count < rows.end; ++image) {
+      const int64_t first = std::max(rows.begin, image * count);
+      body(image, Range{first, std::min(rows.end, (image + 1) * count)}, first - rows.begin);
     }
+  }
+
+  void gather_values(Range rows, Band& band, Inputs& inputs) const {
+    uint8_t* values = with_room(band.values, length_of(rows) * all_.k * width());
+    for_each_image(rows, [&](int64_t image, Range part, int64_t before) {
+      // Padding that has parameters of its own gets zeros for those too.
+      const int32_t zero = is_per_image_ && inputs.zero_points ? inputs.zero_points[image] : 0;
+      patches_->gather(part, inputs.values.data, channels_ * width(), uint8_t(zero),
+                       values + before * all_.k * width(),
+                       with_room(band.pixels, patches_->taps()));
+    });
     pad({values, inputs.format, length_of(rows) * all_.k, 0}, inputs.values);
   }
 
   template <class T>
-  const T* gathered(const T* parameter, Range rows, const std::vector<int64_t>& pixels,
-                    std::vector<uint8_t>& buffer) const {
+  const T* gathered(const T* parameter, Range rows, Band& band, std::vector<T>& buffer) const {
     if (!parameter) return nullptr;
-    const int64_t blocks = length_of(rows) * (all_.k / all_.inputs.block);
-    T* result = reinterpret_cast<T*>(with_room(buffer, blocks * sizeof(T)));
+    T* result = with_room(buffer, length_of(rows) * (all_.k / all_.inputs.block));
     if (is_per_image_) {
-      for (int64_t i = 0; i < blocks; ++i) result[i] = parameter[patches_.image_of(rows.begin + i)];
+      for_each_image(rows, [&](int64_t image, Range part, int64_t before) {
+        std::fill_n(result + before, length_of(part), parameter[image]);
+      });
     } else {
-      const int64_t width = channels_ / all_.inputs.block * sizeof(T);
-      gather(pixels.data(), pixels.size(), parameter, width, 0, buffer.data());
+      patches_->gather(rows, reinterpret_cast<const uint8_t*>(parameter),
+                       channels_ / all_.inputs.block * sizeof(T), 0,
+                       reinterpret_cast<uint8_t*>(result),
+                       with_room(band.pixels, patches_->taps()));
     }
     return result;
   }
 
-  Patches patches_;
   int64_t channels_, matrices_;
   bool is_depthwise_, is_per_image_;
   ProductJob all_;
   const ProductKernels* kernels_;
+  std::optional<Patches> patches_;
+  std::optional<Patches> result_patches_;  // If the rows are squares.
 };
 
 }  // namespace
 
-void handle_convolution(Call& call) { Convolution(call, ProductArrays(call)).run(call.pool()); }
+void handle_convolution(Call& call) {
+  const ProductArrays arrays(call);
+  const Axes axes = Patches::axes_of(call, arrays.input.shape, arrays.output.shape);
+  Convolution(call, arrays, axes).run(call.pool());
+}
 
 }  // namespace jaxquant

@@ -53,7 +53,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_integer_matmul, guarded<handle_integer_ma
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_convolution, guarded<handle_convolution>, binding());
 
 // INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.
-extern "C" int jaxquant_interface_version() { return 2; }
+extern "C" int jaxquant_interface_version() { return 3; }
 
 extern "C" const char* jaxquant_jaxlib_version() { return JQ_JAXLIB_VERSION; }
 

@@ -119,7 +119,8 @@ void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Product
 }
 
 const char* latest_product_loop() {
-  constexpr const char* kNames[] = {"panels", "stream_rows", "stream_columns", "depthwise"};
+  constexpr const char* kNames[] = {"panels", "stream_rows", "stream_columns", "depthwise",
+                                    "squares"};
   return kNames[int(latest_loop.load(std::memory_order_relaxed))];
 }
 

@@ -1,6 +1,7 @@
 #include "handlers/patches.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace jaxquant {
 namespace {
@@ -10,27 +11,31 @@ constexpr int64_t kLongest = 1ll << 30;  // Products of two such lengths cannot 
 
 }  // namespace
 
-Patches::Patches(Call& call, const Shape& input, const Shape& output) : offsets_{0} {
+std::vector<Patches::Axis> Patches::axes_of(Call& call, const Shape& input, const Shape& output) {
   const auto fields = call.attribute<xla::ffi::Span<const int64_t>>("window");
   const size_t rank = fields.size() / kFields;
-  require(fields.size() == rank * kFields && rank <= kMaxAxes && input.size() > rank + 1 &&
-              input.size() == output.size() &&
+  require(fields.size() == rank * kFields && 0 < rank && rank <= kMaxAxes &&
+              input.size() > rank + 1 && input.size() == output.size() &&
               std::equal(input.begin(), input.end() - rank - 1, output.begin()),
           "the input and the result must be images with the window's axes");
-  axes_.resize(rank);
-  int64_t taps = 1;
-  for (size_t i = rank; i-- > 0;) {
+  std::vector<Axis> axes;
+  for (size_t i = 0, place = input.size() - 1 - rank; i < rank; ++i, ++place) {
     const int64_t* field = &fields[i * kFields];
-    const size_t place = input.size() - 1 - rank + i;
-    const Axis axis = {field[0], field[1],     field[2],      field[3],
-                       field[4], input[place], output[place], pixels_in_image_};
+    const Axis axis = {field[0], field[1],     field[2],     field[3],
+                       field[4], input[place], output[place]};
     const auto [least, most] =
         std::minmax({axis.window, axis.stride, axis.input_dilation, axis.window_dilation});
-    require(0 < least && most < kLongest && -kLongest < axis.padding && axis.padding < kLongest &&
-                (taps *= axis.window) < kLongest,
+    require(0 < least && most < kLongest && -kLongest < axis.padding && axis.padding < kLongest,
             "a window's size, strides and dilations must be positive, and below 2^30");
-    axes_[i] = axis;
-    pixels_in_image_ *= axis.input, results_in_image_ *= axis.output;
+    axes.push_back(axis);
+  }
+  return axes;
+}
+
+Patches::Patches(std::vector<Axis> axes) : axes_(std::move(axes)), offsets_{0} {
+  for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
+    axis->pitch = pixels_in_image_;
+    pixels_in_image_ *= axis->input, patches_in_image_ *= axis->output;
   }
   for (const Axis& axis : axes_) {
     std::vector<int64_t> longer;
@@ -42,27 +47,66 @@ Patches::Patches(Call& call, const Shape& input, const Shape& output) : offsets_
   }
 }
 
-void Patches::locate(Range rows, int64_t* pixels) const {
-  const int64_t taps = this->taps();
-  for (int64_t row = rows.begin; row < rows.end; ++row, pixels += taps) {
-    int64_t starts[kMaxAxes], rest = row, first = 0;
-    bool is_inside = true;
-    for (int i = spatial_rank() - 1; i >= 0; --i) {
+template <class Inside, class AtEdge>
+void Patches::for_each(Range patches, Inside inside, AtEdge at_edge) const {
+  const auto fits = [](const Axis& axis, int64_t start) {
+    return axis.input_dilation == 1 && start >= 0 &&
+           start + (axis.window - 1) * axis.window_dilation < axis.input;
+  };
+  const Axis last = axes_.back();
+  const int outer_axes = int(axes_.size()) - 1;
+  for (int64_t patch = patches.begin; patch < patches.end;) {
+    // A line of patches differs only along the last axis.
+    int64_t starts[kMaxAxes], rest = patch / last.output, first = 0;
+    bool line_fits = true;
+    for (int i = outer_axes - 1; i >= 0; rest /= axes_[i--].output) {
       const Axis& axis = axes_[i];
-      const int64_t outer = quotient(rest, axis.output);
-      starts[i] = (rest - outer * axis.output) * axis.stride - axis.padding;
-      is_inside &= axis.input_dilation == 1 && starts[i] >= 0 &&
-                   starts[i] + (axis.window - 1) * axis.window_dilation < axis.input;
-      if (is_inside) first += starts[i] * axis.pitch;
-      rest = outer;
+      starts[i] = rest % axis.output * axis.stride - axis.padding;
+      line_fits &= fits(axis, starts[i]);
+      if (line_fits) first += starts[i] * axis.pitch;
     }
     const int64_t origin = rest * pixels_in_image_;
-    if (is_inside) {
-      for (int64_t tap = 0; tap < taps; ++tap) pixels[tap] = origin + first + offsets_[tap];
-    } else {
-      locate_at_edge(origin, starts, pixels);
+    for (int64_t i = patch % last.output; i < last.output && patch < patches.end; ++i, ++patch) {
+      const int64_t start = starts[outer_axes] = i * last.stride - last.padding;
+      line_fits&& fits(last, start) ? inside(origin + first + start) : at_edge(origin, starts);
     }
   }
+}
+
+void Patches::locate(Range patches, int64_t* pixels) const {
+  for_each(
+      patches,
+      [&](int64_t first) {
+        for (const int64_t offset : offsets_) *pixels++ = first + offset;
+      },
+      [&](int64_t origin, const int64_t* starts) {
+        locate_at_edge(origin, starts, pixels);
+        pixels += taps();
+      });
+}
+
+void Patches::gather(Range patches, const uint8_t* source, int64_t width, uint8_t padding,
+                     uint8_t* target, int64_t* spare) const {
+  // Neighbours are copied together.
+  const int64_t taps = this->taps(),
+                run = axes_.back().window_dilation == 1 ? axes_.back().window : 1;
+  for_each(
+      patches,
+      [&](int64_t first) {
+        for (int64_t tap = 0; tap < taps; tap += run, target += run * width)
+          std::memcpy(target, source + (first + offsets_[tap]) * width, run * width);
+      },
+      [&](int64_t origin, const int64_t* starts) {
+        locate_at_edge(origin, starts, spare);
+        for (int64_t first = 0, end = 1; first < taps; first = end++) {
+          const bool pads = spare[first] == kPadding;
+          while (end < taps && spare[end] == spare[end - 1] + !pads) ++end;
+          const int64_t bytes = (end - first) * width;
+          pads ? std::memset(target, padding, bytes)
+               : std::memcpy(target, source + spare[first] * width, bytes);
+          target += bytes;
+        }
+      });
 }
 
 void Patches::locate_at_edge(int64_t origin, const int64_t* starts, int64_t* pixels) const {

@@ -11,28 +11,36 @@ class Patches {
  public:
   static constexpr int64_t kPadding = -1;
 
-  // Both shapes are (*images, *spatial, channels).
-  Patches(Call& call, const Shape& input, const Shape& output);
-
-  int spatial_rank() const { return int(axes_.size()); }
-  int64_t taps() const { return int64_t(offsets_.size()); }
-  int64_t image_of(int64_t row) const { return row / results_in_image_; }
-
-  // Writes the patches of these pixels of the result, one after another.
-  void locate(Range rows, int64_t* pixels) const;
-
- private:
   struct Axis {
     int64_t window, stride, padding, input_dilation, window_dilation;
-    int64_t input, output, pitch;  // Lengths, and the pixels from one index to the next.
+    int64_t input, output;  // Lengths.
+    int64_t pitch = 0;      // The pixels from one index to the next.
   };
 
-  // `starts` has the first tap's place along each axis of the dilated input.
+  // Both shapes are (*images, *spatial, channels).
+  static std::vector<Axis> axes_of(Call& call, const Shape& input, const Shape& output);
+  explicit Patches(std::vector<Axis> axes);
+
+  const std::vector<Axis>& axes() const { return axes_; }
+  int64_t taps() const { return int64_t(offsets_.size()); }
+  int64_t in_image() const { return patches_in_image_; }
+
+  // Writes these patches one after another, as the numbers of their pixels.
+  void locate(Range patches, int64_t* pixels) const;
+  // The same with `width` bytes of `source` for each pixel. `spare` has room for one patch.
+  void gather(Range patches, const uint8_t* source, int64_t width, uint8_t padding, uint8_t* target,
+              int64_t* spare) const;
+
+ private:
+  // Calls `inside(first pixel)` for a patch without padding, and otherwise `at_edge(origin,
+  // starts)`, with the image's first pixel and the first tap's place along each dilated axis.
+  template <class Inside, class AtEdge>
+  void for_each(Range patches, Inside inside, AtEdge at_edge) const;
   void locate_at_edge(int64_t origin, const int64_t* starts, int64_t* pixels) const;
 
   std::vector<Axis> axes_;
   std::vector<int64_t> offsets_;  // Of each tap from the first.
-  int64_t pixels_in_image_ = 1, results_in_image_ = 1;
+  int64_t pixels_in_image_ = 1, patches_in_image_ = 1;
 };
 
 }  // namespace jaxquant

@@ -22,6 +22,10 @@ class Stored(NamedTuple):
             return data.shape
         return (*data.shape[:-1], data.shape[-1] * 8 // storage_bits(self.format) - self.padding)
 
+    def ends_within_a_byte(self, data: Any) -> bool:
+        """Whether its rows do. The rest of that byte may be too small to count as `padding`."""
+        return self.shape(data)[-1] * storage_bits(self.format) % 8 != 0
+
 
 def stored_operands(q: QArray) -> tuple[Stored, jax.Array, QParams]:
     """What a backend needs to read `q`. Codes that keep a byte each gain an axis of length 1."""

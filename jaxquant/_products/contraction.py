@@ -94,12 +94,12 @@ def in_stored_order(x: Axes, q: QArray, weights: Axes) -> StoredOrder:
 
 def as_matrices(q: QArray, axes: Axes) -> Weights | None:
     """How the codes form matrices where they lie, or None if they would have to be moved."""
-    stored, *_ = stored_operands(q)
+    stored, data, _ = stored_operands(q)
     batch, free, summed = (lengths(q._permutation, part) for part in axes)
     for sums_rows, rows, columns in (True, summed, free), (False, free, summed):
         inner = sum(axis > rows[0] for axis in batch) if rows else 0
         weights = Weights(stored, len(rows), inner, len(columns), sums_rows)
         in_place = weights.axes(q.ndim) == (batch, rows, columns) and not q._layout.byte_per_code
-        if in_place and (len(columns) == 1 or (columns and not stored.padding)):
+        if in_place and (len(columns) == 1 or (columns and not stored.ends_within_a_byte(data))):
             return weights
     return None

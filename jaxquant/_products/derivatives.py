@@ -46,14 +46,15 @@ def _convolution_tangent(
     plan: ConvolutionPlan, operands: ProductOperands, tangents: Any
 ) -> jax.Array:
     x, x_params, data, params, _ = operands
-    without_fusion("the derivative of a convolution dequantizes its filters")
     d_x = tangents.x
     if tangents.x_params.scale is not None:
         d_x = image_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
-    parts = []
+    parts: list[jax.Array] = []
     if d_x is not None:
-        parts.append(dense_convolution(plan, d_x, Decoder(plan.weights, data, params).values()))
+        in_floats = replace(plan, block=None, levels=None)
+        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params))
     if moves_scale(tangents.params):
+        without_fusion("its derivative by the filters' scales is as large as the float filters")
         d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
         parts.append(dense_convolution(plan, image_values(plan, x, x_params), d_w))
     return sum(parts[1:], parts[0])
@@ -62,15 +63,23 @@ def _convolution_tangent(
 def _cotangent(plan: MatmulPlan, operands: ProductOperands, d_y: jax.Array) -> jax.Array:
     """The same kernel, summing over the weights' other axes."""
     other_way = plan.weights._replace(sums_rows=not plan.weights.sums_rows)
-    return run(replace(plan, weights=other_way, dtype=operands.x.dtype), operands._replace(x=d_y))[
-        0
-    ]
+    backward = replace(plan, weights=other_way, dtype=operands.x.dtype)
+    return run(backward, operands._replace(x=d_y))[0]
+
+
+def _convolution_cotangent(
+    plan: ConvolutionPlan, operands: ProductOperands, d_y: jax.Array
+) -> jax.Array:
+    without_fusion("the gradient of a convolution dequantizes its filters")
+    filters = Decoder(plan.weights, operands.data, operands.params).values()
+    return jax.linear_transpose(partial(dense_convolution, plan, w=filters), operands.x)(d_y)[0]
 
 
 define_jvp(MatmulPlan, _tangent)
 define_jvp(IntegerMatmulPlan, _tangent)
 define_jvp(ConvolutionPlan, _convolution_tangent)
 define_transpose(MatmulPlan, _cotangent)
+define_transpose(ConvolutionPlan, _convolution_cotangent)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -75,3 +75,24 @@ def test_any_number_in_an_attribute_gives_a_result_or_an_error(name):
             with_attribute(call, attribute, value[()]).run()
             served += 1
     assert 0 < served < attempts
+
+
+@pytest.mark.parametrize("name", [name for name in CALLERS if "convolution" in name])
+def test_a_window_that_the_filters_do_not_have_is_refused(name):
+    call = recorded(name)
+    window = call.attributes["window"]  # Each axis has a size, a stride, padding and two dilations.
+    changed = [window[:-1], window[:5], np.tile(window, 2)]
+    for index, value in (0, 2), (5, 2**29), (1, 0), (2, 2**62), (3, -1), (4, 0):
+        changed.append(np.where(np.arange(len(window)) == index, value, window))
+    for each in changed:
+        with refused():
+            with_attribute(call, "window", each).run()
+
+
+def test_picks_out_of_range_take_the_nearest_matrix():
+    call = recorded("matmul with picks")
+
+    def with_picks(picks):
+        return call._replace(operands=[*call.operands[:-1], np.int32(picks)]).run()[0].tobytes()
+
+    assert with_picks([-(2**31), 2, 2**31 - 1]) == with_picks([0, 1, 1]) != with_picks([1, 1, 0])

@@ -1,6 +1,7 @@
 """Under automatic sharding, a product's kernel runs on each shard."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxquant import Scheme
 pytestmark = pytest.mark.usefixtures("on_the_fastest_kernel")
 P = jax.P
 BLOCKS = Scheme("int4", axis=1, block_size=32)
+BY_BOTH = P("i", None, None, "j")
 
 
 def the_mesh():
@@ -38,7 +40,7 @@ def run(function, *arguments):
     compiled = jax.jit(function).lower(*arguments).compile()
     text = compiled.as_text()
     assert "jaxquant_dequantize" not in text
-    shapes = re.findall(r"\[([\d,]+)\]\S* custom-call\(.*jaxquant_\w*matmul", text)
+    shapes = re.findall(r"\[([\d,]+)\]\S* custom-call\(.*jaxquant_(?:\w*matmul|convolution)", text)
     collectives = re.findall(r" (all-\w+(?:-all)?|collective-permute)(?:-start)?\(", text)
     return compiled(*arguments), shapes, set(collectives)
 
@@ -93,6 +95,15 @@ def test_sums_are_cut_only_between_blocks_and_bytes(scheme, terms, is_cut):
     x, q = normal(3, terms), jq.quantize(normal(16, terms), scheme)
     y, _, collectives = run(linear, placed(x, P(None, ("i", "j"))), placed(q, P()))
     assert ("all-reduce" in collectives) == is_cut
+    assert_close_tree(y, np.float32(exact(x, q)))
+
+
+def test_a_row_that_ends_within_a_byte_stays_whole():
+    x, q = (
+        normal(3, 10),
+        jq.quantize(normal(16, 10), "int6"),
+    )  # Two halves of 8 bytes, but not of 60 bits.
+    y, _, _ = run(linear, placed(x, P(None, "i")), placed(q, P()))
     assert_close_tree(y, np.float32(exact(x, q)))
 
 
@@ -171,3 +182,78 @@ def test_in_a_loop():
     y, _, collectives = run(layers, placed(x, P("i")), placed(stack, P(None, None, "j")))
     assert collectives == {"all-reduce"}
     assert_close_tree(y, layers(x, stack))
+
+
+def convolve(x, q, groups=1, **options):
+    geometry = (1, 1), "SAME", None, None, ("NHWC", "OHWI", "NHWC"), groups
+    return jq.conv_general_dilated(x, q, *geometry, **options)
+
+
+@pytest.mark.parametrize(
+    ("x_spec", "q_spec", "groups", "activations", "shard"),
+    [
+        (P(("i", "j")), P(), 1, None, "1,6,6,16"),
+        (P("i"), P("j"), 1, "int8", "2,6,6,8"),
+        (P("i"), P("j"), 1, "uint8", "2,6,6,8"),
+        (BY_BOTH, P("j"), 16, None, "2,6,6,8"),
+        (BY_BOTH, P("j"), 2, "uint8", "1,2,6,6,8"),
+        (P(None, "i"), P(None, None, None, "j"), 1, "int8", "4,6,6,16"),  # These are gathered.
+    ],
+    ids=str,
+)
+def test_convolutions_by_images_and_by_outputs(x_spec, q_spec, groups, activations, shard):
+    function = partial(convolve, groups=groups, activations=activations)
+    x, q = normal(4, 6, 6, 16), jq.quantize(normal(16, 3, 3, 16 // groups), Scheme("int8", axis=0))
+    y, shapes, _ = run(function, placed(x, x_spec), placed(q, q_spec))
+    assert shapes == [shard]
+    assert_close_tree(y, function(x, q))
+
+
+@pytest.mark.parametrize(
+    ("x_spec", "q_spec", "shard"),
+    [(P("i"), P(None, "j"), "4,8"), (P(), P(None, None, "j"), "8,16"), (P(), P("i"), "8,16")],
+    ids=str,
+)
+def test_ragged_dot(x_spec, q_spec, shard):
+    def function(x, q):
+        return jq.ragged_dot(x, q.mT, [3, 0, 2, 2])
+
+    x, q = normal(8, 128), jq.quantize(normal(4, 16, 128), Scheme("int4", block_size=32))
+    y, shapes, _ = run(function, placed(x, x_spec), placed(q, q_spec))
+    assert shapes == [shard]
+    assert_close_tree(y, function(x, q))
+
+
+@pytest.mark.parametrize(
+    ("product", "x_shape", "w_shape", "q_spec", "result_spec"),
+    [
+        (partial(convolve, out_sharding=BY_BOTH), (4, 6, 6, 8), (16, 3, 3, 8), P("j"), BY_BOTH),
+        (partial(convolve, activations="uint8"), (4, 6, 6, 8), (2, 3, 3, 8), P(), P("i")),
+        (
+            lambda x, q: jq.ragged_dot(x, q, [3, 4], out_sharding=P("i")),
+            (8, 6),
+            (2, 6, 4),
+            P(),
+            P("i"),
+        ),
+    ],
+    ids=["convolution", "integer convolution", "ragged_dot"],
+)
+def test_explicit_sharding_with_gradients(product, x_shape, w_shape, q_spec, result_spec):
+    def with_gradient(x, q):
+        y, backward = jax.vjp(lambda x: product(x, q), x)
+        return y, *backward(y)
+
+    def under(mesh):
+        with jax.set_mesh(mesh):
+            kept = jax.tree.map(lambda leaf: jax.device_put(leaf, q_spec), q)
+            return jax.jit(with_gradient)(jax.device_put(x, P("i")), kept)
+
+    x, q = normal(*x_shape), jq.quantize(normal(*w_shape), Scheme("int8", axis=0))
+    alone, shared = (
+        jax.make_mesh((n, n), ("i", "j"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+        for n in (1, 2)
+    )
+    results = under(shared)
+    assert results[0].sharding.is_equivalent_to(NamedSharding(shared, result_spec), x.ndim)
+    assert_close_tree(jax.device_get(results), jax.device_get(under(alone)))

@@ -1,4 +1,4 @@
-"""One well-formed call of each handler, recorded so that it can be changed and made directly."""
+"""Well-formed calls of each handler, recorded so that they can be changed and made directly."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,8 +14,21 @@ from jaxquant._backends.cpu.targets import target, why_no_handlers
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 40), np.float32)
 BLOCKS = jq.Scheme("uint4", block_size=16)
+IMAGES = RNG.standard_normal((2, 6, 6, 16), np.float32)
 
 
+def convolve(outputs, scheme, groups=1, activations=None):
+    filters = jq.quantize(np.ones((outputs, 3, 3, 16 // groups), np.float32), scheme)
+    geometry = (1, 1), "SAME", None, None, ("NHWC", "OHWI", "NHWC"), groups
+    return jq.conv_general_dilated(IMAGES, filters, *geometry, activations=activations)
+
+
+def ragged_dot(activations=None):
+    stack = jq.quantize(np.stack([X, X]), BLOCKS).mT
+    return jq.ragged_dot(X, stack, [1, 2], activations=activations)
+
+
+# Each name begins with that of the handler.
 CALLERS = {
     "cast": lambda: jq.cast(X, "float8_e5m2", rounding="stochastic", key=jax.random.key(0)),
     "quantize": lambda: jq.quantize(X, jq.Scheme("nf4", block_size=8), np.ones((3, 5))),
@@ -26,6 +39,12 @@ CALLERS = {
     "calibrate": lambda: jq.quantize(X, BLOCKS),
     "matmul": lambda: X @ jq.quantize(X, BLOCKS).T,
     "integer_matmul": lambda: jq.quantize(X, "uint8") @ jq.quantize(X, BLOCKS).T,
+    "matmul with picks": ragged_dot,
+    "integer_matmul with picks": lambda: ragged_dot("uint8"),
+    "convolution": lambda: convolve(5, BLOCKS),
+    "convolution depthwise": lambda: convolve(16, "int8", groups=16),
+    "convolution by pixel": lambda: convolve(6, "uint8", groups=2, activations="int8"),
+    "convolution by image": lambda: convolve(5, "int8", activations="uint8"),
 }
 
 
@@ -49,7 +68,7 @@ def random_bytes(shape, dtype):
 
 @cache
 def recorded(name):
-    return record(name, CALLERS[name])
+    return record(name.split()[0], CALLERS[name])
 
 
 def record(name, caller):

@@ -152,26 +152,34 @@ JQ_INLINE void multiply_by_panels(const ProductJob& job, const Task& task, Produ
   }
 }
 
-// Writes `finish(row, output, total)` for every vector of a task's totals, in the result's type.
+// Writes the first `count` lanes, or all, in the result's type.
+template <class Target>
+JQ_INLINE void write_vector(const Coder& writer, Target type, uint8_t* target, F32 results,
+                            int64_t count) {
+  uint8_t padded[sizeof(F32)];
+  uint8_t* whole = count >= kLanes ? target : padded;
+  type == kS32 ? store(whole, results) : writer.write(type, whole, 0, results);
+  if (count < kLanes) std::memcpy(target, padded, count * (bits_of(type) / 8));
+}
+
+// Writes `finish(row, output, total)` for every vector of a task's totals.
 template <class Finish>
 JQ_INLINE void write_results(const ProductJob& job, const Task& task, Totals totals,
                              Finish finish) {
   const Coder writer(job.output.format);
-  const Type type = job.output.format.type;
-  const auto write = [&](uint8_t* target, F32 total) JQ_INLINE_LAMBDA {
-    type == kS32 ? store(target, total) : writer.write(type, target, 0, total);
-  };
-  const int64_t outputs = length_of(task.outputs), width = bits_of(type) / 8;
-  for (int64_t row = 0; row < totals.rows; ++row) {
-    uint8_t* results =
-        job.output.data + ((task.rows.begin + row) * job.n + task.outputs.begin) * width;
-    for (int64_t n = 0; n < outputs; n += kLanes) {
-      uint8_t padded[sizeof(F32)];
-      const bool is_whole = n + kLanes <= outputs;
-      write(is_whole ? results + n * width : padded, finish(row, n, load<F32>(totals.at(row, n))));
-      if (!is_whole) std::memcpy(results + n * width, padded, (outputs - n) * width);
+  const auto as = [&](auto type) JQ_INLINE_LAMBDA {
+    const int64_t outputs = length_of(task.outputs), width = bits_of(type) / 8;
+    for (int64_t row = 0; row < totals.rows; ++row) {
+      uint8_t* results =
+          job.output.data + ((task.rows.begin + row) * job.n + task.outputs.begin) * width;
+      for (int64_t n = 0; n < outputs; n += kLanes) {
+        const F32 result = finish(row, n, load<F32>(totals.at(row, n)));
+        write_vector(writer, type, results + n * width, result, outputs - n);
+      }
     }
-  }
+    return true;
+  };
+  if (!if_hot<kF32>(job.output.format.type, as)) as(job.output.format.type);
 }
 
 }  // namespace jaxquant::JQ_BUILD

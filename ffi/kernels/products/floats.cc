@@ -105,6 +105,6 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kFloatProduct;
-const ProductKernels kFloatProduct = {schedule, prepare, sum_part, multiply};
+const ProductKernels kFloatProduct = {schedule, prepare, sum_part, multiply, nullptr};
 
 }  // namespace jaxquant::JQ_BUILD

@@ -26,14 +26,11 @@ class Row {
     } else {
       with_source([&](auto type) { return calibrate(type); });
     }
-    I32 any_huge = {}, any_tiny = {};
-    for (int64_t i = 0; i < blocks_; i += kLanes) {
-      const F32 size = abs(first_lanes(load<F32>(scales_ + i), blocks_ - i));
-      any_huge |= size > 0x1p96f, any_tiny |= (size > 0) & (size < 0x1p-94f);
-    }
-    const bool is_huge = any(any_huge) && !any(any_tiny);
-    shrink_ = is_huge ? 0x1p-32f : 1;
-    prepared.header(row) = {is_huge ? 0x1p32f : 1, scale(0)};
+    const bool is_huge =
+        blocks_ == 1 ? __builtin_fabsf(scales_[0]) > kHugeScale : has_huge_scales();
+    shrink_ = is_huge ? 1 / kHugeFactor : 1;
+    IntegerInputs::Header& header = prepared.header(row);
+    header.factor = is_huge ? kHugeFactor : 1, header.first_scale = scale(0);
   }
 
   float scale(int64_t block) const { return scales_[block] * shrink_; }
@@ -45,23 +42,34 @@ class Row {
     return given - (inputs_.format.type == kU8 ? 128 : 0);
   }
 
-  // Past the end of the row, up to kMostCodes, they are 0.
-  void read(Range k, uint8_t* codes) const {
+  // A vector of zeros follows them.
+  JQ_INLINE void read(Range k, uint8_t* codes) const {
     const int64_t count = length_of(k);
     if (is_ones_) {
       std::memset(codes, 1, count);
     } else if (is_integer(inputs_.format.type)) {
       const uint32_t flip = inputs_.format.type == kU8 ? 0x80808080 : 0;
+      const Padded& values = inputs_.values;
+      const int64_t start = index_ * length_ + k.begin;
       for (int64_t i = 0; i < count; i += sizeof(U32))
-        store(codes + i,
-              load<U32>(readable_at(inputs_.values, index_ * length_ + k.begin + i)) ^ flip);
+        store(codes + i, load<U32>(readable_at(values, start + i)) ^ flip);
     } else {
       with_source([&](auto type) { return quantize(type, k, codes); });
     }
-    if (count < kMostCodes) std::memset(codes + count, 0, kMostCodes - count);
+    store(codes + count, U32{});
   }
 
  private:
+  // Unless there are tiny ones too, which could not be shrunk.
+  bool has_huge_scales() const {
+    I32 any_huge = {}, any_tiny = {};
+    for (int64_t i = 0; i < blocks_; i += kLanes) {
+      const F32 size = abs(first_lanes(load<F32>(scales_ + i), blocks_ - i));
+      any_huge |= size > kHugeScale, any_tiny |= (size > 0) & (size < 0x1p-94f);
+    }
+    return any(any_huge) && !any(any_tiny);
+  }
+
   template <class Body>
   JQ_INLINE void with_source(Body body) const {
     if (!if_hot<kF32, kBF16>(inputs_.format.type, body)) body(inputs_.format.type);
@@ -134,11 +142,18 @@ struct HalfSums {
 
 JQ_INLINE HalfSums half_sums(const uint8_t* codes, int64_t count) {
   constexpr uint64_t kEven = 0x00ff00ff00ff00ff;
+  const auto pairs = [&](auto bytes) JQ_INLINE_LAMBDA {
+    bytes ^= 0x8080808080808080;  // Each is now 128 too large.
+    return (bytes & kEven) + (bytes >> 8 & kEven);
+  };
+  const int64_t whole = count > 32 ? count & -int64_t(sizeof(U64)) : 0;
   uint64_t sums = 0;
-  for (int64_t i = 0; i < count; i += 8) {
-    const uint64_t bytes = load<uint64_t>(codes + i) ^ 0x8080808080808080;  // Each 128 too large.
-    sums += (bytes & kEven) + (bytes >> 8 & kEven);
+  if (whole) {
+    U64 lanes = {};
+    for (int64_t i = 0; i < whole; i += sizeof(U64)) lanes += pairs(load<U64>(codes + i));
+    sums = reduce_add(U32(lanes));
   }
+  for (int64_t i = whole; i < count; i += 8) sums += pairs(load<uint64_t>(codes + i));
   sums += sums >> 32;
   const auto excess = uint32_t(64 * count);
   return {uint16_t(sums) - excess, uint16_t(sums >> 16) - excess};
@@ -155,17 +170,18 @@ JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepare
     const int64_t end = min(first + depth, length);
     row.read({first, end}, codes);
     uint32_t* words = prepared.slice(slice, index);
-    constexpr int64_t kPart = kSliceWords / Dot::kParts;
-    JQ_UNROLL for (int64_t q = 0; q < kPart; q += kLanes) {
+    for (int64_t q = 0; 4 * q < end - first; q += kLanes) {
       const U32 quads = in_quads<kQuads>(codes + 4 * q);
-      store(codes + 4 * q, quads);
+      if (kQuads > 1) store(codes + 4 * q, quads);
+      U32 parts[Dot::kParts];
+      as_words<Dot>(quads, parts);
       JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part)
-          store(words + part * kPart + q, Dot::inputs(quads, part));
+          store(words + q * Dot::kParts + part * kLanes, parts[part]);
     }
     Segment* segment = prepared.segments(slice, index);
     for (int64_t k = first; k < end; k += size) {
       if (k >= block_end) ++block, block_end += job.inputs.block;
-      const auto [low, high] = half_sums(codes + (k - first), size);
+      const auto [low, high] = half_sums(codes + (k - first), min(size, (end - k + 15) & -16));
       const uint32_t zero_point = row.zero_point(block);
       *segment++ = {Dot::start(-bias * low, -bias * high), row.scale(block),
                     low + high - zero_point * uint32_t(min(size, end - k)), zero_point};
@@ -185,6 +201,7 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
     alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
     const int64_t count = min(kMostCodes, job.k - first);
     row.read({first, first + count}, codes);
+    if (count < kMostCodes) std::memset(codes + count, 0, kMostCodes - count);
     for (int64_t k = 0; k < count; k += kRun * kLanes, ++step) {
       U32 quads[kQuads], sum = {};
       for (int i = 0; i < kQuads; ++i) quads[i] = in_quads<kQuads>(codes + k + i * sizeof(U32));

@@ -74,8 +74,9 @@ struct Tile {
         JQ_UNROLL for (int m = 0; m < kRows; ++m) {
           JQ_UNROLL for (U32& sum : sums[m]) sum = splat(segment(row + m, s).start);
         }
-        Dot::add_quads(weights + q * Dot::kParts * kSheetWidth + n, inputs + row * kSliceWords + q,
-                       min(segment_quads, quads - q), sums);
+        Dot::add_quads(weights + q * Dot::kParts * kSheetWidth + n,
+                       inputs + row * kSliceWords + q * Dot::kParts, min(segment_quads, quads - q),
+                       sums);
         use(s, n, sums);
       }
     }
@@ -155,7 +156,7 @@ class Product {
     // The last run of codes must be whole. Its inputs are zero past the end.
     const int64_t length = ceil_to(length_of(sheet.k), bytewise_.bits == 2 ? 16 : 8);
     Tile<Dot> tile = {panel.at(depth / kPerWord, sheet.first_output),
-                      inputs_.slice(sheet.slice, 0) + sheet.offset / 4,
+                      inputs_.slice(sheet.slice, 0) + sheet.offset / kPerWord,
                       inputs_.segments(sheet.slice, 0) + quotient(sheet.offset, segment),
                       inputs_.segments_in_slice(),
                       segment / 4,

@@ -74,7 +74,7 @@ JQ_NOINLINE void add_pass(const Levels& shared, Codes codes, Pass pass, Totals t
       JQ_UNROLL for (U32& vector : rows) vector = levels.bytes(column.next());
       stack_rows(rows);
       JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
-        const U32 x = splat(pass.inputs[q + part * kSliceWords / Dot::kParts]);
+        const U32 x = splat(pass.inputs[q * Dot::kParts + part]);
         JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
           U32& sum = sums[i / kQuads][i % kQuads];
           sum = Dot::add(sum, Dot::weights(levels.quad(rows[i / kQuads], i % kQuads), part), x);
@@ -128,10 +128,11 @@ void stream_integer_columns(const ProductJob& job, const Task& task, Range part,
     const int64_t slice = quotient(k, job.schedule.slice), offset = k - slice * job.schedule.slice;
     for (int64_t row = 0; row < totals.rows; ++row) {
       const int64_t prepared = task.rows.begin - job.prepared_rows.begin + row;
-      pass.inputs = inputs.slice(slice, prepared) + offset / 4;
       pass.segment = inputs.segments(slice, prepared)[quotient(offset, segment)];
       bytewise.dispatch([&](const auto& levels, auto dot) {
-        add_pass<decltype(dot)>(levels, codes, pass, totals, row);
+        using Dot = decltype(dot);
+        pass.inputs = inputs.slice(slice, prepared) + offset / 4 * Dot::kParts;
+        add_pass<Dot>(levels, codes, pass, totals, row);
       });
     }
   }

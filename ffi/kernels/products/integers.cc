@@ -53,6 +53,7 @@ int64_t segment_for(const ProductJob& job, int64_t unit, int64_t longest) {
 }
 
 Schedule schedule(const ProductJob& job) {
+  if (job.result_pixels) return schedule_squares(job);
   Schedule chosen;
   chosen.loop = loop_for(job);
   Bytewise(job).dispatch([&](auto levels, auto dot) {
@@ -77,14 +78,19 @@ Schedule schedule(const ProductJob& job) {
   return chosen;
 }
 
+void prepare(const ProductJob& job, Range rows) {
+  (job.schedule.loop == Loop::kSquares ? prepare_squares : prepare_integers)(job, rows);
+}
+
 void sum_part(const ProductJob& job, const Task& task, int64_t part, Scratch& scratch) {
   stream_integer_columns(job, task, range_of_part(job, part), scratch,
                          Totals::cleared(totals_of_part(job, task, part), task));
 }
 
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
-  const Totals totals = Totals::cleared(scratch.totals[0], task);
   const Loop loop = job.schedule.loop;
+  if (loop == Loop::kSquares) return multiply_squares(job, task, scratch);
+  const Totals totals = Totals::cleared(scratch.totals[0], task);
   if (job.schedule.part < job.k) {
     (is_one_block(job) ? add_parts<U32> : add_parts<F32>)(job, task, totals);
   } else if (loop == Loop::kStreamColumns) {
@@ -112,6 +118,6 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kIntegerProduct;
-const ProductKernels kIntegerProduct = {schedule, prepare_integers, sum_part, multiply};
+const ProductKernels kIntegerProduct = {schedule, prepare, sum_part, multiply, takes_squares};
 
 }  // namespace jaxquant::JQ_BUILD

@@ -13,6 +13,9 @@
 
 namespace jaxquant::JQ_BUILD {
 
+// A sum times a larger scale could overflow, so the factor is taken out of it until the end.
+constexpr float kHugeScale = 0x1p96f, kHugeFactor = 0x1p32f;
+
 // What is known of one segment of one input row.
 struct Segment {
   uint32_t start;  // -bias sum x, as a `Dot` starts from it.
@@ -34,9 +37,7 @@ struct IntegerStep {
 class IntegerInputs {
  public:
   struct alignas(kWidestVector) Header {
-    // What the totals are multiplied by. It is taken out of scales so huge that a sum would
-    // overflow.
-    float factor;
+    float factor;  // What the totals are multiplied by: 1 or kHugeFactor.
     float first_scale;
   };
 
@@ -130,5 +131,10 @@ void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& s
 void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
 void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
                             Totals totals);
+
+bool takes_squares(const ProductJob& job);
+Schedule schedule_squares(const ProductJob& job);
+void prepare_squares(const ProductJob& job, Range rows);
+void multiply_squares(const ProductJob& job, const Task& task, Scratch& scratch);
 
 }  // namespace jaxquant::JQ_BUILD

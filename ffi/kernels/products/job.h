@@ -70,8 +70,8 @@ struct Inputs {
   const int32_t* zero_points;  // Null for 0.
   int64_t block;
   Formula formula;  // By which an integer product quantizes floats.
-  // If this is not null, the product is a depthwise convolution. `values` has N channels for each
-  // pixel, and each row is K of these pixels, or -1 for padding. Output n takes their channel n.
+  // If this is not null, `values` are images, and each row is some of their pixels, or -1 for
+  // padding. In a depthwise convolution those are K, and output n takes their channel n.
   const int64_t* pixels;
 };
 
@@ -80,6 +80,7 @@ enum class Loop {
   kStreamRows,     // Takes (N, K) weights from memory straight to registers.
   kStreamColumns,  // The same for (K, N).
   kDepthwise,      // Panels, by which inputs are multiplied where they lie.
+  kSquares,        // Gets 2 x 2 results of a 3 x 3 convolution at once, from 4 x 4 pixels.
 };
 
 // The kernels' own choices. They depend on the shapes alone, and so does the order of every sum.
@@ -95,6 +96,8 @@ struct ProductJob {
   Inputs inputs;
   Weights weights;
   Stream output;
+  // For squares: the four pixels of the output that each row gives, or -1 for those past an edge.
+  const int64_t* result_pixels;
   int64_t m, n, k;  // `m` is for each matrix.
   int64_t first_matrix;
   Schedule schedule;
@@ -131,6 +134,8 @@ struct ProductKernels {
   // If K has several parts, this comes first for each, and `multiply` adds them up.
   void (*sum_part)(const ProductJob&, const Task&, int64_t part, Scratch&);
   void (*multiply)(const ProductJob&, const Task&, Scratch&);
+  // Whether squares would serve these filters, and be faster. It is null if they never do.
+  bool (*takes_squares)(const ProductJob&);
 };
 
 }  // namespace jaxquant

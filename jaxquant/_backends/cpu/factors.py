@@ -76,7 +76,7 @@ def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
         count = math.gcd(*lengths) or 1
         if factor in of_weights and shape[factor] > 1:
             count = math.gcd(count, _pieces(shape[factor], extents[factor]))
-        if factor == len(shape) - 1 and weights.stored.padding:
+        if factor == len(shape) - 1 and weights.stored.ends_within_a_byte(data):
             count = 1
         if factor == summed:
             count = math.gcd(count, _pieces_of_inputs(plan, x))

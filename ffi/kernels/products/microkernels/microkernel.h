@@ -19,20 +19,25 @@
 
 namespace jaxquant::JQ_BUILD {
 
-// Weights have a line for each part of each quad. A row of inputs has all of one part, then the
-// next.
+// The words of a vector of inputs, quad after quad.
+template <class Dot>
+JQ_INLINE void as_words(U32 quads, U32 (&words)[Dot::kParts]) {
+  JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part) words[part] = Dot::inputs(quads, part);
+  interleave(words);
+}
+
+// The weights have a line of `line` words for each of the inputs' words.
 template <class Dot, int kRows, int kVectors>
-JQ_INLINE void add_by_broadcast(const uint32_t* weights, const uint32_t* inputs, int64_t quads,
-                                U32 (&sums)[kRows][kVectors]) {
+JQ_INLINE void add_by_broadcast(const uint32_t* weights, int64_t line, const uint32_t* inputs,
+                                int64_t row, int64_t quads, U32 (&sums)[kRows][kVectors]) {
+  const uint32_t* end = inputs + quads * Dot::kParts;
   // Unrolled, the compiler would regroup these sums, and run out of registers.
-  _Pragma("GCC unroll 1") for (const uint32_t* end = inputs + quads; inputs < end; ++inputs) {
-    JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part, weights += kSheetWidth) {
-      U32 w[kVectors];
-      JQ_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load<U32>(weights + v * kLanes);
-      JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-        const U32 x = splat(inputs[m * kSliceWords + part * kSliceWords / Dot::kParts]);
-        JQ_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = Dot::add(sums[m][v], w[v], x);
-      }
+  _Pragma("GCC unroll 1") for (; inputs < end; ++inputs, weights += line) {
+    U32 w[kVectors];
+    JQ_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load<U32>(weights + v * kLanes);
+    JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+      const U32 x = splat(inputs[m * row]);
+      JQ_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = Dot::add(sums[m][v], w[v], x);
     }
   }
 }
@@ -51,7 +56,7 @@ struct QuadDot {
   template <int kRows, int kVectors>
   static JQ_INLINE void add_quads(const uint32_t* weights, const uint32_t* inputs, int64_t quads,
                                   U32 (&sums)[kRows][kVectors]) {
-    add_by_broadcast<Dot>(weights, inputs, quads, sums);
+    add_by_broadcast<Dot>(weights, kSheetWidth, inputs, kSliceWords, quads, sums);
   }
 };
 
