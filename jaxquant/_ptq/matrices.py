@@ -16,7 +16,7 @@ FALLBACK = Scheme("int8", axis=-2)
 _BLOCKS: dict[str, Any] = {"block_size": 32, "scale_dtype": "float16"}
 
 
-def for_matrices(given: Any, *, is_tied: bool = False) -> Scheme:
+def for_matrices(given: Any, *, in_blocks: bool = False) -> Scheme:
     """The scheme with its axes counted from the right. A bare format gets groups that suit it."""
     scheme = as_scheme(given)
     if scheme.batch_dims:
@@ -25,13 +25,23 @@ def for_matrices(given: Any, *, is_tied: bool = False) -> Scheme:
             f"their use, so leave `batch_dims` out of {scheme}."
         )
     if not isinstance(given, Scheme) and not named_axes(scheme, 2):
-        # A tied embedding meets the outliers of the last layer, which magnify its errors.
-        in_blocks = is_tied or scheme._code_format.bits < 8
+        in_blocks |= scheme._code_format.bits < 8
         scheme = dataclasses.replace(scheme, **(_BLOCKS if in_blocks else {"axis": -2}))
     try:
         return with_axes(scheme, named_axes(scheme, 2))
     except ValueError as error:
         raise ValueError(f"`weights` is written for an (out, in) matrix. {error}") from None
+
+
+def scheme_for(roles: Roles, given: Any, is_default: bool) -> Scheme:
+    """A tied embedding meets the outliers of the last layer, which magnify its errors.
+
+    So it gets blocks, and 8 bits unless a `Scheme` or a rule of its own asks for fewer.
+    """
+    is_tied = roles.is_table and roles.is_multiplied
+    if is_tied and is_default and not isinstance(given, Scheme):
+        given = "int8" if as_scheme(given)._code_format.bits < 8 else given
+    return for_matrices(given, in_blocks=is_tied)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))

@@ -16,7 +16,14 @@ from jaxquant._convert.quantize import quantize
 from jaxquant._interpret.interpreter import Settings, Use
 from jaxquant._interpret.tracing import Call
 from jaxquant._products.activations import check_activations
-from jaxquant._ptq.matrices import FALLBACK, for_matrices, outline, quantize_weight, suits
+from jaxquant._ptq.matrices import (
+    FALLBACK,
+    for_matrices,
+    outline,
+    quantize_weight,
+    scheme_for,
+    suits,
+)
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.ranges import with_static_ranges
 from jaxquant._ptq.roles import Roles, find_roles
@@ -49,9 +56,9 @@ def quantize_model(
 
     Args:
       weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
-        The default is `"int8"`. A bare format gets a scale for each output. Under 8 bits, or for
-        a tied embedding, it gets blocks of 32 inputs. A weight that its scheme does not suit gets
-        int8 with a scale for each output.
+        The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
+        each block of 32 inputs. A weight that its scheme does not suit gets `"int8"`. A tied
+        embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its own asks for fewer.
       activations: As in `matmul`. It is kept with each weight.
       method, percentile: As for `calibrate`, for the weights.
       data: Tuples like `example_args`. Each product's input then gets one static range, that of
@@ -66,7 +73,7 @@ def quantize_model(
     """
     weights = "int8" if weights is None else weights
     rules = check_rules("weights", weights, for_matrices)
-    for_tied = check_rules("weights", weights, partial(for_matrices, is_tied=True))
+    given = weights if isinstance(weights, Mapping) else {"*": weights}
     setting, is_static = _check_activations(activations, data)
     model = _Model(fn, params, example_args)
     stand_ins = {key: jax.eval_shape(_int8, x) for key, x in model.matrices().items()}
@@ -78,10 +85,11 @@ def quantize_model(
             "must reach a product, a convolution or a gather with no arithmetic done on it."
         )
     asked = {
-        key: (for_tied if roles[key].is_table and roles[key].is_multiplied else rules)[rank].scheme
-        for key, rank in model.ranks(rules, roles).items()
+        key: scheme_for(roles[key], given[rule.pattern], is_default=rule.pattern == "*")
+        for key, rule in model.rules_of(roles, rules).items()
+        if rule.scheme
     }
-    schemes = _with_fallbacks(model, roles, {k: s for k, s in asked.items() if s}, uses)
+    schemes = _with_fallbacks(model, roles, asked, uses)
     model.check_finite(schemes)
 
     results = {}
@@ -140,15 +148,15 @@ class _Model:
                 found[key].append(use)
         return dict(sorted(found.items()))
 
-    def ranks(self, rules: list[Rule], weights: Container[int]) -> dict[int, int]:
-        """Which rule each weight gets: the first that matches any of its paths."""
+    def rules_of(self, weights: Container[int], rules: list[Rule]) -> dict[int, Rule]:
+        """For each weight, the first rule that matches any of its paths."""
         pairs = zip(self.leaves, self._keys, strict=True)
         leaves = [(path, x if key in weights else None) for (path, x), key in pairs]
-        ranks: dict[int, int] = {}
+        found: dict[int, Rule] = {}
         for position, rule in sorted(winning_rules("weights", rules, leaves).items()):
             if (key := self._keys[position]) in weights:
-                ranks[key] = min(rules.index(rule), ranks.get(key, len(rules)))
-        return ranks
+                found[key] = min(rule, found.get(key, rule), key=rules.index)
+        return found
 
     def check_finite(self, keys: Iterable[int]) -> None:
         leaves = (self.leaves[key] for key in keys)

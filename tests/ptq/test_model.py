@@ -89,9 +89,16 @@ def test_each_layer_of_a_stack_is_quantized_alone(weights, scheme):
         assert_same_bits(values, jq.dequantize(jq.quantize(layer.T, scheme)).T)
 
 
-def test_a_tied_embedding_gets_blocks_by_default():
-    small = jq.quantize_model(language_model, language_params(), TOKENS)
-    assert (small["embed"].scale.shape, small["layers"]["out"].scale.size) == ((10, 2), 2 * 64)
+@pytest.mark.parametrize(
+    ("weights", "bits"),
+    [(None, 8.5), ("nf4", 8.5), (jq.Scheme("nf4"), 4.5), ({"embed": "int4", "*": "int8"}, 4.5)],
+)
+def test_a_tied_embedding_keeps_8_bits_in_blocks_unless_told_otherwise(weights, bits):
+    def fn(params, tokens):
+        return params["embed"][tokens] @ params["embed"].T
+
+    small = jq.quantize_model(fn, {"embed": floats(10, 64)}, TOKENS, weights=weights)
+    assert 8 * small["embed"].nbytes / 640 == bits
 
 
 def test_the_method_is_that_of_calibrate():
