@@ -33,6 +33,18 @@ T* with_room(std::vector<T>& buffer, int64_t count) {
   return buffer.data();
 }
 
+// It stops early, since inputs that have any negative codes have many.
+bool is_rectified(const Stream& codes) {
+  constexpr int64_t kAtOnce = 1 << 12;
+  uint8_t bits = 0;
+  for (int64_t first = 0; first < codes.size && bits < 0x80; first += kAtOnce) {
+    const uint8_t* some = codes.data + first;
+    for (int64_t i = 0, count = std::min(kAtOnce, codes.size - first); i < count; ++i)
+      bits |= some[i];
+  }
+  return bits < 0x80;
+}
+
 // The 4 x 4 pixels that give each square of 2 x 2 results, and where those go.
 struct Squares {
   Patches inputs, results;
@@ -73,6 +85,9 @@ class Convolution {
     patches_.emplace(axes);
     if (is_per_image_ && kernels_->takes_squares && kernels_->takes_squares(all_))
       try_squares(axes);
+    // A zero point would pad the images, and might be negative.
+    if (arrays.input.type() == kS8 && !arrays.zero_point && !result_patches_)
+      all_.inputs.are_rectified = is_rectified(arrays.input.stream);
   }
 
   void run(xla::ffi::ThreadPool* pool) const {

@@ -116,6 +116,7 @@ int64_t describe_product(Call& call, const ProductArrays& arrays, const Shape& b
   };
   inputs.scales = static_cast<const float*>(data_of(arrays.scale, kF32));
   inputs.zero_points = static_cast<const int32_t*>(data_of(arrays.zero_point, kS32));
+  inputs.are_rectified = false;
   inputs.pixels = job.result_pixels = nullptr;
   return matrices;
 }

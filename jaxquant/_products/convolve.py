@@ -24,12 +24,19 @@ from jaxquant._products.explicit import automatically
 from jaxquant._products.operands import has_integer_codes, per_block, summed_block
 from jaxquant._products.route import note_copy, note_dequantizing, run_fused, with_route
 from jaxquant._products.weights import can_sum_integers
+from jaxquant._types.groups import align_extents
 from jaxquant._types.levels import integer_levels
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme, extents_of
 from jaxquant._views.reshape import reshape, reshapes_in_place
 from jaxquant._views.transpose import stored_as
+
+# A depthwise convolution gives each output a copy of its channel. With more, groups are faster.
+_MOST_REPEATS = 8
+# With fewer in a group, the sums that share a pixel's scale are too short to gain from integers.
+_FEWEST_NARROWED_CHANNELS = 32
 
 
 class Convolution(NamedTuple):
@@ -50,7 +57,21 @@ class Convolution(NamedTuple):
 @partial(jax.jit, static_argnums=2)
 @with_route
 def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations) -> jax.Array:
+    if isinstance(activations.rule, Scheme) and not isinstance(x, QArray):
+        x, how = _with_channels_last(x, how, activations.rule)
     return with_activations(partial(_on_any_mesh, how), x, q, activations)
+
+
+def _with_channels_last(
+    x: jax.Array, how: Convolution, scheme: Scheme
+) -> tuple[jax.Array, Convolution]:
+    """Before `x` is quantized, XLA can cancel this against the transposition of the last result."""
+    images, channels, *spatial = how.dimension_numbers.lhs_spec
+    order, extents = (images, *spatial, channels), align_extents(extents_of(scheme, x.ndim), x.ndim)
+    if any(extents[axis] != extent for axis, extent in zip(order, extents, strict=True)):
+        return x, how
+    numbers = how.dimension_numbers._replace(lhs_spec=(0, x.ndim - 1, *range(1, x.ndim - 1)))
+    return x.transpose(order), how._replace(dimension_numbers=numbers)
 
 
 def _on_any_mesh(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
@@ -62,7 +83,8 @@ def _on_any_mesh(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Op
 
 def _convolve(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
     (images, channels, *spatial), (outputs, inputs, *taps), result_axes = how.dimension_numbers
-    depthwise = 1 < how.feature_group_count == q.shape[outputs] and q.shape[inputs] == 1
+    multiplier = q.shape[outputs] // how.feature_group_count
+    depthwise = how.feature_group_count > 1 == q.shape[inputs] and multiplier <= _MOST_REPEATS
     groups = 1 if depthwise else how.feature_group_count
     try:
         if not isinstance(q, QArray) or how.batch_group_count > 1 or not taps or not q.size:
@@ -78,6 +100,8 @@ def _convolve(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Opera
     assert weights is not None
     plan = ConvolutionPlan(weights, how.dtype, how.precision, windows, depthwise)
     x = _by_groups(x.transpose(images, *spatial, channels), groups)
+    if depthwise and multiplier > 1:
+        x = source_values(x).repeat(multiplier, axis=-1)
     plan, *given = _with_inputs(plan, x, blocks, filters, axes)
     pixels, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), given)
     _, data, params = stored_operands(filters)
@@ -122,7 +146,8 @@ def _with_inputs(
 ) -> tuple[ConvolutionPlan, jax.Array, QParams]:
     """The plan for sums in integers if it can be, and the inputs as it takes them."""
     channels, levels = x.shape[-1], integer_levels(q._layout.format, may_round=bool(blocks))
-    if blocks and not plan.depthwise and can_sum_integers(q, axes, levels, channels):
+    gains = not plan.depthwise and channels >= _FEWEST_NARROWED_CHANNELS
+    if blocks and gains and can_sum_integers(q, axes, levels, channels):
         assert not isinstance(x, QArray)
         x = quantized_by(blocks._replace(size=channels).scheme_along(-1), x)
     if isinstance(x, QArray) and has_integer_codes(x, bits=8) and not plan.depthwise:

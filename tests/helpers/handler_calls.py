@@ -14,6 +14,7 @@ from jaxquant._backends.cpu.targets import target, why_no_handlers
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 40), np.float32)
 BLOCKS = jq.Scheme("uint4", block_size=16)
+BY_PIXEL = jq.Scheme("uint8", block_size=8)
 IMAGES = RNG.standard_normal((2, 6, 6, 16), np.float32)
 
 
@@ -43,7 +44,7 @@ CALLERS = {
     "integer_matmul with picks": lambda: ragged_dot("uint8"),
     "convolution": lambda: convolve(5, BLOCKS),
     "convolution depthwise": lambda: convolve(16, "int8", groups=16),
-    "convolution by pixel": lambda: convolve(6, "uint8", groups=2, activations="int8"),
+    "convolution by pixel": lambda: convolve(6, "uint8", groups=2, activations=BY_PIXEL),
     "convolution by image": lambda: convolve(5, "int8", activations="uint8"),
 }
 

@@ -65,7 +65,7 @@ def test_any_convolution(jax_or_build, seed):
         (1, one_of(1, 3, 8, 32, 40, 64), one_of(1, 7, 16, 70)),
         (1, one_of(16, 32, 96), one_of(8, 33)),
         (one_of(2, 3, 20), one_of(1, 2, 4, 8, 32), one_of(1, 2, 4, 17)),
-        (one_of(5, 32, 75), 1, 1),
+        (one_of(5, 32, 75), 1, one_of(1, 1, 3)),
     )
     x = normal(one_of(1, 2, 3), *each(*(1, 4, 7, 19 if rank < 3 else 5)), groups * channels)
     w = normal(groups * outputs, *each(1, 2, 3, 3, 5 if rank < 3 else 1), channels)
@@ -92,6 +92,7 @@ def test_any_convolution(jax_or_build, seed):
         Scheme(one_of("int8", "uint8"), axis=channel, block_size=one_of(8, 32)),
     )
     dtype, is_given = one_of(np.float32, np.float32, jnp.bfloat16), one_of(False, True)
+    x = one_of(x, np.maximum(x, 0))
     x, q = x.transpose(orders[0]).astype(dtype), quantized(w.transpose(orders[1]), scheme)
     codes = quantized(x, rule) if rule else x
 
@@ -117,15 +118,44 @@ def test_any_convolution(jax_or_build, seed):
     ],
     ids=str,
 )
-def test_squares_give_the_exact_sums_of_patches(build, shape, outputs, padding, scheme):
+@pytest.mark.parametrize("outputs_last", [False, True])
+def test_squares_give_the_exact_sums_of_patches(
+    build, shape, outputs, padding, scheme, outputs_last
+):
     x, q = (
         quantized(normal(*shape), scheme),
         quantized(normal(outputs, 3, 3, shape[-1]), PER_OUTPUT),
     )
+    if outputs_last:
+        q = quantized(normal(3, 3, shape[-1], outputs), Scheme("int8", axis=3)).transpose(
+            3, 0, 1, 2
+        )
     y = conv(x, q, padding=padding)
     assert loop_of(y) == ("squares" if build in ("avx2", "avx512") else "panels")
     check(y, x, q, padding=padding)
     assert_same_bits(y[:, ::2, ::2], conv(x, q, (2, 2), padding))
+
+
+@pytest.mark.parametrize(
+    ("channels", "scheme", "activations"),
+    [
+        (40, PER_OUTPUT, "int8"),
+        (256, PER_OUTPUT, "int8"),
+        (64, Scheme("uint8", block_size=16), "int8"),
+        (45, Scheme("uint8", axis=0), Scheme("int8", axis=0)),
+    ],
+    ids=str,
+)
+def test_an_image_without_negative_values_gives_the_same_bits_alone(
+    on_the_fastest_kernel, channels, scheme, activations
+):
+    """Alone it may take another microkernel, which one negative code would send wrong."""
+    x = np.sign(normal(2, 7, 6, channels)).clip(0) * np.float32(3)
+    x[1, -1, -1, -1] = -3
+    q = quantized(np.sign(normal(20, 2, 3, channels)), scheme)
+    both = conv(x, q, activations=activations)
+    check(both, quantized(x, "int8"), q)
+    assert_same_bits(both[:1], conv(x[:1], q, activations=activations))
 
 
 @pytest.mark.parametrize("channels", [512, 1024, 2048])
@@ -138,12 +168,13 @@ def test_the_largest_sums_do_not_wrap(build, channels):
 @pytest.mark.parametrize(
     ("channels", "groups", "scheme", "is_narrowed"),
     [
-        (24, 1, PER_OUTPUT, True),
+        (40, 1, PER_OUTPUT, True),
         (64, 1, Scheme("int4", block_size=32), True),
-        (48, 3, Scheme("uint8", axis=0), True),
-        (3, 1, PER_OUTPUT, False),
-        (16, 16, PER_OUTPUT, False),
-        (16, 1, Scheme("float8_e4m3fn"), False),
+        (96, 3, Scheme("uint8", axis=0), True),
+        (24, 1, PER_OUTPUT, False),
+        (36, 1, PER_OUTPUT, False),
+        (48, 48, PER_OUTPUT, False),
+        (32, 1, Scheme("float8_e4m3fn"), False),
     ],
     ids=str,
 )

@@ -164,6 +164,7 @@ JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepare
                              uint32_t bias) {
   const Row row(job, prepared, index);
   const int64_t length = job.k, size = job.schedule.segment, depth = job.schedule.slice;
+  const bool needs_sums = bias || is_present(job.weights.zero_point);
   int64_t block = 0, block_end = job.inputs.block;
   for (int64_t first = 0, slice = 0; first < length; first += depth, ++slice) {
     alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
@@ -181,7 +182,8 @@ JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepare
     Segment* segment = prepared.segments(slice, index);
     for (int64_t k = first; k < end; k += size) {
       if (k >= block_end) ++block, block_end += job.inputs.block;
-      const auto [low, high] = half_sums(codes + (k - first), min(size, (end - k + 15) & -16));
+      const auto [low, high] =
+          needs_sums ? half_sums(codes + (k - first), min(size, (end - k + 15) & -16)) : HalfSums{};
       const uint32_t zero_point = row.zero_point(block);
       *segment++ = {Dot::start(-bias * low, -bias * high), row.scale(block),
                     low + high - zero_point * uint32_t(min(size, end - k)), zero_point};
@@ -226,7 +228,7 @@ void prepare_integers(const ProductJob& job, Range rows) {
   const Bytewise bytewise(job);
   // The row of ones comes with the last of the others.
   if (rows.end == prepared.row_of_ones() && inputs_have_zero_points(job)) ++rows.end;
-  bytewise.dispatch([&](auto levels, auto dot) {
+  bytewise.dispatch_any([&](auto levels, auto dot) {
     constexpr int kQuads = decltype(levels)::kQuads;
     using Dot = decltype(dot);
     // Down the rows of (K, N) weights, a quad is four neighbours.

@@ -141,7 +141,7 @@ class Product {
       if (k >= block_end) line += staged_.stride, block_end += weights.k_block;
       lines_[s] = int32_t(line);
     }
-    bytewise_.dispatch([&](const auto& levels, auto dot) {
+    bytewise_.dispatch_any([&](const auto& levels, auto dot) {
       if constexpr (std::is_same_v<decltype(dot), Dot>)
         weights.sums_rows ? pack_columns<Dot>(levels, codes_, panel)
                           : pack_rows<Dot>(levels, codes_, panel);
@@ -188,8 +188,8 @@ class Product {
 };
 
 template <class Dot>
-void multiply(const ProductJob& job, const Task& task, const Bytewise& bytewise, Scratch& scratch,
-              Totals totals) {
+JQ_NOINLINE void multiply(const ProductJob& job, const Task& task, const Bytewise& bytewise,
+                          Scratch& scratch, Totals totals) {
   Product<Dot> product(job, task, bytewise, scratch);
   multiply_by_panels(job, task, product, scratch.panel, totals);
 }
@@ -199,8 +199,9 @@ void multiply(const ProductJob& job, const Task& task, const Bytewise& bytewise,
 void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
                              Totals totals) {
   const Bytewise bytewise(job);
-  (bytewise.is_narrow ? multiply<NarrowDot> : multiply<WideDot>)(job, task, bytewise, scratch,
-                                                                 totals);
+  bytewise.dispatch_any([&](const auto&, auto dot) {
+    multiply<decltype(dot)>(job, task, bytewise, scratch, totals);
+  });
 }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -97,20 +97,39 @@ void fill_row(const ProductJob& job, const Layout layout, int64_t index) {
 // A panel's terms lie this far apart. It is no power of two, since all are written together.
 JQ_INLINE int64_t term_pitch(const Layout& layout) { return (layout.term_words + 1) * kWidth; }
 
+// A lane for each output, and a vector for each quad of channels.
+using Quads = U32[kVectors][kLanes];
+
+JQ_INLINE void read_rows(const Codes& codes, int64_t output, int64_t k, Quads& quads) {
+  for (int v = 0; v < kVectors; ++v) {
+    U32 bytes[kLanes], spare[kLanes];
+    Column column = codes.column(output + v * kLanes, kLanes, k, spare);
+    JQ_UNROLL for (U32& vector : bytes) vector = load<U32>(column.next());
+    transpose(bytes);
+    JQ_UNROLL for (int i = 0; i < kLanes; ++i) quads[v][i] = bytes[i];
+  }
+}
+
+JQ_INLINE void read_columns(const Codes& codes, int64_t output, int64_t k, Quads& quads) {
+  for (int i = 0; i < kLanes; ++i) {
+    U32 bytes[4], spare[4];
+    Column column = codes.column(k + 4 * i, 4, output, spare);
+    JQ_UNROLL for (U32& vector : bytes) vector = load<U32>(column.next());
+    stack_rows(bytes);
+    JQ_UNROLL for (int v = 0; v < kVectors; ++v) quads[v][i] = bytes[v];
+  }
+}
+
 template <class Dot>
-JQ_NOINLINE void pack(const Codes codes, const Layout layout, int64_t output, uint32_t* panel) {
+JQ_NOINLINE void pack(const Codes codes, bool sums_rows, const Layout layout, int64_t output,
+                      uint32_t* panel) {
   const int64_t pitch = term_pitch(layout);
   for (int64_t first = 0; first < layout.channels; first += kChannelsAtOnce) {
-    U32 quads[kVectors][kTaps][kLanes];
-    for (int v = 0; v < kVectors; ++v) {
-      for (int tap = 0; tap < kTaps; ++tap) {
-        U32 bytes[kLanes], spare[kLanes];
-        Column column =
-            codes.column(output + v * kLanes, kLanes, tap * layout.channels + first, spare);
-        JQ_UNROLL for (U32& vector : bytes) vector = load<U32>(column.next(kWidth));
-        transpose(bytes);
-        JQ_UNROLL for (int i = 0; i < kLanes; ++i) quads[v][tap][i] = bytes[i];
-      }
+    Quads quads[kTaps];
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const int64_t k = tap * layout.channels + first;
+      sums_rows ? read_columns(codes, output, k, quads[tap])
+                : read_rows(codes, output, k, quads[tap]);
     }
     uint32_t* line = panel + first / 2 * kWidth;
     for (int i = 0; i < kLanes; ++i) {
@@ -120,7 +139,7 @@ JQ_NOINLINE void pack(const Codes codes, const Layout layout, int64_t output, ui
           transform<3, 4, U16>(
               kOfFilters,
               [&](int y, int x)
-                  JQ_INLINE_LAMBDA { return U16(Dot::inputs(quads[v][3 * y + x][i], part)); },
+                  JQ_INLINE_LAMBDA { return U16(Dot::inputs(quads[3 * y + x][v][i], part)); },
               [&](int y, int x, U16 term)
                   JQ_INLINE_LAMBDA { store(line + (4 * y + x) * pitch, term); });
         }
@@ -131,10 +150,28 @@ JQ_NOINLINE void pack(const Codes codes, const Layout layout, int64_t output, ui
 
 using Sums = U32[kTerms][kVectors];
 
+// Fetches the next panel's codes a few lines at a time, while this one is multiplied.
+class NextPanel {
+ public:
+  NextPanel(const ProductJob& job, const Codes& codes, int64_t output, int64_t turns)
+      : sweep_(job.weights.sums_rows ? codes.sweep(0, {output, output + kWidth})
+                                     : codes.sweep(output, {0, job.k})),
+        lines_(ceil_div(job.weights.sums_rows ? job.k : kWidth * ceil_div(job.k, 64), turns)) {}
+
+  JQ_INLINE void fetch() {
+    for (int64_t i = 0; i < lines_; ++i) sweep_.fetch(64);
+  }
+
+ private:
+  Sweep sweep_;
+  int64_t lines_;
+};
+
 template <class Dot, int kRows>
 JQ_NOINLINE void sum_terms(const uint32_t* panel, const uint32_t* inputs, const Layout layout,
-                           Sums* squares) {
+                           NextPanel& next, Sums* squares) {
   for (int term = 0; term < kTerms; ++term) {
+    next.fetch();
     U32 sums[kRows][kVectors] = {};
     add_by_broadcast<Dot>(panel + term * term_pitch(layout), kWidth,
                           inputs + term * layout.term_words, layout.row_words,
@@ -172,19 +209,22 @@ JQ_INLINE bool write_square(const ProductJob& job, const Coder& writer, Target t
 template <class Dot>
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Layout layout(job);
+  const Codes codes(job.weights, task.matrix);
   const Coder writer(job.output.format);
+  const int64_t tiles = ceil_div(length_of(task.rows), Dot::kTileRows);
   const float* scales =
       Parameters(job.weights, task.matrix, scratch).by_output({0, 1}, task.outputs).scales;
   static_assert(kTerms * (kMostChannels / 2 + 1) * kWidth * sizeof(float) <= sizeof scratch.totals);
   auto* panel = reinterpret_cast<uint32_t*>(&scratch.totals);
   for (int64_t n = task.outputs.begin; n < task.outputs.end; n += kWidth, scales += kWidth) {
     const Range outputs = {n, min(n + kWidth, task.outputs.end)};
-    pack<Dot>(Codes(job.weights, task.matrix), layout, n, panel);
+    pack<Dot>(codes, job.weights.sums_rows, layout, n, panel);
+    NextPanel next(job, codes, outputs.end, kTerms * tiles);
     for (int64_t first = task.rows.begin; first < task.rows.end; first += Dot::kTileRows) {
       const int64_t count = min<int64_t>(task.rows.end - first, Dot::kTileRows);
       Sums squares[Dot::kTileRows];
       with_count<Dot::kTileRows>(count, [&](auto rows) {
-        sum_terms<Dot, rows>(panel, layout.row(job, first - job.prepared_rows.begin), layout,
+        sum_terms<Dot, rows>(panel, layout.row(job, first - job.prepared_rows.begin), layout, next,
                              squares);
       });
       for (int64_t m = 0; m < count; ++m) {
@@ -202,7 +242,7 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 bool takes_squares(const ProductJob& job) {
   const int64_t channels = Layout(job).channels;
   return kPays && job.weights.format.type == kS8 && !is_present(job.weights.zero_point) &&
-         !job.weights.sums_rows && is_one_block(job) && channels <= kMostChannels;
+         is_one_block(job) && channels <= kMostChannels;
 }
 
 Schedule schedule_squares(const ProductJob& job) {

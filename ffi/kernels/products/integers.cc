@@ -18,7 +18,8 @@ Loop loop_for(const ProductJob& job) {
 Bytewise::Bytewise(const ProductJob& job)
     : mapping{},
       bits(bits_of(job.weights.format.type)),
-      by_table(bits == 2 || !is_integer(job.weights.format.type)) {
+      by_table(bits == 2 || !is_integer(job.weights.format.type)),
+      is_rectified(job.inputs.are_rectified && bits == 8 && loop_for(job) == Loop::kPanels) {
   const Weights& weights = job.weights;
   const Type type = weights.format.type;
   if (is_integer(type)) {
@@ -27,7 +28,9 @@ Bytewise::Bytewise(const ProductJob& job)
     mapping.flip = sign_bits(type);
     mapping.bias = mapping.flip & ((1 << bits) - 1);
     for (int code = 0; code < 4; ++code) mapping.table[code] = uint8_t(code ^ mapping.bias);
-    if (bits == 8 && !WideDot::kTakesUnsigned) mapping.flip ^= 0x80808080, mapping.bias -= 128;
+    const bool takes_unsigned =
+        is_rectified ? RectifiedDot::kTakesUnsigned : WideDot::kTakesUnsigned;
+    if (bits == 8 && !takes_unsigned) mapping.flip ^= 0x80808080, mapping.bias -= 128;
     return;
   }
   int32_t lowest = 0, highest = 0;
@@ -56,7 +59,7 @@ Schedule schedule(const ProductJob& job) {
   if (job.result_pixels) return schedule_squares(job);
   Schedule chosen;
   chosen.loop = loop_for(job);
-  Bytewise(job).dispatch([&](auto levels, auto dot) {
+  Bytewise(job).dispatch_any([&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     // For few rows, a panel of (K, N) weights is one segment deep.

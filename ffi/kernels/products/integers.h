@@ -107,7 +107,7 @@ JQ_INLINE void stack_rows(U32 (&rows)[4]) {
 struct Bytewise {
   ByteMapping mapping;
   int bits;
-  bool by_table, is_narrow;
+  bool by_table, is_narrow, is_rectified;
 
   explicit Bytewise(const ProductJob& job);
 
@@ -122,6 +122,12 @@ struct Bytewise {
     if (bits == 4) return body(ByteLevels<4, false>(mapping), NarrowDot{});
     if (bits == 6) return either(ByteLevels<6, false>(mapping));
     body(ByteLevels<8, false>(mapping), WideDot{});
+  }
+
+  // The same, with the kind of `Dot` that only panels have.
+  template <class Body>
+  JQ_INLINE void dispatch_any(Body body) const {
+    is_rectified ? body(ByteLevels<8, false>(mapping), RectifiedDot{}) : dispatch(body);
   }
 };
 

@@ -68,6 +68,7 @@ struct Inputs {
   Padded values;
   const float* scales;         // Null for floats, and for int32 sums.
   const int32_t* zero_points;  // Null for 0.
+  bool are_rectified;  // Whether they are known to be int8 codes from 0 up, as after a ReLU.
   int64_t block;
   Formula formula;  // By which an integer product quantizes floats.
   // If this is not null, `values` are images, and each row is some of their pixels, or -1 for

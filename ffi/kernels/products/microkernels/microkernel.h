@@ -1,7 +1,8 @@
 // The integer microkernel: the only part of a product that is written for one instruction set.
 //
 // It multiplies *quads*: four bytes of weights in each lane, by four signed bytes of inputs. Each
-// set has two kinds, which may be the same: `NarrowDot` for levels from -15 to 15, and `WideDot`.
+// set has three kinds, which may be the same: `NarrowDot` for levels from -15 to 15, `RectifiedDot`
+// for inputs that are not negative, and `WideDot`.
 //
 //   kTileRows, kTileVectors   the register tile
 //   kTakesUnsigned            whether the weights' bytes are unsigned

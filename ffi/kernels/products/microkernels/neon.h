@@ -90,4 +90,6 @@ using WideDot = PlainDot<false>;
 
 #endif
 
+using RectifiedDot = WideDot;
+
 }  // namespace jaxquant::JQ_BUILD

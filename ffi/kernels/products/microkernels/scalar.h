@@ -14,5 +14,6 @@ struct WideDot : QuadDot<WideDot> {
   }
 };
 using NarrowDot = WideDot;
+using RectifiedDot = WideDot;
 
 }  // namespace jaxquant::JQ_BUILD

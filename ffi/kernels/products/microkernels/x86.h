@@ -16,6 +16,7 @@ struct WideDot : X86Dot<WideDot> {
   static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) { return add_byte_quads(sum, w, x); }
 };
 using NarrowDot = WideDot;
+using RectifiedDot = WideDot;
 
 #else
 
@@ -45,6 +46,18 @@ struct WideDot : X86Dot<WideDot> {
     return U32(I16(part ? U16(quad) : U16(quad) << 8) >> 8);
   }
   static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) { return sum + half_pair_products(w, x); }
+};
+
+// With 7 bits of input they do not, so a quad takes three instructions in place of four.
+struct RectifiedDot : X86Dot<RectifiedDot> {
+  static constexpr bool kTakesUnsigned = false;
+  // The same segments round alike, so a result does not depend on the signs of other inputs.
+  static constexpr int64_t kLongestSegment = WideDot::kLongestSegment;
+  static constexpr int kTileRows = kRegisters == 16 ? 5 : 6;  // The ones need a register.
+
+  static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) {
+    return sum + half_pair_products(U32(byte_pair_products(x, w)), splat(0x00010001u));
+  }
 };
 
 #endif
