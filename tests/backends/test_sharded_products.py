@@ -257,3 +257,15 @@ def test_explicit_sharding_with_gradients(product, x_shape, w_shape, q_spec, res
     results = under(shared)
     assert results[0].sharding.is_equivalent_to(NamedSharding(shared, result_spec), x.ndim)
     assert_close_tree(jax.device_get(results), jax.device_get(under(alone)))
+
+
+def test_an_explicit_product_stays_fused_when_its_sums_are_split():
+    def function(x, q):
+        return jq.dot_general(x, q, (((1,), (1,)), ((), ())), out_sharding=P("i"))
+
+    x, q = normal(8, 128), jq.quantize(normal(16, 128), BLOCKS)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2)):
+        split = jax.device_put(x, P("i", "j")), jax.device_put(q, P(None, "j"))
+        y, shapes, collectives = run(function, *split)
+    assert (shapes, collectives) == (["4,16"], {"all-reduce"})
+    assert_close_tree(y, np.float32(exact(x, q)))

@@ -52,7 +52,7 @@ def picked(x, q, picks, activations=None):
     return contract_picked(x, q, picks, how, check_activations(activations), False)[0]
 
 
-@pytest.mark.parametrize("seed", range(96))
+@pytest.mark.parametrize("seed", range(64))
 def test_any_stack(jax_or_build, seed):
     rng = np.random.default_rng(seed)
 

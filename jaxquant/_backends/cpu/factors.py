@@ -62,8 +62,11 @@ def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
         *(of_weights for _ in stored),
     ]
     named += [[*leading, free]] if picks is None else [batch, [*leading, free]]
-    (result,) = plan.results(operands)
-    shapes = [*(leaf.shape for leaf in jax.tree.leaves(operands)), result.shape]
+    shapes = [
+        array.shape
+        for array in (*jax.tree.leaves(operands), *plan.results(operands))
+        if array is not None
+    ]
     axes = [
         [factor if n > 1 and factor not in whole else None for factor, n in zip(*pair, strict=True)]
         for pair in zip(named, shapes, strict=True)
