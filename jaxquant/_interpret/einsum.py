@@ -28,7 +28,7 @@ def einsum(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """`jnp.einsum` for `QArray`s, with the numerics, the result type and `activations` of `matmul`.
+    """`jnp.einsum` for `QArray`s, with the numerics, float results and `activations` of `matmul`.
 
     A `QArray` is dequantized only if it has a diagonal taken, or an axis summed that no other
     operand has. `precision=None` means the highest. Plain arrays go to JAX's own function.
@@ -59,4 +59,4 @@ def _einsum(
     call = Call(
         partial(jnp.einsum, subscripts, **dict(options)), *(x.astype(dtype) for x in arrays)
     )
-    return source_values(call.run(Interpreter(Settings(activations))))
+    return source_values(call.run(Interpreter(Settings(activations)))[0])

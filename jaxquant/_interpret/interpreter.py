@@ -79,8 +79,7 @@ class Interpreter:
         if not isinstance(value, Weight):
             return value
         for leaf, _ in value.origins:
-            use = Use(leaf, primitive, "dequantized", reason=reason)
-            self.uses[Use(leaf, value.lookup, "lookup") if value.lookup else use] = None
+            self.uses[Use(leaf, primitive, "dequantized", reason=reason)] = None
         return value.values()
 
 

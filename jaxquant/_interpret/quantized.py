@@ -5,10 +5,12 @@ from functools import update_wrapper
 from typing import Any
 
 from jaxquant._arguments.paths import is_leaf, is_qarray
+from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.tracing import Call, check_function
 from jaxquant._products.activations import check_activations
 from jaxquant._types.scheme import SchemeLike
+from jaxquant._types.suspect import warn
 
 _MOST_SHOWN = 5
 
@@ -40,10 +42,16 @@ def quantized(
     def run(*args: Any, **kwargs: Any) -> Any:
         call, interpreter = Call(fn, *args, **kwargs), Interpreter(settings)
         if not any(map(is_qarray, call.leaves)):
+            if strict or activations is not None:
+                warn(
+                    "No argument holds a QArray, so `activations` and `strict` do nothing. A "
+                    "QArray that the function closes over is not seen."
+                )
             return fn(*args, **kwargs)
-        result = call.run(interpreter)
+        result, changes = call.run(interpreter)
         if strict:
             _refuse([use for use in interpreter.uses if use.kind == "dequantized"])
+        carry_back(call.tree, changes)
         return result
 
     # Equinox takes a wrapper of one of its modules for a mistake.

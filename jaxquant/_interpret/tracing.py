@@ -1,7 +1,10 @@
 """Traces a function on floats that stand in for its `QArray`s, and evaluates it on those."""
 
 import copy
+import inspect
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,8 +16,7 @@ from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._interpret import rules as _rules  # noqa: F401
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
-from jaxquant._interpret.weight import Value, Weight
-from jaxquant._types.suspect import warn
+from jaxquant._interpret.weight import Value, Weight, is_weight
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 
@@ -25,8 +27,8 @@ class Call:
     def __init__(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         check_function(fn)
         # A module of Equinox or NNX is a function and a tree at once.
-        self._tree = fn, args, kwargs
-        self.keys, leaves = zip(*leaves_with_keys(self._tree), strict=True)
+        self.tree = _as_tree(fn), args, kwargs
+        self.keys, leaves = zip(*leaves_with_keys(self.tree), strict=True)
         self.leaves = list(map(from_torch, leaves))
 
     @property
@@ -43,28 +45,41 @@ class Call:
         call.leaves = list(leaves)
         return call
 
-    def run(self, interpreter: Interpreter) -> Any:
+    def run(self, interpreter: Interpreter) -> tuple[Any, dict[int, Any] | None]:
+        """The result, and the arrays that the function has replaced, as `carry_back` takes them."""
         leaves = self.leaves
         paths = _paths({i: self.keys[i] for i, leaf in enumerate(leaves) if is_qarray(leaf)})
         values = [
             Weight.of(as_plain_qarray(leaf), i, paths[i]) if i in paths else leaf
             for i, leaf in enumerate(leaves)
         ]
-        results: Any = None
+        results: list[Any] = []
+        structure: Any = None
 
-        def traced(*stand_ins: jax.Array) -> list[Any]:
-            nonlocal results
+        def traced(*stand_ins: jax.Array) -> Any:
+            nonlocal results, structure
             given = _replaced(leaves, stand_ins)
-            fn, args, kwargs = tree = with_leaves_and_ties(self._tree, given, _always)
-            before = jax.tree.leaves(tree)
-            results = jax.tree.flatten(fn(*args, **kwargs))
-            _check_unchanged(before, jax.tree.leaves(tree), results[0])
-            return _arrays(results[0])
+            fn, args, kwargs = tree = with_leaves_and_ties(self.tree, given, _always)
+            result = fn(*args, **kwargs)
+            changes = _changes(given, jax.tree.leaves(tree))
+            results, structure = jax.tree.flatten(result)
+            return _arrays(results), changes
 
-        jaxpr = jax.make_jaxpr(traced)(*map(_stand_in, _arrays(leaves)))
-        outputs = interpreter.evaluate(jaxpr, *_arrays(values))
-        returned = [_returned(interpreter, output) for output in outputs]
-        return jax.tree.unflatten(results[1], _replaced(results[0], returned))
+        jaxpr, (_, changed) = jax.make_jaxpr(traced, return_shape=True)(
+            *map(_stand_in, self.arrays)
+        )
+        outputs = iter(interpreter.evaluate(jaxpr, *_arrays(values)))
+        returned = [_returned(interpreter, next(outputs)) if _is_array(x) else x for x in results]
+        result = jax.tree.unflatten(structure, returned)
+        if changed is None:
+            return result, None
+        # A framework's own transforms replace every array, though the weights only pass through.
+        updated = {use.leaf.position for use in interpreter.uses if use.kind == "update"}
+        return result, {
+            i: _returned(interpreter, value)
+            for i, value in zip(changed, outputs, strict=True)
+            if i in updated or not is_weight(value)
+        }
 
     def for_effects(self, interpreter: Interpreter) -> Callable[..., None]:
         """The call as a function of its arrays alone, which drops the result."""
@@ -84,6 +99,17 @@ class Call:
 def check_function(fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"`fn` must be a function, but is a {type(fn).__name__}.")
+
+
+def _as_tree(fn: Any) -> Any:
+    """A partial application or a method shows what it holds, if that has `QArray`s."""
+    if type(fn) is partial:
+        opened = jax.tree_util.Partial(operator.call, _as_tree(fn.func), *fn.args, **fn.keywords)
+    elif inspect.ismethod(fn):
+        opened = jax.tree_util.Partial(fn.__func__, fn.__self__)
+    else:
+        return fn
+    return opened if any(is_qarray(leaf) for _, leaf in leaves_with_keys(opened)) else fn
 
 
 def _is_array(leaf: Any) -> bool:
@@ -121,9 +147,7 @@ def _paths(keys: dict[int, Keys]) -> dict[int, str]:
     return {i: path_of(path[is_alone and len(path) > 1 :]) for i, path in named.items()}
 
 
-def _check_unchanged(before: list[Any], after: list[Any], results: list[Any]) -> None:
-    if set(map(id, _arrays(after))) - set(map(id, (*before, *results))):
-        warn(
-            "The function changes its arguments in place, but works on copies of them, so the "
-            "change is lost. Return what it changes, as under `jax.jit`."
-        )
+def _changes(before: list[Any], after: list[Any]) -> dict[int, Any] | None:
+    if len(before) != len(after):
+        return None
+    return {i: new for i, new in enumerate(after) if _is_array(new) and new is not before[i]}

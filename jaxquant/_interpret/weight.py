@@ -53,8 +53,6 @@ class Weight:
     rows: jax.Array | None = None
     # Shaped like `rows`. The values of a row that is not found are NaN.
     found: jax.Array | None = None
-    # The primitive that cut it from a table. Its values are then what was asked for.
-    lookup: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     @staticmethod
     def of(q: QArray, position: int, path: str) -> "Weight":
@@ -65,7 +63,7 @@ class Weight:
     def shape(self) -> Shape:
         if self.rows is None:
             return self.array.shape
-        return np.broadcast_shapes(self.rows.shape, self.array.shape[1:])
+        return jnp.broadcast_shapes(self.rows.shape, self.array.shape[1:])
 
     @property
     def ndim(self) -> int:

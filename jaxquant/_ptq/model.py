@@ -1,7 +1,7 @@
 """`quantize_model`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxquant._arguments.arrays import as_given
-from jaxquant._arguments.paths import is_qarray, listed
+from jaxquant._arguments.paths import listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._convert.quantize import quantize
 from jaxquant._interpret.interpreter import Settings, Use
@@ -26,7 +26,7 @@ from jaxquant._ptq.matrices import (
 )
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.ranges import with_static_ranges
-from jaxquant._ptq.roles import Roles, find_roles
+from jaxquant._ptq.roles import Roles, find_roles, is_minor_table
 from jaxquant._ptq.rules import Rule, check_rules, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths, noting_array
 from jaxquant._types.names import FLOAT_NAMES
@@ -61,8 +61,8 @@ def quantize_model(
         embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its own asks for fewer.
       activations: As in `matmul`. It is kept with each weight.
       method, percentile: As for `calibrate`, for the weights.
-      data: Tuples like `example_args`. Each product's input then gets one static range, that of
-        all the data. `"int8"` is then asymmetric.
+      data: Tuples like `example_args`. The inputs of each matrix then get one static range, that
+        of all the data. `"int8"` is then asymmetric.
 
     >>> def model(params, x):
     ...     return x @ params["w"] + params["b"]
@@ -76,18 +76,21 @@ def quantize_model(
     given = weights if isinstance(weights, Mapping) else {"*": weights}
     setting, is_static = _check_activations(activations, data)
     model = _Model(fn, params, example_args)
-    stand_ins = {key: jax.eval_shape(_int8, x) for key, x in model.matrices().items()}
-    uses = model.uses(stand_ins)
+    arrays = model.matrices()
+    uses = model.uses({key: _int8.eval_shape(x) for key, x in arrays.items()})
     roles = find_roles(uses)
     if not roles:
         raise ValueError(
             "`fn(params, *example_args)` uses no float array of `params` as a weight. A weight "
-            "must reach a product, a convolution or a gather with no arithmetic done on it."
+            "must reach a product, a convolution or a gather with no arithmetic done on it, and be "
+            "neither a QArray already nor a shape alone."
         )
+    total = sum(arrays[key].size for key in roles)
+    minor = {key for key in roles if is_minor_table(arrays[key], roles[key], total)}
     asked = {
         key: scheme_for(roles[key], given[rule.pattern], is_default=rule.pattern == "*")
         for key, rule in model.rules_of(roles, rules).items()
-        if rule.scheme
+        if rule.scheme and not (rule.spares_vectors and key in minor)
     }
     schemes = _with_fallbacks(model, roles, asked, uses)
     model.check_finite(schemes)
@@ -105,7 +108,7 @@ def quantize_model(
 
         def run(numbered: Mapping[int, QArray], batch: Any) -> Call:
             tree = model.tree({**results, **numbered})
-            return Call(fn, tree, *(batch if isinstance(batch, tuple) else [batch]))
+            return Call(fn, tree, *_as_arguments(batch, example_args))
 
         batches = _with_progress(data, "Calibrating", unit=" batches")
         results |= with_static_ranges(multiplied, setting, run, batches)
@@ -122,7 +125,7 @@ class _Model:
         self.leaves = leaves_with_paths(params)
         first: dict[Any, int] = {}
         self._keys = [first.setdefault(identity(x), i) for i, (_, x) in enumerate(self.leaves)]
-        self._start = len(jax.tree.leaves(fn, is_leaf=is_qarray))
+        self._start = sum(keys[0] == 0 for keys in self._call.keys)
 
     def matrices(self) -> dict[int, Any]:
         arrays = {key: self.leaves[key][1] for key in self._keys}
@@ -172,7 +175,7 @@ class _Model:
 
 @jax.jit
 def _int8(x: jax.Array) -> QArray:
-    """With one scale, it survives every move that any scheme does."""
+    """With one scale, it survives every reshape and slice."""
     return quantize(x, "int8")
 
 
@@ -212,3 +215,15 @@ def _check_activations(activations: Any, data: Any) -> tuple[Any, bool]:
         return rule, True
     warn("`data` is not used: static ranges need `activations` with one scale for each input.")
     return setting, False
+
+
+def _as_arguments(batch: Any, example_args: tuple[Any, ...]) -> Sequence[Any]:
+    """Data loaders give lists for tuples, and a lone argument as it is."""
+    is_lone = len(example_args) == 1 and isinstance(batch, list) and type(example_args[0]) is list
+    arguments = batch if isinstance(batch, tuple | list) and not is_lone else [batch]
+    if len(arguments) != len(example_args):
+        raise ValueError(
+            f"Each batch of `data` must hold as many arguments as `example_args`, which is "
+            f"{len(example_args)}, but one holds {len(arguments)}."
+        )
+    return arguments

@@ -48,7 +48,7 @@ def with_static_ranges(
 
 
 def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest finite input of each matrix, or NaN if it never ran."""
+    """The lowest and the highest finite input of each matrix, or NaN if it met only zeros."""
     lows, highs = np.full((2, count), np.nan, np.float32)
     seen: list[tuple[Any, ...]] = []
 
@@ -60,6 +60,8 @@ def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray
     compiled: Any = None
     statics = None
     for call in calls:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call.arrays)):
+            raise TypeError("`data` must be run, so it cannot be used under `jit` or `eval_shape`.")
         if call.statics != statics:
             statics = call.statics
             compiled = jax.jit(call.for_effects(Interpreter(Settings(watch=watch))))
@@ -71,4 +73,6 @@ def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray
             np.fmax.at(highs, numbers.astype(int), high)
     if compiled is None:
         raise ValueError("`data` is empty, but static ranges need at least one batch.")
+    only_zeros = lows == highs
+    lows[only_zeros] = highs[only_zeros] = np.nan
     return lows, highs

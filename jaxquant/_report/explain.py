@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxquant._arguments.paths import is_qarray, path_of
 from jaxquant._interpret.interpreter import Settings, Use
 from jaxquant._interpret.tracing import Call
 from jaxquant._products.activations import check_activations
@@ -12,6 +13,7 @@ from jaxquant._report.tables import Table, printable
 from jaxquant._types.scheme import SchemeLike
 
 _WITHOUT_KERNEL = {"lookup": "dequantizes only those rows", "update": "quantizes the new values"}
+_NO_USES = "The function uses no QArray of its arguments."
 
 
 def explain(
@@ -29,7 +31,8 @@ def explain(
     w      (8, 64)  add          dequantized: `add` needs its values  4.25
     1 of 2 uses is dequantized.
     """
-    return Explanation(Call(fn, *args).uses(Settings(check_activations(activations))))
+    call = Call(fn, *args)
+    return Explanation(call.uses(Settings(check_activations(activations))), _note_on_floats(call))
 
 
 class Explanation:
@@ -50,7 +53,8 @@ class Explanation:
     ('gather', False)
     """
 
-    def __init__(self, uses: Sequence[Use]) -> None:
+    def __init__(self, uses: Sequence[Use], note: str = "") -> None:
+        self._note = note
         self._uses = list(dict.fromkeys(use._replace(inputs=(), outputs=()) for use in uses))
 
     @property
@@ -84,7 +88,23 @@ class Explanation:
         note = f"{count} of {len(self._uses)} uses {'is' if count == 1 else 'are'} dequantized."
         header = ["array", "shape", "operation", "runs as", "bits"]
         rows = [list(map(printable, row)) for row in rows]
-        return Table(header, rows, 4, note if self._uses else "The function uses no QArray.")
+        return Table(header, rows, 4, note + self._note if self._uses else _NO_USES)
+
+
+def _note_on_floats(call: Call) -> str:
+    """Weights that were never quantized have no uses to show, but their bytes do."""
+    leaves = dict(zip(call.keys, call.leaves, strict=True))
+    trees = {keys[:2] for keys, leaf in leaves.items() if is_qarray(leaf)}
+    floats = {
+        path_of(keys[2:]): leaf.size * leaf.dtype.itemsize
+        for keys, leaf in leaves.items()
+        if keys[:2] in trees and not is_qarray(leaf) and getattr(leaf, "ndim", 0) > 1
+    }
+    packed = sum(leaf.nbytes for leaf in call.leaves if is_qarray(leaf))
+    if sum(floats.values()) <= packed:
+        return ""
+    largest = max(floats, key=floats.__getitem__)
+    return f" Plain arrays beside them take more bytes than they do. The largest is {largest!r}."
 
 
 def _runs_as(use: Use) -> str:

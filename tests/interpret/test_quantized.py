@@ -1,7 +1,9 @@
 """What `quantized` takes and gives, and how it treats activations and caches."""
 
+import functools
 import logging
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +34,23 @@ def test_other_leaves_go_in_and_out_untraced():
     assert_same_bits(w.data, W.data)
 
 
-def test_the_function_may_hold_the_weights():
-    assert_close(jq.quantized(jax.tree_util.Partial(linear, W), strict=True)(X), X @ W.T)
+@pytest.mark.parametrize("bind", [jax.tree_util.Partial, functools.partial, types.MethodType])
+def test_the_function_may_hold_the_weights(bind):
+    result = jq.quantized(bind(linear, W), activations="int8")(X)
+    assert_same_bits(result, jq.matmul(X, W.T, activations="int8"))
+
+
+def test_options_that_cannot_reach_a_closure_give_a_warning():
+    with pytest.warns(UserWarning, match="closes over"):
+        jq.quantized(lambda x: x @ W.T, strict=True)(X)
+
+
+def test_the_batch_may_be_symbolic():
+    tokens = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), jnp.int32)
+    with jq.use_backend("jax"):
+        run = jax.jit(jq.quantized(lambda w, tokens: w[tokens] @ w.T))
+        exported = jax.export.export(run)(W, tokens)
+        assert_close(exported.call(W, jnp.arange(3)), run(W, jnp.arange(3)))
 
 
 def test_inputs_may_come_from_torch():
@@ -46,12 +63,15 @@ def test_only_a_function_is_taken():
         jq.quantized({"w": W})
 
 
-def test_a_change_to_an_argument_is_not_lost_silently():
-    def fn(state):
-        state["y"] = state["y"] @ state["w"].T
+def test_changes_to_the_arguments_are_kept_or_give_a_warning():
+    def fn(state, name):
+        state[name] = state["x"] @ state["w"].T
 
-    with pytest.warns(UserWarning, match="changes its arguments in place"):
-        jq.quantized(fn)({"w": W, "y": X})
+    state = {"w": W, "x": X, "y": X}
+    jq.quantized(fn)(state, "y")
+    assert_close(state["y"], X @ W.T)
+    with pytest.warns(UserWarning, match="the change is lost"):
+        jq.quantized(fn)(state, "z")
 
 
 def test_a_jitted_function_is_compiled_once(caplog):

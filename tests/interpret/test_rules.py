@@ -31,7 +31,6 @@ ON_A_MATRIX = {
     "right": lambda w, x: x @ w,
     "left": lambda w, x: w @ x.T,
     "vector": lambda w, x: jnp.dot(w, x[0]),
-    "two weights": lambda w, x: w[:8] @ w.T,
     "heads": lambda w, x: jnp.einsum("td,hkd->htk", x, w.reshape(4, 8, 32)),
     "summed heads": lambda w, x: jnp.tensordot(x.reshape(3, 2, 16), w.T.reshape(2, 16, 32), 2),
     "broadcast": lambda w, x: x[:, None] @ w[None],
@@ -46,7 +45,7 @@ ON_A_MATRIX = {
     "placed": lambda w, x: x @ jax.device_put(w),
     "tied": lambda w, x: w[PICKS] @ w.T,
     "row": lambda w, x: w[x.argmax() % 32] + 1,
-    "first rows": lambda w, x: w[:3] + x,
+    "first row": lambda w, x: w[0][None] + x,
     "columns": lambda w, x: w[:, PICKS],
     "mapped rows": lambda w, x: jax.vmap(lambda i: w[i])(jnp.asarray(PICKS[0])),
     "missing rows": lambda w, x: jnp.take(w, np.int32([-1, 32, -33, 5]), axis=0),
@@ -142,6 +141,7 @@ def test_any_chain_of_moves_keeps_the_values(scheme, moves):
 DEQUANTIZED = {
     "`mul` needs its values": lambda w, x: x @ (w * 2),
     "cut its groups": lambda w, x: x @ jnp.concatenate([w, w, w], 1).reshape(-1, 24)[:32],
+    "`add` needs its values": lambda w, x: w[:3] + x,
     "cast to int32": lambda w, x: w.astype(jnp.int32),
     "joined with a float": lambda w, x: jnp.concatenate([w, x]),
     "more than whole rows": lambda w, x: w[PICKS, PICKS],
@@ -177,6 +177,15 @@ def test_a_primitive_that_has_changed_gets_floats(parameters, shape):
     assert changed.name in RULES
     result = jax.jit(jq.quantized(lambda w: changed.bind(w, **parameters)))(W)
     assert_close(result, negated(jq.dequantize(W)), 0)
+
+
+@pytest.mark.parametrize(("scheme", "dequantized"), [("int8", 0), ("nf4", 1)])
+def test_of_two_weights_only_integers_both_stay_packed(scheme, dequantized):
+    a, b = jq.quantize(floats(8, 64), scheme), jq.quantize(floats(16, 64), scheme)
+    assert_runs_as_on_floats(jnp.inner, a, b, strict=not dequantized)
+    assert (
+        sum(record["dequantized"] for record in jq.explain(jnp.inner, a, b).records) == dequantized
+    )
 
 
 @jax.custom_jvp

@@ -69,7 +69,7 @@ def in_equinox(dtype):
 
     options = {"dtype": dtype, "key": jax.random.key(0)}
     layers = [
-        eqx.nn.Embedding(10, 64, **options),
+        eqx.nn.Embedding(100, 64, **options),
         eqx.nn.MultiheadAttention(2, 64, **options),
         eqx.nn.Conv2d(64, 64, 3, padding=1, use_bias=False, **options),
         eqx.nn.MLP(64, 8, 64, 1, **options),
@@ -81,7 +81,7 @@ def in_haiku(dtype):
     hk = pytest.importorskip("haiku")
 
     def model(tokens):
-        images = hk.Embed(10, 32)(tokens).reshape(2, 2, 2, 32)
+        images = hk.Embed(100, 32)(tokens).reshape(2, 2, 2, 32)
         return hk.nets.MobileNetV1((1, 2), (64, 64), 8, use_bn=False)(images, is_training=False)
 
     net = hk.without_apply_rng(hk.transform(model))
@@ -100,3 +100,19 @@ def test_stock_layers(make, dtype, weights):
         actual = jit(jq.quantized(fn, strict=True))(small, TOKENS)
         expected = jit(fn)(jq.dequantize_tree(small), TOKENS)
     assert_close(actual, expected, 1e-5 if dtype == jnp.float32 else 0.03)
+
+
+def test_an_nnx_module_keeps_its_state():
+    nnx = flax("nnx")
+
+    def call(module, x):
+        return module(x)
+
+    xs = jax.random.normal(jax.random.key(0), (3, 1, 1, 32))
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        attention = nnx.MultiHeadAttention(2, 32, decode=True, rngs=nnx.Rngs(0))
+        attention.init_cache((1, 3, 32))
+        small = nnx.clone(jq.quantize_model(call, attention, xs[0]))
+        twin, step = nnx.clone(jq.dequantize_tree(small)), nnx.jit(jq.quantized(call, strict=True))
+        assert_close([step(small, x) for x in xs], [nnx.jit(call)(twin, x) for x in xs])
+    assert (small.cache_index[...], attention.cache_index[...]) == (3, 0)

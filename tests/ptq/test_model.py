@@ -160,10 +160,31 @@ def test_torch_weights_with_any_strides():
 
 def test_a_cache_among_the_parameters_stays_float():
     def fn(params, x):
-        return linear(params, x) @ params["cache"].at[0].set(1.0).T
+        return linear(params, x) @ params["cache"].T, params["cache"].at[0].set(1.0)
 
     small = jq.quantize_model(fn, {"w": floats(64, 8), "cache": floats(5, 8)}, X)
     assert paths_of_qarrays(fn, small, X) == {"w"}
+
+
+def test_masks_and_small_tables_stay_floats_unless_a_rule_names_them():
+    def fn(params, tokens):
+        x = params["embed"][tokens[0]][None] * params["angles"][tokens]
+        return linear(params, x) + params["mask"][tokens]
+
+    mask = np.triu(np.full((64, 64), -np.inf, np.float32))
+    params = {"embed": floats(64, 64), "angles": floats(8, 64), "w": floats(64, 64), "mask": mask}
+    for weights, expected in ("int4", {"embed", "w"}), ({"angles": "int8"}, {"angles"}):
+        small = jq.quantize_model(fn, params, TOKENS, weights=weights)
+        assert paths_of_qarrays(fn, small, TOKENS) == expected
+
+
+def test_weights_that_a_branch_chooses_between_are_all_found():
+    def fn(params, x):
+        return x @ lax.cond(x[0, 0] > 0, lambda: params["a"], lambda: params["b"])
+
+    small = jq.quantize_model(fn, {"a": floats(64, 8), "b": floats(64, 8, seed=1)}, X)
+    assert_runs_as_on_floats(fn, small, X)
+    assert paths_of_qarrays(fn, small, X) == {"a", "b"}
 
 
 def test_shapes_alone_give_a_template():
@@ -183,6 +204,7 @@ def test_shapes_alone_give_a_template():
         ({"activations": "int"}, ValueError, "`activations` must be"),
         ({"activations": "int8", "data": X}, TypeError, "`data` must be an iterable of tuples"),
         ({"activations": "int8", "data": []}, ValueError, "`data` is empty"),
+        ({"activations": "int8", "data": [[X, X]]}, ValueError, "which is 1, but one holds 2"),
     ],
 )
 def test_bad_options(options, error, message):
@@ -233,6 +255,34 @@ def test_weights_that_the_data_never_reaches_still_get_a_range():
     small = jq.quantize_model(fn, params, X, first, activations="int8", data=[(X, first)])
     for i in jnp.arange(3):
         assert_close(jq.quantized(fn)(small, X, i), jax.jit(fn)(params, X, i), 0.03)
+
+
+def depthwise(w, x):
+    return lax.conv_general_dilated(x[None].mT, w[:, None], [1], "SAME", feature_group_count=64)
+
+
+@pytest.mark.parametrize("layer", [lambda w, x: x @ w, depthwise])
+def test_a_static_range_does_not_round_cotangents(layer):
+    def loss(w, x):
+        return 1e-4 * jnp.sin(layer(w, x)).sum()
+
+    small = jq.quantize_model(loss, floats(64, 3) / 8, X, activations="int8", data=[[X]])
+    inside = jq.quantized(jax.grad(loss, 1))(small, X)
+    assert_close(inside, jax.grad(jq.quantized(loss), 1)(small, X))
+
+
+def test_data_of_zeros_sets_no_range():
+    params = {"w": floats(64, 8)}
+    small = jq.quantize_model(linear, params, X, activations="int8", data=[(0 * X,)])
+    assert_close(jq.quantized(linear)(small, X), jnp.dot(X, params["w"]), 0.03)
+
+
+def test_data_cannot_be_traced():
+    def make(params):
+        return jq.quantize_model(linear, params, X, activations="int8", data=[(X,)])
+
+    with pytest.raises(TypeError, match="cannot be used under `jit`"):
+        jax.eval_shape(make, {"w": floats(64, 8)})
 
 
 def test_data_that_cannot_be_used_gives_a_warning():

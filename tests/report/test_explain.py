@@ -53,4 +53,12 @@ def test_a_name_stays_text():
 
 
 def test_a_float_model_has_nothing_to_explain():
-    assert repr(jq.explain(jnp.dot, X, X.T)).endswith("The function uses no QArray.")
+    assert repr(jq.explain(jnp.dot, X, X.T)).endswith(
+        "The function uses no QArray of its arguments."
+    )
+
+
+def test_large_arrays_that_stayed_floats_are_named():
+    params = {"w": W, "masked": floats(64, 64)}
+    text = repr(jq.explain(lambda p, x: x @ p["w"] @ (p["masked"] * 2), params, X))
+    assert text.endswith("The largest is 'masked'.")

@@ -1,8 +1,9 @@
 """Primitives that call a jaxpr once."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,9 @@ import jax
 from jaxquant._interpret.interpreter import Interpreter, Settings, Site, Use, rule
 from jaxquant._interpret.rules.sharding import constrained
 from jaxquant._interpret.weight import Value
+
+# JAX keeps the jaxpr of a jitted function, so with this it is compiled only once here too.
+_JITTED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 @jax.tree_util.register_static
@@ -32,20 +36,21 @@ def _jit(
     **_: Any,
 ) -> Sequence[Value]:
     donated = tuple(i for i, is_donated in enumerate(donated_invars) if is_donated)
-    call = _jitted(jaxpr, name, site.interpreter.settings, in_shardings, out_shardings, donated)
-    results, found = call(*values)
+    options = name, site.interpreter.settings, in_shardings, out_shardings, donated
+    known = _JITTED.setdefault(jaxpr, {})
+    if options not in known:
+        known[options] = _jitted(weakref.ref(jaxpr), *options)
+    results, found = known[options](*values)
     site.interpreter.uses.update(dict.fromkeys(found.uses))
     return results
 
 
-# JAX caches the jaxpr of a jitted function, so with this it is compiled only once here too.
-@lru_cache(maxsize=256)
 def _jitted(
-    jaxpr: Any, name: str, settings: Settings, ins: Any, outs: Any, donated: tuple[int, ...]
+    jaxpr: weakref.ref, name: str, settings: Settings, ins: Any, outs: Any, donated: tuple[int, ...]
 ) -> Callable[..., tuple[list[Value], _Uses]]:
     def call(*values: Value) -> tuple[list[Value], _Uses]:
         interpreter = Interpreter(settings)
-        results = interpreter.evaluate(jaxpr, *map(constrained, values, ins))
+        results = interpreter.evaluate(jaxpr(), *map(constrained, values, ins))
         return list(map(constrained, results, outs)), _Uses(tuple(interpreter.uses))
 
     call.__name__ = name

@@ -69,11 +69,7 @@ def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> li
         return interpreter.evaluate(jaxpr, *values)
 
     outlines = [_outline(site, partial(evaluated, jaxpr)) for jaxpr in branches]
-    # A result stays packed if it has the same form from every branch.
-    forms = [
-        first if all(_is_alike(first, other) for other in others) else None
-        for first, *others in zip(*outlines, strict=True)
-    ]
+    forms = [_common_form(results) for results in zip(*outlines, strict=True)]
 
     def branch(jaxpr: Any) -> list[Value]:
         return _like(site, evaluated(jaxpr, site.interpreter), forms)
@@ -127,6 +123,14 @@ def _is_alike(a: Any, b: Any) -> bool:
         return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
     return is_weight(a) and is_weight(b) and form(a) == form(b)
+
+
+def _common_form(results: Sequence[Any]) -> Weight | None:
+    """A result of `cond` stays packed if it has the same form from every branch."""
+    if not all(_is_alike(results[0], result) for result in results):
+        return None
+    origins = dict.fromkeys(origin for result in results for origin in result.origins)
+    return dataclasses.replace(results[0], origins=tuple(origins))
 
 
 def _like(site: Site, results: Sequence[Value], forms: Sequence[Any]) -> list[Value]:

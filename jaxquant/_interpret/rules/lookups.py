@@ -29,7 +29,7 @@ def picked(w: Weight, axis: int, index: Any) -> Weight:
 @rule("slice")
 def _slice(
     site: Site, w: Weight, *, start_indices: Shape, limit_indices: Shape, strides: Any
-) -> Weight:
+) -> Value:
     cuts = map(slice, start_indices, limit_indices, strides or itertools.repeat(1))
     return _as_part(site, w, _sliced(w, dict(enumerate(cuts))))
 
@@ -46,7 +46,7 @@ def _unstack(site: Site, w: Weight, *, axis: int) -> list[Weight]:
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> Weight:
+def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> Value:
     cut = [axis for axis in range(w.ndim) if slice_sizes[axis] != w.shape[axis]]
     if len(cut) == 1 and slice_sizes[cut[0]] == 1:
         index = jnp.clip(saturated_int32(jnp.asarray(starts[cut[0]])), 0, w.shape[cut[0]] - 1)
@@ -93,7 +93,7 @@ def _gather(
     rows = clamped[..., numbers.start_index_map.index(axis)].reshape(of_rows)
     table = w.gathered().array.transpose(axis, *others).reshape(w.shape[axis], *of_table)
     axes = [[behind[place]] if place in behind else [] for place in range(len(shape))]
-    part = w.with_axes(axes, array=table, rows=rows, found=found, lookup="gather")
+    part = w.with_axes(axes, array=table, rows=rows, found=found)
     if len(long_axes(tuple(of_table))) > 1 and (not fills or math.isnan(fill_value)):
         return site.sharded_as_expected(part)
     site.report(w, "lookup", inputs=others, outputs=[axis])
@@ -119,7 +119,10 @@ def _sliced(w: Weight, cuts: dict[int, slice]) -> Weight:
     return w
 
 
-def _as_part(site: Site, whole: Weight, part: Weight) -> Weight:
-    """Some rows of a table are a lookup. A matrix of a stack is still a weight."""
-    is_lookup = len(long_axes(whole.shape)) <= 2 and part.size < whole.size
-    return dataclasses.replace(part, lookup=site.eqn.primitive.name) if is_lookup else part
+def _as_part(site: Site, whole: Weight, part: Weight) -> Value:
+    """One row of a table is a lookup. A larger part is still a weight."""
+    width, axes = long_axes(part.shape), long_axes(whole.shape)
+    if (len(width), len(axes)) != (1, 2):
+        return part
+    site.report(whole, "lookup", inputs=width, outputs=[a for a in axes if a not in width])
+    return part.values()

@@ -12,6 +12,7 @@ from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.weight import Value, Weight, is_weight
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._types.with_activations import QArrayWithActivations, without_activations
 from jaxquant._views import reshape as reshapes
 from jaxquant._views.concatenate import concatenate
 from jaxquant._views.index import take
@@ -50,8 +51,7 @@ def joined(weights: Sequence[Value], axis: int) -> Weight:
     if len(parts) < len(weights):
         raise ValueError("it is joined with a float array")
     origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
-    lookup = parts[0].lookup if all(part.lookup for part in parts) else None
-    return Weight(concatenate([part.array for part in parts], axis), origins, lookup=lookup)
+    return Weight(concatenate([part.array for part in parts], axis), origins)
 
 
 @rule("transpose")
@@ -83,6 +83,9 @@ def _broadcast(
 
 @rule("rev")
 def _reverse(site: Site, w: Weight, *, dimensions: Shape) -> Weight:
+    if isinstance(w.array, QArrayWithActivations) and w.array.input_low is not None:
+        # The derivative of a convolution flips its filters, and has inputs of quite another range.
+        w = dataclasses.replace(w, array=without_activations(w.array))
     for axis in dimensions:
         w = taken(w, np.arange(w.shape[axis])[::-1], axis)
     return w

@@ -11,15 +11,18 @@ from jax import lax
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.tables import from_table
-from jaxquant._interpret.weight import Value, Weight
+from jaxquant._interpret.weight import Value, Weight, long_axes
 from jaxquant._products.activations import Activations, check_activations
 from jaxquant._products.contract import Contraction, Operand, contract
 from jaxquant._products.contraction import axes_from
 from jaxquant._products.convolve import Convolution, convolve
+from jaxquant._products.operands import has_integer_codes
 from jaxquant._products.ragged_dot import contract_ragged
 from jaxquant._products.route import Route
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.with_activations import QArrayWithActivations, without_activations
+
+_AS_INPUT = "it meets another QArray, and no kernel multiplies the two in integers"
 
 
 @rule("dot_general")
@@ -39,7 +42,9 @@ def _dot_general(
     # Of two weights, the smaller is the input.
     is_left = isinstance(a, Weight) and not (isinstance(b, Weight) and b.size >= a.size)
     (w, w_axes), (x, x_axes) = ((a, a_axes), (b, b_axes))[:: 1 if is_left else -1]
-    activations = _activations(site, x, w)
+    x = _input(site, x, w)
+    a, b = (w, x) if is_left else (x, w)
+    activations = _activations(site, x, w, w_axes.summed)
     if picks := from_table(_operand(x), w, how._replace(a_axes=x_axes, b_axes=w_axes), activations):
         y, route = picks
         if is_left:
@@ -70,7 +75,9 @@ def _ragged_dot(
     if not isinstance(w, Weight) or batch or x_axes.free or not w_axes.batch or not sizes.size:
         raise ValueError("it is not a stack of matrices that groups of rows meet")
     how = Contraction(x_axes, w_axes, _result_dtype(site), precision or "default", out_sharding)
-    y, route = contract_ragged(_operand(x), _operand(w), sizes, how, _activations(site, x, w))
+    x = _input(site, x, w)
+    activations = _activations(site, x, w, w_axes.summed)
+    y, route = contract_ragged(_operand(x), _operand(w), sizes, how, activations)
     _report(site, route, x, w, w_axes.summed, w_axes.free)
     return y
 
@@ -97,9 +104,10 @@ def _convolution(
     geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     groups = feature_group_count, batch_group_count
     how = Convolution(*geometry, *groups, precision or "default", _result_dtype(site), out_sharding)
-    y, route = convolve(_operand(x), _operand(w), how, _activations(site, x, w))
     outputs, channels, *window = dimension_numbers.rhs_spec
-    _report(site, route, x, w, [*window, channels], [outputs])
+    x, summed = _input(site, x, w), [*window, channels]
+    y, route = convolve(_operand(x), _operand(w), how, _activations(site, x, w, summed))
+    _report(site, route, x, w, summed, [outputs])
     return y
 
 
@@ -116,18 +124,33 @@ def _operand(value: Value) -> Operand:
     return jnp.asarray(value)
 
 
-def _activations(site: Site, x: Value, w: Weight) -> Activations:
+def _input(site: Site, x: Value, w: Weight) -> Value:
+    if isinstance(x, Weight) and not (has_integer_codes(x.array) and has_integer_codes(w.array)):
+        return site.dequantized(x, _AS_INPUT)
+    return x
+
+
+def _activations(site: Site, x: Value, w: Weight, summed: Sequence[int]) -> Activations:
     """The weight's own setting, if it has one."""
     q, (activations, watch) = w.array, site.interpreter.settings
     if isinstance(q, QArrayWithActivations):
         activations = check_activations(q.activations)
-        if q.input_low is not None and q.input_high is not None and not isinstance(x, Weight):
+        if q.input_low is not None and q.input_high is not None:
+            if isinstance(x, Weight) or not _sums_inputs(w, summed):
+                return Activations()
             low, high = (_of_picked(end, w) for end in (q.input_low, q.input_high))
             if watch:
                 watch(low, x)
                 return Activations()
             activations = Activations(activations.rule, jnp.stack([low.min(), high.max()]))
     return dataclasses.replace(activations, is_shared=bool(site.shared))
+
+
+def _sums_inputs(w: Weight, summed: Sequence[int]) -> bool:
+    """They are stored last. A derivative sums the outputs, for which the range does not hold."""
+    q = w.array
+    last = max(long_axes(q.shape), key=q._permutation.__getitem__, default=None)
+    return any(axis + (w.rows is not None) == last for axis in summed)
 
 
 def _of_picked(parameter: jax.Array, w: Weight) -> jax.Array:
@@ -143,4 +166,7 @@ def _report(
     kind = "product" if route.kernel else "dequantized"
     site.report(w, kind, route.kernel, route.reason, inputs, outputs)
     if isinstance(x, Weight):
-        site.report(x, "lookup" if x.lookup else "product", route.kernel, "it is the input")
+        if route.kernel and route.kernel.startswith("integer"):
+            site.report(x, "product", route.kernel)
+        else:
+            site.report(x, "dequantized", reason=_AS_INPUT)

@@ -80,6 +80,6 @@ def _updated(
         raise ValueError("it is written into a float array")
     w = w.gathered()
     x = jnp.asarray(site.dequantized(update, "it is written into another QArray"))
-    result = dataclasses.replace(w, array=write(w.array, x), lookup=None)
+    result = dataclasses.replace(w, array=write(w.array, x))
     site.report(w, "update")
     return result
