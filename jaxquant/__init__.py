@@ -4,6 +4,9 @@ from jaxquant import compat
 from jaxquant._backends.choice import available_backends, use_backend
 from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._calibrate.running_range import RunningRange
+from jaxquant._checkpoints.checkpoint import Checkpoint
+from jaxquant._checkpoints.load import load_checkpoint
+from jaxquant._checkpoints.save import save_checkpoint
 from jaxquant._convert.cast import cast
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.fake_quantize import fake_quantize
@@ -32,6 +35,7 @@ from jaxquant._views.partition_specs import partition_specs
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpoint",
     "Codebook",
     "Explanation",
     "FloatFormat",
@@ -55,6 +59,7 @@ __all__ = [
     "fake_quantize",
     "fixed_point_multiplier",
     "load",
+    "load_checkpoint",
     "matmul",
     "partition_specs",
     "quantize",
@@ -65,5 +70,6 @@ __all__ = [
     "ragged_dot",
     "requantize",
     "save",
+    "save_checkpoint",
     "use_backend",
 ]

@@ -14,7 +14,7 @@ MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob(
 # From the top down. A module may import its own floor and those below.
 FLOORS = [
     ("compat",),
-    ("_files", "_report"),
+    ("_files", "_checkpoints", "_report"),
     ("_ptq",),
     ("_interpret",),
     ("_products", "_views", "_convert", "_calibrate"),

@@ -1,0 +1,1 @@
+"""Other people's checkpoints: one reader for each format, and writers for some."""
