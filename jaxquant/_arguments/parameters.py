@@ -12,7 +12,7 @@ from jaxquant._types.formats import IntFormat, integer_dtype
 from jaxquant._types.groups import Shape, align_extents, group_shape
 from jaxquant._types.names import FLOAT32, is_float
 from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.qarray import fits
+from jaxquant._types.qarray import QArray, fits
 from jaxquant._types.scheme import E8M0, Scheme, as_tuple, extents_of, named_axes
 
 
@@ -38,9 +38,17 @@ def _checked(scheme: Scheme, scale: Any, zero_point: Any, of_codes: bool) -> QPa
         if zero_point is not None or tensor_scale is not None:
             raise ValueError("`scale` is None, so no other parameter may be given. Pass a scale.")
         return None
+    if isinstance(scale, QArray):
+        scale = _check_quantized("scale", scale, scheme)
+    else:
+        scale = check_scale(
+            "scale", scale, scheme.scale_dtype, of_codes or bool(scheme.scale_scheme)
+        )
+    if zero_point is not None:
+        zero_point = (_check_offset if scheme.offset else _check_zero_point)(zero_point, scheme)
     return QParams(
-        check_scale("scale", scale, scheme.scale_dtype, of_codes),
-        None if zero_point is None else _check_zero_point(zero_point, scheme),
+        scale,
+        zero_point,
         None
         if tensor_scale is None
         else check_scale("tensor_scale", tensor_scale, FLOAT32, of_codes),
@@ -77,6 +85,22 @@ def check_scale(name: str, value: Any, dtype: np.dtype, of_codes: bool) -> AnyAr
     return scale if scale.dtype == dtype else values
 
 
+def _check_quantized(name: str, q: QArray, scheme: Scheme) -> QArray:
+    is_plain = type(q) is QArray and not isinstance(q.scale, QArray) and q.tensor_scale is None
+    if scheme.scale_dtype != FLOAT32 or not is_plain:
+        raise TypeError(
+            f"`{name}` may be a QArray only if it has one level of scales itself, and the scheme "
+            f"has float32 scales. It is {q}, and the scheme {scheme}."
+        )
+    return q.astype(FLOAT32)
+
+
+def _check_offset(value: Any, scheme: Scheme) -> AnyArray | QArray:
+    if isinstance(value, QArray):
+        return _check_quantized("zero_point", value, scheme)
+    return check_scale("zero_point", value, scheme.scale_dtype, of_codes=True)
+
+
 def _check_zero_point(value: Any, scheme: Scheme) -> AnyArray | None:
     zero_point = as_given("zero_point", value)
     format = scheme._code_format
@@ -98,12 +122,12 @@ def _check_zero_point(value: Any, scheme: Scheme) -> AnyArray | None:
 
 def shaped_params(params: QParams, scheme: Scheme, shape: Shape) -> QParams:
     """Gives each parameter the rank of the array."""
-    return QParams(
-        *(
-            None if leaf is None else jnp.reshape(leaf, _full_rank(name, leaf.shape, scheme, shape))
-            for name, leaf in vars(params).items()
-        )
-    )
+
+    def shaped(name: str, leaf: Any) -> Any:
+        full = _full_rank(name, leaf.shape, scheme, shape)
+        return leaf.reshape(full) if isinstance(leaf, QArray) else jnp.reshape(leaf, full)
+
+    return QParams(*(p if p is None else shaped(name, p) for name, p in vars(params).items()))
 
 
 def _full_rank(name: str, given: Shape, scheme: Scheme, shape: Shape) -> Shape:

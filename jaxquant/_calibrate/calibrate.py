@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxquant._arguments.arrays import as_source
 from jaxquant._arguments.calibration import check_method
 from jaxquant._backends.xla.percentile import percentile_bounds
-from jaxquant._calibrate.minmax import minmax, params_for_bounds, trainable
+from jaxquant._calibrate.minmax import check_takes_ranges, minmax, params_for_bounds, trainable
 from jaxquant._calibrate.mse import least_error
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float, to_values
@@ -48,7 +48,7 @@ def calibrated(
         return trainable(minmax(x, scheme)[0])
     if method == "mse":
         return trainable(least_error(x, scheme))
-    bounds = percentile_bounds(
-        to_float(x), extents_of(scheme, x.ndim), percentile, scheme.symmetric
-    )
+    check_takes_ranges(scheme, "`method='percentile'`")
+    is_centred = scheme.symmetric and scheme.scale_rule != "signed"
+    bounds = percentile_bounds(to_float(x), extents_of(scheme, x.ndim), percentile, is_centred)
     return trainable(params_for_bounds(*bounds, scheme))

@@ -1,6 +1,7 @@
 """Parameters from each group's extremes: the step that every calibration ends with."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,9 @@ import ml_dtypes
 from jax import lax
 
 from jaxquant._backends.dispatch import run
+from jaxquant._calibrate.rules import absmean, params_by_rule
+from jaxquant._convert.decode import plain
+from jaxquant._convert.encode import encode_by
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.calibrate import (
     CalibrateOperands,
@@ -18,7 +22,7 @@ from jaxquant._plans.calibrate import (
 from jaxquant._plans.convert import QuantizePlan
 from jaxquant._types.groups import Extents
 from jaxquant._types.names import FLOAT32
-from jaxquant._types.params import QParams
+from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.scheme import Scheme, extents_of
 
 
@@ -27,14 +31,31 @@ def extremes(x: jax.Array, extents: Extents) -> tuple[jax.Array, jax.Array]:
     return low, high
 
 
+def bounds(x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
+    """What a scheme's rule reads of each group: its extremes, or its mean magnitude both ways."""
+    extents = extents_of(scheme, x.ndim)
+    if scheme.scale_rule != "absmean":
+        return extremes(x, extents)
+    mean = absmean(lax.stop_gradient(x), extents)
+    return -mean, mean
+
+
+def check_takes_ranges(scheme: Scheme, user: str) -> None:
+    if scheme.scale_rule == "absmean":
+        raise ValueError(f"{user} finds a range, which `scale_rule='absmean'` has no use for.")
+
+
 def minmax(
     x: jax.Array,
     scheme: Scheme,
     quantize: QuantizePlan | None = None,
     random: jax.Array | None = None,
-) -> tuple[QParams, jax.Array]:
+) -> tuple[QParams, Any]:
     """The stored parameters of `x`, and what `quantize` makes of it in the same pass."""
     x = lax.stop_gradient(x)
+    if not scheme._has_plain_calibration:
+        params = params_by_rule(*bounds(x, scheme), scheme)
+        return params, quantize and encode_by(scheme, quantize, x, params, random)
     tensor_scale = _tensor_scale(x, scheme)
     plan = CalibratePlan.for_scheme(scheme, extents_of(scheme, x.ndim), quantize)
     scale, zero_point, output = run(plan, CalibrateOperands(x, tensor_scale, random))
@@ -45,6 +66,8 @@ def params_for_bounds(
     low: jax.Array, high: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = None
 ) -> QParams:
     """The stored parameters of groups with these extremes. Non-finite bounds are ignored."""
+    if not scheme._has_plain_calibration:
+        return params_by_rule(*lax.stop_gradient((low, high)), scheme, tensor_scale)
     pairs = lax.stop_gradient(jnp.stack([low, high], axis=-1))
     factor = _tensor_scale(pairs, scheme) if tensor_scale is None else tensor_scale[..., None]
     plan = CalibratePlan.for_scheme(scheme, (None,))
@@ -53,7 +76,7 @@ def params_for_bounds(
 
 
 def trainable(params: QParams) -> QParams:
-    return jax.tree.map(to_float, params)
+    return jax.tree.map(to_float, QParams(*map(plain, leaves_of(params))))
 
 
 def _tensor_scale(x: jax.Array, scheme: Scheme) -> jax.Array | None:

@@ -1,5 +1,6 @@
 """The search for the range with the least squared error."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxquant._backends.xla.blocks import Blocks
-from jaxquant._calibrate.minmax import extremes, params_for_bounds
-from jaxquant._convert.encode import encode
+from jaxquant._calibrate.minmax import bounds, params_for_bounds
+from jaxquant._convert.encode import encode_by
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.convert import QuantizePlan
 from jaxquant._types.params import QParams
@@ -34,14 +35,16 @@ class _Candidate(NamedTuple):
 def least_error(x: jax.Array, scheme: Scheme) -> QParams:
     plan = QuantizePlan.for_scheme(scheme, x.ndim, "values")
     blocks = Blocks(x.shape, plan.extents)
-    low, high = extremes(x, plan.extents)
-    tensor_scale = params_for_bounds(low, high, scheme).tensor_scale
+    low, high = bounds(x, scheme)
+    # Each group is searched by itself, so its scale is quantized only at the end.
+    one_level = replace(scheme, scale_scheme=None)
+    tensor_scale = params_for_bounds(low, high, one_level).tensor_scale
     # Errors are measured in this unit, so that their squares neither overflow nor vanish.
     unit = blocks.split(jnp.clip(jnp.maximum(-low, high), 2.0**-100, 2.0**100))
     exact = to_float(x)
 
     def candidate(low: jax.Array, high: jax.Array) -> _Candidate:
-        y = encode(plan, x, params_for_bounds(low, high, scheme, tensor_scale), None)
+        y = encode_by(scheme, plan, x, params_for_bounds(low, high, one_level, tensor_scale), None)
         difference = blocks.split(jnp.where(jnp.isfinite(exact), to_float(y) - exact, 0)) / unit
         error = jnp.sum(difference**2, blocks.inner_axes, keepdims=True)
         return _Candidate(low, high, blocks.per_group(error))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxquant._arguments.arrays import as_source
 from jaxquant._backends.exact.float32 import add, from_order_key, multiply, order_key
-from jaxquant._calibrate.minmax import extremes, params_for_bounds, trainable
+from jaxquant._calibrate.minmax import check_takes_ranges, extremes, params_for_bounds, trainable
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_values
 from jaxquant._types.checks import check_integer
@@ -52,6 +52,7 @@ class RunningRange:
             which the past has this weight and which starts at the first batch.
         """
         scheme = as_scheme(scheme)
+        check_takes_ranges(scheme, "A RunningRange")
         if not isinstance(shape, tuple | list):
             raise TypeError(f"`shape` must be a tuple of integers, but is {shape!r}.")
         shape = tuple(check_integer("shape", length, minimum=0) for length in shape)

@@ -1,7 +1,6 @@
 """`dequantize`."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._arguments.arrays import as_array, as_plain_qarray
 from jaxquant._arguments.dtypes import as_dtype
-from jaxquant._arguments.shardings import split_like
-from jaxquant._backends.dispatch import run
-from jaxquant._convert.floats import to_float, to_values
-from jaxquant._convert.tangents import moves_scale, nonzero, value_tangent
-from jaxquant._plans.convert import DequantizeOperands, DequantizePlan
-from jaxquant._plans.stored import stored_operands
+from jaxquant._convert.decode import decoded
+from jaxquant._convert.floats import to_values
 from jaxquant._types.checks import check_flag
-from jaxquant._types.names import FLOAT32, FLOAT_NAMES, VALUE_DTYPES
+from jaxquant._types.names import FLOAT32, FLOAT_NAMES
+from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
 from jaxquant._views.codes import broadcast_to
 
@@ -62,13 +58,19 @@ def _dequantize(q: QArray, bias: jax.Array | None, dtype: np.dtype, fused: bool)
         q = _broadcast_against(q, bias)
         bias = to_values(bias).reshape((1,) * (q.ndim - bias.ndim) + bias.shape)
         bias = bias.transpose(np.argsort(q._permutation))
-        bias = bias[..., None] if q._layout.byte_per_code else bias
-    stored, data, params = stored_operands(q)
-    if bias is not None:
-        data = split_like(data, bias)
-    plan = DequantizePlan(stored, dtype if dtype in VALUE_DTYPES else FLOAT32, fused)
-    y = to_float(_decode(plan, DequantizeOperands(data, params, bias)), dtype)
-    return (y.squeeze(-1) if q._layout.byte_per_code else y).transpose(q._permutation)
+    if isinstance(q, PermutedQArray):
+        return _dequantize_permuted(q, bias, dtype, fused).transpose(q._permutation)
+    return decoded(q, dtype, bias, fused).transpose(q._permutation)
+
+
+def _dequantize_permuted(
+    q: PermutedQArray, bias: jax.Array | None, dtype: np.dtype, fused: bool
+) -> jax.Array:
+    if bias is not None and bias.shape[-1] != 1:
+        bias = jnp.take_along_axis(bias, q.sources, -1)
+    return jnp.take_along_axis(
+        decoded(q.unpermuted, dtype, bias, fused), jnp.argsort(q.sources), -1
+    )
 
 
 def _broadcast_against(q: QArray, bias: jax.Array) -> QArray:
@@ -79,21 +81,3 @@ def _broadcast_against(q: QArray, bias: jax.Array) -> QArray:
             f"`bias` has shape {bias.shape}, which does not broadcast against `q`, {q.shape}."
         ) from None
     return q if shape == q.shape else broadcast_to(q, shape)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _decode(plan: DequantizePlan, operands: DequantizeOperands) -> jax.Array:
-    return run(plan, operands)[0]
-
-
-@partial(_decode.defjvp, symbolic_zeros=True)
-def _decode_jvp(plan: DequantizePlan, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (operands,) = primals
-    y = _decode(plan, operands)
-    _, d_params, d_bias = jax.tree.map(nonzero, *tangents)
-    tangent = jnp.zeros_like(y, FLOAT32)
-    if moves_scale(d_params):
-        tangent += value_tangent(plan.stored, operands.data, operands.params, d_params)
-    if d_bias is not None:
-        tangent += d_bias.astype(FLOAT32)
-    return y, tangent.astype(y.dtype)

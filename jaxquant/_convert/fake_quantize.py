@@ -21,7 +21,9 @@ from jaxquant._backends.dispatch import define_jvp, define_transpose, run
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.tangent import quotient
 from jaxquant._calibrate.minmax import minmax
+from jaxquant._convert.arithmetic import following, shifted
 from jaxquant._convert.cast import nearest
+from jaxquant._convert.decode import plain_params
 from jaxquant._convert.encode import encode
 from jaxquant._convert.floats import to_float, to_values
 from jaxquant._convert.parameters import rounded_params
@@ -32,8 +34,8 @@ from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
 from jaxquant._types.names import FLOAT32, is_float
 from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.qarray import fits
-from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
+from jaxquant._types.qarray import QArray, fits
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, extents_of, with_float32_scales
 
 Estimator = str | Callable[[jax.Array, jax.Array], ArrayLike]
 
@@ -94,6 +96,9 @@ def _fake_quantize(
     source: Any, params: QParams | None, key: Any, scheme: Scheme, mode: str, estimator: Estimator
 ) -> jax.Array:
     x = to_values(jnp.asarray(source))
+    if not scheme._has_plain_parameters or (params and isinstance(params.scale, QArray)):
+        y = _by_plain_parameters(to_float(x), params, key, scheme, mode, estimator)
+        return nearest(y, source.dtype)
     if params is not None:
         params = shaped_params(params, scheme, x.shape)
         params = jax.tree.map(lambda leaf: to_float(leaf) if is_float(leaf.dtype) else leaf, params)
@@ -106,6 +111,27 @@ def _fake_quantize(
 
 
 round_trip = jax.jit(_fake_quantize, static_argnums=(3, 4, 5))
+
+
+def _by_plain_parameters(
+    x: jax.Array, params: QParams | None, key: Any, scheme: Scheme, mode: str, estimator: Estimator
+) -> jax.Array:
+    """The round trip under the float32 scales that the stored ones stand for, around the offset."""
+    if params is None:
+        stored = plain_params(minmax(x, scheme)[0], scheme)
+    else:
+        given = shaped_params(params, scheme, x.shape)
+        stored = plain_params(rounded_params(lax.stop_gradient(given), scheme), scheme)
+        floats = jax.tree.map(to_float, (stored, plain_params(given, scheme)))
+        stored = jax.tree.map(following, *floats)
+    stored = jax.tree.map(to_float, stored)
+    offset = stored.zero_point if scheme.offset else None
+    stored = replace(stored, zero_point=None) if scheme.offset else stored
+    blocks, scales = Blocks(x.shape, extents_of(scheme, x.ndim)), with_float32_scales(scheme)
+    if offset is None:
+        return _fake_quantize(x, stored, key, scales, mode, estimator)
+    y = _fake_quantize(shifted(blocks, x, -offset), stored, key, scales, mode, estimator)
+    return shifted(blocks, y, offset)
 
 
 def _traced_slope(estimator: Callable[..., ArrayLike], x: jax.Array) -> tuple[Jaxpr, list[Any]]:

@@ -1,6 +1,7 @@
 """Scales and zero points, rounded to what a `QArray` stores."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,15 @@ from jax import lax
 
 from jaxquant._arguments.parameters import shaped_params
 from jaxquant._backends.xla.calibrate import stored_scale
-from jaxquant._convert.floats import to_float
+from jaxquant._convert.floats import convert, to_float
+from jaxquant._plans.convert import CastPlan, Rounding
 from jaxquant._types.formats import IntFormat, integer_dtype
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import FLOAT32, is_float
 from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.scheme import Scheme
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme, as_tuple, named_axes, with_axes
+from jaxquant._views.transpose import stored_as
 
 # The kernels add zero points in float32, which is exact up to here.
 _FARTHEST_ZERO_POINT = 1 << 23
@@ -24,27 +28,59 @@ _FARTHEST_ZERO_POINT = 1 << 23
 def params_to_store(params: QParams, scheme: Scheme, shape: Shape) -> QParams:
     """The leaves of a `QArray`. They span its batch axes, so that it can be scanned over them."""
     batch = shape[: scheme.batch_dims]
-    return jax.tree.map(
-        lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]),
-        rounded_params(shaped_params(params, scheme, shape), scheme),
-    )
+
+    def spanning(parameter: Any) -> Any:
+        if isinstance(parameter, QArray):
+            return stored_as(parameter, range(parameter.ndim))
+        return jnp.broadcast_to(parameter, batch + parameter.shape[len(batch) :])
+
+    params = rounded_params(shaped_params(params, scheme, shape), scheme)
+    return QParams(*(p if p is None else spanning(p) for p in leaves_of(params)))
 
 
 def rounded_params(params: QParams, scheme: Scheme) -> QParams:
     """The parameters in the types that are stored. Codes are always computed from these."""
     scale, zero_point, tensor_scale = leaves_of(params)
-    if scale.dtype != scheme.scale_dtype:
+    if zero_point is not None:
+        zero_point = (stored_offset if scheme.offset else _rounded_zero_point)(zero_point, scheme)
+    if scheme.scale_scheme:
+        scale = quantized_parameter(scale, scheme)
+    elif scale.dtype != scheme.scale_dtype:
         if scheme.scale_dtype.itemsize == 1:
             # A tangent has its value's dtype, in which it would be NaN if negative or large.
             scale = lax.stop_gradient(scale)
         scale = _rounded_scale(to_float(scale), scheme.scale_dtype)
-    rounded = QParams(
-        scale,
-        None if zero_point is None else _rounded_zero_point(zero_point, scheme),
-        None if tensor_scale is None else to_float(tensor_scale),
-    )
+    rounded = QParams(scale, zero_point, None if tensor_scale is None else to_float(tensor_scale))
     # A traced Python number is weakly typed, and would give the QArray another type.
     return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), rounded)
+
+
+def stored_offset(offset: Any, scheme: Scheme) -> Any:
+    if scheme.scale_scheme:
+        return quantized_parameter(offset, scheme)
+    if offset.dtype == scheme.scale_dtype:
+        return offset
+    return convert(CastPlan(scheme.scale_dtype, Rounding(), "saturate"), offset, None)
+
+
+def quantized_parameter(parameter: Any, scheme: Scheme) -> QArray:
+    """Scales or offsets under the scheme's `scale_scheme`, unless they are quantized already."""
+    # Quantizing a parameter calibrates and rounds parameters in turn.
+    from jaxquant._convert.quantize import quantize
+
+    if isinstance(parameter, QArray):
+        return parameter
+    assert scheme.scale_scheme is not None
+    return quantize(
+        to_float(parameter), with_axes(scheme.scale_scheme, _scale_blocks(scheme, parameter.ndim))
+    )
+
+
+def _scale_blocks(scheme: Scheme, ndim: int) -> dict[int, int]:
+    assert scheme.scale_scheme is not None
+    return dict(
+        zip(named_axes(scheme, ndim), as_tuple(scheme.scale_scheme.block_size), strict=True)
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

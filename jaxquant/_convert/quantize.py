@@ -12,7 +12,7 @@ from jaxquant._arguments.rounding import check_scheme_rounding
 from jaxquant._arguments.shardings import split_like
 from jaxquant._calibrate.minmax import minmax
 from jaxquant._convert.dequantize import source_values
-from jaxquant._convert.encode import encode
+from jaxquant._convert.encode import encode_by
 from jaxquant._convert.floats import to_values
 from jaxquant._convert.parameters import params_to_store
 from jaxquant._convert.random import random_operand
@@ -43,7 +43,8 @@ def quantize(
       scheme: A `Scheme`, or anything that `Scheme` takes as its format.
       scale: A scalar, a vector along the scheme's axis, an array of the groups' shape, or a
         `QParams`. Without it, each group is calibrated on its finite minimum and maximum.
-      zero_point: Shaped like `scale`. A float is rounded and clamped. The default is 0.
+      zero_point: Shaped like `scale`. A float is rounded and clamped, unless the scheme makes it
+        an offset. The default is 0.
       rounding: Any mode of `cast`. The default is that of the scheme's convention.
       key: The random key, which only stochastic rounding reads.
 
@@ -76,6 +77,6 @@ def quantized(
     if params is None:
         params, data = minmax(x, scheme, plan, random)
     else:
-        data = encode(plan, x, params, random)
+        data = encode_by(scheme, plan, x, params, random)
     q = QArray(data, *leaves_of(params), layout)
     return jax.tree.map(lambda leaf: leaf[0], q) if layout.byte_per_code else q

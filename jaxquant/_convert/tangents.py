@@ -1,4 +1,4 @@
-"""How dequantized values move with their scales. A tangent of None is zero."""
+"""How dequantized values move with their scales and offsets. A tangent of None is zero."""
 
 from typing import Any
 
@@ -8,11 +8,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._backends.dispatch import run
 from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._backends.xla.weights import unquantized
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.convert import DequantizeOperands, DequantizePlan
-from jaxquant._plans.stored import Stored
+from jaxquant._plans.stored import Stored, stored_operands
 from jaxquant._types.names import FLOAT32
-from jaxquant._types.params import QParams
+from jaxquant._types.params import QParams, leaves_of, without_offset
+from jaxquant._types.qarray import QArray, stored_params
 
 
 def nonzero(tangent: Any) -> jax.Array | None:
@@ -22,6 +24,11 @@ def nonzero(tangent: Any) -> jax.Array | None:
 
 def moves_scale(d_params: QParams) -> bool:
     return d_params.scale is not None or d_params.tensor_scale is not None
+
+
+def moves_values(d_params: Any) -> bool:
+    """For the tangents of stored parameters, of which an integer zero point has none."""
+    return bool(jax.tree.leaves(jax.tree.map(nonzero, d_params)))
 
 
 def scale_tangent(params: QParams, d_params: QParams) -> jax.Array:
@@ -36,8 +43,24 @@ def scale_tangent(params: QParams, d_params: QParams) -> jax.Array:
 
 
 def value_tangent(stored: Stored, data: jax.Array, params: QParams, d_params: QParams) -> jax.Array:
-    """The tangent of the float32 values, if `moves_scale(d_params)`."""
+    """The tangent of the float32 values, if `moves_values(d_params)`."""
+    d_params = QParams(*map(_parameter_tangent, leaves_of(params), leaves_of(d_params)))
+    params, _ = without_offset(QParams(*map(unquantized, leaves_of(params))))
     unscaled = QParams(jnp.ones((1,) * data.ndim, FLOAT32), params.zero_point)
     (levels,) = run(DequantizePlan(stored), DequantizeOperands(data, unscaled))
     blocks = Blocks(levels.shape, stored.extents)
-    return blocks.join(blocks.split(levels) * blocks.split(scale_tangent(params, d_params)))
+    levels = blocks.split(levels)
+    parts = []
+    if moves_scale(d_params):
+        parts.append(levels * blocks.split(scale_tangent(params, d_params)))
+    if d_params.zero_point is not None:
+        parts.append(jnp.ones_like(levels) * blocks.split(d_params.zero_point.astype(FLOAT32)))
+    return blocks.join(sum(parts[1:], parts[0]))
+
+
+def _parameter_tangent(parameter: Any, tangent: Any) -> jax.Array | None:
+    if not moves_values(tangent):
+        return None
+    if isinstance(parameter, QArray):
+        return value_tangent(*stored_operands(parameter), stored_params(tangent))
+    return tangent

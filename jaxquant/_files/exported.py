@@ -11,6 +11,7 @@ from jaxquant._files.qarrays import describe_scheme, scheme_from
 from jaxquant._types.layout import Layout
 from jaxquant._types.names import DTYPES
 from jaxquant._types.params import QParams
+from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import QArrayWithActivations
@@ -42,7 +43,7 @@ def _decoded(node: Any) -> Any:
     return node
 
 
-for _type in QArray, QArrayWithActivations, QParams, RunningRange:
+for _type in QArray, PermutedQArray, QArrayWithActivations, QParams, RunningRange:
     jax.export.register_pytree_node_serialization(
         _type,
         serialized_name=f"jaxquant.{_type.__name__}",

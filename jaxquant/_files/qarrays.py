@@ -18,6 +18,7 @@ from jaxquant._types.formats import (
 from jaxquant._types.groups import group_shape
 from jaxquant._types.layout import layout_for, order_of
 from jaxquant._types.names import FLOAT32
+from jaxquant._types.permuted import PermutedQArray, with_sources
 from jaxquant._types.qarray import QArray, checked_shape, fits
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import QArrayWithActivations, with_activations
@@ -27,29 +28,46 @@ from jaxquant._views.codes import check_stored_codes
 _PARTS = ("data", "scale", "zero_point", "tensor_scale")
 _RANGE = ("input_low", "input_high")
 _OPTIONS = ("axis", "block_size", "symmetric", "narrow_range", "scale_rule", "convention")
+# Written only where they are set, so that other files stay as they were.
+_FLAGS = ("offset", "dense", "divide_by_tensor_scale")
 _FLOAT_FIELDS = ("exponent_bits", "mantissa_bits", "bias", "specials")
 
 
 def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
-    stored = dataclasses.replace(q, _layout=q._layout._replace(order=()))
+    columns = q.unpermuted if isinstance(q, PermutedQArray) else q
+    stored = dataclasses.replace(columns, _layout=q._layout._replace(order=()))
     # Refusing now is kinder than writing a file that `load` would refuse.
     _check_parts(stored)
     parts = {part: getattr(q, part) for part in _PARTS}
+    if isinstance(q, PermutedQArray):
+        parts["sources"] = q.sources
     return {
-        "scheme": describe_scheme(stored.scheme),
+        "scheme": describe_scheme(dataclasses.replace(stored.scheme, scale_scheme=None)),
         "shape": list(stored.shape),
         "transpose": list(q._permutation),
         "dtype": q.dtype.name,
         "packed": q._layout.packs_last_axis,
-        **{
-            part: None if leaf is None else tensors.add(f"{name}.{part}", leaf)
-            for part, leaf in parts.items()
-        },
+        **{part: _write_part(f"{name}.{part}", leaf, tensors) for part, leaf in parts.items()},
         **_write_activations(name, q, tensors),
     }
 
 
-def read_qarray(node: Node, tensors: TensorReader) -> QArray:
+def _write_part(name: str, part: Any, tensors: TensorWriter) -> Node | None:
+    if isinstance(part, QArray):
+        return {"type": "qarray", **write_qarray(name, part, tensors)}
+    return None if part is None else tensors.add(name, part)
+
+
+def _read_part(node: Node | None, tensors: TensorReader, may_be_quantized: bool) -> Any:
+    if node is not None and may_be_quantized and node.get("type") == "qarray":
+        q = read_qarray(node, tensors, is_parameter=True)
+        if type(q) is not QArray or q._layout.order:
+            raise ValueError("Quantized scales must be a plain QArray that is not transposed.")
+        return q
+    return None if node is None else tensors.read(node)
+
+
+def read_qarray(node: Node, tensors: TensorReader, *, is_parameter: bool = False) -> QArray:
     scheme = scheme_from(node["scheme"])
     format = scheme._code_format
     shape = tuple(check_integer("shape", length, minimum=0) for length in node["shape"])
@@ -62,7 +80,10 @@ def read_qarray(node: Node, tensors: TensorReader) -> QArray:
     if packed != layout.packs_last_axis:
         raise ValueError(f"Codes of {scheme} in the shape {shape} cannot be packed.")
 
-    parts: Any = {part: None if node[part] is None else tensors.read(node[part]) for part in _PARTS}
+    parts: Any = {
+        part: _read_part(node[part], tensors, part in ("scale", "zero_point") and not is_parameter)
+        for part in _PARTS
+    }
     if parts["data"] is None or parts["scale"] is None:
         raise ValueError("A QArray lacks its `data` or its `scale`.")
     expected = data_shape(format, shape) if packed else shape
@@ -75,10 +96,20 @@ def read_qarray(node: Node, tensors: TensorReader) -> QArray:
     _check_parts(stored)
     layout = layout._replace(order=_order_from(node["transpose"], len(shape)))
     for part in _PARTS:
-        if parts[part] is not None:
+        if isinstance(parts[part], np.ndarray):
             parts[part] = tensors.shared_on_device(node[part], parts[part])
     q = QArray(**parts, _layout=layout)
+    if "sources" in node:
+        return _read_sources(q, node["sources"], tensors)
     return _read_activations(q, node["activations"], tensors) if "activations" in node else q
+
+
+def _read_sources(q: QArray, node: Node, tensors: TensorReader) -> QArray:
+    sources, shape = tensors.read(node), checked_shape(q)
+    is_shaped = shape and sources.shape[-1:] == shape[-1:] and fits(sources.shape, shape)
+    if not is_shaped or sources.dtype != np.int32 or (np.sort(sources) != range(shape[-1])).any():
+        raise ValueError("The `sources` of a QArray must be an int32 permutation of its columns.")
+    return with_sources(q, jax.device_put(sources))
 
 
 def _write_activations(name: str, q: QArray, tensors: TensorWriter) -> Node:
@@ -117,6 +148,9 @@ def describe_scheme(scheme: Scheme) -> Node:
     elif isinstance(format, Codebook):
         format = {"values": format.values}
     options = {option: getattr(scheme, option) for option in _OPTIONS}
+    options |= {flag: True for flag in _FLAGS if getattr(scheme, flag)}
+    if scheme.scale_scheme:
+        options["scale_scheme"] = describe_scheme(scheme.scale_scheme)
     return {"format": format, "scale_dtype": scheme.scale_dtype.name, **options}
 
 
@@ -127,6 +161,9 @@ def scheme_from(node: Node, batch_dims: int = 0) -> Scheme:
     elif isinstance(format, dict):
         format = FloatFormat(**{field: format[field] for field in _FLOAT_FIELDS})
     options = {option: node[option] for option in ("scale_dtype", *_OPTIONS)}
+    options |= {flag: node.get(flag, False) for flag in _FLAGS}
+    if "scale_scheme" in node:
+        options["scale_scheme"] = scheme_from(node["scale_scheme"])
     return Scheme(format, batch_dims=batch_dims, **options)
 
 
@@ -142,6 +179,7 @@ def _check_parts(q: QArray) -> None:
     scheme = q.scheme
     format = scheme._code_format
     zero_points = [integer_dtype(format), np.dtype("int32")] if scheme._takes_zero_point else []
+    zero_points += [scheme.scale_dtype] if scheme.offset else []
     for part, choices in ("scale", [scheme.scale_dtype]), ("zero_point", zero_points):
         if (leaf := getattr(q, part)) is not None and leaf.dtype not in choices:
             raise ValueError(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._convert.decode import with_plain_scales
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
@@ -135,5 +136,6 @@ def long_axes(shape: Shape) -> list[int]:
 def _nan_unless(found: jax.Array, q: QArray) -> QArray:
     for axis in long_axes(found.shape):
         q = spread(q, q._permutation[axis])
+    q = with_plain_scales(q)
     stored = found.transpose(np.argsort(q._permutation))
     return dataclasses.replace(q, scale=jnp.where(stored, q.scale, jnp.full_like(q.scale, jnp.nan)))

@@ -7,6 +7,7 @@ import jax
 from jaxquant._types.formats import CodeFormat, is_packed, storage_bits
 from jaxquant._types.groups import Extents, Shape
 from jaxquant._types.params import QParams
+from jaxquant._types.permuted import check_not_permuted
 from jaxquant._types.qarray import QArray, checked_shape, stored_params
 
 
@@ -29,6 +30,7 @@ class Stored(NamedTuple):
 
 def stored_operands(q: QArray) -> tuple[Stored, jax.Array, QParams]:
     """What a backend needs to read `q`. Codes that keep a byte each gain an axis of length 1."""
+    check_not_permuted(q)
     layout, shape = q._layout, checked_shape(q)
     data, params, extents = q.data, stored_params(q), layout.extents(len(shape))
     if layout.byte_per_code:

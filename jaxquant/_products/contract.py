@@ -15,7 +15,7 @@ from jaxquant._products.activations import (
 )
 from jaxquant._products.contraction import Axes
 from jaxquant._products.explicit import automatically, product_by_shards
-from jaxquant._products.operands import broadcast_batch, has_integer_codes, summed_block
+from jaxquant._products.operands import broadcast_batch, has_integer_steps, summed_block
 from jaxquant._products.route import with_route
 from jaxquant._products.weights import Options, dense_product, times_weights
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
@@ -95,10 +95,10 @@ def result_dtype(a: Operand, b: Operand) -> np.dtype:
 
 
 def _check_sums_exist(a: Any, a_axes: Axes, b: Any, b_axes: Axes) -> None:
-    if not (has_integer_codes(a) and has_integer_codes(b)):
+    if not (has_integer_steps(a) and has_integer_steps(b)):
         raise TypeError(
-            "`preferred_element_type` is int32, which needs two QArrays of integer formats. A "
-            "float operand is never quantized implicitly."
+            "`preferred_element_type` is int32, which needs two QArrays of integer formats, with "
+            "no offset or permutation. A float operand is never quantized implicitly."
         )
     if summed_block(a, a_axes) or summed_block(b, b_axes):
         raise ValueError(

@@ -16,12 +16,11 @@ from jaxquant._arguments.shardings import as_varying_as, split_leaves
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.products import NO_PARAMS, ConvolutionPlan, ProductOperands, Window
-from jaxquant._plans.stored import stored_operands
 from jaxquant._products.activations import Activations, InputBlocks, quantized_by, with_activations
 from jaxquant._products.contract import Operand
 from jaxquant._products.contraction import Axes, as_matrices, axes_from
 from jaxquant._products.explicit import automatically
-from jaxquant._products.operands import has_integer_codes, per_block, summed_block
+from jaxquant._products.operands import has_integer_steps, per_block, summed_block, weight_operands
 from jaxquant._products.route import note_copy, note_dequantizing, run_fused, with_route
 from jaxquant._products.weights import can_sum_integers
 from jaxquant._types.groups import align_extents
@@ -104,7 +103,7 @@ def _convolve(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Opera
         x = source_values(x).repeat(multiplier, axis=-1)
     plan, *given = _with_inputs(plan, x, blocks, filters, axes)
     pixels, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), given)
-    _, data, params = stored_operands(filters)
+    data, params = weight_operands(filters)
     y = run_fused(plan, ProductOperands(pixels, x_params, data, params))
     if groups > 1:
         y = jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], q.shape[outputs])
@@ -150,7 +149,7 @@ def _with_inputs(
     if blocks and gains and can_sum_integers(q, axes, levels, channels):
         assert not isinstance(x, QArray)
         x = quantized_by(blocks._replace(size=channels).scheme_along(-1), x)
-    if isinstance(x, QArray) and has_integer_codes(x, bits=8) and not plan.depthwise:
+    if isinstance(x, QArray) and has_integer_steps(x, bits=8) and not plan.depthwise:
         block, params = _integer_parameters(x, plan.windows)
         if params and can_sum_integers(q, axes, levels, block):
             return dataclasses.replace(plan, block=block, levels=levels), x.codes, params

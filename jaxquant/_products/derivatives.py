@@ -13,7 +13,7 @@ from jaxquant._backends.xla.convolution import dense_convolution, image_values
 from jaxquant._backends.xla.matmul import dense_matmul, input_values
 from jaxquant._backends.xla.picks import by_picks
 from jaxquant._backends.xla.weights import Decoder
-from jaxquant._convert.tangents import moves_scale, nonzero, value_tangent
+from jaxquant._convert.tangents import moves_values, nonzero, value_tangent
 from jaxquant._plans.products import (
     NO_PARAMS,
     ConvolutionPlan,
@@ -34,7 +34,7 @@ def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax
     if d_x is not None:
         in_floats = MatmulPlan(plan.weights, plan.dtype, plan.precision)
         parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params, picks))
-    if moves_scale(tangents.params):
+    if moves_values(tangents.params):
         without_fusion("its derivative by the weights' scales is as large as the float weights")
         d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
         times = partial(dense_matmul, plan, input_values(plan, x, x_params))
@@ -53,7 +53,7 @@ def _convolution_tangent(
     if d_x is not None:
         in_floats = replace(plan, block=None, levels=None)
         parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params))
-    if moves_scale(tangents.params):
+    if moves_values(tangents.params):
         without_fusion("its derivative by the filters' scales is as large as the float filters")
         d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
         parts.append(dense_convolution(plan, image_values(plan, x, x_params), d_w))

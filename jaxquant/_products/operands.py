@@ -1,5 +1,6 @@
 """A product's operands, in the shapes that its plans take."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -10,14 +11,17 @@ from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.weights import steps
+from jaxquant._convert.decode import plain_params
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float, to_values
 from jaxquant._plans.products import NO_PARAMS, IntegerMatmulPlan, ProductPlan
+from jaxquant._plans.stored import stored_operands
 from jaxquant._products.contraction import Axes, as_rows, lengths
 from jaxquant._types.formats import CodeFormat, IntFormat
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT_NAMES, NATIVE_FP8
-from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.params import QParams, has_offset, leaves_of
+from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
 from jaxquant._views.codes import broadcast_to
 
@@ -28,9 +32,22 @@ def has_integer_codes(x: Any, bits: int = 32) -> bool:
     return isinstance(format, IntFormat) and format.bits <= bits
 
 
+def has_integer_steps(x: Any, bits: int = 32) -> bool:
+    """Whether its values are also just scales times such codes, less their zero points."""
+    return has_integer_codes(x, bits) and type(x) is not PermutedQArray and not has_offset(x.params)
+
+
+def weight_operands(q: QArray) -> tuple[jax.Array, QParams]:
+    """The codes and parameters as product plans take them: any tensor scale multiplies."""
+    _, data, params = stored_operands(q)
+    if q._layout.scheme.divide_by_tensor_scale and params.tensor_scale is not None:
+        params = dataclasses.replace(params, tensor_scale=1 / params.tensor_scale)
+    return data, params
+
+
 def summed_block(q: QArray, axes: Axes) -> int | None:
     """The size of the blocks of K within which no parameter changes. None if none ever does."""
-    leaves = jax.tree.leaves(q.params)
+    leaves = [leaf for leaf in leaves_of(q.params) if leaf is not None]
     varying = [axis for axis in axes.summed if any(leaf.shape[axis] != 1 for leaf in leaves)]
     if not varying:
         return None
@@ -62,7 +79,7 @@ def input_operands(
     if (
         isinstance(x, QArray)
         and _is_native_fp8(x._layout.format, plan.weights.stored.format)
-        and not summed_block(x, axes)
+        and not (summed_block(x, axes) or has_offset(x.params) or type(x) is PermutedQArray)
     ):
         return as_rows(x.codes, axes), per_block(x, axes, 1)
     values = source_values(x)
@@ -94,7 +111,7 @@ def _is_native_fp8(*formats: CodeFormat) -> bool:
 
 def per_block(q: QArray, axes: Axes, count: int) -> QParams:
     """A float32 scale and an int32 zero point, both as (*batch, *free, count)."""
-    scale, zero_point, factor = leaves_of(q.params)
+    scale, zero_point, factor = leaves_of(plain_params(q.params, q._layout.scheme))
     scale = to_float(scale) if factor is None else to_float(scale) * factor
     shape = (*lengths(q.shape, axes.batch + axes.free), count)
 

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._backends.xla.matmul import LONGEST_INTEGER_SUM
+from jaxquant._convert.decode import with_plain_scales
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.products import (
@@ -22,7 +23,6 @@ from jaxquant._plans.products import (
     ProductPlan,
     Weights,
 )
-from jaxquant._plans.stored import stored_operands
 from jaxquant._products.activations import InputBlocks, quantized_by, without_integer_kernel
 from jaxquant._products.contraction import (
     Axes,
@@ -36,22 +36,27 @@ from jaxquant._products.operands import (
     broadcast,
     broadcast_batch,
     has_integer_codes,
+    has_integer_steps,
     input_block,
     input_operands,
     steps_of,
     summed_block,
+    weight_operands,
 )
 from jaxquant._products.route import note_copy, note_dequantizing, run_fused
 from jaxquant._types.formats import storage_bits
 from jaxquant._types.levels import IntegerLevels, integer_levels
 from jaxquant._types.names import FLOAT32, VALUE_DTYPES
 from jaxquant._types.params import QParams
+from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import CONVENTIONS
 from jaxquant._views.codes import assemble
 from jaxquant._views.reshape import reshape, reshapes_in_place
 
 _logger = logging.getLogger("jaxquant")
+# Fewer are quantized again by each product in less time than one more call takes.
+_FEWEST_SHARED_INPUTS = 1 << 14
 
 
 class Options(NamedTuple):
@@ -64,6 +69,8 @@ def times_weights(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
 ) -> jax.Array:
     """The product, with the axes (*batch, *free of x, *free of q)."""
+    if isinstance(q, PermutedQArray):
+        return _times_permuted(x, x_axes, q, q_axes, options)
     order = in_stored_order(x_axes, q, q_axes)
     weights = as_matrices(q, order.weights)
     if weights is None:
@@ -78,12 +85,12 @@ def planned(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, weights: Weights, options: Options
 ) -> tuple[ProductPlan, ProductOperands]:
     """For axes in their stored order."""
-    _, data, params = stored_operands(q)
+    data, params = weight_operands(q)
     plan: ProductPlan | None = _integer_plan(x, x_axes, q, q_axes, weights, options)
     if plan is None:
         plan = MatmulPlan(weights, options.dtype, options.precision)
         x = without_integer_kernel(x, x_axes, options.blocks)
-    elif options.blocks and options.blocks.is_shared:
+    elif options.blocks and options.blocks.is_shared and x.size >= _FEWEST_SHARED_INPUTS:
         assert not isinstance(x, QArray)
         x = quantized_by(options.blocks.scheme_along(-1), as_rows(x, x_axes))
         x_axes = axes_from(range(len(x_axes.batch)), [x.ndim - 1], x.ndim)
@@ -103,7 +110,7 @@ def _integer_plan(
     if dtype == np.int32:
         assert isinstance(x, QArray)
         return IntegerMatmulPlan(weights, dtype, precision, max(k, 1), x._layout.format.bits)
-    if not (blocks or has_integer_codes(x, bits=8)):
+    if not (blocks or has_integer_steps(x, bits=8)):
         return None
 
     levels = integer_levels(q._layout.format, may_round=blocks is not None and blocks.size is None)
@@ -135,6 +142,28 @@ def can_sum_integers(q: QArray, axes: Axes, levels: IntegerLevels | None, block:
     return not reason
 
 
+def _times_permuted(
+    x: jax.Array | QArray, x_axes: Axes, q: PermutedQArray, q_axes: Axes, options: Options
+) -> jax.Array:
+    """Permutes the input if the permuted axis is summed, and otherwise the result."""
+    axis, sources = q._permutation.index(q.ndim - 1), q.sources.ravel()
+    if axis in q_axes.batch or len(sources) != q.shape[axis]:
+        note_dequantizing("matmul", "its matrices are permuted each in their own way")
+        x = without_integer_kernel(x, x_axes, options.blocks)
+        return dense_product(x, x_axes, q, q_axes, options)
+    if axis in q_axes.free:
+        y = times_weights(x, x_axes, q.unpermuted, q_axes, options)
+        return y.take(jnp.argsort(sources), q_axes.free.index(axis) - len(q_axes.free), mode="clip")
+    if options.blocks and options.blocks.size:
+        # A scheme's blocks are those of the input as it is given.
+        x, options = (
+            without_integer_kernel(x, x_axes, options.blocks),
+            options._replace(blocks=None),
+        )
+    x = source_values(x).take(sources, x_axes.summed[q_axes.summed.index(axis)], mode="clip")
+    return times_weights(x, x_axes, q.unpermuted, q_axes, options)
+
+
 def _rearranged(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
 ) -> jax.Array:
@@ -152,7 +181,7 @@ def _rearranged(
         return jnp.moveaxis(y, 0, q_axes.free.index(axis) - len(q_axes.free))
 
     reason = "the summed axes are neither the first nor the last ones stored"
-    if has_integer_codes(x) and has_integer_codes(q):
+    if has_integer_steps(x) and has_integer_steps(q):
         note_copy(reason)
         if q_axes.summed or q_axes.free:
             return times_weights(x, x_axes, *_as_unpacked_matrices(q, q_axes), options)
@@ -183,6 +212,7 @@ def _stacking_axis(q: QArray, axes: Axes) -> int | None:
 def _as_unpacked_matrices(q: QArray, axes: Axes) -> tuple[QArray, Axes]:
     order = tuple(q._permutation[axis] - q.ndim for axis in itertools.chain(*axes))
     moved = dataclasses.replace(q, _layout=q._layout._replace(order=order))
+    moved = with_plain_scales(moved)
     codes = moved.codes
     scheme = dataclasses.replace(moved.scheme, format=codes.dtype.name)
     summed = range(q.ndim - len(axes.summed), q.ndim)

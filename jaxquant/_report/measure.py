@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._convert.cast import cast
+from jaxquant._convert.decode import plain_params
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.fake_quantize import fake_quantize
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.formats import Codebook, CodeFormat, IntFormat
 from jaxquant._types.names import VALUE_DTYPES
+from jaxquant._types.params import without_offset
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
@@ -125,8 +127,11 @@ def _measure_piece(x: np.ndarray, q: QArray, scheme: Scheme, rms: float) -> Meas
     values = kept(x).astype(np.float64)
     rounded = kept(dequantize(q, jnp.float32)).astype(np.float64)
     error = np.abs(rounded - values)
-    on_grid = values / kept(_spread(q, q.scale, 1) * _spread(q, q.tensor_scale, 1))
-    on_grid += kept(_spread(q, q.zero_point, 0))
+    params, offset = without_offset(plain_params(q.params, scheme))
+    scale = kept(_spread(q, params.scale, 1) * _spread(q, params.tensor_scale, 1))
+    # A quantized scale may be zero.
+    on_grid = (values - kept(_spread(q, offset, 0))) / np.where(scale == 0, np.inf, scale)
+    on_grid += kept(_spread(q, params.zero_point, 0))
     relative = error[error > 0] / rms if rms else np.empty(0)
     return Measurement(
         size=x.size,

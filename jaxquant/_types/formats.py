@@ -21,6 +21,7 @@ class IntFormat:
     bits: int
     signed: bool
     narrow: bool = False
+    dense: bool = False  # Whether codes of an odd width are stored without padding.
 
     @property
     def low(self) -> int:
@@ -168,6 +169,10 @@ class Codebook:
         return f"Codebook(<{len(self.values)} from {self.values[0]:g} to {self.values[-1]:g}>)"
 
 
+class DenseCodebook(Codebook):
+    """One whose indices are stored without padding."""
+
+
 CodeFormat = IntFormat | FloatFormat | Codebook
 Format = CodeFormat | BoolFormat | PowerOfTwoFormat
 
@@ -203,6 +208,16 @@ def largest_value(format: CodeFormat) -> float:
     return math.ldexp(significand, max(exponent, 1) - format.bias - format.mantissa_bits)
 
 
+def level_range(format: CodeFormat) -> tuple[float, float]:
+    """The lowest and the highest finite value that a code stands for."""
+    match format:
+        case IntFormat():
+            return format.low, format.high
+        case Codebook():
+            return format.values[0], format.values[-1]
+    return -largest_value(format), largest_value(format)
+
+
 @cache
 def codebook_edges(codebook: Codebook) -> np.ndarray:
     """The float32 edges of the entries' cells: entry `i` takes `edges[i] < v <= edges[i + 1]`.
@@ -226,6 +241,8 @@ def _floor_to_float32(value: Fraction) -> np.float32:
 
 
 def storage_bits(format: Format) -> int:
+    if isinstance(format, DenseCodebook) or (isinstance(format, IntFormat) and format.dense):
+        return format.bits
     return next(bits for bits in (2, 4, 6, 8, 16, 32, 64) if bits >= format.bits)
 
 

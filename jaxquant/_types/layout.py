@@ -1,5 +1,6 @@
 """The static half of a `QArray`: what its leaves cannot say about themselves."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -104,6 +105,9 @@ def order_of(permutation: Sequence[int]) -> tuple[int, ...]:
 
 
 def layout_for(scheme: Scheme, shape: Shape, dtype: np.dtype) -> Layout:
-    stored = with_axes(scheme, named_axes(scheme, len(shape)))
+    # Scales that are quantized have a layout of their own.
+    stored = with_axes(
+        dataclasses.replace(scheme, scale_scheme=None), named_axes(scheme, len(shape))
+    )
     byte_per_code = is_packed(scheme._code_format) and not shape
     return Layout(stored, dtype, byte_per_code=byte_per_code).resized(shape)

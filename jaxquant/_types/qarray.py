@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._types.formats import data_dtype
 from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.layout import Layout
-from jaxquant._types.params import QParams
+from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.scheme import SCALE_DTYPES, Scheme, SchemeLike, spelled, with_axes
 
 if TYPE_CHECKING:
@@ -34,8 +35,9 @@ class QArray:
     Attributes:
       data: The stored codes, always integers. Those under 8 bits are packed along the last axis.
         Like the other leaves, it keeps its stored order of axes under `transpose`.
-      scale: The scales, in the scheme's `scale_dtype`.
-      zero_point: The integer zero points, or None for 0.
+      scale: The scales, in the scheme's `scale_dtype`. Under a `scale_scheme` they are a `QArray`.
+      zero_point: The integer zero points, or None for 0. Under `offset=True`, the offsets, which
+        are stored as the scales are.
       tensor_scale: A float32 factor on every scale, or None.
 
     >>> q = jq.quantize(jnp.ones((4, 64)), jq.Scheme("int4", block_size=32))
@@ -106,7 +108,8 @@ class QArray:
         params = stored_params(self)
         if not self._layout.order:
             return params
-        return jax.tree.map(lambda leaf: leaf.transpose(self._permutation), params)
+        order = self._permutation
+        return QParams(*(p if p is None else p.transpose(order) for p in leaves_of(params)))
 
     @property
     def scheme(self) -> Scheme:
@@ -116,7 +119,13 @@ class QArray:
             axis: stored - self.ndim for axis, stored in enumerate(self._permutation, -self.ndim)
         }
         named = {axis: blocks[stored] for axis, stored in stored_axes.items() if stored in blocks}
-        return with_axes(self._layout.scheme, named)
+        scheme = with_axes(self._layout.scheme, named)
+        if isinstance(self.scale, QArray) and self.scale._layout.blocks.keys() == blocks.keys():
+            # A move can leave the two levels with blocks that no scheme describes.
+            with suppress(ValueError):
+                scales = dataclasses.replace(self.scale._layout.scheme, axis=-1)
+                return dataclasses.replace(scheme, scale_scheme=scales)
+        return scheme
 
     @property
     def shape(self) -> Shape:
@@ -214,6 +223,19 @@ class QArray:
 
         return take(self, indices, axis)
 
+    def permuted(self, positions: ArrayLike) -> QArray:
+        """The values of `take(positions, axis=-1)` for a permutation, with no code moved.
+
+        A product permutes its input instead. The result has `.unpermuted`, which is this array,
+        and `.sources`, the inverse permutation. It can be transposed, and cut along other axes.
+
+        >>> jq.dequantize(jq.quantize([1, 2, 3], "int4", 1.0).permuted([2, 0, 1])).tolist()
+        [3.0, 1.0, 2.0]
+        """
+        from jaxquant._views.permute import permuted
+
+        return permuted(self, positions)
+
     def __getitem__(self, index: Any) -> QArray:
         """Takes integers, slices of whole bytes, and an array of indices for one axis."""
         from jaxquant._views.index import indexed
@@ -271,10 +293,11 @@ def checked_shape(q: QArray) -> Shape:
 
 
 def _check_dtypes(q: QArray) -> None:
+    integers = "int8", "uint8", "int16", "uint16", "int32"
     legal = {
         "data": (data_dtype(q._layout.format).name,),
         "scale": SCALE_DTYPES,
-        "zero_point": ("int8", "uint8", "int16", "uint16", "int32"),
+        "zero_point": SCALE_DTYPES if q._layout.scheme.offset else integers,
         "tensor_scale": ("float32",),
     }
     for name, dtypes in legal.items():

@@ -9,9 +9,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant._types.checks import check_choice, check_flag, check_integer
-from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, IntFormat
+from jaxquant._types.formats import Codebook, CodeFormat, DenseCodebook, FloatFormat, IntFormat
 from jaxquant._types.groups import Extents
-from jaxquant._types.names import CODE_FORMATS, DTYPES, FORMAT_NAMES, dtype_name
+from jaxquant._types.names import CODE_FORMATS, DTYPES, FORMAT_NAMES, VALUE_DTYPES, dtype_name
+from jaxquant._types.presets import NF4, PRESETS
 
 # Under "minmax", which only `compat` uses, the zero point is a float32 minimum.
 Formula = Literal["divide", "reciprocal", "fused", "minmax"]
@@ -30,33 +31,9 @@ CONVENTIONS = {
 }
 E8M0 = DTYPES["float8_e8m0fnu"]
 SCALE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu")
-
-# The table of Dettmers et al., "QLoRA" (2023), appendix E.
-_NF4 = Codebook([
-    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-])  # fmt: skip
-
-
-class _Preset(NamedTuple):
-    format: str
-    block_size: int
-    scale_dtype: str
-
-
-PRESETS = {
-    "mxfp8": _Preset("float8_e4m3fn", 32, "float8_e8m0fnu"),
-    "mxfp8_e5m2": _Preset("float8_e5m2", 32, "float8_e8m0fnu"),
-    "mxfp6_e2m3": _Preset("float6_e2m3fn", 32, "float8_e8m0fnu"),
-    "mxfp6_e3m2": _Preset("float6_e3m2fn", 32, "float8_e8m0fnu"),
-    "mxfp4": _Preset("float4_e2m1fn", 32, "float8_e8m0fnu"),
-    # These two keep their names, since no other arguments say "two levels" or name the table.
-    "nvfp4": _Preset("nvfp4", 16, "float8_e4m3fn"),
-    "nf4": _Preset("nf4", 64, "float32"),
-}
-_NAMED_FORMATS = {**CODE_FORMATS, "nvfp4": CODE_FORMATS["float4_e2m1fn"], "nf4": _NF4}
+_SCALE_RULES = ("floor", "ceil", "signed", "absmean")
+_ODD_WIDTHS = (1, 3, 5)
+_NAMED_FORMATS = {**CODE_FORMATS, "nvfp4": CODE_FORMATS["float4_e2m1fn"], "nf4": NF4}
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -65,18 +42,23 @@ class Scheme:
 
     Args:
       format: A dtype, a format's name such as `"int3"`, a `FloatFormat`, a `Codebook`, or a preset
-        (`"mxfp8"`, `"mxfp8_e5m2"`, `"mxfp6_e2m3"`, `"mxfp6_e3m2"`, `"mxfp4"`, `"nvfp4"`, `"nf4"`),
-        which the other arguments adjust.
+        such as `"mxfp4"`, `"nf4"` or `"q4_k"`, which fills in the arguments left at their defaults.
       axis: Alone, one scale for each index along it (an int or a tuple). None is one scale.
       block_size: Blocks run along `axis` (default -1) and every other index has its own. The last
         block may be short. Tuples of both give tiles.
       symmetric: Whether calibration centres the range on zero. The default is True, except for
-        unsigned integers.
+        unsigned integers and under an `offset`.
       narrow_range: Drop the lowest integer code.
       scale_dtype: float32 (the default), float16, bfloat16, float8_e4m3fn or float8_e8m0fnu.
       scale_rule: For e8m0 scales: `"floor"` as in OCP MX, or `"ceil"`, under which nothing clips.
+        For others: `"signed"` maps a group's extreme value to the format's longer side, by the
+        scale's sign, and `"absmean"` takes the group's mean magnitude.
       convention: Whose formula gives the codes: `"onnx"`, `"torch"`, `"fbgemm"` or `"tflite"`.
       batch_dims: Leading axes to treat as `vmap` would. `axis` counts after them.
+      offset: In place of a zero point, each group has a float that is added after scaling.
+      scale_scheme: Quantizes the scales and offsets, in blocks of them along the same axis.
+      dense: Store integer or codebook codes of 1, 3 or 5 bits without padding.
+      divide_by_tensor_scale: For nvfp4: the tensor scale divides, as in compressed-tensors.
 
     >>> jq.Scheme("mxfp4", axis=0)
     Scheme('float4_e2m1fn', axis=0, block_size=32, scale_dtype='float8_e8m0fnu')
@@ -91,6 +73,11 @@ class Scheme:
     scale_rule: str
     convention: str
     batch_dims: int
+    # The defaults serve pickles that were made before these fields were.
+    offset: bool = False
+    scale_scheme: "Scheme | None" = None
+    dense: bool = False
+    divide_by_tensor_scale: bool = False
 
     def __init__(
         self,
@@ -104,11 +91,20 @@ class Scheme:
         scale_rule: str = "floor",
         convention: str = "onnx",
         batch_dims: int = 0,
+        offset: bool = False,
+        scale_scheme: "Scheme | None" = None,
+        dense: bool = False,
+        divide_by_tensor_scale: bool = False,
     ) -> None:
         if isinstance(format, str) and (preset := PRESETS.get(format)):
-            format = preset.format
-            block_size = preset.block_size if block_size is None else block_size
-            scale_dtype = preset.scale_dtype if scale_dtype is None else scale_dtype
+            format = preset["format"]
+            block_size = preset["block_size"] if block_size is None else block_size
+            scale_dtype = preset["scale_dtype"] if scale_dtype is None else scale_dtype
+            scale_rule = preset.get("scale_rule", "floor") if scale_rule == "floor" else scale_rule
+            narrow_range = preset.get("narrow_range", narrow_range)
+            offset, dense = preset.get("offset", offset), preset.get("dense", dense)
+            if scale_scheme is None and "scale_scheme" in preset:
+                scale_scheme = Scheme(**preset["scale_scheme"])
         axis, block_size = _check_groups(axis, block_size)
         scale_name = "float32" if scale_dtype is None else dtype_name(scale_dtype) or scale_dtype
         vars(self).update(
@@ -117,37 +113,65 @@ class Scheme:
             block_size=block_size,
             narrow_range=check_flag("narrow_range", narrow_range),
             scale_dtype=DTYPES[check_choice("scale_dtype", scale_name, SCALE_DTYPES)],
-            scale_rule=check_choice("scale_rule", scale_rule, ("floor", "ceil")),
+            scale_rule=check_choice("scale_rule", scale_rule, _SCALE_RULES),
             convention=check_choice("convention", convention, CONVENTIONS),
             batch_dims=check_integer("batch_dims", batch_dims, minimum=0),
+            offset=check_flag("offset", offset),
+            scale_scheme=_check_scale_scheme(scale_scheme),
+            divide_by_tensor_scale=check_flag("divide_by_tensor_scale", divide_by_tensor_scale),
         )
+        # Other widths have no padding to lose, and equal layouts should compare equal.
+        vars(self)["dense"] = check_flag("dense", dense) and self._bare_format.bits in _ODD_WIDTHS
         default = self._symmetric_by_default
         vars(self)["symmetric"] = check_flag(
             "symmetric", default if symmetric is None else symmetric
         )
         self._check_consistency()
 
+    @property
+    def _bare_format(self) -> CodeFormat:
+        return _NAMED_FORMATS[self.format] if isinstance(self.format, str) else self.format
+
     @cached_property
     def _code_format(self) -> CodeFormat:
-        format = _NAMED_FORMATS[self.format] if isinstance(self.format, str) else self.format
+        format = self._bare_format
         if isinstance(format, IntFormat):
-            return dataclasses.replace(format, narrow=self.narrow_range)
-        return format
+            return dataclasses.replace(format, narrow=self.narrow_range, dense=self.dense)
+        return (
+            DenseCodebook(format.values) if self.dense and isinstance(format, Codebook) else format
+        )
 
     @property
     def _symmetric_by_default(self) -> bool:
-        return not isinstance(self._code_format, IntFormat) or self._code_format.signed
+        is_unsigned = isinstance(self._code_format, IntFormat) and not self._code_format.signed
+        return not self.offset and (self.scale_rule == "signed" or not is_unsigned)
 
     @property
     def _takes_zero_point(self) -> bool:
-        return isinstance(self._code_format, IntFormat) and self._code_format.bits <= 16
+        is_small_integer = isinstance(self._code_format, IntFormat) and self._code_format.bits <= 16
+        return is_small_integer and not self.offset
+
+    @property
+    def _calibrates_zero_point(self) -> bool:
+        """Or an offset."""
+        return not (self.symmetric and self._symmetric_by_default)
+
+    @property
+    def _has_plain_parameters(self) -> bool:
+        """Whether the conversion plans take them as they are stored."""
+        return not (self.offset or self.scale_scheme or self.divide_by_tensor_scale)
+
+    @property
+    def _has_plain_calibration(self) -> bool:
+        """Whether one plan finds its parameters."""
+        return self._has_plain_parameters and self.scale_rule in ("floor", "ceil")
 
     @property
     def _has_two_levels(self) -> bool:
         return self.format == "nvfp4"
 
     def _check_consistency(self) -> None:
-        if not self.symmetric and not self._takes_zero_point:
+        if not (self.symmetric or self.offset or self._takes_zero_point):
             raise ValueError(
                 f"`symmetric=False` needs a zero point, which only integer formats of up to 16 "
                 f"bits have, but the format is {self.format!r}."
@@ -160,7 +184,7 @@ class Scheme:
                     f"`convention='fbgemm'` is for integer formats. {self.format!r} takes 'onnx', "
                     f"'torch' or 'tflite'."
                 )
-        if self.scale_rule != "floor" and self.scale_dtype != E8M0:
+        if self.scale_rule == "ceil" and self.scale_dtype != E8M0:
             raise ValueError(
                 f"`scale_rule={self.scale_rule!r}` is for float8_e8m0fnu scales, but `scale_dtype` "
                 f"is {self.scale_dtype.name}."
@@ -170,6 +194,34 @@ class Scheme:
                 f"nvfp4 has float8_e4m3fn block scales, but `scale_dtype` is "
                 f"{self.scale_dtype.name}. Use the format 'float4_e2m1fn' for other scales."
             )
+        if conflict := next((text for text, holds in self._conflicts().items() if holds), None):
+            raise ValueError(f"{conflict}, but the scheme is {self}.")
+
+    def _conflicts(self) -> dict[str, Any]:
+        has_own_rule = self.scale_rule in ("signed", "absmean")
+        rule, has_zero_point = f"`scale_rule={self.scale_rule!r}`", self._calibrates_zero_point
+        return {
+            f"{rule} takes no zero point, offset or tensor scale, and no e8m0 scales": has_own_rule
+            and (has_zero_point or self._has_two_levels or self.scale_dtype == E8M0),
+            "`offset=True` needs `symmetric=False`, and float32, float16 or bfloat16 scales": (
+                self.offset and (self.symmetric or self.scale_dtype not in VALUE_DTYPES)
+            ),
+            "`scale_scheme` needs blocks along one axis, float32 scales and no zero point": (
+                self.scale_scheme
+                and not (
+                    isinstance(self.block_size, int)
+                    and self.scale_dtype.name == "float32"
+                    and (self.offset or not has_zero_point)
+                )
+            ),
+            "`dense=True` is for integers and codebooks": self.dense
+            and isinstance(self._code_format, FloatFormat),
+            "`divide_by_tensor_scale=True` is for fp4 with float8_e4m3fn scales, as in nvfp4": (
+                self.divide_by_tensor_scale
+                and (self._code_format, self.scale_dtype.name)
+                != (CODE_FORMATS["float4_e2m1fn"], "float8_e4m3fn")
+            ),
+        }
 
     def __repr__(self) -> str:
         return _as_call(self.format, self._options)
@@ -186,8 +238,13 @@ class Scheme:
             "scale_rule": "floor",
             "convention": "onnx",
             "batch_dims": 0,
+            "offset": False,
+            "scale_scheme": None,
+            "dense": False,
+            "divide_by_tensor_scale": False,
         }
-        values = {**vars(self), "scale_dtype": self.scale_dtype.name}
+        values = {name: getattr(self, name) for name in defaults}
+        values["scale_dtype"] = self.scale_dtype.name
         return {name: values[name] for name in defaults if values[name] != defaults[name]}
 
 
@@ -243,6 +300,7 @@ def with_axes(scheme: Scheme, named: dict[int, int]) -> Scheme:
             axis=axes or None,
             block_size=None,
             batch_dims=0,
+            scale_scheme=None,
         )
     blocks = tuple(named[axis] for axis in axes)
     return dataclasses.replace(scheme, axis=axes, block_size=blocks, batch_dims=0)
@@ -256,19 +314,38 @@ def with_groups(scheme: Scheme, named: dict[int, int]) -> Scheme:
     return with_axes(with_axes(scheme, {}), named)
 
 
+def with_float32_scales(scheme: Scheme) -> Scheme:
+    """The same codes and groups, under one plain scale each."""
+    return dataclasses.replace(
+        scheme,
+        format="float4_e2m1fn" if scheme._has_two_levels else scheme.format,
+        symmetric=None,  # type: ignore[arg-type]
+        scale_dtype=DTYPES["float32"],
+        scale_rule="floor",
+        offset=False,
+        scale_scheme=None,
+        divide_by_tensor_scale=False,
+    )
+
+
 def spelled(scheme: Scheme, ndim: int) -> str:
     """`scheme` as people write it for an array: by its preset, with axes counted from the left."""
     options = scheme._options
     axes = tuple(axis % ndim for axis in as_tuple(options.pop("axis", None)))
     if axes and not (scheme.block_size and axes == tuple(range(ndim - len(axes), ndim))):
         options = {"axis": _unwrap(axes), **options}
-    for name, preset in PRESETS.items():
-        # A preset with a format of its own is named whatever its scales are.
-        is_like = (scheme.format, scheme.scale_dtype.name) == (preset.format, preset.scale_dtype)
-        if scheme.block_size and (is_like or scheme.format == name):
-            options["scale_dtype"] = scheme.scale_dtype.name
-            implied = preset._asdict().items()
-            return _as_call(name, dict(item for item in options.items() if item not in implied))
+    # The fullest match is the one that people know.
+    for name in sorted(PRESETS, key=lambda name: -len(PRESETS[name])):
+        preset = _plain_scheme(name)
+        implied = {**preset._options, "scale_dtype": preset.scale_dtype.name}
+        del implied["axis"]
+        own = {**options, "scale_dtype": scheme.scale_dtype.name}
+        # Those of MX are named whatever their blocks are, and two whatever their scales are too.
+        free = {"block_size"} if preset.scale_dtype == E8M0 else set()
+        free = {"block_size", "scale_dtype"} if scheme.format == name else free
+        agrees = all(own.get(key) == implied[key] for key in implied.keys() - free)
+        if scheme.block_size and scheme.format == preset.format and agrees:
+            return _as_call(name, {k: v for k, v in own.items() if implied.get(k) != v})
     return _as_call(scheme.format, options)
 
 
@@ -294,6 +371,20 @@ def _check_format(format: Any) -> str | FloatFormat | Codebook:
             f"Codebook."
         )
     return name
+
+
+def _check_scale_scheme(scheme: Any) -> Scheme | None:
+    if scheme is None:
+        return None
+    scheme = as_scheme(scheme)
+    if not isinstance(scheme.block_size, int) or scheme.axis != -1 or scheme.batch_dims:
+        raise ValueError(
+            f"`scale_scheme` needs one `block_size`, and no `axis` or `batch_dims` of its own, but "
+            f"is {scheme}."
+        )
+    if scheme.scale_scheme or scheme._has_two_levels:
+        raise ValueError(f"Scales have at most two levels, but `scale_scheme` is {scheme}.")
+    return scheme
 
 
 def _check_groups(axis: Any, block_size: Any) -> tuple[Any, Any]:

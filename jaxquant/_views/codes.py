@@ -12,6 +12,7 @@ from jax import lax
 from jaxquant._arguments.arrays import as_given, as_plain_qarray
 from jaxquant._arguments.codes import check_codes, check_data, code_range, required_params
 from jaxquant._arguments.dtypes import as_dtype
+from jaxquant._convert.decode import with_plain_scales
 from jaxquant._convert.parameters import params_to_store
 from jaxquant._types.checks import check_integer
 from jaxquant._types.formats import storage_bits
@@ -44,6 +45,7 @@ def assemble(codes: jax.Array, scheme: Scheme, params: QParams, dtype: np.dtype)
 
 def broadcast_to(q: QArray, shape: Shape) -> QArray:
     new_axes = (None,) * (len(shape) - q.ndim)
+    q = with_plain_scales(q)
     params = jax.tree.map(lambda leaf: leaf[new_axes], q.params)
     return assemble(jnp.broadcast_to(q.codes, shape), q.scheme, params, q.dtype)
 

@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant._arguments.arrays import as_plain_qarray
+from jaxquant._convert.decode import plain
+from jaxquant._types.permuted import check_not_permuted
 from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._views.leaves import groups_of, layout_like, packed, unpacked, without_data
+from jaxquant._views.leaves import groups_of, layout_like, map_parameters, packed, unpacked
 from jaxquant._views.transpose import check_axis, stored_as, stored_axes
 
 
@@ -52,16 +55,19 @@ def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
     else:
         data = jnp.concatenate([q.data for q in parts], stored)
     counts = [-(-length // block) for length in lengths]
-    leaves = [dataclasses.replace(without_data(q), _layout=layout) for q in _completed(parts)]
-    joined = jax.tree.map(lambda *leaves: _joined(leaves, stored, counts), *leaves)
+    alike = [dataclasses.replace(q, _layout=layout) for q in _completed(parts)]
+    joined = map_parameters(lambda *leaves: _joined(leaves, stored, counts), *alike)
     return dataclasses.replace(joined, data=data)
 
 
 def _check_alike(parts: Sequence[QArray]) -> None:
     def kind(q: QArray) -> tuple[object, ...]:
-        return type(q), q._layout.format, q.scale.dtype, q.dtype, q._layout.extents(q.ndim)
+        layout, scheme = q._layout, q._layout.scheme
+        formula = scheme.offset, scheme.divide_by_tensor_scale
+        return type(q), layout.format, q.scale.dtype, q.dtype, layout.extents(q.ndim), formula
 
     for q in parts:
+        check_not_permuted(q)
         if kind(q) != kind(parts[0]):
             raise ValueError(
                 f"`arrays` must share a dtype, a format, a scale type and their blocks, but hold "
@@ -80,7 +86,13 @@ def _completed(parts: list[QArray]) -> list[QArray]:
     return parts
 
 
-def _joined(leaves: Sequence[jax.Array], axis: int, counts: list[int]) -> jax.Array:
+def _joined(leaves: Sequence[Any], axis: int, counts: list[int]) -> jax.Array | QArray:
+    if all(
+        isinstance(q, QArray) and q.shape[axis] == n for q, n in zip(leaves, counts, strict=True)
+    ):
+        with suppress(ValueError):
+            return concatenate(leaves, axis)
+    leaves = list(map(plain, leaves))
     # Only zero points can differ in type, and int32 holds them all.
     if len({leaf.dtype for leaf in leaves}) > 1:
         leaves = [leaf.astype(jnp.int32) for leaf in leaves]

@@ -88,6 +88,8 @@ def sliced(q: QArray, axis: int, part: slice) -> QArray:
         q.data[values],
         lambda leaf: leaf if leaf.shape[stored] == 1 else leaf[groups],
         q._layout.resized(tuple(shape)),
+        lambda scales: scales if scales.shape[stored] == 1 else sliced(scales, stored, groups[-1]),
+        along=stored,
     )
 
 
@@ -142,6 +144,8 @@ def _dynamic_slice(q: QArray, axis: int, start: Any, length: int) -> QArray:
         cut(q.data),
         lambda leaf: leaf if leaf.shape[stored] == 1 else cut(leaf),
         q._layout.resized(tuple(shape)),
+        lambda s: s if s.shape[stored] == 1 else _dynamic_slice(s, stored, start, length),
+        along=stored,
     )
 
 
@@ -180,7 +184,14 @@ def _gather(q: QArray, rows: jax.Array, axis: int) -> QArray:
         [new for old in q._permutation for new in after(old)],
     )
     data = moved_data(q, partial(_rows_of, rows=rows, axis=stored), keeps_bytes=stored < q.ndim - 1)
-    return rebuilt(q, data, pick, layout)
+    return rebuilt(
+        q,
+        data,
+        pick,
+        layout,
+        lambda scales: _gather(scales, rows // groups.get(stored, 1), stored),
+        along=stored,
+    )
 
 
 def _rows_of(table: jax.Array, rows: jax.Array, axis: int) -> jax.Array:

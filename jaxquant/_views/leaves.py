@@ -2,29 +2,63 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._backends.xla.packing import pack, unpack
+from jaxquant._convert.decode import plain
 from jaxquant._plans.stored import stored_operands
 from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import Layout, order_of
+from jaxquant._types.permuted import check_not_permuted
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import with_groups
 
 Move = Callable[[jax.Array], jax.Array]
 
 
-def parameters(q: QArray) -> list[jax.Array]:
-    return jax.tree.leaves(without_data(q))
+def parameters(q: QArray) -> list[Any]:
+    """Arrays, and `QArray`s for those that are quantized."""
+    return jax.tree.leaves(rest := without_data(q), is_leaf=lambda node: _is_inner(node, rest))
 
 
-def rebuilt(q: QArray, data: jax.Array, move_parameter: Move, layout: Layout) -> QArray:
-    moved = jax.tree.map(move_parameter, without_data(q))
-    return dataclasses.replace(moved, data=data, _layout=layout)
+def map_parameters(function: Callable[..., Any], *arrays: QArray) -> QArray:
+    """Its result has no data."""
+    first, *others = map(without_data, arrays)
+    return jax.tree.map(function, first, *others, is_leaf=lambda node: _is_inner(node, first))
+
+
+def _is_inner(node: Any, root: QArray) -> bool:
+    return isinstance(node, QArray) and node is not root
+
+
+def rebuilt(
+    q: QArray,
+    data: jax.Array,
+    move_parameter: Move,
+    layout: Layout,
+    move_quantized: Callable[[QArray], QArray] | None = None,
+    along: int | None = None,
+) -> QArray:
+    """`along` is the one stored axis that a move changes, if it leaves the others alone.
+
+    Quantized scales become float32 unless `move_quantized` keeps their own groups whole.
+    """
+    if along in (None, q.ndim - 1):
+        check_not_permuted(q)
+
+    def move(parameter: Any) -> Any:
+        if isinstance(parameter, QArray) and move_quantized:
+            with suppress(ValueError):
+                return move_quantized(parameter)
+        return move_parameter(plain(parameter))
+
+    return dataclasses.replace(map_parameters(move, q), data=data, _layout=layout)
 
 
 def groups_of(q: QArray) -> dict[int, int]:
@@ -97,7 +131,11 @@ def spread(q: QArray, axis: int) -> QArray:
     layout = q._layout
     if block > 1:
         layout = layout_like(q, shape, groups | {axis: 1}, q._permutation)
-    return rebuilt(q, q.data, lambda leaf: repeated(leaf, axis, block, shape[axis]), layout)
+    if block == 1 and all(leaf.shape[axis] == shape[axis] for leaf in parameters(q)):
+        return q
+    return rebuilt(
+        q, q.data, lambda leaf: repeated(leaf, axis, block, shape[axis]), layout, along=axis
+    )
 
 
 def without_data(q: QArray) -> QArray:

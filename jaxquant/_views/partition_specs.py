@@ -9,7 +9,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._arguments.paths import is_qarray, leaves_with_keys, path_of, with_leaves
+from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
+from jaxquant._views.leaves import map_parameters
 
 
 def partition_specs(tree: Any, specs: Any) -> Any:
@@ -83,9 +85,12 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
 
     def for_part(part: Any) -> Any:
         pairs = zip(stored, part.shape, strict=True)
-        return like_given([None if n == 1 or n % shards(entry) else entry for entry, n in pairs])
+        spec = like_given([None if n == 1 or n % shards(entry) else entry for entry, n in pairs])
+        return _spec_for(f"{path}.scale", part, spec)
 
-    return dataclasses.replace(jax.tree.map(for_part, leaf), data=like_given(stored))
+    if isinstance(leaf, PermutedQArray) and shards(stored[-1]) > 1:
+        raise ValueError(f"`specs` cuts the permuted axis of {where}. Shard another axis.")
+    return dataclasses.replace(map_parameters(for_part, leaf), data=like_given(stored))
 
 
 def _check_shards(where: str, q: QArray, axis: int, shards: int) -> None:

@@ -89,11 +89,15 @@ def reshape(q: QArray, shape: Shape) -> QArray:
                     counts[axis] = -(-new[axis] // groups[axis])
         return leaf.reshape(counts)
 
+    def move_quantized(scales: QArray) -> QArray:
+        moved = jax.eval_shape(move_parameter, jax.ShapeDtypeStruct(scales.shape, scales.dtype))
+        return stored_as(reshape(scales, check_shape(moved.shape, scales.shape)), range(len(new)))
+
     if _keeps_bytes(q, new):
         data = moved_data(q, lambda data: data.reshape(*new[:-1], -1), keeps_bytes=True)
     else:
         data = moved_data(q, lambda codes: codes.reshape(new), keeps_bytes=False)
-    moved = rebuilt(q, data, move_parameter, layout)
+    moved = rebuilt(q, data, move_parameter, layout, move_quantized)
     if moved.scale.size == q.size > q.scale.size:
         # A scale for each value would take more memory than the floats do.
         raise _cuts_groups(q, shape)

@@ -39,7 +39,13 @@ def stored_as(q: QArray, axes: Sequence[int]) -> QArray:
         np.argsort(axes).tolist(),
     )
     data = moved_data(q, lambda codes: codes.transpose(moves), keeps_bytes=moves[-1] == q.ndim - 1)
-    return rebuilt(q, data, lambda leaf: leaf.transpose(moves), layout)
+    return rebuilt(
+        q,
+        data,
+        lambda leaf: leaf.transpose(moves),
+        layout,
+        lambda scales: as_stored(stored_as(scales, moves)),
+    )
 
 
 def as_stored(q: QArray) -> QArray:

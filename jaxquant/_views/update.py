@@ -13,7 +13,7 @@ from jaxquant._arguments.arrays import as_plain_qarray, as_source
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.quantize import quantize
 from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._types.scheme import Scheme, with_groups
+from jaxquant._types.scheme import with_groups
 from jaxquant._views.index import check_rows, cuts_of, index_items, place_of_picks
 from jaxquant._views.leaves import group_sizes, parameters
 from jaxquant._views.transpose import as_stored, stored_axes, transpose
@@ -124,22 +124,17 @@ def written(
 
 
 def _check_settable(q: QArray) -> None:
-    if len(parameters(q)) > 1 + (q.zero_point is not None):
+    if isinstance(q.scale, QArray) or len(parameters(q)) > 1 + (q.zero_point is not None):
         why = "its groups share a second scale, or another parameter besides scale and zero point"
     elif q.zero_point is not None and q.zero_point.shape != q.scale.shape:
         why = "its scales and its zero points have different groups"
-    elif q.zero_point is None and _calibrates_zero_points(q._layout.scheme):
+    elif q.zero_point is None and q._layout.scheme._calibrates_zero_point:
         why = "new values would need zero points, which it was made without"
     elif q._layout.byte_per_code:
         why = "its codes were quantized one by one, and are not packed"
     else:
         return
     raise ValueError(f"No part of {q} can be set: {why}.")
-
-
-def _calibrates_zero_points(scheme: Scheme) -> bool:
-    is_unsigned = not scheme._symmetric_by_default
-    return is_unsigned or not scheme.symmetric
 
 
 def check_cuttable(q: QArray, axis: int) -> None:

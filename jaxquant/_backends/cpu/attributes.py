@@ -145,6 +145,8 @@ def _weights(weights: Weights) -> Attributes:
 
 def _row(format: Format | None) -> np.ndarray:
     """A format as six integers: its kind, its storage width, and what that kind needs."""
+    if format and storage_bits(format) % 2:
+        raise NoKernelError("the kernels have no dense codes")
     row = np.zeros(6, np.int64)
     match format:
         case None:

@@ -19,6 +19,9 @@ from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cpu.targets import why_no_handlers
 from jaxquant._plans.convert import CastPlan
 from jaxquant._plans.plan import Plan
+from jaxquant._plans.products import ProductPlan
+from jaxquant._types.params import has_offset
+from jaxquant._types.qarray import QArray
 
 _logger = logging.getLogger("jaxquant")
 _SMALL_CAST = 256
@@ -32,6 +35,13 @@ class CpuBackend:
         _check_can_call_kernels(site)
         if self.build is None and not site.strict and _is_faster_in_jax(site):
             raise NoKernelError("so small an array is faster there")
+        params = getattr(site.operands, "params", None)
+        if (
+            isinstance(site.plan, ProductPlan)
+            and params
+            and (has_offset(params) or isinstance(params.scale, QArray))
+        ):
+            raise NoKernelError("the kernels have no offsets or quantized scales")
         plan, handler = site.plan, HANDLERS[type(site.plan)]
         attributes = {**array_formats(site.arrays), **handler.attributes(plan)}
         devices = _devices_to_share_among(site.context.module_context.axis_context)

@@ -29,7 +29,7 @@ def matmul(
     w = Decoder(plan.weights, data, params)
     levels, scale = w.levels(), w.scale()
     if x_params.scale is not None:
-        if levels.dtype in NATIVE_FP8 and w.is_constant_along_k(scale):
+        if levels.dtype in NATIVE_FP8 and w.offset is None and w.is_constant_along_k(scale):
             sums = _product(x, as_matrices(plan.weights, levels), FLOAT32, plan.precision)
             return (_times_both(sums, x_params.scale, w.per_output(scale)).astype(plan.dtype),)
         x = x.astype(FLOAT32) * x_params.scale
@@ -40,7 +40,9 @@ def matmul(
         )
 
     if x.dtype == _BFLOAT16 and plan.dtype.itemsize <= 4:
-        is_exact = _fits_bfloat16(plan.weights.stored.format, params.zero_point)
+        is_exact = w.offset is None and _fits_bfloat16(
+            plan.weights.stored.format, params.zero_point
+        )
         by_powers_of_two = params.scale.dtype == E8M0 and params.tensor_scale is None
         if _is_lowest(plan.precision) or (is_exact and by_powers_of_two):
             return (in_bfloat16(w.values()).astype(plan.dtype),)
@@ -61,7 +63,8 @@ def integer_matmul(
         return (_integer_sums(plan, x, x_params.zero_point, w, params.zero_point),)
     scale, k = w.scale(), x.shape[-1]
     is_one_block = w.is_constant_along_k(scale) and w.is_constant_along_k(params.zero_point)
-    if is_one_block and plan.levels is None and k <= min(plan.block, LONGEST_INTEGER_SUM):
+    are_steps = plan.levels is None and w.offset is None
+    if is_one_block and are_steps and k <= min(plan.block, LONGEST_INTEGER_SUM):
         sums = _integer_sums(plan, x, x_params.zero_point, w, params.zero_point).astype(FLOAT32)
         return (_times_both(sums, x_params.scale, w.per_output(scale)).astype(plan.dtype),)
     # A sum for each block would take K / block times the result's memory. Scaling the steps

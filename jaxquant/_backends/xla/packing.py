@@ -42,7 +42,6 @@ def unpack(data: jax.Array, stored: Stored) -> jax.Array:
 def _regroup(fields: jax.Array, old_bits: int, new_bits: int, length: int) -> jax.Array:
     """Cuts each row's bit stream into `length` fields of another width."""
     word_bits = math.lcm(old_bits, new_bits)
-    word = np.uint8 if word_bits == 8 else np.uint32
     old_count, new_count = word_bits // old_bits, word_bits // new_bits
     *rows, old_length = fields.shape
     words = (old_length + old_count - 1) // old_count
@@ -50,10 +49,14 @@ def _regroup(fields: jax.Array, old_bits: int, new_bits: int, length: int) -> ja
     if padding := words * old_count - old_length:
         fields = jnp.pad(fields, [(0, 0)] * len(rows) + [(0, padding)])
 
-    grouped = fields.reshape(*rows, words, old_count).astype(word)
-    parts = (grouped[..., i : i + 1] << (i * old_bits) for i in range(old_count))
-    joined = functools.reduce(operator.or_, parts)
-    shifts = np.arange(0, word_bits, new_bits, dtype=word).reshape((1,) * fields.ndim + (-1,))
-    cut = ((joined >> shifts) & ((1 << new_bits) - 1)).astype(jnp.uint8)
+    grouped = fields.reshape(*rows, words, old_count)
+
+    def share(i: int) -> jax.Array:
+        """The bits that old field `i` gives to each new one. A shift of 8 or more leaves none."""
+        above = i * old_bits - np.arange(0, word_bits, new_bits).reshape(*[1] * fields.ndim, -1)
+        up, down = (np.clip(shift, 0, 8).astype(np.uint8) for shift in (above, -above))
+        return grouped[..., i : i + 1] << up >> down
+
+    cut = functools.reduce(operator.or_, map(share, range(old_count))) & ((1 << new_bits) - 1)
     stream = cut.reshape(*rows, words * new_count)
     return stream if stream.shape[-1] == length else lax.slice_in_dim(stream, 0, length, axis=-1)

@@ -4,6 +4,7 @@ Products are not exact across backends, so unlike the conversions this uses XLA'
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,12 @@ from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.dequantize import look_up
 from jaxquant._backends.xla.packing import unpack
 from jaxquant._plans.products import Weights
+from jaxquant._plans.stored import stored_operands
 from jaxquant._types.formats import IntFormat
 from jaxquant._types.levels import IntegerLevels, code_values
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT32, NATIVE_FP8, VALUE_DTYPES
-from jaxquant._types.params import QParams
+from jaxquant._types.params import QParams, leaves_of, without_offset
+from jaxquant._types.qarray import QArray
 
 _NATIVE_FLOATS = {DTYPE_FORMATS[dtype]: dtype for dtype in (*NATIVE_FP8, *VALUE_DTYPES)}
 
@@ -29,7 +32,8 @@ class Decoder:
         self, weights: Weights, data: jax.Array, params: QParams, table: IntegerLevels | None = None
     ) -> None:
         self.codes = unpack(data, weights.stored)
-        self._weights, self._params, self._table = weights, params, table
+        self._params, self.offset = without_offset(QParams(*map(unquantized, leaves_of(params))))
+        self._weights, self._table = weights, table
         self._blocks = Blocks(self.codes.shape, weights.stored.extents)
 
     def levels(self) -> jax.Array:
@@ -48,7 +52,11 @@ class Decoder:
         return scale if factor is None else scale * factor
 
     def values(self, scale: jax.Array | None = None) -> jax.Array:
-        return scaled(self._blocks, self.levels(), self.scale() if scale is None else scale)
+        blocks = self._blocks
+        values = scaled(blocks, self.levels(), self.scale() if scale is None else scale)
+        if self.offset is None:
+            return values
+        return blocks.join(blocks.split(values) + blocks.split(self.offset.astype(FLOAT32)))
 
     def is_constant_along_k(self, parameter: jax.Array | None) -> bool:
         summed, _ = self._weights.summed_and_free(self.codes.ndim)
@@ -61,6 +69,15 @@ class Decoder:
         blocks = Blocks(first.shape, self._weights.stored.extents)
         ones = jnp.ones_like(first, parameter.dtype)
         return as_matrices(self._weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))
+
+
+def unquantized(parameter: Any) -> Any:
+    """A parameter as an array, even if it is a `QArray`."""
+    if not isinstance(parameter, QArray):
+        return parameter
+    stored, data, params = stored_operands(parameter)
+    values = Decoder(Weights(stored, 0, 0, data.ndim, sums_rows=False), data, params).values()
+    return values.reshape(parameter.shape)
 
 
 def as_matrices(weights: Weights, array: jax.Array) -> jax.Array:

@@ -1,0 +1,33 @@
+"""Exact float32 arithmetic with the usual derivatives, for steps that no plan covers."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxquant._backends.exact import float32
+from jaxquant._backends.xla.blocks import Blocks
+
+
+@jax.custom_jvp
+def following(value: jax.Array, source: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `source`."""
+    return value
+
+
+@following.defjvp
+def _following_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return following(*primals), tangents[1]
+
+
+def exact_sum(a: jax.Array, b: jax.Array) -> jax.Array:
+    return following(float32.add(*lax.stop_gradient((a, b))), a + b)
+
+
+def exact_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
+    return following(float32.divide(*lax.stop_gradient((a, b))), a / b)
+
+
+def shifted(blocks: Blocks, x: jax.Array, offset: jax.Array) -> jax.Array:
+    """`x` plus the offset of each value's group."""
+    return blocks.join(exact_sum(blocks.split(x), blocks.split(offset)))
