@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from jaxquant._checkpoints.safetensors.write import write_compressed_tensors
 from jaxquant._extras import needs_extra
 from jaxquant._files.container import _check_path
 from jaxquant._types.checks import check_choice
@@ -16,9 +17,36 @@ def save_checkpoint(
     format: str,
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a checkpoint that other tools read."""
-    check_choice("format", format, ("gguf",))
-    with needs_extra("checkpoints", "`save_checkpoint`"):
-        from jaxquant._checkpoints.gguf.write import write_gguf
+    """Writes a model for other tools to read. No weight is quantized again.
 
-        write_gguf(_check_path(path), tensors, dict(metadata or {}))
+    A scheme that the format cannot hold is refused by name. What `path` holds is replaced only
+    once the new files are complete. It needs `jaxquant[checkpoints]`.
+
+    Args:
+      path: A file for GGUF, and a folder for compressed-tensors.
+      tensors: `QArray`s and arrays by name, with matrices as (out, in). A `Checkpoint` will do.
+      format: "gguf" or "compressed-tensors".
+      metadata: For GGUF, its keys. For compressed-tensors, the model's config.json as a dict.
+
+    >>> import os, tempfile
+    >>> weights = {"up.weight": jq.quantize(jnp.ones((4, 64)), "mxfp4")}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jq.save_checkpoint(folder, weights, format="compressed-tensors")
+    ...     sorted(os.listdir(folder))
+    ['config.json', 'model.safetensors']
+    """
+    target = _check_path(path)
+    check_choice("format", format, ("gguf", "compressed-tensors"))
+    metadata = {} if metadata is None else metadata
+    for argument, value in ("tensors", tensors), ("metadata", metadata):
+        if not isinstance(value, Mapping):
+            raise TypeError(f"`{argument}` must be a dict, but is a {type(value).__name__}.")
+        if others := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"The keys of `{argument}` must be strings, but one is {others[0]!r}.")
+    with needs_extra("checkpoints", "`save_checkpoint`"):
+        if format == "gguf":
+            from jaxquant._checkpoints.gguf.write import write_gguf
+
+            write_gguf(target, tensors, dict(metadata))
+        else:
+            write_compressed_tensors(target, tensors, dict(metadata))
