@@ -33,4 +33,6 @@ def with_activations(
 
 
 def without_activations(q: QArray) -> QArray:
+    if not isinstance(q, QArrayWithActivations):
+        return q
     return QArray(q.data, q.scale, q.zero_point, q.tensor_scale, q._layout)

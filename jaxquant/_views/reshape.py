@@ -11,6 +11,7 @@ import numpy as np
 from jaxquant._types.checks import check_integer
 from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
+from jaxquant._types.permuted import PermutedQArray, with_sources
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._views.leaves import (
     group_sizes,
@@ -58,6 +59,9 @@ def check_shape(shape: Sequence[Any], old: Shape) -> Shape:
 def reshape(q: QArray, shape: Shape) -> QArray:
     if shape == q.shape:
         return q
+    if isinstance(q, PermutedQArray) and _keeps_columns(q, shape):
+        sources = q.sources.reshape(*[1] * (len(shape) - 1), -1)
+        return with_sources(reshape(q.unpermuted, shape), sources)
     if 0 in shape:
         layout = layout_like(q, shape, {}, range(len(shape)))
         data = jnp.zeros(data_shape(layout.format, shape), q.data.dtype)
@@ -102,6 +106,14 @@ def reshape(q: QArray, shape: Shape) -> QArray:
         # A scale for each value would take more memory than the floats do.
         raise _cuts_groups(q, shape)
     return moved
+
+
+def _keeps_columns(q: PermutedQArray, shape: Shape) -> bool:
+    """Whether the permuted axis stays whole and is stored last, under a single permutation."""
+    if 0 in shape or not _lie_together(q, runs := runs_of(q.shape, shape)):
+        return False
+    old, new = _as_stored(q, runs, shape)[-1]
+    return old == [q.ndim - 1] and shape[new[-1]] == q.sources.shape[-1] == q.sources.size
 
 
 def _cuts_groups(q: QArray, shape: Shape) -> ValueError:

@@ -25,6 +25,7 @@ FORMATS = [
     {"format": Codebook([-1, 0, 2])},
     {"format": "nf4"},
     {"format": "nvfp4"},
+    {"format": "uint5", "offset": True, "dense": True},
 ]
 
 
@@ -54,6 +55,7 @@ class Case(NamedTuple):
     def codes_in_whole_bytes(self):
         bits = self.scheme._code_format.bits
         fewest = {2: 4, 3: 2, 4: 2, 5: 4, 6: 4}.get(bits, 1)
+        fewest = 8 if self.scheme.dense else fewest
         return [fewest if axis == self.x.ndim - 1 else 1 for axis in self.order]
 
     def quantize(self, x):

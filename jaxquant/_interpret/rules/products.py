@@ -16,7 +16,7 @@ from jaxquant._products.activations import Activations, check_activations
 from jaxquant._products.contract import Contraction, Operand, contract
 from jaxquant._products.contraction import axes_from
 from jaxquant._products.convolve import Convolution, convolve
-from jaxquant._products.operands import has_integer_codes
+from jaxquant._products.operands import has_integer_codes, has_integer_steps
 from jaxquant._products.ragged_dot import contract_ragged
 from jaxquant._products.route import Route
 from jaxquant._types.names import FLOAT_NAMES
@@ -125,7 +125,7 @@ def _operand(value: Value) -> Operand:
 
 
 def _input(site: Site, x: Value, w: Weight) -> Value:
-    if isinstance(x, Weight) and not (has_integer_codes(x.array) and has_integer_codes(w.array)):
+    if isinstance(x, Weight) and not (has_integer_steps(x.array) and has_integer_codes(w.array)):
         return site.dequantized(x, _AS_INPUT)
     return x
 
