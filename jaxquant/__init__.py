@@ -6,6 +6,7 @@ from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._calibrate.running_range import RunningRange
 from jaxquant._checkpoints.checkpoint import Checkpoint
 from jaxquant._checkpoints.load import load_checkpoint
+from jaxquant._checkpoints.onnx.matmul_nbits import to_matmul_nbits
 from jaxquant._checkpoints.save import save_checkpoint
 from jaxquant._convert.cast import cast
 from jaxquant._convert.dequantize import dequantize
@@ -71,5 +72,6 @@ __all__ = [
     "requantize",
     "save",
     "save_checkpoint",
+    "to_matmul_nbits",
     "use_backend",
 ]

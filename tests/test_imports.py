@@ -13,7 +13,7 @@ MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob(
 
 # From the top down. A module may import its own floor and those below.
 FLOORS = [
-    ("compat",),
+    ("compat", "_command"),
     ("_files", "_checkpoints", "_report"),
     ("_ptq",),
     ("_interpret",),
@@ -28,6 +28,7 @@ FLOORS = [
     ("_types", "_extras"),
 ]
 OPERATIONS = 4
+ABOVE_ALL = "__init__.py", "__main__.py", "_command/status.py"
 
 
 def floor_of(name):
@@ -50,7 +51,7 @@ def parse(module):
     return ast.parse((PACKAGE / module).read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("module", [m for m in MODULES if m not in ("__init__.py", "__main__.py")])
+@pytest.mark.parametrize("module", [m for m in MODULES if m not in ABOVE_ALL])
 def test_imports_point_down(module):
     # The operators of a QArray import their operations when they are called.
     nodes = parse(module).body if module == "_types/qarray.py" else ast.walk(parse(module))

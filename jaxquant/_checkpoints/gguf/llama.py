@@ -1,0 +1,100 @@
+"""Llama-style models: how llama.cpp and transformers name their tensors, and order their rows."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxquant._types.groups import Shape
+
+# For each architecture, whether llama.cpp's rotary embedding pairs neighbouring rows of queries
+# and keys. transformers always pairs the two halves of a head.
+PAIRS_NEIGHBOURS = {"llama": True, "qwen2": False, "qwen3": False}
+# Factors on the rotary wavelengths, which transformers derives from its config.
+ROPE_FACTORS = "rope_freqs.weight"
+
+_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "rope_freqs": "rope_freqs",
+    "blk.#.attn_norm": "model.layers.#.input_layernorm",
+    "blk.#.attn_q": "model.layers.#.self_attn.q_proj",
+    "blk.#.attn_k": "model.layers.#.self_attn.k_proj",
+    "blk.#.attn_v": "model.layers.#.self_attn.v_proj",
+    "blk.#.attn_q_norm": "model.layers.#.self_attn.q_norm",
+    "blk.#.attn_k_norm": "model.layers.#.self_attn.k_norm",
+    "blk.#.attn_output": "model.layers.#.self_attn.o_proj",
+    "blk.#.ffn_norm": "model.layers.#.post_attention_layernorm",
+    "blk.#.ffn_gate": "model.layers.#.mlp.gate_proj",
+    "blk.#.ffn_up": "model.layers.#.mlp.up_proj",
+    "blk.#.ffn_down": "model.layers.#.mlp.down_proj",
+}
+_GGUF_NAMES = {theirs: ours for ours, theirs in _NAMES.items()}
+
+
+class Renaming(NamedTuple):
+    """A tensor's name on the other side, and the order of its rows there."""
+
+    name: str
+    rows: np.ndarray | None = None  # For each row there, its index here.
+
+    def reordered(self, data: np.ndarray) -> np.ndarray:
+        """A row is a run of whole blocks, so its bytes move as they are."""
+        return data if self.rows is None else data.reshape(len(self.rows), -1)[self.rows].ravel()
+
+
+def check_architecture(architecture: Any) -> str:
+    if not isinstance(architecture, str) or architecture not in PAIRS_NEIGHBOURS:
+        raise ValueError(
+            f"The architecture is {architecture!r}, but the mapping between the tensors of "
+            f"llama.cpp and transformers is known only for {', '.join(PAIRS_NEIGHBOURS)}."
+        )
+    return architecture
+
+
+def to_transformers(name: str, shape: Shape, metadata: Mapping[str, Any]) -> Renaming:
+    renamed, rows = _renamed(name, _NAMES, "transformers"), _gguf_rows(name, shape, metadata)
+    return Renaming(renamed, None if rows is None else np.argsort(rows))
+
+
+def renamings_for_gguf(
+    shapes: Mapping[str, Shape], metadata: Mapping[str, Any], *, required: bool
+) -> dict[str, Renaming]:
+    """For the tensors to write. They keep their names, unless those are transformers'."""
+    architecture = metadata.get("general.architecture")
+    is_known = isinstance(architecture, str) and architecture in PAIRS_NEIGHBOURS
+    if not required and not (is_known and any(name.startswith("model.") for name in shapes)):
+        return {name: Renaming(name) for name in shapes}
+    renamings = {}
+    for name, shape in shapes.items():
+        # Old releases of transformers saved this, which follows from the config.
+        if not name.endswith(".rotary_emb.inv_freq"):
+            renamed = _renamed(name, _GGUF_NAMES, "llama.cpp")
+            renamings[name] = Renaming(renamed, _gguf_rows(renamed, shape, metadata))
+    return renamings
+
+
+def _renamed(name: str, table: Mapping[str, str], side: str) -> str:
+    module, _, kind = name.rpartition(".")
+    layer = "".join(re.findall(r"\d+", module))
+    if kind not in ("weight", "bias") or (pattern := re.sub(r"\d+", "#", module)) not in table:
+        raise ValueError(f"The tensor {name!r} has no known counterpart in {side}.")
+    return f"{table[pattern].replace('#', layer)}.{kind}"
+
+
+def _gguf_rows(name: str, shape: Shape, metadata: Mapping[str, Any]) -> np.ndarray | None:
+    architecture = metadata["general.architecture"]
+    if not PAIRS_NEIGHBOURS[architecture] or not re.search(r"\.attn_[qk]\.", name):
+        return None
+    key = f"{architecture}.attention.head_count"
+    if ".attn_k." in name and f"{key}_kv" in metadata:
+        key += "_kv"
+    heads, rows = metadata.get(key), shape[0] if shape else 0
+    if not isinstance(heads, int | np.integer) or min(heads, rows) < 1 or rows % (2 * int(heads)):
+        raise ValueError(
+            f"The tensor {name!r} has the shape {shape}, whose rows do not make heads of an even "
+            f"width, since {key!r} is {heads!r}."
+        )
+    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()

@@ -1,0 +1,138 @@
+"""Reads a GGUF file, or the parts of a split one."""
+
+import dataclasses
+import math
+import mmap
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from jaxquant._checkpoints.checkpoint import Entry, entry_for
+from jaxquant._checkpoints.deferred import Deferred
+from jaxquant._checkpoints.folders import shards_of
+from jaxquant._checkpoints.gguf.blocks import from_blocks
+from jaxquant._checkpoints.gguf.header import SPLIT_KEYS, Header, TensorInfo, parse_header
+from jaxquant._checkpoints.gguf.llama import Renaming, check_architecture, to_transformers
+from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES, BlockType
+from jaxquant._checkpoints.safetensors.container import Place
+from jaxquant._types.names import FLOAT32
+from jaxquant._types.qarray import QArray
+
+_BLOCK_TYPES = {kind.number: kind for kind in BLOCK_TYPES}
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """The `read` of a tensor whose type no `QArray` holds."""
+
+    name: str
+    type_name: str
+
+    def __call__(self) -> NoReturn:
+        raise ValueError(
+            f"The tensor {self.name!r} has the GGUF type {self.type_name}, but of the quantized "
+            f"types only {', '.join(kind.name for kind in BLOCK_TYPES)} can be read."
+        )
+
+
+class _File(NamedTuple):
+    path: Path
+    version: tuple[int, int]  # Its size, and when it was written.
+    header: Header
+
+
+def read_gguf(path: Path, *, names: str | None = None) -> tuple[dict[str, Entry], dict[str, Any]]:
+    files = [_open(path.with_name(name)) for name in shards_of(path.name)]
+    _check_parts(files)
+    metadata = {k: v for k, v in files[0].header.metadata.items() if k not in SPLIT_KEYS}
+    if names:
+        check_architecture(metadata.get("general.architecture"))
+    entries: dict[str, Entry] = {}
+    for file in files:
+        for info in file.header.tensors:
+            name, shape = info.name, info.shape
+            renaming = to_transformers(name, shape, metadata) if names else Renaming(name)
+            if renaming.name in entries:
+                raise ValueError(f"{str(file.path)!r} repeats the tensor {name!r}.")
+            entries[renaming.name] = _entry(file, info, renaming)
+    return entries, metadata
+
+
+def _open(path: Path) -> _File:
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        try:
+            if not status.st_size:
+                raise ValueError("It is empty.")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _File(path, (status.st_size, status.st_mtime_ns), parse_header(data))
+        except ValueError as error:
+            raise ValueError(f"{str(path)!r} cannot be read as GGUF. {error}") from None
+
+
+def _check_parts(files: list[_File]) -> None:
+    tensors = sum(len(file.header.tensors) for file in files)
+    for index, file in enumerate(files):
+        found = index, len(files), tensors
+        for key, value in zip(SPLIT_KEYS, found, strict=True):
+            # Some tools leave a count of 0 in a file that they have merged.
+            if not np.array_equal(declared := file.header.metadata.get(key, value), value) and (
+                np.any(declared) or len(files) > 1
+            ):
+                raise ValueError(
+                    f"{str(file.path)!r} has {key} = {declared}, where {value} was expected. The "
+                    f"parts of one model must lie together, named as in 'a-00001-of-00002.gguf'."
+                )
+
+
+def _entry(file: _File, info: TensorInfo, renaming: Renaming) -> Entry:
+    name, shape, number, offset = info
+    size = _size_of(info)
+    place = Place(file.path, file.version, file.header.size + offset)
+    if size and place.offset + size > file.version[0]:
+        raise ValueError(
+            f"{str(file.path)!r} is truncated. Its tensor {name!r} ends at byte "
+            f"{place.offset + size:,}, but it has {file.version[0]:,}."
+        )
+
+    def read_bytes() -> np.ndarray:
+        return renaming.reordered(place.read((size,), _BYTE, (slice(0, size),)))
+
+    if kind := _BLOCK_TYPES.get(number):
+        return Entry(shape, FLOAT32, kind.scheme, size, _repacking(read_bytes, kind, info))
+    if (dtype := PLAIN_TYPES.get(number)) is None:
+        type_name = OTHER_TYPES[number].name if number in OTHER_TYPES else f"number {number}"
+        return Entry(shape, FLOAT32, None, size, Unreadable(name, type_name))
+    if renaming.rows is None:
+        return entry_for(Deferred(shape, dtype, lambda window: place.read(shape, dtype, window)))
+    return Entry(shape, dtype, None, size, lambda: read_bytes().view(dtype).reshape(shape))
+
+
+def _size_of(info: TensorInfo) -> int:
+    """It is 0 for an unknown type."""
+    if info.type in PLAIN_TYPES:
+        return math.prod(info.shape) * PLAIN_TYPES[info.type].itemsize
+    if not (kind := _BLOCK_TYPES.get(info.type) or OTHER_TYPES.get(info.type)):
+        return 0
+    if not info.shape or info.shape[-1] % kind.length:
+        raise ValueError(
+            f"The tensor {info.name!r} has the shape {info.shape}, but rows of {kind.name} are a "
+            f"multiple of {kind.length} long."
+        )
+    return math.prod(info.shape) // kind.length * kind.size
+
+
+def _repacking(
+    read_bytes: Callable[[], np.ndarray], kind: BlockType, info: TensorInfo
+) -> Callable[[], QArray]:
+    def read() -> QArray:
+        try:
+            return from_blocks(read_bytes(), kind, info.shape)
+        except ValueError as error:
+            raise ValueError(f"The tensor {info.name!r} is damaged. {error}") from None
+
+    return read

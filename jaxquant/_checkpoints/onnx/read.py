@@ -1,0 +1,103 @@
+"""Finds the weights of an ONNX model, by the nodes that take them."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxquant._checkpoints.checkpoint import Entry, entry_for
+from jaxquant._checkpoints.deferred import computed
+from jaxquant._checkpoints.onnx.dequantize_linear import read_dequantize_linear
+from jaxquant._checkpoints.onnx.matmul_nbits import read_matmul_nbits
+from jaxquant._checkpoints.onnx.tensors import Constant, constant_of
+from jaxquant._types.qarray import QArray
+
+# Each operator's reader, and which of its inputs hold the weight.
+_OPERATORS: dict[str, tuple[Callable[..., QArray], slice]] = {
+    "MatMulNBits": (read_matmul_nbits, slice(1, 5)),
+    "DequantizeLinear": (read_dequantize_linear, slice(0, 3)),
+}
+_DOMAINS = "", "ai.onnx", "com.microsoft"
+# What onnxruntime's quantizers add to the name of the float weight.
+_SUFFIX = re.compile(r"(_DQ)?_Q\d(G\d+)?$|_quantized$|\.qweight$")
+
+
+def read_onnx(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
+    model = _parsed(path)
+    graphs = list(_graphs(model.graph))
+    nodes = [node for graph in graphs for node in graph.node]
+    initializers = {t.name: t for graph in graphs for t in graph.initializer}
+    tensors = initializers | {
+        node.output[0]: attribute.t
+        for node in nodes
+        for attribute in node.attribute
+        if (node.op_type, attribute.name) == ("Constant", "value") and node.output
+    }
+    constants = {
+        name: constant_of(name, tensor, path)
+        for name, tensor in tensors.items()
+        if tensor.data_type != tensor.STRING
+    }
+    weights: dict[Any, QArray] = {}
+    absorbed: set[str] = set()
+    used_as_they_are: set[str] = set()
+    for node in nodes:
+        parts = _parts_of_weight(node, constants)
+        if parts:
+            attributes = {attribute.name: attribute.i for attribute in node.attribute}
+            key = node.op_type, parts, tuple(sorted(attributes.items()))
+            weights[key] = _read_weight(node, attributes, [constants.get(part) for part in parts])
+        absorbed.update(parts)
+        used_as_they_are.update(set(node.input) - set(parts))
+    entries = {
+        name: entry_for(computed(constant.shape, constant.dtype, constant.values))
+        for name, constant in constants.items()
+        if name in initializers and (name in used_as_they_are or name not in absorbed)
+    }
+    for (_, (codes, *_), _), weight in weights.items():
+        entries[_free_name(codes, entries)] = entry_for(weight)
+    return entries, {field.key: field.value for field in model.metadata_props}
+
+
+def _parsed(path: Path) -> Any:
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = None
+    if model is None or not model.HasField("graph"):
+        raise ValueError(f"{str(path)!r} is truncated, or is no ONNX model.")
+    return model
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    """With the branches and the bodies of loops."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from _graphs(inner)
+
+
+def _parts_of_weight(node: Any, constants: dict[str, Constant]) -> tuple[str, ...]:
+    """Their names, with "" for one that is left out. Empty unless all are constants."""
+    if node.op_type not in _OPERATORS or node.domain not in _DOMAINS:
+        return ()
+    parts = tuple(node.input[_OPERATORS[node.op_type][1]])
+    is_weight = len(parts) > 1 and all(parts[:2]) and all(p in constants for p in parts if p)
+    return parts if is_weight else ()
+
+
+def _read_weight(node: Any, attributes: dict[str, int], parts: list[Any]) -> QArray:
+    try:
+        return _OPERATORS[node.op_type][0](attributes, *parts)
+    except ValueError as error:
+        raise ValueError(f"The {node.op_type} of {parts[0].name!r} is refused. {error}") from None
+
+
+def _free_name(codes: str, taken: dict[str, Entry]) -> str:
+    as_float = _SUFFIX.sub(lambda match: ".weight" if match[0] == ".qweight" else "", codes)
+    choices = as_float, codes, *(f"{codes}#{count}" for count in range(2, len(taken) + 3))
+    return next(name for name in choices if name not in taken)

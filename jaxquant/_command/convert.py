@@ -1,0 +1,162 @@
+"""`jaxquant convert`."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+from jaxquant._checkpoints.checkpoint import Checkpoint, Entry
+from jaxquant._checkpoints.folders import locate
+from jaxquant._checkpoints.gguf.config import is_config
+from jaxquant._checkpoints.gguf.types import BLOCK_TYPES
+from jaxquant._checkpoints.save import save_checkpoint
+from jaxquant._command.choices import FLOAT, Choices, choose_schemes
+from jaxquant._command.inspect import summary
+from jaxquant._command.source import open_source
+from jaxquant._convert.quantize import quantize
+from jaxquant._files.container import _check_path, save
+from jaxquant._files.replace import replacing
+from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._ptq.trees import calibrate_and_quantize
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme
+
+_GGUF, _OURS, _FOLDER = "gguf", "jaxquant", "compressed-tensors"
+_NOT_WRITTEN = ".onnx", ".bin", ".pt", ".pth", ".npz", ".json"
+# What transformers needs beside the weights and the config.
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
+    *("generation_config.json", "preprocessor_config.json"),
+)
+
+
+def convert(
+    source: str,
+    target: str,
+    file: str | None,
+    weights: str | None,
+    block_size: int | None,
+    embeddings: str | None,
+    keep: list[str] | None,
+    method: str | None,
+    quiet: bool,
+) -> None:
+    """Quantizes a float checkpoint, or puts a checkpoint into another container."""
+    path = _check_path(target)
+    format = _format_of(path)
+    if not weights and (block_size is not None or embeddings or keep or method):
+        raise ValueError("--block-size, --embeddings, --keep and --method need --weights.")
+    if format == _GGUF:
+        _check_gguf_holds(weights, embeddings, block_size)
+    checkpoint = open_source(source, file)
+    _check_is_elsewhere(path, _check_path(source))
+    metadata, entries, choices = dict(checkpoint.metadata), checkpoint._entries, Choices({}, [])
+    companions = _companions(source, file) if is_config(metadata) and format != _OURS else {}
+    if weights:
+        embeddings = embeddings or (FLOAT if format == _FOLDER else "q8_0")
+        choices = choose_schemes(entries, weights, block_size, embeddings, keep or [])
+        # It names the types that the tensors had.
+        metadata.pop("general.file_type", None)
+    metadata = _metadata_for(format, metadata, companions)
+
+    total = sum(entry.nbytes for entry in entries.values())
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=quiet) as progress:
+        converted = {
+            name: _converted(name, checkpoint, choices.schemes.get(name), method, progress.update)
+            for name in entries
+        }
+        _write(path, format, Checkpoint(converted, metadata), companions)
+    if not quiet:
+        written = open_source(target, None)._entries.values()
+        print(*choices.notes, f"Wrote {target}:", summary(written), sep="\n")
+
+
+def _format_of(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix in _NOT_WRITTEN:
+        raise ValueError(
+            f"OUT must be a .gguf file, a .safetensors file or a folder: {str(path)!r}."
+        )
+    return {".gguf": _GGUF, ".safetensors": _OURS}.get(suffix, _FOLDER)
+
+
+def _check_gguf_holds(weights: str | None, embeddings: str | None, block_size: int | None) -> None:
+    presets = [kind.preset for kind in BLOCK_TYPES]
+    for option, name in ("--weights", weights), ("--embeddings", embeddings):
+        if name not in (None, FLOAT, *presets):
+            raise ValueError(
+                f"GGUF has no {name}, so {option} must be one of {', '.join(presets)}."
+            )
+    if block_size is not None:
+        raise ValueError("GGUF's types have fixed blocks, so they take no --block-size.")
+
+
+def _check_is_elsewhere(target: Path, source: Path) -> None:
+    """The float weights could not be had back."""
+    if not (target.exists() and source.exists()):
+        return
+    folder = source if source.is_dir() else source.absolute().parent
+    is_in_folder = source.is_dir() and target.absolute().parent.samefile(folder)
+    is_a_shard = is_in_folder and target.suffix == ".safetensors"
+    if target.samefile(source) or target.samefile(folder) or is_a_shard:
+        raise ValueError(f"OUT is {str(target)!r}, which would replace IN.")
+
+
+def _companions(source: str, file: str | None) -> dict[str, Path]:
+    folder, _ = locate(source, file, None)
+    return {name: folder.fetch(name) for name in _COMPANIONS if name in folder.names}
+
+
+def _metadata_for(
+    format: str, metadata: dict[str, Any], companions: Mapping[str, Path]
+) -> dict[str, Any]:
+    is_gguf = "general.architecture" in metadata
+    if format == _FOLDER and is_gguf:
+        raise ValueError("A folder needs the config of transformers, which a GGUF file lacks.")
+    if format == _GGUF and is_config(metadata):
+        if "tokenizer.json" not in companions:
+            raise ValueError("llama.cpp needs a tokenizer, but IN has no tokenizer.json.")
+        return metadata | {"tokenizer": companions["tokenizer.json"].parent}
+    return metadata if is_gguf or format == _FOLDER else {}
+
+
+def _converted(
+    name: str,
+    checkpoint: Checkpoint,
+    scheme: Scheme | None,
+    method: str | None,
+    advance: Callable[[int], Any],
+) -> Entry:
+    entry = checkpoint._entries[name]
+
+    def read() -> Any:
+        tensor = checkpoint[name]
+        if scheme is not None:
+            if not is_all_finite(tensor):
+                raise ValueError(
+                    f"The tensor {name!r} holds NaN or ±inf, which no code stands for."
+                )
+            tensor = calibrate_and_quantize(tensor, scheme, method or "minmax", 99.99)
+        advance(entry.nbytes)
+        return jax.device_get(tensor)
+
+    if scheme is None:
+        return entry._replace(read=read, deferred=None)
+    abstract = jax.ShapeDtypeStruct(entry.shape, entry.dtype)
+    q: QArray = jax.eval_shape(partial(quantize, scheme=scheme), abstract)
+    return Entry(entry.shape, q.dtype, q.scheme, q.nbytes, read)
+
+
+def _write(path: Path, format: str, tensors: Checkpoint, companions: Mapping[str, Path]) -> None:
+    if format == _OURS:
+        save(path, dict(tensors))
+        return
+    copies = {name: file.read_bytes() for name, file in companions.items() if format == _FOLDER}
+    save_checkpoint(path, tensors, format=format, metadata=tensors.metadata)
+    for name, data in copies.items():
+        with replacing(path / name) as file:
+            file.write(data)
