@@ -34,7 +34,8 @@ add_compile_options(
 file(GLOB handlers CONFIGURE_DEPENDS handlers/*.cc)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS kernels/*.cc)
 # These are compiled once more for each extension that brings a dot-product instruction.
-file(GLOB integer_products CONFIGURE_DEPENDS kernels/products/integer*.cc kernels/products/parameters.cc)
+file(GLOB integer_products CONFIGURE_DEPENDS kernels/products/integer*.cc
+     kernels/products/offsets.cc kernels/products/parameters.cc)
 add_library(jaxquant_kernels MODULE ${handlers})
 target_include_directories(jaxquant_kernels SYSTEM PRIVATE "${xla_headers}")
 target_compile_definitions(jaxquant_kernels PRIVATE JQ_JAXLIB_VERSION="${jaxlib_version}")

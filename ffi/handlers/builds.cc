@@ -7,10 +7,10 @@
 #include <sys/auxv.h>
 #endif
 
-#define JQ_DECLARE_BUILD(name)                                \
-  namespace name {                                            \
-  extern const Kernels kKernels;                              \
-  extern const ProductKernels kFloatProduct, kIntegerProduct; \
+#define JQ_DECLARE_BUILD(name)                                                \
+  namespace name {                                                            \
+  extern const Kernels kKernels;                                              \
+  extern const ProductKernels kFloatProduct, kIntegerProduct, kBinaryProduct; \
   }
 
 namespace jaxquant {
@@ -27,8 +27,8 @@ JQ_DECLARE_BUILD(neon_i8mm)
 namespace {
 
 std::vector<Build> find_builds() {
-  std::vector<Build> found = {
-      {"scalar", scalar::kKernels, scalar::kFloatProduct, scalar::kIntegerProduct, true}};
+  std::vector<Build> found = {{"scalar", scalar::kKernels, scalar::kFloatProduct,
+                               scalar::kIntegerProduct, scalar::kBinaryProduct, true}};
 #if defined(__x86_64__)
   // The builtin also asks whether the operating system saves the wide registers. Older compilers
   // do not know it by the names of F16C and AVX-VNNI.
@@ -39,16 +39,17 @@ std::vector<Build> find_builds() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  found.push_back({"avx2", avx2::kKernels, avx2::kFloatProduct, avx2::kIntegerProduct, has_avx2});
+  found.push_back({"avx2", avx2::kKernels, avx2::kFloatProduct, avx2::kIntegerProduct,
+                   avx2::kBinaryProduct, has_avx2});
 #ifdef JQ_HAS_AVX2_VNNI
   const bool has_avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
   found.push_back({"avx2+vnni", avx2::kKernels, avx2::kFloatProduct, avx2_vnni::kIntegerProduct,
-                   has_avx2 && has_avx_vnni});
+                   avx2::kBinaryProduct, has_avx2 && has_avx_vnni});
 #endif
-  found.push_back(
-      {"avx512", avx512::kKernels, avx512::kFloatProduct, avx512::kIntegerProduct, has_avx512});
+  found.push_back({"avx512", avx512::kKernels, avx512::kFloatProduct, avx512::kIntegerProduct,
+                   avx512::kBinaryProduct, has_avx512});
   found.push_back({"avx512+vnni", avx512::kKernels, avx512::kFloatProduct,
-                   avx512_vnni::kIntegerProduct,
+                   avx512_vnni::kIntegerProduct, avx512::kBinaryProduct,
                    has_avx512 && __builtin_cpu_supports("avx512vnni")});
 #elif defined(__aarch64__)
 #if defined(__linux__)
@@ -62,12 +63,13 @@ std::vector<Build> find_builds() {
 #else
   [[maybe_unused]] const bool has_i8mm = false, has_dotprod = false;
 #endif
-  found.push_back({"neon", neon::kKernels, neon::kFloatProduct, neon::kIntegerProduct, true});
+  found.push_back({"neon", neon::kKernels, neon::kFloatProduct, neon::kIntegerProduct,
+                   neon::kBinaryProduct, true});
   found.push_back({"neon+dotprod", neon::kKernels, neon::kFloatProduct,
-                   neon_dotprod::kIntegerProduct, has_dotprod});
+                   neon_dotprod::kIntegerProduct, neon::kBinaryProduct, has_dotprod});
 #ifdef JQ_HAS_NEON_I8MM
   found.push_back({"neon+i8mm", neon::kKernels, neon::kFloatProduct, neon_i8mm::kIntegerProduct,
-                   has_dotprod && has_i8mm});
+                   neon::kBinaryProduct, has_dotprod && has_i8mm});
 #endif
 #endif
   return found;

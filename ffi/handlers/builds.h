@@ -11,7 +11,7 @@ namespace jaxquant {
 struct Build {
   std::string_view name;  // An instruction set, and after a "+" its extension.
   const Kernels& kernels;
-  const ProductKernels &float_product, &integer_product;
+  const ProductKernels &float_product, &integer_product, &binary_product;
   bool runnable;
 };
 

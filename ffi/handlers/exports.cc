@@ -50,10 +50,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_extremes, guarded<handle_extremes>, bindi
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_calibrate, guarded<handle_calibrate>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_matmul, guarded<handle_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_integer_matmul, guarded<handle_integer_matmul>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_binary_matmul, guarded<handle_binary_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_convolution, guarded<handle_convolution>, binding());
 
 // INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.
-extern "C" int jaxquant_interface_version() { return 3; }
+extern "C" int jaxquant_interface_version() { return 4; }
 
 extern "C" const char* jaxquant_jaxlib_version() { return JQ_JAXLIB_VERSION; }
 

@@ -47,8 +47,10 @@ Format parse_format(const int64_t* row) {
   Format format = {};
   if (row[0] == kAbsentKind) return format;
   const int64_t width = row[1];
-  require(width == 2 || width == 4 || width == 6 || width == 8 || width == 16 || width == 32,
-          "a format's width must be 2, 4, 6, 8, 16 or 32");
+  require((1 <= width && width <= 6) || width == 8 || width == 16 || width == 32,
+          "a format's width must be 1 to 6, 8, 16 or 32");
+  require(width % 2 == 0 || row[0] == kCodebookKind || (row[0] == kIntegerKind && width > 1),
+          "only codebooks may have 1 bit, and only those and integers 3 or 5");
   const int bits = int(width);
   if (row[0] == kIntegerKind) return integer_format(bits, row[2], row[3], row[4]);
   if (row[0] == kFloatKind) return float_format(bits, row[2], row[3], row[4], row[5]);

@@ -14,6 +14,7 @@ void handle_extremes(Call& call);
 void handle_calibrate(Call& call);
 void handle_matmul(Call& call);
 void handle_integer_matmul(Call& call);
+void handle_binary_matmul(Call& call);
 void handle_convolution(Call& call);
 
 // Calibration may go on to quantize.

@@ -40,6 +40,11 @@ int64_t task_width(const ProductJob& job, int64_t rows, int64_t workers) {
     const int64_t widest = kMostTaskResults / (rows <= kFewRows ? kFewRows : kMostTaskRows);
     return part_of(job.n, widest, workers, 2 * kSheetWidth);
   }
+  if (job.schedule.loop == Loop::kBinary) {
+    const int64_t panels = divide_up(4 * kStreamedWeights, kBinaryPanelWidth * job.k * rows);
+    const int64_t most = kStaged / kBinaryPanelWidth / rows + 1;
+    return part_of(job.n, std::min(panels, most) * kBinaryPanelWidth, workers, kBinaryPanelWidth);
+  }
   if (job.schedule.loop == Loop::kStreamRows) {
     const int64_t widest = std::clamp(kStreamedWeights / job.k, kSheetWidth, kMostStreamedOutputs);
     return part_of(job.n, widest, workers, 16);
@@ -86,7 +91,13 @@ void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Product
   const int64_t rows = job.output.size / job.n, parts = divide_up(job.k, job.schedule.part);
   const int64_t partial_bytes =
       parts == 1 ? 0 : parts * divide_up(job.n, kSheetWidth) * kSheetWidth * sizeof(float);
-  const int64_t row_bytes = job.schedule.prepared_row_bytes + partial_bytes;
+  const bool has_offsets = codec_of(job.weights.offset.format.type) != Codec::kAbsent;
+  const int64_t sum_lines =
+      has_offsets ? divide_up(divide_up(job.k, job.weights.k_block) * sizeof(float), sizeof(Line))
+                  : 0;
+  job.block_sums_stride = sum_lines * sizeof(Line) / sizeof(float);
+  const int64_t row_bytes =
+      job.schedule.prepared_row_bytes + sum_lines * sizeof(Line) + partial_bytes;
   int64_t at_once = std::max<int64_t>(kPreparedBytes / row_bytes - 1, 1);
   at_once = at_once >= job.m ? at_once / job.m * job.m : part_of(job.m, at_once, 1, 1);
 
@@ -101,12 +112,13 @@ void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Product
     const int64_t limit = at_once < job.m ? (first / job.m + 1) * job.m : rows;
     job.prepared_rows = {first, std::min(first + at_once, limit)};
     const int64_t count = length_of(job.prepared_rows), piece = divide_up(kTaskWeights / 2, job.k);
+    job.block_sums =
+        reinterpret_cast<float*>(job.prepared + (count + 1) * job.schedule.prepared_row_bytes);
     workers.run(divide_up(count, piece), [&](int64_t index, int) {
       kernels.prepare(job, {index * piece, std::min((index + 1) * piece, count)});
     });
     if (parts > 1) {
-      job.partial_totals =
-          reinterpret_cast<float*>(job.prepared + (count + 1) * job.schedule.prepared_row_bytes);
+      job.partial_totals = job.block_sums + count * job.block_sums_stride;
       for_each_task(job, parts, workers, [&](const Task& task, int64_t part, Scratch& scratch) {
         kernels.sum_part(job, task, part, scratch);
       });
@@ -119,8 +131,8 @@ void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Product
 }
 
 const char* latest_product_loop() {
-  constexpr const char* kNames[] = {"panels", "stream_rows", "stream_columns", "depthwise",
-                                    "squares"};
+  constexpr const char* kNames[] = {"panels",    "stream_rows", "stream_columns",
+                                    "depthwise", "squares",     "binary"};
   return kNames[int(latest_loop.load(std::memory_order_relaxed))];
 }
 

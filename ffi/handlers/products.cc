@@ -22,10 +22,11 @@ void describe_levels(Call& call, Weights& weights) {
   weights.unit = unit[0];
 }
 
-// `block` is that of the inputs, or longer than K.
-void describe_inputs(const ProductArrays& arrays, int64_t block, ProductJob& job) {
+// `block` is that of the inputs, or longer than K. Each of their elements holds `packed` values.
+void describe_inputs(const ProductArrays& arrays, int64_t block, int packed, ProductJob& job) {
   Shape shape = arrays.input.shape;
-  require(shape.back() == job.k && block > 0, "the input must match the weights");
+  require(shape.back() == divide_up(job.k, packed) && block > 0,
+          "the input must match the weights");
   shape.back() = job.n;
   arrays.output.of_shape(shape);
 
@@ -37,9 +38,9 @@ void describe_inputs(const ProductArrays& arrays, int64_t block, ProductJob& job
   }
 }
 
-void skip_rows(ProductJob& job, int64_t rows) {
+void skip_rows(ProductJob& job, int64_t rows, int packed) {
   Inputs& inputs = job.inputs;
-  const int64_t bytes = rows * job.k * (bits_of(inputs.format.type) / 8);
+  const int64_t bytes = rows * divide_up(job.k, packed) * (bits_of(inputs.format.type) / 8);
   const int64_t blocks = rows * divide_up(job.k, inputs.block);
   inputs.values.data += bytes, inputs.values.tail_begin -= bytes;
   if (inputs.scales) inputs.scales += blocks;
@@ -49,7 +50,7 @@ void skip_rows(ProductJob& job, int64_t rows) {
 // Along the last batch axis, each input names its matrix. Neighbours that name the same one are
 // multiplied together, and a matrix that none names is never read.
 void multiply_picked(Call& call, const ProductKernels& kernels, const ProductJob& all,
-                     const Array& picks, int64_t choices) {
+                     const Array& picks, int64_t choices, int packed) {
   const auto* picked = reinterpret_cast<const int32_t*>(picks.stream.data);
   const auto matrix_of = [&](int64_t i) {
     return i / picks.shape.back() * choices + std::clamp<int64_t>(picked[i], 0, choices - 1);
@@ -60,13 +61,13 @@ void multiply_picked(Call& call, const ProductKernels& kernels, const ProductJob
     while (end < count && place_of(end) == place_of(first)) ++end;
     ProductJob job = all;
     narrow_results(job, {first * rows, end * rows}, matrix_of(first));
-    skip_rows(job, first * rows);
+    skip_rows(job, first * rows, packed);
     multiply(call.pool(), kernels, job);
   }
 }
 
 template <class Complete>
-void handle_product(Call& call, int64_t block, Complete complete) {
+void handle_product(Call& call, int64_t block, Complete complete, int packed = 1) {
   const ProductArrays arrays(call);
   const Array& picks = arrays.picks;
   Shape batch = arrays.input.shape;
@@ -80,12 +81,27 @@ void handle_product(Call& call, int64_t block, Complete complete) {
   }
   ProductJob job;
   const int64_t matrices = describe_product(call, arrays, batch, job);
-  describe_inputs(arrays, block, job);
+  describe_inputs(arrays, block, packed, job);
   const ProductKernels& kernels = complete(call, job);
   if (!picks) return multiply(call.pool(), kernels, job);
   require(matrices == picks.stream.size / picks.shape.back() * choices,
           "the picks must be along the weights' last batch axis");
-  multiply_picked(call, kernels, job, picks, choices);
+  multiply_picked(call, kernels, job, picks, choices, packed);
+}
+
+const ProductKernels& in_bits(Call& call, ProductJob& job) {
+  const Weights& weights = job.weights;
+  const Inputs& inputs = job.inputs;
+  require(weights.format.type == kCodebook1 && !weights.sums_rows && inputs.format.type == kU8,
+          "both operands must be bits that are packed along K");
+  describe_levels(call, job.weights);
+  require(weights.levels[0] == -1 && weights.levels[1] == 1, "the levels must be -1 and 1");
+  require(job.output.format.type != kS32 && inputs.scales && !inputs.zero_points &&
+              codec_of(weights.offset.format.type) == Codec::kAbsent,
+          "both operands must have scales, and no zero points or offsets");
+  for (const int64_t block : {inputs.block, weights.k_block})
+    require(block == job.k || block % 32 == 0, "blocks must hold whole words of bits");
+  return call.build().binary_product;
 }
 
 }  // namespace
@@ -93,7 +109,7 @@ void handle_product(Call& call, int64_t block, Complete complete) {
 ProductArrays::ProductArrays(Call& call)
     : input(call.operand()), scale(call.operand()), zero_point(call.operand()) {
   require(!call.operand(), "the inputs' scales must have one level");
-  weights = {call.operand(), call.operand(), call.operand(), call.operand()};
+  weights = read_weights(call);
   picks = call.operand();
   output = call.result();
 }
@@ -140,7 +156,7 @@ const ProductKernels& in_integers(Call& call, ProductJob& job) {
   const auto fits = [&](int64_t block, int64_t multiple) {
     return block == job.k || (is_scaled && block % multiple == 0);
   };
-  const int64_t run = bits_of(job.weights.format.type) == 2 ? 16 : 8;
+  const int64_t run = bits_of(job.weights.format.type) <= 2 ? 16 : 8;
   require(fits(inputs.block, holds_codes ? run : 16) && fits(job.weights.k_block, run),
           "blocks must have scales, and hold whole runs of codes");
   return call.build().integer_product;
@@ -150,6 +166,10 @@ void handle_matmul(Call& call) { handle_product(call, INT64_MAX, in_floats); }
 
 void handle_integer_matmul(Call& call) {
   handle_product(call, call.attribute<int64_t>("block"), in_integers);
+}
+
+void handle_binary_matmul(Call& call) {
+  handle_product(call, call.attribute<int64_t>("block"), in_bits, 8);
 }
 
 }  // namespace jaxquant

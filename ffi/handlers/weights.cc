@@ -4,6 +4,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "handlers/formats.h"
+
 namespace jaxquant {
 namespace {
 
@@ -78,16 +80,39 @@ Axes axes_of(Call& call, const Array& data, const Shape& inputs) {
   return axes;
 }
 
-void describe_parameter(const Array& array, const Axes& axes, WeightParameter& parameter) {
-  parameter.format = array.stream.format;
+// Returns the shape of the values that the two levels stand for.
+Shape describe_factors(const ParameterArrays& arrays, WeightParameter& parameter) {
+  const auto& [values, factors, format, padding, run] = arrays;
+  const int bits = bits_of(format.type);
+  require(is_integer(format.type) && bits <= 8 && bits % 2 == 0 && bits_of(values.type()) == 8,
+          "a parameter's first level must be integers of 2, 4, 6 or 8 bits");
+  require(0 <= padding && padding < 4, "the padding must be less than a byte");
+  const int64_t length = values.shape.back() * 8 / bits - padding;
+  require(divide_up(length * bits, 8) == values.shape.back(), "a first level must fill its bytes");
+  require(run >= 8 && (run & (run - 1)) == 0, "a run must be a power of two long, and at least 8");
+  Shape shape = values.shape;
+  shape.back() = divide_up(length, run);
+  pad(factors.of_values().of_shape(shape).stream, parameter.factors);
+  shape.back() = length;
+  parameter.format = format, parameter.factor_format = factors.stream.format;
+  parameter.run_shift = __builtin_ctzll(run);
+  parameter.row_length = length % run ? length : product(shape);
+  return shape;
+}
+
+void describe_parameter(const ParameterArrays& arrays, const Axes& axes,
+                        WeightParameter& parameter) {
+  const Array& array = arrays.values;
+  parameter.format = array.stream.format, parameter.factor_format = {};
   Maps maps(parameter.matrices, parameter.rows, parameter.columns);
   if (!array) return;
   require(bits_of(array.type()) >= 8 && int(array.shape.size()) == axes.rank,
           "a parameter must have whole bytes, and the rank of its array");
   pad(array.stream, parameter.values);
+  const Shape& shape = arrays.factors ? describe_factors(arrays, parameter) : array.shape;
   int64_t stride = 1;
-  for (int i = axes.rank - 1; i >= 0; stride *= array.shape[i--]) {
-    const int64_t count = array.shape[i], block = count == axes.shape[i] ? 1 : axes.blocks[i];
+  for (int i = axes.rank - 1; i >= 0; stride *= shape[i--]) {
+    const int64_t count = shape[i], block = count == axes.shape[i] ? 1 : axes.blocks[i];
     require(count == 1 || count == divide_up(axes.shape[i], block),
             "a parameter's shape must fit its array's groups");
     maps.add(axes.roles[i], {axes.lengths[i], block, count == 1 ? 0 : stride});
@@ -105,14 +130,30 @@ void prefetch_ends(const Stream& stream) {
 void pad(const Stream& stream, Padded& padded) {
   const int64_t bytes = stream.size * (bits_of(stream.format.type) / 8);
   padded.data = stream.data;
-  padded.tail_begin = std::max<int64_t>(bytes - kWidestVector, 0);
+  padded.tail_begin = std::max<int64_t>(bytes - kLongestRead, 0);
   std::memset(padded.tail, 0, sizeof padded.tail);
   std::memcpy(padded.tail, padded.data + padded.tail_begin, bytes - padded.tail_begin);
 }
 
+WeightArrays read_weights(Call& call) {
+  // For the scale and the zero point: a format, and then the padding and the run.
+  constexpr int kRow = kFormatRow + 2;
+  const auto levels = call.attribute<xla::ffi::Span<const int64_t>>("first_levels");
+  require(levels.size() == 2 * kRow, "the scale and the zero point must each have eight numbers");
+  const auto parameter = [&](const int64_t* row) -> ParameterArrays {
+    const Format format = parse_format(row);
+    if (codec_of(format.type) == Codec::kAbsent) return {call.operand()};
+    ParameterArrays arrays = {call.operand(), call.operand(), format, row[kRow - 2], row[kRow - 1]};
+    require(arrays.values && arrays.factors && !call.operand() && !call.operand(),
+            "a parameter with two levels must have codes and scales, and nothing else");
+    return arrays;
+  };
+  return {call.operand(), parameter(&levels[0]), parameter(&levels[kRow]), {call.operand()}};
+}
+
 int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& inputs,
                          Weights& weights) {
-  for (const Array* array : {&arrays.data, &arrays.scale}) {
+  for (const Array* array : {&arrays.data, &arrays.scale.values}) {
     if (*array) prefetch_ends(array->stream);
   }
   const Axes axes = axes_of(call, arrays.data, inputs);
@@ -135,17 +176,23 @@ int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& in
   require(codes.ragged_row == 0 || codes.ragged_row == weights.columns,
           "padded rows must be the matrix's rows");
 
-  if (arrays.scale) arrays.scale.of_type({kF32, kF16, kBF16, kF8, kE8M0});
-  if (arrays.tensor_scale) arrays.tensor_scale.of_type({kF32});
-  require(!arrays.zero_point || is_integer(codes.format.type),
-          "only integer codes may have a zero point");
-  describe_parameter(arrays.scale, axes, weights.scale);
-  describe_parameter(arrays.zero_point, axes, weights.zero_point);
-  describe_parameter(arrays.tensor_scale, axes, weights.tensor_scale);
+  const auto& [_, scale, zero_point, tensor_scale] = arrays;
+  if (scale && !scale.factors) scale.values.of_type({kF32, kF16, kBF16, kF8, kE8M0});
+  if (tensor_scale) tensor_scale.values.of_type({kF32});
+  const bool is_offset =
+      zero_point && (zero_point.factors || !is_integer(zero_point.values.type()));
+  if (is_offset && !zero_point.factors) zero_point.values.of_values();
+  require(is_offset ? bool(scale) : !zero_point || is_integer(codes.format.type),
+          "only integer codes may have a zero point, and only scaled ones an offset");
+  const ParameterArrays absent = {};
+  describe_parameter(scale, axes, weights.scale);
+  describe_parameter(is_offset ? absent : zero_point, axes, weights.zero_point);
+  describe_parameter(is_offset ? zero_point : absent, axes, weights.offset);
+  describe_parameter(tensor_scale, axes, weights.tensor_scale);
   const auto common_block = [&](IndexMap WeightParameter::* map, int64_t length) {
     const int64_t block =
         std::gcd(std::gcd(block_of(weights.scale.*map), block_of(weights.zero_point.*map)),
-                 block_of(weights.tensor_scale.*map));
+                 std::gcd(block_of(weights.offset.*map), block_of(weights.tensor_scale.*map)));
     return block ? block : length;
   };
   weights.row_block = common_block(&WeightParameter::rows, weights.rows);

@@ -8,9 +8,23 @@ namespace jaxquant {
 
 void pad(const Stream& stream, Padded& padded);
 
-struct WeightArrays {
-  Array data, scale, zero_point, tensor_scale;
+// A parameter with one level, or with two: packed integers, and a float for each run of them.
+struct ParameterArrays {
+  Array values = {}, factors = {};
+  Format format = {};  // Of those integers,
+  int64_t padding = 0,
+          run = 0;  // how many more would fit a row's bytes, and how many share a float.
+
+  explicit operator bool() const { return bool(values); }
 };
+
+// A zero point of floats, or with two levels, is an offset.
+struct WeightArrays {
+  Array data;
+  ParameterArrays scale, zero_point, tensor_scale;
+};
+
+WeightArrays read_weights(Call& call);
 
 // Describes weights whose stored axes are (*batch, *rows, *more batch, *columns), for inputs of the
 // shape (*batch, *more batch, *others, K). Along a batch axis the weights may have length 1.

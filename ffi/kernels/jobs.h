@@ -30,6 +30,7 @@ static constexpr bool is_integer(Type type) {
 
 constexpr Type kBool = type_of(Codec::kBool, 8);
 constexpr Type kS4 = type_of(Codec::kSigned, 4), kU4 = type_of(Codec::kUnsigned, 4);
+constexpr Type kS5 = type_of(Codec::kSigned, 5);
 constexpr Type kS8 = type_of(Codec::kSigned, 8), kU8 = type_of(Codec::kUnsigned, 8);
 constexpr Type kS16 = type_of(Codec::kSigned, 16), kU16 = type_of(Codec::kUnsigned, 16);
 constexpr Type kS32 = type_of(Codec::kSigned, 32), kU32 = type_of(Codec::kUnsigned, 32);
@@ -37,7 +38,7 @@ constexpr Type kF32 = type_of(Codec::kFloat32, 32);
 constexpr Type kF16 = type_of(Codec::kFloat16, 16), kBF16 = type_of(Codec::kBFloat16, 16);
 constexpr Type kF4 = type_of(Codec::kMinifloat, 4), kF6 = type_of(Codec::kMinifloat, 6);
 constexpr Type kF8 = type_of(Codec::kMinifloat, 8), kE8M0 = type_of(Codec::kPowerOfTwo, 8);
-constexpr Type kCodebook4 = type_of(Codec::kCodebook, 4);
+constexpr Type kCodebook1 = type_of(Codec::kCodebook, 1), kCodebook4 = type_of(Codec::kCodebook, 4);
 
 enum class Specials { kIeee, kFn, kFnuz, kNone };
 

@@ -70,9 +70,12 @@ struct Vectors {
   }
 };
 
+// Whole vectors, in which codes of any width fill whole bytes.
+constexpr int kWholeBytes = kLanes < 8 ? 8 : kLanes;
+
 // Runs `loop` over `count` elements, in multiples of kWidth. The remainder goes through the same
 // loop as a padded copy, so it gets the same results and never touches a byte beyond the buffers.
-template <int kWidth = kLanes, class Loop>
+template <int kWidth = kWholeBytes, class Loop>
 JQ_INLINE void in_whole_vectors(const uint8_t* input, Type source, uint8_t* output, Type target,
                                 int64_t count, Loop loop) {
   const int64_t rest = count % kWidth, whole = count - rest;

@@ -93,6 +93,22 @@ JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
+JQ_INLINE U32 load_sixteens(const uint8_t* p, int stride) {
+  return U32(_mm256_set_m128i(__m128i(load<Bytes>(p + stride)), __m128i(load<Bytes>(p))));
+}
+JQ_INLINE U32 load_repeated(const uint8_t* p) {
+  return U32(_mm256_broadcastsi128_si256(__m128i(load<Bytes>(p))));
+}
+
+JQ_INLINE U32 in_register(U32 v) {
+  asm("" : "+x"(v));
+  return v;
+}
+
+JQ_INLINE U32 halves_to_bytes(U16 a, U16 b) {
+  return U32(_mm256_packus_epi16(__m256i(a), __m256i(b)));
+}
+
 // The sums of neighbouring products: of unsigned and signed bytes, saturated, and of signed halves.
 JQ_INLINE U16 byte_pair_products(U32 a, U32 b) {
   return U16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));

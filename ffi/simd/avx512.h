@@ -88,6 +88,22 @@ JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
 
+JQ_INLINE U32 load_repeated(const uint8_t* p) {
+  return U32(_mm512_broadcast_i32x4(__m128i(load<Bytes>(p))));
+}
+JQ_INLINE U32 load_sixteens(const uint8_t* p, int stride) {
+  auto all = __m512i(load_repeated(p));
+  all = _mm512_inserti32x4(all, __m128i(load<Bytes>(p + stride)), 1);
+  all = _mm512_inserti32x4(all, __m128i(load<Bytes>(p + 2 * stride)), 2);
+  return U32(_mm512_inserti32x4(all, __m128i(load<Bytes>(p + 3 * stride)), 3));
+}
+
+JQ_INLINE U32 in_register(U32 v) { return v; }
+
+JQ_INLINE U32 halves_to_bytes(U16 a, U16 b) {
+  return U32(_mm512_packus_epi16(__m512i(a), __m512i(b)));
+}
+
 // The sums of neighbouring products: of unsigned and signed bytes, saturated, and of signed halves.
 JQ_INLINE U16 byte_pair_products(U32 a, U32 b) {
   return U16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));

@@ -161,6 +161,11 @@ JQ_INLINE void zip_four(U32 (&vectors)[4]) {
   zip_bytes(vectors[0], vectors[1]), zip_bytes(vectors[2], vectors[3]);
 }
 
+// Within each 16 bytes, byte b of lane l becomes byte l of lane b.
+JQ_INLINE U32 transpose_bytes(U32 v) {
+  return shuffle_bytes(v, U32((lane_numbers() & 3) * 0x01010101 + 0x0c080400));
+}
+
 // Zero in the lanes from `count` on.
 JQ_INLINE F32 first_lanes(F32 v, int64_t count) {
   return __builtin_expect(count >= kLanes, true) ? v : lane_numbers() < int32_t(count) ? v : F32{};

@@ -101,6 +101,19 @@ class IntegerMatmulPlan(ProductPlan):
     levels: IntegerLevels | None = None  # For weights whose codes are no integers.
 
 
+@dataclass(frozen=True)
+class BinaryMatmulPlan(ProductPlan):
+    """Counts the bits that differ. `x` holds packed bits, as the (N, K) weights do.
+
+    A bit of `x` stands for minus or plus its scale, and one of the weights for `unit` times theirs.
+    """
+
+    name = "binary_matmul"
+
+    block: int  # Of `x`.
+    unit: float
+
+
 class Window(NamedTuple):
     """A convolution along one spatial axis."""
 

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxquant._types.formats import CodeFormat, is_packed, storage_bits
+from jaxquant._types.formats import CodeFormat, IntFormat, is_packed, storage_bits
 from jaxquant._types.groups import Extents, Shape
+from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.params import QParams
 from jaxquant._types.permuted import check_not_permuted
 from jaxquant._types.qarray import QArray, checked_shape, stored_params
@@ -26,6 +27,31 @@ class Stored(NamedTuple):
     def ends_within_a_byte(self, data: Any) -> bool:
         """Whether its rows do. The rest of that byte may be too small to count as `padding`."""
         return self.shape(data)[-1] * storage_bits(self.format) % 8 != 0
+
+
+def run_length(parameter: QArray) -> int | None:
+    """For scales or offsets that a kernel decodes itself: how many in a row share a float factor.
+
+    They are plain integers of an even width, in runs of a power of two along the last stored axis.
+    """
+    layout, factors = parameter._layout, parameter.scale
+    is_plain = (
+        type(parameter) is QArray
+        and isinstance(layout.format, IntFormat)
+        and storage_bits(layout.format) in (2, 4, 6, 8)
+        and not (layout.order or layout.byte_per_code or isinstance(factors, QArray))
+        and parameter.zero_point is parameter.tensor_scale is None
+    )
+    if not (is_plain and parameter.ndim and factors.dtype in VALUE_DTYPES):
+        return None
+    *rows, length = parameter.shape
+    # Any power of two that covers a row is as good as its length.
+    run = (
+        layout.blocks.get(-1, 1)
+        if factors.shape[-1] > 1
+        else max(8, 1 << (length - 1).bit_length())
+    )
+    return run if [*factors.shape[:-1]] == rows and run >= 8 and run.bit_count() == 1 else None
 
 
 def stored_operands(q: QArray) -> tuple[Stored, jax.Array, QParams]:

@@ -16,6 +16,7 @@ from jaxquant._backends.xla.weights import Decoder
 from jaxquant._convert.tangents import moves_values, nonzero, value_tangent
 from jaxquant._plans.products import (
     NO_PARAMS,
+    BinaryMatmulPlan,
     ConvolutionPlan,
     IntegerMatmulPlan,
     MatmulPlan,
@@ -77,6 +78,7 @@ def _convolution_cotangent(
 
 define_jvp(MatmulPlan, _tangent)
 define_jvp(IntegerMatmulPlan, _tangent)
+define_jvp(BinaryMatmulPlan, _tangent)
 define_jvp(ConvolutionPlan, _convolution_tangent)
 define_transpose(MatmulPlan, _cotangent)
 define_transpose(ConvolutionPlan, _convolution_cotangent)

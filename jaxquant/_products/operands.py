@@ -1,6 +1,5 @@
 """A product's operands, in the shapes that its plans take."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -14,11 +13,12 @@ from jaxquant._backends.xla.weights import steps
 from jaxquant._convert.decode import plain_params
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float, to_values
-from jaxquant._plans.products import NO_PARAMS, IntegerMatmulPlan, ProductPlan
-from jaxquant._plans.stored import stored_operands
+from jaxquant._plans.products import NO_PARAMS, BinaryMatmulPlan, IntegerMatmulPlan, ProductPlan
+from jaxquant._plans.stored import run_length, stored_operands
 from jaxquant._products.contraction import Axes, as_rows, lengths
-from jaxquant._types.formats import CodeFormat, IntFormat
+from jaxquant._types.formats import CodeFormat, IntFormat, storage_bits
 from jaxquant._types.groups import Shape
+from jaxquant._types.levels import integer_levels
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT_NAMES, NATIVE_FP8
 from jaxquant._types.params import QParams, has_offset, leaves_of
 from jaxquant._types.permuted import PermutedQArray
@@ -38,11 +38,28 @@ def has_integer_steps(x: Any, bits: int = 32) -> bool:
 
 
 def weight_operands(q: QArray) -> tuple[jax.Array, QParams]:
-    """The codes and parameters as product plans take them: any tensor scale multiplies."""
+    """The codes and parameters as product plans take them.
+
+    Any tensor scale multiplies, and a parameter stays quantized only if a kernel can decode it.
+    """
     _, data, params = stored_operands(q)
-    if q._layout.scheme.divide_by_tensor_scale and params.tensor_scale is not None:
-        params = dataclasses.replace(params, tensor_scale=1 / params.tensor_scale)
-    return data, params
+    scale, zero_point, factor = (
+        source_values(p) if isinstance(p, QArray) and not run_length(p) else p
+        for p in leaves_of(params)
+    )
+    if q._layout.scheme.divide_by_tensor_scale and factor is not None:
+        factor = 1 / factor
+    return data, QParams(scale, zero_point, factor)
+
+
+def binary_unit(x: Any, axes: Axes) -> float | None:
+    """`a`, if `x` is bits that stand for -a and a, packed along K in blocks of whole words."""
+    if type(x) is not QArray or storage_bits(x._layout.format) != 1 or has_offset(x.params):
+        return None
+    table, block = integer_levels(x._layout.format, may_round=False), summed_block(x, axes)
+    is_packed_along_k = lengths(x._permutation, axes.summed) == (x.ndim - 1,)
+    fits = is_packed_along_k and not x._layout.byte_per_code and (block or 0) % 32 == 0
+    return table.unit if fits and table and table.levels == (-1, 1) else None
 
 
 def summed_block(q: QArray, axes: Axes) -> int | None:
@@ -68,6 +85,11 @@ def input_block(x: QArray, axes: Axes) -> int | None:
 def input_operands(
     plan: ProductPlan, x: jax.Array | QArray, axes: Axes
 ) -> tuple[jax.Array, QParams]:
+    if isinstance(plan, BinaryMatmulPlan):
+        assert isinstance(x, QArray)
+        count = -(-x.shape[axes.summed[0]] // plan.block)
+        scale, unit = per_block(x, axes, max(count, 1)).scale, binary_unit(x, axes)
+        return as_rows(x.data.transpose(x._permutation), axes), QParams(scale * unit)
     if isinstance(plan, IntegerMatmulPlan):
         if not isinstance(x, QArray):
             return as_rows(to_values(x), axes), NO_PARAMS

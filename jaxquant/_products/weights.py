@@ -17,6 +17,7 @@ from jaxquant._convert.decode import with_plain_scales
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.products import (
+    BinaryMatmulPlan,
     IntegerMatmulPlan,
     MatmulPlan,
     ProductOperands,
@@ -33,6 +34,7 @@ from jaxquant._products.contraction import (
     lengths,
 )
 from jaxquant._products.operands import (
+    binary_unit,
     broadcast,
     broadcast_batch,
     has_integer_codes,
@@ -57,6 +59,8 @@ from jaxquant._views.reshape import reshape, reshapes_in_place
 _logger = logging.getLogger("jaxquant")
 # Fewer are quantized again by each product in less time than one more call takes.
 _FEWEST_SHARED_INPUTS = 1 << 14
+# The binary kernel takes this many outputs at once, however few there are.
+_BINARY_PANEL = 128
 
 
 class Options(NamedTuple):
@@ -71,6 +75,10 @@ def times_weights(
     """The product, with the axes (*batch, *free of x, *free of q)."""
     if isinstance(q, PermutedQArray):
         return _times_permuted(x, x_axes, q, q_axes, options)
+    if isinstance(x, QArray) and _gains_by_swapping(x, x_axes, q, q_axes):
+        y = times_weights(broadcast_batch(q, q_axes, x, x_axes), q_axes, x, x_axes, options)
+        batch, middle = len(q_axes.batch), len(q_axes.batch) + len(q_axes.free)
+        return y.transpose(*range(batch), *range(middle, y.ndim), *range(batch, middle))
     order = in_stored_order(x_axes, q, q_axes)
     weights = as_matrices(q, order.weights)
     if weights is None:
@@ -86,7 +94,8 @@ def planned(
 ) -> tuple[ProductPlan, ProductOperands]:
     """For axes in their stored order."""
     data, params = weight_operands(q)
-    plan: ProductPlan | None = _integer_plan(x, x_axes, q, q_axes, weights, options)
+    arguments = x, x_axes, q, q_axes, weights, options
+    plan: ProductPlan | None = _binary_plan(*arguments) or _integer_plan(*arguments)
     if plan is None:
         plan = MatmulPlan(weights, options.dtype, options.precision)
         x = without_integer_kernel(x, x_axes, options.blocks)
@@ -100,6 +109,26 @@ def planned(
     inputs = input_operands(plan, x, x_axes)
     rows, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), inputs)
     return plan, ProductOperands(rows, x_params, data, params)
+
+
+def _gains_by_swapping(x: QArray, x_axes: Axes, q: QArray, q_axes: Axes) -> bool:
+    """As in `table @ queries.T`. Of two binary operands, either can serve as the weights."""
+    rows, outputs = (
+        math.prod(lengths(a.shape, axes.free)) for a, axes in [(x, x_axes), (q, q_axes)]
+    )
+    are_binary = binary_unit(x, x_axes) and binary_unit(q, q_axes)
+    return bool(are_binary) and outputs < min(rows, _BINARY_PANEL)
+
+
+def _binary_plan(
+    x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, weights: Weights, options: Options
+) -> BinaryMatmulPlan | None:
+    unit = binary_unit(q, q_axes)
+    if not (unit and isinstance(x, QArray) and binary_unit(x, x_axes)):
+        return None
+    dtype = options.dtype if options.dtype in VALUE_DTYPES else FLOAT32
+    block = summed_block(x, x_axes) or max(x.shape[x_axes.summed[0]], 1)
+    return BinaryMatmulPlan(weights, dtype, options.precision, block, unit)
 
 
 def _integer_plan(
@@ -129,7 +158,7 @@ def can_sum_integers(q: QArray, axes: Axes, levels: IntegerLevels | None, block:
     """For int8 inputs that have a scale for each `block` of K."""
     k, weights_block = math.prod(lengths(q.shape, axes.summed)), summed_block(q, axes)
     # One lane of a kernel takes this many codes, under one scale.
-    lane = 16 if storage_bits(q._layout.format) == 2 else 8
+    lane = 16 if storage_bits(q._layout.format) <= 2 else 8
     obstacles = {
         "its weights have no int8 levels": not (levels or has_integer_codes(q, bits=8)),
         f"its blocks are no multiples of {lane}": any(

@@ -42,8 +42,8 @@ void Dequantizer::run(int64_t start, int64_t count, uint8_t* output) {
         const auto with_bias = [&](auto source) { return loop<true>(source, affine, bias, run); };
         const auto without = [&](auto source) { return loop<false>(source, affine, bias, run); };
         if (bias) {
-          if (!if_hot<kS8, kU8, kS32>(from, with_bias)) with_bias(from);
-        } else if (!if_hot<kS8, kU8, kS4, kU4, kF4, kCodebook4, kF8, kF6, kS16, kU16, kS32>(
+          if (!if_hot<kS8, kU8, kU4, kS32>(from, with_bias)) with_bias(from);
+        } else if (!if_hot<kS8, kU8, kS4, kU4, kS5, kF4, kCodebook4, kF8, kF6, kS16, kU16, kS32>(
                        from, without)) {
           without(from);
         }

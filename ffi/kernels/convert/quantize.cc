@@ -126,7 +126,7 @@ void quantize_vectors(const Quantizer& q, const QuantizeJob& job, Vectors run) {
 }
 
 const float* readable_in_vectors(const Stream& floats, int64_t start, int64_t count, float* copy) {
-  if (count % kLanes == 0) return reinterpret_cast<const float*>(address_of(floats, start));
+  if (count % kWholeBytes == 0) return reinterpret_cast<const float*>(address_of(floats, start));
   read_floats(floats, start, count, copy);
   return copy;
 }

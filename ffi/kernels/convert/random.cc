@@ -39,7 +39,7 @@ JQ_INLINE void threefry(const uint32_t* key, int64_t counter, uint32_t* words) {
 const uint32_t* RandomBits::at(int64_t start, int64_t count) {
   if (!source_.words) return nullptr;
   if (source_.period == 0) {
-    if (count % kLanes == 0) return source_.words + start;
+    if (count % kWholeBytes == 0) return source_.words + start;
     std::memcpy(words_, source_.words + start, count * sizeof(uint32_t));
     return words_;
   }

@@ -1,10 +1,12 @@
-// Codes of 2 to 32 bits, to and from a bit stream. `i` counts elements, and falls on a byte.
+// Codes of 1 to 32 bits, to and from a bit stream. `i` counts elements, in whole vectors.
 //
 // The first code lies in the lowest bits. With the codes a, b, c and d, and bit 7 on the left:
 //
 //             byte 0     byte 1     byte 2
 //   2 bits    ddccbbaa
+//   3 bits    ccbbbaaa   ....dddc
 //   4 bits    bbbbaaaa   ddddcccc
+//   5 bits    bbbaaaaa   dcccccbb   ....dddd
 //   6 bits    bbaaaaaa   ccccbbbb   ddddddcc
 //
 // A code that spans two bytes has its low bits in the first. Wider codes are little-endian.
@@ -48,10 +50,41 @@ JQ_INLINE U32 load_sixes(const uint8_t* source) {
       Bytes((q & 0x3f) | (q << 2 & 0x3f00) | (q << 4 & 0x3f0000) | (q << 6 & 0x3f000000))));
 }
 
+// Eight codes of 1, 3 or 5 bits fill as many bytes. So a vector of four may begin in mid-byte.
+constexpr int kOddAtOnce = kLanes < 8 ? kLanes : 8;
+
+template <int kBits>
+JQ_INLINE U32 load_odd_fields(const uint8_t* stream, int64_t i) {
+  U32 words = {};
+  JQ_UNROLL for (int first = 0; first < kLanes; first += kOddAtOnce) {
+    // Bytes that were copied into a word would have to be stored before it could be loaded.
+    const uint8_t* source = stream + ((i + first) * kBits >> 3);
+    uint64_t some = 0;
+    JQ_UNROLL for (int b = 0; 8 * b < kOddAtOnce * kBits; ++b) some |= uint64_t{source[b]} << 8 * b;
+    if (kLanes < 8) some >>= i & 4;
+    JQ_UNROLL for (int half = 0; half < kOddAtOnce; half += 4) {
+      words = lane_numbers() < first + half ? words : splat(uint32_t(some >> half * kBits));
+    }
+  }
+  return words >> U32((lane_numbers() & 3) * kBits);
+}
+
+JQ_INLINE I32 load_odd_codes(int bits, bool is_signed, const uint8_t* stream, int64_t i) {
+  const U32 fields = bits == 1   ? load_odd_fields<1>(stream, i)
+                     : bits == 3 ? load_odd_fields<3>(stream, i)
+                                 : load_odd_fields<5>(stream, i);
+  const U32 on_top = fields << (32 - bits);
+  return is_signed ? I32(on_top) >> (32 - bits) : I32(on_top >> (32 - bits));
+}
+
 // Extended with the sign for a signed type, and with zeros for any other.
 JQ_INLINE I32 load_codes(Type type, const uint8_t* stream, int64_t i) {
   const bool is_signed = codec_of(type) == Codec::kSigned;
   switch (bits_of(type)) {
+    case 1:
+    case 3:
+    case 5:
+      return load_odd_codes(bits_of(type), is_signed, stream, i);
     case 2:
       return load_extended_fields<2>(stream + (i >> 2), is_signed);
     case 4:
@@ -87,9 +120,31 @@ JQ_INLINE Bytes join_sixes(Bytes bytes) {
   return shuffle<four_bytes_to_three>(joined, joined);
 }
 
+// The low bits of kCount bytes. Four that begin in mid-byte must follow those before them.
+template <int kCount>
+JQ_NOINLINE void store_odd_codes(int bits, uint8_t* stream, int64_t i, Bytes bytes) {
+  auto joined = ByteOctets(bytes & uint8_t((1 << bits) - 1));
+  joined = (joined & 0x00ff00ff00ff00ff) | (joined & 0xff00ff00ff00ff00) >> (8 - bits);
+  joined = (joined & 0x0000ffff0000ffff) | (joined & 0xffff0000ffff0000) >> (16 - 2 * bits);
+  joined = (joined & 0xffffffff) | (kCount < 8 ? ByteOctets{} : joined >> 32 << 4 * bits);
+  uint8_t* target = stream + (i * bits >> 3);
+  JQ_UNROLL for (int first = 0; first < kCount; first += 8, target += bits) {
+    uint64_t some = joined[first / 8];
+    if (kCount < 8 && (i & 4)) some = some << 4 | (*target & 0xf);
+    constexpr int kHere = kCount < 8 ? kCount : 8;
+    bits == 1   ? std::memcpy(target, &some, 1)
+    : bits == 3 ? std::memcpy(target, &some, (3 * kHere + 7) / 8)
+                : std::memcpy(target, &some, (5 * kHere + 7) / 8);
+  }
+}
+
 // Keeps each code's low bits.
 JQ_INLINE void store_codes(Type type, uint8_t* stream, int64_t i, I32 codes) {
   switch (bits_of(type)) {
+    case 1:
+    case 3:
+    case 5:
+      return store_odd_codes<kLanes>(bits_of(type), stream, i, narrow(codes));
     case 2:
       return store_bytes<kLanes / 4>(stream + (i >> 2),
                                      join_pairs<4>(join_pairs<2>(narrow(codes))));
@@ -119,9 +174,10 @@ JQ_INLINE void store_byte_codes(int bits, uint8_t* stream, int64_t i, U32 bytes)
   }
   Bytes parts[kLanes / 4];
   store(parts, bytes);
-  uint8_t* target = stream + (i >> 2) * 3;
-  for (int part = 0; part < kLanes / 4; ++part)
-    store_bytes<12>(target + 12 * part, join_sixes(parts[part]));
+  for (int part = 0; part < kLanes / 4; ++part, i += 16) {
+    bits == 6 ? store_bytes<12>(stream + (i >> 2) * 3, join_sixes(parts[part]))
+              : store_odd_codes<16>(bits, stream, i, parts[part]);
+  }
 }
 
 }  // namespace jaxquant::JQ_BUILD

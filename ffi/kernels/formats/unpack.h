@@ -14,7 +14,9 @@
 
 namespace jaxquant::JQ_BUILD {
 
-constexpr int run_of(int bits) { return 32 % bits ? 4 : 32 / bits; }
+constexpr int run_of(int bits) {
+  return bits <= 2 ? 16 : bits <= 4 ? 8 : bits <= 8 ? 4 : 32 / bits;
+}
 
 template <int kWidth>
 struct Packing {
@@ -26,14 +28,16 @@ struct Packing {
     return {codes.begin * kBits / 8, ceil_div(codes.end * kBits, 8)};
   }
 
-  // It reads a whole vector, even where that is more than kBytes.
+  // It reads up to a whole vector, even where that is more than kBytes.
   static JQ_INLINE U32 words(const uint8_t* source) {
-    const U32 stream = load<U32>(source);
-    if constexpr (kBits != 6) return stream;
-    // Twelve bytes to each four lanes, and then three to each lane.
-    const I32 lane = lane_numbers();
-    const auto twelves = U32(permute(F32(stream), (lane >> 2) * 3 + (lane & 3)));
-    return shuffle_bytes(twelves, U32((lane & 3) * 0x03030303 + 0x03020100));
+    constexpr int kRunBits = kRun * kBits;
+    if constexpr (kRunBits == 32) return load<U32>(source);
+    if constexpr (kRunBits == 16) return U32(load_u16(source));
+    // Four runs to each 16 bytes, and then one to each lane.
+    const auto first_bit = U32((lane_numbers() & 3) * kRunBits);
+    const U32 runs =
+        shuffle_bytes(load_sixteens(source, kRunBits / 2), first_bit / 8 * 0x01010101 + 0x03020100);
+    return kRunBits % 8 ? runs >> first_bit % 8 : runs;
   }
 
   static JQ_INLINE U32 field(U32 words, int i) { return words >> (i * kBits) & kMask; }
@@ -45,6 +49,21 @@ JQ_INLINE uint32_t sign_bits(Type type) {
   uint32_t bits = 0;
   for (int top = bits_of(type) - 1; top < 32; top += bits_of(type)) bits |= 1u << top;
   return bits;
+}
+
+// Fields of 5 or 6 bits, two at the top of each half of a lane. Each 16 bytes of the result have 16
+// fields, which begin `stride` bytes after those of the last.
+template <int kBits, int... kHalves>
+JQ_INLINE U16 load_pairs(const uint8_t* source, int stride,
+                         std::integer_sequence<int, kHalves...>) {
+  const U16 first_bit = {uint16_t(kHalves % 8 * 2 * kBits)...};
+  const U16 to_top = {uint16_t(1 << (16 - 2 * kBits - kHalves * 2 * kBits % 8))...};
+  return U16(shuffle_bytes(load_sixteens(source, stride), U32(first_bit / 8 * 0x0101 + 0x0100))) *
+         to_top;
+}
+template <int kBits>
+JQ_INLINE U16 load_pairs(const uint8_t* source, int stride) {
+  return load_pairs<kBits>(source, stride, std::make_integer_sequence<int, 2 * kLanes>{});
 }
 
 // To floats. `level(words, i, origin(z))` is exactly the value of each run's code i, less z.
@@ -101,17 +120,20 @@ class TableLevels : public Packing<kBits> {
     return first_level(words >> (i * kBits), F32{});
   }
   JQ_INLINE F32 first_level(U32 words, F32) const {
-    return kBits == 2 ? look_up_four(table_, I32(words)) : look_up(table_, I32(words));
+    return kBits <= 2 ? look_up_four(table_, I32(words)) : look_up(table_, I32(words));
   }
 
  private:
   // AVX2 looks up 32 bytes several times faster than 8 floats. So each byte of the floats has a
   // table, and the compiler shares the work between the four levels that come of one look-up.
-  static constexpr bool kByBytes = kLanes == 8 && kBits == 4;
+  static constexpr bool kByBytes = kLanes == 8 && kBits > 2;
 
   JQ_INLINE F32 level_by_bytes(U32 words, int i) const {
-    const auto transposed = U32((lane_numbers() & 3) * 0x01010101 + 0x0c080400);
-    const U32 codes = shuffle_bytes(words, transposed) >> (i % 2 * 4) & 0x0f0f0f0f;
+    if constexpr (kBits == 3) {
+      const U32 halves = (words & 0xfff) | (words << 4 & 0xfff0000);
+      words = (halves & 0x003f003f) | (halves << 2 & 0x3f003f00);
+    }
+    const U32 codes = transpose_bytes(words) >> (i % 2 * kBits) & 0x0f0f0f0f;
     U32 bytes[4];
     JQ_UNROLL for (int b = 0; b < 4; ++b) bytes[b] = shuffle_bytes(U32(planes_[b]), codes);
     zip_four(bytes);
@@ -194,7 +216,8 @@ JQ_INLINE F32 level_in_order(const Levels& levels, U32 words, int i, F32 origin)
   const auto code = U32(lane_numbers() + i * kLanes);
   const U32 first =
       U32(permute(F32(words), I32(code / Levels::kRun))) >> (code % Levels::kRun * Levels::kBits);
-  if constexpr (std::is_same_v<Levels, TableLevels<4>>) return levels.first_level(first, origin);
+  if constexpr (std::is_same_v<Levels, TableLevels<Levels::kBits>>)
+    return levels.first_level(first, origin);
   return levels.level(first, 0, origin);
 }
 
@@ -210,9 +233,10 @@ JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body
 #ifdef JQ_HAS_FLOAT16
     if (Float16Levels::serves(format)) return body(Float16Levels(format));
 #endif
-    with_one_of<2, 4, 6, 8>(bits_of(format.type), [&](auto bits) {
-      // Only a table that fits in one register is faster than converting an integer.
-      constexpr bool kConverts = 1 << bits > kLanes;
+    if (format.type == kCodebook1) return body(TableLevels<1>(format));
+    with_one_of<2, 3, 4, 5, 6, 8>(bits_of(format.type), [&](auto bits) {
+      // Only a table that one instruction looks up is faster than converting an integer.
+      constexpr bool kConverts = 1 << bits > (kLanes == 16 ? 16 : 4);
       if constexpr (kConverts) {
         if (codec_of(format.type) == Codec::kSigned && !has_zero_point)
           return body(SignedLevels<bits>{});
@@ -221,7 +245,7 @@ JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body
         body(IntegerLevels<bits>(format));
       } else if constexpr (bits <= 4) {
         body(TableLevels<bits>(format));
-      } else {
+      } else if constexpr (bits != 5) {
         body(MinifloatLevels<bits>(format));
       }
     });
@@ -232,20 +256,17 @@ template <class Body>
 JQ_INLINE void with_levels(const Format& format, bool has_zero_point, Body body) {
   if (has_quick_levels(format.type)) return with_quick_levels(format, has_zero_point, body);
   const auto any = [&](auto bits) { body(AnyLevels<bits>(format)); };
-  if constexpr (!kIsVector) with_one_of<2, 4>(bits_of(format.type), any);
-  with_one_of<6, 8, 16, 32>(bits_of(format.type), any);
+  if constexpr (!kIsVector) with_one_of<1, 2, 3, 4>(bits_of(format.type), any);
+  with_one_of<5, 6, 8, 16, 32>(bits_of(format.type), any);
 }
 
 // To bytes. Those of `quad(bytes(source), i)` are integer levels, each too large by a bias.
 
 struct ByteMapping {
   int32_t bias;
-  uint32_t flip;
+  uint32_t flip;  // For codes that are not looked up.
   uint8_t table[16];
 };
-
-// The low half of each lane from one vector, and the high half from another.
-constexpr int low_then_high(int i) { return i + i % 2 * 2 * kLanes; }
 
 template <int kBits, bool kByTable>
 class ByteLevels : public Packing<kBits> {
@@ -258,11 +279,20 @@ class ByteLevels : public Packing<kBits> {
 
   // No code lies across two of these bytes.
   JQ_INLINE U32 bytes(const uint8_t* source) const {
-    const U32 words =
-        kByTable ? Packing<kBits>::words(source) : Packing<kBits>::words(source) ^ flip_;
-    if constexpr (kBits != 6) return words;
-    const auto halves = U32(shuffle<low_then_high>(U16(words), U16(words << 4)));
-    return (halves & 0x003f003f) | (halves << 2 & 0x3f003f00);
+    U32 bytes;
+    if constexpr (kBits == 1) {
+      const auto halves = U16(shuffle_bytes(load_sixteens(source, 8),
+                                            U32((lane_numbers() & 3) * 0x02020202 + 0x01010000)));
+      bytes = U32((halves & 0x000f) | (halves >> 4 & 0x0f00));
+    } else if constexpr (8 % kBits) {
+      constexpr int kField = kQuads * kBits;
+      constexpr uint16_t kLow = (1 << kField) - 1, kHigh = kLow << 8;
+      const U16 pairs = load_pairs<kField>(source, 2 * kField);
+      bytes = U32((pairs >> (16 - 2 * kField) & kLow) | (pairs >> (8 - kField) & kHigh));
+    } else {
+      bytes = load<U32>(source);
+    }
+    return kByTable ? bytes : bytes ^ flip_;
   }
 
   JQ_INLINE U32 quad(U32 bytes, int i) const {
@@ -274,6 +304,35 @@ class ByteLevels : public Packing<kBits> {
  private:
   uint32_t flip_;
   U32 table_ = {};
+};
+
+// Codes of 5 or 6 bits in runs of eight, whose quads are those of 4-bit codes. A stream of rows
+// scales the sum of each run, so this halves that work. It reads up to two vectors.
+template <int kWidth>
+class LongRunLevels {
+ public:
+  static constexpr int kBits = kWidth, kRun = 8, kQuads = 2;
+  static constexpr int kCodes = kRun * kLanes, kBytes = kCodes * kBits / 8;
+
+  struct Pairs {
+    U16 first, second;
+  };
+
+  JQ_INLINE explicit LongRunLevels(const ByteMapping& mapping) : flip_(mapping.flip) {}
+
+  JQ_INLINE Pairs bytes(const uint8_t* source) const {
+    return {load_pairs<kBits>(source, 4 * kBits), load_pairs<kBits>(source + 2 * kBits, 4 * kBits)};
+  }
+
+  JQ_INLINE U32 quad(Pairs pairs, int i) const {
+    const auto field = [&](U16 both) JQ_INLINE_LAMBDA {
+      return i ? both >> (16 - kBits) : both >> (16 - 2 * kBits) & uint16_t{(1 << kBits) - 1};
+    };
+    return halves_to_bytes(field(pairs.first), field(pairs.second)) ^ flip_;
+  }
+
+ private:
+  uint32_t flip_;
 };
 
 }  // namespace jaxquant::JQ_BUILD

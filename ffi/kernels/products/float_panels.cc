@@ -140,6 +140,14 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Scaling scaling
   }
 }
 
+void add_offsets(const float* offsets, Scaling scaling, Panel panel) {
+  for (int64_t k = 0; k < length_of(panel.k); ++k) {
+    const float* line = offsets + scaling.lines[k] * scaling.staged.stride;
+    for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes)
+      store(panel.at(k, n), load<F32>(panel.at(k, n)) + load<F32>(line + n));
+  }
+}
+
 class Product {
  public:
   static constexpr int kTileRows = kRows, kPerWord = 1;
@@ -158,6 +166,8 @@ class Product {
       weights_.sums_rows ? pack_columns(levels, codes_, scaling, panel)
                          : pack_rows(levels, codes_, scaling, panel);
     });
+    if (is_present(weights_.offset))
+      add_offsets(parameters_.offsets_by_output(blocks, panel.outputs), scaling, panel);
   }
 
   Tile tile_for(const Panel& panel, const Sheet& sheet) const {

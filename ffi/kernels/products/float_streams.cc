@@ -126,6 +126,7 @@ void stream_float_rows(const ProductJob& job, const Task& task, Scratch& scratch
                 inputs.steps(task.rows.begin - job.prepared_rows.begin), inputs.step_bytes(),
                 scratch, totals);
   });
+  add_offsets(job, task, {0, job.k}, scratch, totals);
 }
 
 void stream_float_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
@@ -160,6 +161,7 @@ void stream_float_columns(const ProductJob& job, const Task& task, Range part, S
       }
     }
   });
+  add_offsets(job, task, part, scratch, totals);
 }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -55,13 +55,27 @@ void fill_steps(const ProductJob& job, int64_t row) {
   }
 }
 
+void sum_blocks(const ProductJob& job, int64_t row) {
+  const FloatInputs inputs(job);
+  float* sums = cleared_block_sums(job, row);
+  for (int64_t k = 0; k < job.k; ++sums) {
+    float sum = 0;
+    for (const int64_t end = min(k + job.weights.k_block, job.k); k < end; ++k)
+      sum += *inputs.at(row, k);
+    *sums = sum;
+  }
+}
+
 void prepare(const ProductJob& job, Range rows) {
   if (job.schedule.loop == Loop::kDepthwise) return;
   const auto fill = [&](auto type) { return fill_slices(job, type, rows); };
   if (!if_hot<kF32, kBF16, kF16>(job.inputs.format.type, fill)) fill(job.inputs.format.type);
-  if (job.schedule.loop != Loop::kStreamRows) return;
-  for (int64_t row = rows.begin; row < rows.end; ++row)
-    with_one_of<4, 8, 16>(run_of(job), [&](auto run) { fill_steps<run>(job, row); });
+  if (job.schedule.loop == Loop::kPanels) return;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    if (is_present(job.weights.offset)) sum_blocks(job, row);
+    if (job.schedule.loop == Loop::kStreamRows)
+      with_one_of<4, 8, 16>(run_of(job), [&](auto run) { fill_steps<run>(job, row); });
+  }
 }
 
 JQ_INLINE I32 is_finite(F32 v) { return magnitude_bits(v) < kInfinityBits; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/unpack.h"
+#include "kernels/products/offsets.h"
 #include "kernels/products/streams.h"
 
 namespace jaxquant::JQ_BUILD {

@@ -159,12 +159,24 @@ JQ_INLINE HalfSums half_sums(const uint8_t* codes, int64_t count) {
   return {uint16_t(sums) - excess, uint16_t(sums >> 16) - excess};
 }
 
+// The prepared row of ones has none.
+float* block_sums_for(const ProductJob& job, const IntegerInputs& prepared, int64_t index) {
+  const bool has_any = is_present(job.weights.offset) && index != prepared.row_of_ones();
+  return has_any ? cleared_block_sums(job, index) : nullptr;
+}
+
 template <int kQuads, class Dot>
 JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepared, int64_t index,
                              uint32_t bias) {
   const Row row(job, prepared, index);
   const int64_t length = job.k, size = job.schedule.segment, depth = job.schedule.slice;
-  const bool needs_sums = bias || is_present(job.weights.zero_point);
+  float* block_sums = block_sums_for(job, prepared, index);
+  const bool needs_sums =
+      bias || is_present(job.weights.zero_point) || block_sums || Dot::kIsCentred;
+  const int32_t highest_code = Dot::kIsCentred ? (1 << bits_of(job.weights.format.type)) - 1 : 0;
+  const auto start_of = [&](uint32_t sum) JQ_INLINE_LAMBDA {
+    return Dot::kIsCentred ? uint32_t(int32_t(sum) * highest_code / -2) : -bias * sum;
+  };
   int64_t block = 0, block_end = job.inputs.block;
   for (int64_t first = 0, slice = 0; first < length; first += depth, ++slice) {
     alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
@@ -185,8 +197,12 @@ JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepare
       const auto [low, high] =
           needs_sums ? half_sums(codes + (k - first), min(size, (end - k + 15) & -16)) : HalfSums{};
       const uint32_t zero_point = row.zero_point(block);
-      *segment++ = {Dot::start(-bias * low, -bias * high), row.scale(block),
-                    low + high - zero_point * uint32_t(min(size, end - k)), zero_point};
+      const uint32_t sum = low + high - zero_point * uint32_t(min(size, end - k));
+      *segment++ = {Dot::start(start_of(low), start_of(high)),
+                    -bias * (low + high) - start_of(low) - start_of(high), row.scale(block), sum,
+                    zero_point};
+      if (block_sums)
+        block_sums[quotient(k, job.weights.k_block)] += float(int32_t(sum)) * row.scale(block);
     }
   }
 }
@@ -199,6 +215,7 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
   auto* step = reinterpret_cast<IntegerStep<kQuads * Dot::kParts>*>(prepared.steps(index));
   BlockCursor of_weights({0, job.k}, job.weights.column_block, kRun),
       of_inputs({0, job.k}, job.inputs.block, kRun);
+  float* block_sums = block_sums_for(job, prepared, index);
   for (int64_t first = 0; first < job.k; first += kMostCodes) {
     alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
     const int64_t count = min(kMostCodes, job.k - first);
@@ -217,6 +234,9 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
       step->start = step->sum * -bias;
       step->blocks = of_weights.next();
       step->scale = row.scales(of_inputs.next());
+      if (!block_sums) continue;
+      const F32 sums = to_float(I32(step->sum)) * step->scale;
+      for (int i = 0; i < kLanes; ++i) block_sums[step->blocks[i]] += sums[i];
     }
   }
 }
@@ -228,15 +248,20 @@ void prepare_integers(const ProductJob& job, Range rows) {
   const Bytewise bytewise(job);
   // The row of ones comes with the last of the others.
   if (rows.end == prepared.row_of_ones() && inputs_have_zero_points(job)) ++rows.end;
-  bytewise.dispatch_any([&](auto levels, auto dot) {
-    constexpr int kQuads = decltype(levels)::kQuads;
-    using Dot = decltype(dot);
-    // Down the rows of (K, N) weights, a quad is four neighbours.
-    const auto fill = job.schedule.loop == Loop::kStreamRows ? fill_steps<kQuads, Dot>
-                      : job.weights.sums_rows                ? fill_slices<1, Dot>
-                                                             : fill_slices<kQuads, Dot>;
+  const auto fill_with = [&](auto fill) {
     for (int64_t row = rows.begin; row < rows.end; ++row)
       fill(job, prepared, row, bytewise.mapping.bias);
+  };
+  if (job.schedule.loop == Loop::kStreamRows) {
+    return bytewise.dispatch<true>([&](auto levels, auto dot) {
+      fill_with(fill_steps<decltype(levels)::kQuads, decltype(dot)>);
+    });
+  }
+  bytewise.dispatch_any([&](auto levels, auto dot) {
+    using Dot = decltype(dot);
+    // Down the rows of (K, N) weights, a quad is four neighbours.
+    fill_with(job.weights.sums_rows ? fill_slices<1, Dot>
+                                    : fill_slices<decltype(levels)::kQuads, Dot>);
   });
 }
 

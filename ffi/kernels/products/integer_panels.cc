@@ -107,7 +107,7 @@ struct Tile {
       JQ_UNROLL for (int m = 0; m < kRows; ++m) {
         const Segment x = tile.segment(row + m, s);
         JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-          U32 sum = Dot::widened(sums[m][v]);
+          U32 sum = finished<Dot>(sums[m][v], x);
           if (!kSymmetric && tile.weight_sums)
             sum -=
                 load<U32>(tile.weight_sums + s * kSheetWidth + first + v * kLanes) * x.zero_point;
@@ -154,7 +154,7 @@ class Product {
       return line ? line + sheet.first_output : line;
     };
     // The last run of codes must be whole. Its inputs are zero past the end.
-    const int64_t length = ceil_to(length_of(sheet.k), bytewise_.bits == 2 ? 16 : 8);
+    const int64_t length = ceil_to(length_of(sheet.k), bytewise_.bits <= 2 ? 16 : 8);
     Tile<Dot> tile = {panel.at(depth / kPerWord, sheet.first_output),
                       inputs_.slice(sheet.slice, 0) + sheet.offset / kPerWord,
                       inputs_.segments(sheet.slice, 0) + quotient(sheet.offset, segment),
@@ -169,7 +169,8 @@ class Product {
     if (inputs_have_zero_points(job_)) {
       tile.template for_each_sum<1>(inputs_.row_of_ones(), [&](int64_t s, int64_t n, auto& sums) {
         for (int v = 0; v < Dot::kTileVectors; ++v)
-          store(weight_sums_ + s * kSheetWidth + n + v * kLanes, Dot::widened(sums[0][v]));
+          store(weight_sums_ + s * kSheetWidth + n + v * kLanes,
+                finished<Dot>(sums[0][v], tile.segment(inputs_.row_of_ones(), s)));
       });
       tile.weight_sums = weight_sums_;
     }
@@ -202,6 +203,7 @@ void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& s
   bytewise.dispatch_any([&](const auto&, auto dot) {
     multiply<decltype(dot)>(job, task, bytewise, scratch, totals);
   });
+  add_offsets(job, task, {0, job.k}, scratch, totals);
 }
 
 }  // namespace jaxquant::JQ_BUILD

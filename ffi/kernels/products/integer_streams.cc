@@ -19,7 +19,7 @@ struct RowStream {
     const Step& step = *steps[0];
     U32 sums[kStreams];
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
-      const U32 bytes = levels.bytes(loads.codes(s));
+      const auto bytes = levels.bytes(loads.codes(s));
       U32 sum = {};
       JQ_UNROLL for (int i = 0; i < Levels::kQuads * Dot::kParts; ++i) {
         sum = Dot::add(sum, Dot::weights(levels.quad(bytes, i / Dot::kParts), i % Dot::kParts),
@@ -86,7 +86,7 @@ JQ_NOINLINE void add_pass(const Levels& shared, Codes codes, Pass pass, Totals t
       JQ_UNROLL for (int j = 0; j < kQuads; ++j) {
         const int64_t output = n + (i * kQuads + j) * kLanes;
         if (output < outputs)
-          add_segment(Dot::widened(sums[i][j]), pass.segment, pass.staged, output,
+          add_segment(finished<Dot>(sums[i][j], pass.segment), pass.segment, pass.staged, output,
                       totals.at(row, output));
       }
     }
@@ -101,12 +101,13 @@ void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scrat
     stream_rows(job, task, stream, inputs.steps(task.rows.begin - job.prepared_rows.begin),
                 inputs.step_bytes(), scratch, totals);
   };
-  Bytewise(job).dispatch([&](auto levels, auto dot) {
+  Bytewise(job).dispatch<true>([&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     is_one_block(job) ? run(RowStream<Levels, Dot, false>{levels})
                       : run(RowStream<Levels, Dot, true>{levels});
   });
+  add_offsets(job, task, {0, job.k}, scratch, totals);
 }
 
 void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
@@ -136,6 +137,7 @@ void stream_integer_columns(const ProductJob& job, const Task& task, Range part,
       });
     }
   }
+  add_offsets(job, task, part, scratch, totals);
 }
 
 }  // namespace jaxquant::JQ_BUILD

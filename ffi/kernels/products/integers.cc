@@ -18,16 +18,15 @@ Loop loop_for(const ProductJob& job) {
 Bytewise::Bytewise(const ProductJob& job)
     : mapping{},
       bits(bits_of(job.weights.format.type)),
-      by_table(bits == 2 || !is_integer(job.weights.format.type)),
+      by_table(bits < 4 || !is_integer(job.weights.format.type)),
       is_rectified(job.inputs.are_rectified && bits == 8 && loop_for(job) == Loop::kPanels) {
   const Weights& weights = job.weights;
   const Type type = weights.format.type;
   if (is_integer(type)) {
-    // A lane of a row stream sums a single quad of 6-bit codes, which fits too.
-    is_narrow = bits <= 4 || (bits == 6 && loop_for(job) == Loop::kStreamRows);
-    mapping.flip = sign_bits(type);
-    mapping.bias = mapping.flip & ((1 << bits) - 1);
-    for (int code = 0; code < 4; ++code) mapping.table[code] = uint8_t(code ^ mapping.bias);
+    is_narrow = bits <= 4;
+    mapping.bias = sign_bits(type) & ((1 << bits) - 1);
+    mapping.flip = bits == 4 ? sign_bits(type) : uint32_t(mapping.bias) * 0x01010101;
+    for (int code = 0; code < 8; ++code) mapping.table[code] = uint8_t(code ^ mapping.bias);
     const bool takes_unsigned =
         is_rectified ? RectifiedDot::kTakesUnsigned : WideDot::kTakesUnsigned;
     if (bits == 8 && !takes_unsigned) mapping.flip ^= 0x80808080, mapping.bias -= 128;
@@ -59,13 +58,14 @@ Schedule schedule(const ProductJob& job) {
   if (job.result_pixels) return schedule_squares(job);
   Schedule chosen;
   chosen.loop = loop_for(job);
-  Bytewise(job).dispatch_any([&](auto levels, auto dot) {
+  const auto choose = [&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     // For few rows, a panel of (K, N) weights is one segment deep.
     const bool is_shallow = job.weights.sums_rows && job.m <= kFewRows;
+    const int64_t longest = Dot::kLongestSegment / (Dot::kIsCentred && Levels::kBits == 6 ? 2 : 1);
     chosen.segment =
-        segment_for(job, max(8, Levels::kRun), is_shallow ? kStreamedRows : Dot::kLongestSegment);
+        segment_for(job, max(8, Levels::kRun), is_shallow ? min(kStreamedRows, longest) : longest);
     const int64_t segments = quotient(4 * kSliceWords / Dot::kParts, chosen.segment);
     chosen.slice = segments * chosen.segment;
     int64_t bytes;
@@ -77,7 +77,10 @@ Schedule schedule(const ProductJob& job) {
     }
     chosen.part = chosen.loop == Loop::kStreamColumns ? part_for(job, chosen.segment) : job.k;
     chosen.prepared_row_bytes = IntegerInputs::header_bytes(job) + bytes;
-  });
+  };
+  const Bytewise bytewise(job);
+  chosen.loop == Loop::kStreamRows ? bytewise.dispatch<true>(choose)
+                                   : bytewise.dispatch_any(choose);
   return chosen;
 }
 

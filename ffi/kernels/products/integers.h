@@ -9,6 +9,7 @@
 
 #include "kernels/formats/unpack.h"
 #include "kernels/products/microkernels/microkernel.h"
+#include "kernels/products/offsets.h"
 #include "kernels/products/streams.h"
 
 namespace jaxquant::JQ_BUILD {
@@ -18,10 +19,17 @@ constexpr float kHugeScale = 0x1p96f, kHugeFactor = 0x1p32f;
 
 // What is known of one segment of one input row.
 struct Segment {
-  uint32_t start;  // -bias sum x, as a `Dot` starts from it.
+  // -bias sum x, as a `Dot` starts from it, and what a centred one leaves of it for the end.
+  uint32_t start, rest;
   float scale;
   uint32_t sum, zero_point;  // sum (x - zx), and zx.
 };
+
+// From a `Dot`'s sum for a segment, to sum x w.
+template <class Dot>
+JQ_INLINE U32 finished(U32 sum, const Segment& x) {
+  return Dot::kIsCentred ? Dot::widened(sum) + x.rest : Dot::widened(sum);
+}
 
 // The inputs for one load of (N, K) codes. Each lane's run is a segment.
 template <int kWords>
@@ -82,9 +90,10 @@ JQ_INLINE bool inputs_have_zero_points(const ProductJob& job) {
   return job.inputs.zero_points || job.inputs.format.type == kU8;
 }
 
-// If no scale changes along K, the totals stay integers to the end.
+// If no scale changes along K and there is no offset, the totals stay integers to the end.
 JQ_INLINE bool is_one_block(const ProductJob& job) {
-  return job.inputs.block == job.k && job.weights.k_block == job.k;
+  return job.inputs.block == job.k && job.weights.k_block == job.k &&
+         !is_present(job.weights.offset);
 }
 
 // Adds a segment's sums of x u to a vector of totals. Without scales, those are integers.
@@ -112,16 +121,25 @@ struct Bytewise {
   explicit Bytewise(const ProductJob& job);
 
   // Calls `body(levels, dot)`.
-  template <class Body>
+  template <bool kStreamsRows = false, class Body>
   JQ_INLINE void dispatch(Body body) const {
     const auto either = [&](auto levels) {
       is_narrow ? body(levels, NarrowDot{}) : body(levels, WideDot{});
     };
-    if (bits == 2) return either(ByteLevels<2, true>(mapping));
-    if (by_table) return either(ByteLevels<4, true>(mapping));
+    if (by_table) {
+      return with_one_of<1, 2, 3, 4>(bits,
+                                     [&](auto width) { either(ByteLevels<width, true>(mapping)); });
+    }
     if (bits == 4) return body(ByteLevels<4, false>(mapping), NarrowDot{});
-    if (bits == 6) return either(ByteLevels<6, false>(mapping));
-    body(ByteLevels<8, false>(mapping), WideDot{});
+    if (bits == 8) return body(ByteLevels<8, false>(mapping), WideDot{});
+    with_one_of<5, 6>(bits, [&](auto width) {
+      // A lane of a stream of rows sums just two quads, which fits.
+      if constexpr (kStreamsRows) {
+        body(LongRunLevels<width>(mapping), NarrowDot{});
+      } else {
+        body(ByteLevels<width, false>(mapping), MiddleDot{});
+      }
+    });
   }
 
   // The same, with the kind of `Dot` that only panels have.

@@ -8,11 +8,13 @@ namespace jaxquant {
 
 constexpr int kWidestVector = 64;  // In bytes.
 
-// A buffer from any byte of which a whole vector can be read. Near the end, a padded copy serves.
+constexpr int kLongestRead = 2 * kWidestVector;
+
+// A buffer from any byte of which two vectors can be read. Near the end, a padded copy serves.
 struct Padded {
   const uint8_t* data;
   int64_t tail_begin;
-  uint8_t tail[2 * kWidestVector];
+  uint8_t tail[2 * kLongestRead];
 };
 
 static inline const uint8_t* readable_at(const Padded& buffer, int64_t byte) {
@@ -45,6 +47,12 @@ struct WeightParameter {
   Format format;  // Absent if there is no such parameter.
   Padded values;
   IndexMap matrices, rows, columns;
+  // With two levels, the values are rows of packed integers. Each run of 2^`run_shift` in a row,
+  // which is at least 8, is multiplied by one of the `factors`. Rows of whole runs count as one.
+  Format factor_format;  // Absent if there is one level.
+  Padded factors;
+  int run_shift;
+  int64_t row_length;
 };
 
 // A batch of matrices. The codes of a row are neighbours in memory.
@@ -54,7 +62,7 @@ struct Weights {
   IndexMap matrices;  // In bytes, like `row_stride`.
   int64_t rows, columns, row_stride;
   bool sums_rows;  // Whether they are stored (K, N), and not (N, K).
-  WeightParameter scale, zero_point, tensor_scale;
+  WeightParameter scale, zero_point, offset, tensor_scale;  // Not both a zero point and an offset.
   int64_t row_block, column_block;  // Within such a tile no parameter changes.
   int64_t k_block;                  // The one of those two that runs along K.
   // For integer products of codes that are no integers: code i stands for levels[i] * unit.
@@ -62,7 +70,8 @@ struct Weights {
   float unit;
 };
 
-// Floats, or codes with a scale and a zero point for each block of each row.
+// Floats, or codes with a scale and a zero point for each block of each row. Those of a binary
+// product are packed bits.
 struct Inputs {
   Format format;
   Padded values;
@@ -82,6 +91,7 @@ enum class Loop {
   kStreamColumns,  // The same for (K, N).
   kDepthwise,      // Panels, by which inputs are multiplied where they lie.
   kSquares,        // Gets 2 x 2 results of a 3 x 3 convolution at once, from 4 x 4 pixels.
+  kBinary,         // Panels of bits, which counts those that differ from the inputs'.
 };
 
 // The kernels' own choices. They depend on the shapes alone, and so does the order of every sum.
@@ -106,6 +116,9 @@ struct ProductJob {
   // room for one row more.
   Range prepared_rows;
   uint8_t* prepared;
+  // If the weights have offsets: for each prepared row, its sum over each of their blocks of K.
+  float* block_sums;
+  int64_t block_sums_stride;
   float* partial_totals;  // For each part of K, if there are several.
 };
 
@@ -115,7 +128,7 @@ struct Task {
   Range rows, outputs;
 };
 
-constexpr int64_t kSheetWidth = 64;
+constexpr int64_t kSheetWidth = 64, kBinaryPanelWidth = 2 * kSheetWidth;
 constexpr int64_t kMostStreamedOutputs = 256;  // In a task that streams rows.
 constexpr int64_t kFewRows = 16, kMostTaskRows = 256, kMostTaskResults = 1 << 16;
 constexpr int64_t kStaged = 1 << 15;  // The most parameters that are decoded at once.

@@ -1,5 +1,5 @@
-// The weights' scales and zero points, decoded to floats a few at a time. This is the only place
-// in the products that knows their types, how they lie, and that a scale may have two levels.
+// The weights' scales, zero points and offsets, decoded to floats a few at a time. This is the only
+// place in the products that knows their types, how they lie, and that they may have two levels.
 #pragma once
 
 #include "kernels/formats/codec.h"
@@ -34,15 +34,31 @@ class Parameters {
   // `outputs`.
   Staged by_output(Range blocks, Range outputs);
 
+  // The same for the offsets, which have the stride that the scales would.
+  const float* offsets_by_row(int64_t first_row, int64_t step, int64_t count, Range blocks);
+  const float* offsets_by_output(Range blocks, Range outputs);
+
  private:
   struct Reader {
     const WeightParameter& parameter;
-    Coder coder;
+    Coder coder;     // Of its floats.
     int64_t origin;  // Where the matrix's own begin.
+
+    Reader(const WeightParameter& parameter, int64_t matrix);
   };
 
+  struct Window {
+    int64_t first_row, step, rows;
+    Range blocks;
+  };
+
+  float* read(const Reader& reader, const Window& window, float* floats) const;
+  Window window_of(Range blocks, Range outputs) const;
+  bool lies_by_output(Range blocks) const;
+  const float* to_lines(const float* grid, Range blocks, Range outputs, float* lines) const;
+
   const Weights& weights_;
-  Reader scale_, zero_point_, tensor_scale_;
+  Reader scale_, zero_point_, offset_, tensor_scale_;
   Scratch& scratch_;
 };
 

@@ -15,8 +15,14 @@ from jaxquant._plans.convert import (
     Rounding,
     TangentPlan,
 )
-from jaxquant._plans.products import ConvolutionPlan, IntegerMatmulPlan, MatmulPlan, Weights
-from jaxquant._plans.stored import Stored
+from jaxquant._plans.products import (
+    BinaryMatmulPlan,
+    ConvolutionPlan,
+    IntegerMatmulPlan,
+    MatmulPlan,
+    Weights,
+)
+from jaxquant._plans.stored import Stored, run_length, stored_operands
 from jaxquant._types.formats import (
     SPECIALS,
     BoolFormat,
@@ -31,6 +37,8 @@ from jaxquant._types.formats import (
 from jaxquant._types.groups import Extents
 from jaxquant._types.levels import IntegerLevels
 from jaxquant._types.names import DTYPE_FORMATS
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
 
 Attributes = dict[str, Any]
 
@@ -90,6 +98,11 @@ def integer_matmul(plan: IntegerMatmulPlan) -> Attributes:
     return {**_weights(plan.weights), **_integers(plan.block, plan.formula, plan.levels)}
 
 
+def binary_matmul(plan: BinaryMatmulPlan) -> Attributes:
+    levels = IntegerLevels((-1, 1), plan.unit)
+    return {**_weights(plan.weights), **_integers(plan.block, "divide", levels)}
+
+
 def convolution(plan: ConvolutionPlan) -> Attributes:
     windows = [(w.size, w.stride, w.padding[0], w.input_dilation, w.dilation) for w in plan.windows]
     return {
@@ -99,6 +112,20 @@ def convolution(plan: ConvolutionPlan) -> Attributes:
         "depthwise": np.int64(plan.depthwise),
         "integers": np.int64(bool(plan.block)),
     }
+
+
+def first_levels(params: QParams) -> Attributes:
+    """For a product's scales and offsets: their format, padding and run, if they are codes."""
+
+    def row(parameter: Any) -> np.ndarray:
+        if not isinstance(parameter, QArray):
+            return np.append(_row(None), [0, 0])
+        if (run := run_length(parameter)) is None:
+            raise NoKernelError("the two levels of its scales are not mapped together")
+        stored, _, _ = stored_operands(parameter)
+        return np.append(_row(stored.format), [stored.padding, run])
+
+    return {"first_levels": np.concatenate([row(params.scale), row(params.zero_point)])}
 
 
 def _integers(block: int, formula: str, table: IntegerLevels | None) -> Attributes:
@@ -145,8 +172,6 @@ def _weights(weights: Weights) -> Attributes:
 
 def _row(format: Format | None) -> np.ndarray:
     """A format as six integers: its kind, its storage width, and what that kind needs."""
-    if format and storage_bits(format) % 2:
-        raise NoKernelError("the kernels have no dense codes")
     row = np.zeros(6, np.int64)
     match format:
         case None:

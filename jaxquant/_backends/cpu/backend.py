@@ -13,15 +13,12 @@ from jax.interpreters import mlir
 
 from jaxquant._backends.backend import NoKernelError, Site
 from jaxquant._backends.cpu import lowering, partitioner, parts, shards
-from jaxquant._backends.cpu.attributes import Attributes, array_formats
+from jaxquant._backends.cpu.attributes import Attributes, array_formats, first_levels
 from jaxquant._backends.cpu.handlers import HANDLERS, ProductHandler
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cpu.targets import why_no_handlers
 from jaxquant._plans.convert import CastPlan
 from jaxquant._plans.plan import Plan
-from jaxquant._plans.products import ProductPlan
-from jaxquant._types.params import has_offset
-from jaxquant._types.qarray import QArray
 
 _logger = logging.getLogger("jaxquant")
 _SMALL_CAST = 256
@@ -35,15 +32,10 @@ class CpuBackend:
         _check_can_call_kernels(site)
         if self.build is None and not site.strict and _is_faster_in_jax(site):
             raise NoKernelError("so small an array is faster there")
-        params = getattr(site.operands, "params", None)
-        if (
-            isinstance(site.plan, ProductPlan)
-            and params
-            and (has_offset(params) or isinstance(params.scale, QArray))
-        ):
-            raise NoKernelError("the kernels have no offsets or quantized scales")
         plan, handler = site.plan, HANDLERS[type(site.plan)]
         attributes = {**array_formats(site.arrays), **handler.attributes(plan)}
+        if isinstance(handler, ProductHandler):
+            attributes |= first_levels(site.operands.params)
         devices = _devices_to_share_among(site.context.module_context.axis_context)
         if devices == 1:
             return lowering.call(plan.name, self._on_build(site, attributes), site)

@@ -16,13 +16,17 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxquant._plans.products import (
+    BinaryMatmulPlan,
     ConvolutionPlan,
     IntegerMatmulPlan,
     ProductOperands,
     ProductPlan,
 )
+from jaxquant._plans.stored import run_length
 from jaxquant._types.groups import Shape, align_extents
 from jaxquant._types.names import is_float
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
 
 
 class Factors(NamedTuple):
@@ -79,7 +83,9 @@ def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
         count = math.gcd(*lengths) or 1
         if factor in of_weights and shape[factor] > 1:
             count = math.gcd(count, _pieces(shape[factor], extents[factor]))
-        if factor == len(shape) - 1 and weights.stored.ends_within_a_byte(data):
+        if factor == len(shape) - 1 and (
+            weights.stored.ends_within_a_byte(data) or _ends_within_a_run(params)
+        ):
             count = 1
         if factor == summed:
             count = math.gcd(count, _pieces_of_inputs(plan, x))
@@ -93,7 +99,17 @@ def _first_long_axis(shape: Shape, axes: Sequence[int], default: int) -> int:
     return next((axis for axis in axes if shape[axis] > 1), default)
 
 
+def _ends_within_a_run(params: QParams) -> bool:
+    """Whether the rows of quantized scales or offsets do."""
+    return any(
+        isinstance(p, QArray) and p.shape[-1] % (run_length(p) or 1)
+        for p in (params.scale, params.zero_point)
+    )
+
+
 def _pieces_of_inputs(plan: ProductPlan, x: Any) -> int:
+    if isinstance(plan, BinaryMatmulPlan):
+        return _pieces(8 * x.shape[-1], plan.block)
     if not isinstance(plan, IntegerMatmulPlan):
         return x.shape[-1]
     # A kernel that finds a row's scale must see all of it.

@@ -14,7 +14,12 @@ from jaxquant._plans.convert import (
     TangentPlan,
 )
 from jaxquant._plans.plan import Plan
-from jaxquant._plans.products import ConvolutionPlan, IntegerMatmulPlan, MatmulPlan
+from jaxquant._plans.products import (
+    BinaryMatmulPlan,
+    ConvolutionPlan,
+    IntegerMatmulPlan,
+    MatmulPlan,
+)
 
 
 class Handler(NamedTuple):
@@ -44,5 +49,6 @@ HANDLERS: dict[type[Plan[Any]], Handler | ProductHandler] = {
     ),
     MatmulPlan: ProductHandler(attributes.matmul, factors.of_product),
     IntegerMatmulPlan: ProductHandler(attributes.integer_matmul, factors.of_product),
+    BinaryMatmulPlan: ProductHandler(attributes.binary_matmul, factors.of_product),
     ConvolutionPlan: ProductHandler(attributes.convolution, factors.of_product),
 }

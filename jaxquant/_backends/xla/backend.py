@@ -9,7 +9,7 @@ from jaxquant._backends.xla.calibrate import calibrate, extremes
 from jaxquant._backends.xla.cast import cast
 from jaxquant._backends.xla.convolution import convolution
 from jaxquant._backends.xla.dequantize import dequantize
-from jaxquant._backends.xla.matmul import integer_matmul, matmul
+from jaxquant._backends.xla.matmul import binary_matmul, integer_matmul, matmul
 from jaxquant._backends.xla.picks import with_picks
 from jaxquant._backends.xla.quantize import quantize
 from jaxquant._backends.xla.requantize import requantize
@@ -23,7 +23,12 @@ from jaxquant._plans.convert import (
     TangentPlan,
 )
 from jaxquant._plans.plan import Operands, Plan
-from jaxquant._plans.products import ConvolutionPlan, IntegerMatmulPlan, MatmulPlan
+from jaxquant._plans.products import (
+    BinaryMatmulPlan,
+    ConvolutionPlan,
+    IntegerMatmulPlan,
+    MatmulPlan,
+)
 
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     CastPlan: cast,
@@ -35,6 +40,7 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     CalibratePlan: calibrate,
     MatmulPlan: with_picks(matmul),
     IntegerMatmulPlan: with_picks(integer_matmul),
+    BinaryMatmulPlan: with_picks(binary_matmul),
     ConvolutionPlan: convolution,
 }
 

@@ -9,10 +9,11 @@ from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.calibrate import calibrate
+from jaxquant._backends.xla.packing import unpack
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
 from jaxquant._plans.calibrate import CalibratePlan
 from jaxquant._plans.convert import QuantizePlan, Rounding
-from jaxquant._plans.products import IntegerMatmulPlan, MatmulPlan, ProductPlan
+from jaxquant._plans.products import BinaryMatmulPlan, IntegerMatmulPlan, MatmulPlan, ProductPlan
 from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat
 from jaxquant._types.names import DTYPES, FLOAT32, NATIVE_FP8, is_float
 from jaxquant._types.params import QParams
@@ -72,6 +73,19 @@ def integer_matmul(
     return (dense_matmul(plan, input_values(plan, x, x_params), w.values()),)
 
 
+def binary_matmul(
+    plan: BinaryMatmulPlan, x: jax.Array, x_params: QParams, data: jax.Array, params: QParams
+) -> tuple[jax.Array]:
+    w = Decoder(plan.weights, data, params)
+    scale = w.scale()
+    if x_params.scale.shape[-1] == 1 and w.is_constant_along_k(scale):
+        a, b = _signs(unpack(x, plan.weights.stored)), as_matrices(plan.weights, _signs(w.codes))
+        sums = _product(a, b, np.dtype(np.int32)).astype(FLOAT32)
+        y = _times_both(sums, x_params.scale, w.per_output(scale * plan.unit))
+        return (y.astype(plan.dtype),)
+    return (dense_matmul(plan, input_values(plan, x, x_params), w.values()),)
+
+
 def dense_matmul(plan: ProductPlan, x: jax.Array, w: jax.Array) -> jax.Array:
     """For float weights with the stored axes."""
     sums = np.dtype(np.float64 if np.float64 in (x.dtype, plan.dtype) else np.float32)
@@ -85,7 +99,14 @@ def input_values(plan: ProductPlan, x: jax.Array, x_params: QParams) -> jax.Arra
         x, x_params = _quantized(plan, x, x_params)
         blocks = Blocks(x.shape, (plan.block,))
         return scaled(blocks, steps(blocks, x, x_params.zero_point), x_params.scale)
+    if isinstance(plan, BinaryMatmulPlan):
+        signs = _signs(unpack(x, plan.weights.stored))
+        return scaled(Blocks(signs.shape, (plan.block,)), signs, x_params.scale)
     return x if x_params.scale is None else x.astype(FLOAT32) * x_params.scale
+
+
+def _signs(bits: jax.Array) -> jax.Array:
+    return 2 * bits.astype(jnp.int8) - 1
 
 
 def _quantized(plan: IntegerMatmulPlan, x: jax.Array, x_params: QParams) -> tuple[Any, QParams]:

@@ -1,13 +1,15 @@
 // The integer microkernel: the only part of a product that is written for one instruction set.
 //
 // It multiplies *quads*: four bytes of weights in each lane, by four signed bytes of inputs. Each
-// set has three kinds, which may be the same: `NarrowDot` for levels from -15 to 15, `RectifiedDot`
-// for inputs that are not negative, and `WideDot`.
+// set has four kinds, which may be the same: `NarrowDot` for levels from -15 to 15, `MiddleDot` for
+// codes of 5 or 6 bits, `RectifiedDot` for inputs that are not negative, and `WideDot`.
 //
 //   kTileRows, kTileVectors   the register tile
 //   kTakesUnsigned            whether the weights' bytes are unsigned
 //   kParts                    how many words a quad becomes
 //   kLongestSegment           how much of K a sum can take before `widened`
+//   kIsCentred                whether a sum fits only if it starts from the middle of its range.
+//                             With 6-bit codes, a segment is then half as long.
 //   weights(q, i), inputs(q, i)   word i of a quad
 //   start(low, high)          a sum that counts as low + high. `low` offsets the products of the
 //                             first two bytes of each quad, and `high` those of the last two.
@@ -47,6 +49,7 @@ JQ_INLINE void add_by_broadcast(const uint32_t* weights, int64_t line, const uin
 template <class Dot>
 struct QuadDot {
   static constexpr int kParts = 1;
+  static constexpr bool kIsCentred = false;
   static constexpr int64_t kLongestSegment = 4 * kSliceWords;
 
   static JQ_INLINE U32 weights(U32 quad, int) { return quad; }

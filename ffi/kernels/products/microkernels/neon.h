@@ -90,6 +90,7 @@ using WideDot = PlainDot<false>;
 
 #endif
 
+using MiddleDot = NarrowDot;
 using RectifiedDot = WideDot;
 
 }  // namespace jaxquant::JQ_BUILD

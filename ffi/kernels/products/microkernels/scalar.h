@@ -14,6 +14,7 @@ struct WideDot : QuadDot<WideDot> {
   }
 };
 using NarrowDot = WideDot;
+using MiddleDot = WideDot;
 using RectifiedDot = WideDot;
 
 }  // namespace jaxquant::JQ_BUILD

@@ -16,6 +16,7 @@ struct WideDot : X86Dot<WideDot> {
   static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) { return add_byte_quads(sum, w, x); }
 };
 using NarrowDot = WideDot;
+using MiddleDot = WideDot;
 using RectifiedDot = WideDot;
 
 #else
@@ -32,6 +33,11 @@ struct NarrowDot : X86Dot<NarrowDot> {
     return U32(U16(sum) + byte_pair_products(w, x));
   }
   static JQ_INLINE U32 widened(U32 sum) { return half_pair_products(sum, splat(0x00010001u)); }
+};
+
+// Whatever the inputs, 16 products with 5-bit codes, or 8 with 6-bit ones, span less than 2^16.
+struct MiddleDot : NarrowDot {
+  static constexpr bool kIsCentred = true;
 };
 
 // Two products of whole bytes would saturate 16 bits, so each byte is given 16 of its own.
