@@ -15,6 +15,7 @@ from benchmarks.suites import (
     affine,
     build,
     casts,
+    checkpoints,
     formats,
     matmul,
     model,
@@ -36,6 +37,7 @@ SUITES = {
         one_row,
         model,
         unchanged,
+        checkpoints,
         overhead,
         build,
     )
@@ -50,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {n:<10}{m.__doc__}" for n, m in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {n:<12}{m.__doc__}" for n, m in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -11,11 +11,15 @@ from jaxquant._types.groups import Shape
 
 # One slice for each axis, with its start and stop spelled out.
 Window = tuple[slice, ...]
+Tile = tuple[int, int]
+Convert = Callable[[np.ndarray], np.ndarray]
 
 # XLA's CPU client takes a buffer over as it is if it is aligned so, and otherwise copies it.
 _ALIGNMENT = 64
 # Repacking makes several passes, so it works on pieces that stay in the cache.
 _PIECE_BYTES = 1 << 18
+# A transposition reads its source in bands, each of which fills this much of every row.
+_BAND_BYTES = 1 << 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,48 +46,68 @@ class Deferred:
 
     def converted(
         self,
-        convert: Callable[[np.ndarray], np.ndarray],
-        source_tile: tuple[int, int] = (1, 1),
-        tile: tuple[int, int] | None = None,
+        convert: Convert,
+        source_width: int = 1,
+        width: int | None = None,
         *,
         dtype: DTypeLike | None = None,
-        transposes: bool = False,
     ) -> "Deferred":
-        """This stack of matrices in another layout.
+        """This stack of matrices, with `width` values for each tile of `source_width` in a row.
 
-        Each `source_tile` of a matrix becomes one `tile` of the result, in the same place or, if
-        it `transposes`, mirrored. `convert` does that for a grid of tiles.
+        `convert` takes some rows of whole tiles, and may overwrite them.
         """
-        height, width = tile = tile or source_tile
-        dtype = np.dtype(dtype or self.dtype)
-        step = -1 if transposes else 1
-        grid = [length // n for length, n in zip(self.shape[-2:], source_tile, strict=True)][::step]
-
-        def source_of(rows: range, columns: range) -> Window:
-            spans = zip((rows, columns)[::step], source_tile, strict=True)
-            return tuple(slice(span.start * n, span.stop * n) for span, n in spans)
+        width = width or source_width
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
 
         def read(window: Window) -> np.ndarray:
-            rows, columns = map(_tiles_under, window[-2:], tile)
-            source = self.read((*window[:-2], *source_of(rows, columns)))
-            shape = (*source.shape[:-2], len(rows) * height, len(columns) * width)
-            in_place = not transposes and (shape, dtype) == (source.shape, source.dtype)
-            result = source if in_place else allocate(shape, dtype)
-            # An odd count, since a stride that is a power of two uses a fraction of the cache.
-            count = _PIECE_BYTES // max(height * shape[-1] * dtype.itemsize, 1) | 1
+            tiles = _tiles_under(window[-1], width)
+            source = self.read((*window[:-1], _span(tiles, source_width)))
+            shape = (*source.shape[:-1], len(tiles) * width)
+            fits = (width, dtype.itemsize) == (source_width, source.itemsize)
+            result = source.view(dtype) if fits else allocate(shape, dtype)
+            # `ColumnOrder` works on up to eight rows at once.
+            count = 8 * (_PIECE_BYTES // (8 * shape[-1] * dtype.itemsize or 1) or 1)
             for matrix in np.ndindex(shape[:-2]):
-                for first in range(0, len(rows), count):
-                    last = first + count
-                    piece = source[matrix][source_of(range(first, last), range(len(columns)))]
-                    result[matrix][first * height : last * height] = convert(
-                        np.ascontiguousarray(piece)
-                    )
+                for rows in _runs(range(shape[-2]), count):
+                    piece = (*matrix, _span(rows, 1))
+                    result[piece] = convert(np.ascontiguousarray(source[piece]))
+            return result[..., _within_tiles(window[-1], width)]
+
+        return Deferred((*self.shape[:-1], self.shape[-1] // source_width * width), dtype, read)
+
+    def transposed(
+        self,
+        convert: Convert = np.transpose,
+        source_tile: Tile = (1, 1),
+        tile: Tile = (1, 1),
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> "Deferred":
+        """Like `converted`, but the `source_tile` at (i, j) becomes the `tile` at (j, i)."""
+        (source_height, source_width), (height, width) = source_tile, tile
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
+        across = _BAND_BYTES // (width * dtype.itemsize)
+        # An odd count, since a stride that is a power of two uses a fraction of the cache.
+        down = _PIECE_BYTES // (_BAND_BYTES * height) | 1
+
+        def read(window: Window) -> np.ndarray:
+            rows, columns = _tiles_under(window[-2], height), _tiles_under(window[-1], width)
+            stack = tuple(span.stop - span.start for span in window[:-2])
+            result = allocate((*stack, len(rows) * height, len(columns) * width), dtype)
+            for band in _runs(columns, across):
+                source = self.read(
+                    (*window[:-2], _span(band, source_height), _span(rows, source_width))
+                )
+                target = result[..., _span(band, width, columns.start)]
+                for matrix in np.ndindex(stack):
+                    for run in _runs(range(len(rows)), down):
+                        piece = np.ascontiguousarray(source[matrix][:, _span(run, source_width)])
+                        target[matrix][_span(run, height)] = convert(piece)
             return result[..., _within_tiles(window[-2], height), _within_tiles(window[-1], width)]
 
-        return Deferred((*self.shape[:-2], grid[0] * height, grid[1] * width), dtype, read)
-
-    def transposed(self) -> "Deferred":
-        return self.converted(np.transpose, transposes=True)
+        *stack, rows, columns = self.shape
+        shape = (*stack, columns // source_width * height, rows // source_height * width)
+        return Deferred(shape, dtype, read)
 
 
 def computed(shape: Shape, dtype: DTypeLike, compute: Callable[[], np.ndarray]) -> Deferred:
@@ -102,6 +126,14 @@ def copied(array: np.ndarray) -> np.ndarray:
     result = allocate(array.shape, array.dtype)
     result[...] = array
     return result
+
+
+def _runs(items: range, count: int) -> Iterator[range]:
+    return (items[first : first + count] for first in range(0, len(items), count))
+
+
+def _span(tiles: range, tile: int, origin: int = 0) -> slice:
+    return slice((tiles.start - origin) * tile, (tiles.stop - origin) * tile)
 
 
 def _tiles_under(span: slice, tile: int) -> range:

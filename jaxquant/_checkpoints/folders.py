@@ -113,12 +113,13 @@ def on_disk(path: Path) -> Folder:
 
 def _on_hub(name: str, revision: str | None) -> Folder:
     import huggingface_hub as hub
+    from huggingface_hub.errors import RevisionResolutionError
 
     try:
         # One commit for all files. Without a connection, it is the one in the cache.
         commit = hub.resolve_revision(name, revision=revision)
         names = _files_on_hub(name, commit)
-    except (OSError, hub.errors.RevisionResolutionError) as error:
+    except (OSError, RevisionResolutionError) as error:
         at = "" if revision is None else f" at the revision {revision!r}"
         raise FileNotFoundError(
             f"`path` is {name!r}, which is not on disk, and the Hub did not give it{at}. {error}"
@@ -128,10 +129,11 @@ def _on_hub(name: str, revision: str | None) -> Folder:
 
 def _files_on_hub(name: str, commit: str) -> set[str]:
     import huggingface_hub as hub
+    from huggingface_hub.errors import HTTPError
 
     try:
         return set(hub.list_repo_files(name, revision=commit))
-    except (OSError, hub.errors.HTTPError):
+    except (OSError, HTTPError):
         cached = hub.snapshot_download(
             name, revision=commit, allow_patterns=[], local_files_only=True
         )

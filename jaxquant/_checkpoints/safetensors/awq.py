@@ -38,8 +38,8 @@ def read_awq(parts: Parts, config: Config) -> Weights:
         why = described(scheme, shape)
         scale = parts.take(f"{module}.scales", FLOATS, (*stack, groups, 8 * columns), why)
         zeros = parts.take(f"{module}.qzeros", ("int32",), (*stack, groups, columns), why)
-        data = words.converted(_rows, (2, 1), (8, 1), dtype=np.uint8, transposes=True)
-        zero_point = zeros.converted(_zero_points, (1, 1), (8, 1), dtype=np.uint8, transposes=True)
+        data = words.transposed(_rows, (2, 1), (8, 1), dtype=np.uint8)
+        zero_point = zeros.transposed(_zero_points, (1, 1), (8, 1), dtype=np.uint8)
         q = qarray(scheme, shape, scale.dtype, data, scale.transposed(), zero_point)
         yield f"{module}.weight", q
 

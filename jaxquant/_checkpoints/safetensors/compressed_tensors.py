@@ -9,6 +9,7 @@ stream along the outputs), `weight_g_idx` and `weight_global_scale`, which divid
 """
 
 import dataclasses
+import re
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import E8M0, Scheme
 from jaxquant._types.suspect import warn
 
+_EMBEDDING = re.compile(r"embed_(tokens|positions|in)\w*|\w*embeddings?|wte|wpe|shared")
 _FORMATS = (
     *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
     *("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
@@ -53,9 +55,8 @@ def read_compressed_tensors(parts: Parts, config: Config) -> Weights:
     sections = settings.section("config_groups")
     groups = [sections.section(key) for key in sections.values]
     groups = [group for group in groups if group.get("weights")]
-    for name in parts.stems("_scale"):
-        if name not in parts and f"{name}_packed" not in parts:
-            continue
+    names = {name for name in parts.stems("_scale") if name in parts or f"{name}_packed" in parts}
+    for name in sorted(names.union(parts.weights_of("int8", *FP8))):
         group = _group_for(name.removesuffix(".weight"), groups)
         format = (group if group.get("format") else settings).choice("format", _FORMATS)
         arguments = group.section("weights")
@@ -66,10 +67,13 @@ def read_compressed_tensors(parts: Parts, config: Config) -> Weights:
         yield name, q
 
 
+def is_embedding(module: str) -> bool:
+    """A file does not record the classes of its modules, so their names must do."""
+    return _EMBEDDING.fullmatch(module.rpartition(".")[2]) is not None
+
+
 def _group_for(module: str, groups: list[Settings]) -> Settings:
     """A target is a module's name, a pattern or a class, and they win in that order."""
-    # A file does not record classes, so the name must do.
-    is_embedding = "embed" in (last := module.rpartition(".")[2]) or last in ("wte", "wpe")
     ranked = []
     for index, group in enumerate(groups):
         if not isinstance(targets := group.get("targets"), list):
@@ -81,7 +85,9 @@ def _group_for(module: str, groups: list[Settings]) -> Settings:
                 if group.matches(target.removeprefix("re:"), module):
                     ranked.append((0, target, index))
             elif target[:1].isupper() and "." not in target:
-                ranked.append((1 + (("Embedding" in target) != is_embedding), target, index))
+                ranked.append(
+                    (1 + (("Embedding" in target) != is_embedding(module)), target, index)
+                )
     if not ranked:
         raise ValueError(f"{module!r} is quantized, but no group of the config targets it.")
     return groups[min(ranked)[2]]
@@ -160,7 +166,7 @@ def _as_stored(
         tensor_scale = parts.take(f"{name}_global_scale", ("float32",), ones, "nvfp4")
     data: Deferred = codes.viewed(np.uint8) if is_float else codes
     if (sources := _sources(parts, name, arguments, shape[-1])) is not None:
-        data = data.converted(streams.ColumnOrder(sources, bits), (1, data.shape[-1]))
+        data = data.converted(streams.ColumnOrder(sources, bits), data.shape[-1])
     dtype = _float_type(dtype, scale)
     return qarray(scheme, shape, dtype, data, scale, zero_point, tensor_scale, sources)
 

@@ -58,7 +58,7 @@ def _weight(parts: Parts, module: str, settings: Settings, is_version_1: bool) -
         f"{module}.qzeros", ("int32",), (*stack, groups, streams.words_for(outputs, bits)), why
     )
     if is_version_1:
-        zeros = zeros.converted(lambda rows: _plus_one(rows, bits), (1, zeros.shape[-1]))
+        zeros = zeros.converted(lambda rows: _plus_one(rows, bits), zeros.shape[-1])
     # Configs that were written by hand claim `sym` falsely, so the zero points decide.
     if settings.get("sym", True) and _are_centred(zeros.part(), outputs, bits):
         scheme, zero_point = in_groups(f"int{bits}", size, shape, dense=True), None
@@ -67,7 +67,7 @@ def _weight(parts: Parts, module: str, settings: Settings, is_version_1: bool) -
     if settings.get("desc_act") and size < inputs and f"{module}.g_idx" not in parts:
         raise settings.refusal("desc_act", f"the checkpoint lacks the tensor '{module}.g_idx'")
     sources = sources_of(parts, f"{module}.g_idx", inputs, size)
-    stream = words.converted(_as_rows, (1, 1), (1, 4), dtype=np.uint8, transposes=True)
+    stream = words.transposed(_as_rows, (1, 1), (1, 4), dtype=np.uint8)
     data = integer_codes(stream, inputs, scheme, sources)
     return qarray(scheme, shape, scale.dtype, data, scale.transposed(), zero_point, None, sources)
 

@@ -22,7 +22,8 @@ _FLOAT_MODES = {
 
 
 def read_mlx(parts: Parts, config: Config) -> Weights:
-    for module in parts.stems(".scales"):
+    packed = [name.removesuffix(".weight") for name in parts.weights_of("uint32")]
+    for module in sorted({*packed, *parts.stems(".scales")}):
         settings = config.quantization
         # A module's own settings inherit nothing, not even the mode.
         if isinstance(settings.get(module), dict):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxquant._checkpoints.deferred import Deferred, computed
 from jaxquant._checkpoints.safetensors import streams
 from jaxquant._checkpoints.safetensors.container import Stored
-from jaxquant._types.formats import storage_bits
+from jaxquant._types.formats import data_dtype, storage_bits
 from jaxquant._types.groups import Shape, align_extents, group_shape
 from jaxquant._types.layout import layout_for
 from jaxquant._types.permuted import with_sources
@@ -27,6 +27,11 @@ class Parts(dict[str, Stored]):
 
     def stems(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self if name.endswith(suffix)]
+
+    def weights_of(self, *dtypes: str) -> list[str]:
+        return [
+            name for name in self if name.endswith(".weight") and self[name].dtype.name in dtypes
+        ]
 
     def take(
         self, name: str, dtypes: tuple[str, ...], shape: Shape | None = None, why: str = ""
@@ -117,17 +122,17 @@ def integer_codes(
     """The `data` for rows of unsigned codes, which a signed scheme counts from their middle."""
     format = scheme._code_format
     bits, is_signed = format.bits, getattr(format, "signed", False)
-    width = streams.bytes_for(length, bits)
+    width, dtype = streams.bytes_for(length, bits), data_dtype(format)
     stream = stream.cropped((*stream.shape[:-1], width))
     if sources is not None:
-        stream = stream.converted(streams.ColumnOrder(sources, bits), (1, width))
+        stream = stream.converted(streams.ColumnOrder(sources, bits), width)
     if storage_bits(format) > bits:
         middle = is_signed << (bits - 1)
         return stream.converted(
             lambda rows: streams.unpack(rows, bits, length) - middle,
-            (1, width),
-            (1, length),
-            dtype=np.int8 if is_signed else np.uint8,
+            width,
+            length,
+            dtype=dtype,
         )
     if not is_signed:
         return stream
@@ -135,9 +140,9 @@ def integer_codes(
     count, size = streams.tile_of(bits)
     top = streams.top_bits(length, bits)
     return stream.converted(
-        lambda rows: np.bitwise_xor(rows, top[:, : rows.shape[1]], out=rows),
-        (1, width if length % count else size),
-        dtype=np.int8 if bits == 8 else np.uint8,
+        lambda rows: np.bitwise_xor(rows, top[:, : rows.shape[1]], out=rows).view(dtype),
+        width if length % count else size,
+        dtype=dtype,
     )
 
 
@@ -145,7 +150,7 @@ def zero_points(words: Deferred, outputs: int, bits: int) -> Deferred:
     """As (outputs, groups), from a stream along the outputs for each group."""
     return words.converted(
         lambda rows: streams.unpack(rows, bits, outputs),
-        (1, words.shape[-1]),
-        (1, outputs),
+        words.shape[-1],
+        outputs,
         dtype=np.uint8,
     ).transposed()

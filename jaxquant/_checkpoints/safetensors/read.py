@@ -30,7 +30,7 @@ READERS: dict[str, Callable[[Parts, Config], Weights]] = {
 # Passed on as plain arrays, the tensors of such weights would give wrong numbers in silence.
 _PARTS_OF_WEIGHTS = (
     *(".qweight", ".qzeros", ".weight_packed", ".weight_scale", "_scale_inv"),
-    *(".weight_global_scale", ".weight.absmax", ".SCB"),
+    *(".weight_global_scale", ".global_scale", ".weight.absmax", ".SCB"),
 )
 
 
@@ -45,7 +45,8 @@ def read_safetensors(folder: Folder, files: list[str]) -> tuple[dict[str, Entry]
     weights = dict(READERS[method](parts, config)) if method else {}
     if twice := [name for name in weights if name in parts]:
         raise ValueError(f"The checkpoint holds {listed(twice)} both quantized and not.")
-    if strays := [name for name in parts if _is_part_of_a_weight(name, parts)]:
+    strays = [name for name in parts if name.endswith(_PARTS_OF_WEIGHTS)]
+    if strays := strays + parts.weights_of("uint32"):
         cause = (
             f"{method} has no use for it. Is a shard missing, or the config another model's?"
             if method
@@ -97,9 +98,3 @@ def _evident_method(parts: Parts) -> str | None:
         return "bitsandbytes"
     pairs = (f"{name}{joint}scales" for joint in "_." for name in parts.stems(f"{joint}blocks"))
     return "mxfp4" if any(name in parts for name in pairs) else None
-
-
-def _is_part_of_a_weight(name: str, parts: Parts) -> bool:
-    is_packed = parts[name].dtype.name == "uint32" and name.endswith(".weight")
-    has_scales = f"{name.removesuffix('.weight')}.scales" in parts
-    return name.endswith(_PARTS_OF_WEIGHTS) or (is_packed and has_scales)

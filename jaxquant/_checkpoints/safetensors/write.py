@@ -12,8 +12,10 @@ from jaxquant._arguments.arrays import as_given
 from jaxquant._arguments.paths import listed
 from jaxquant._checkpoints.folders import INDEX, on_disk
 from jaxquant._checkpoints.safetensors.compress import compress
+from jaxquant._checkpoints.safetensors.compressed_tensors import is_embedding
 from jaxquant._checkpoints.safetensors.container import DTYPE_CODES
 from jaxquant._checkpoints.safetensors.read import shard_names
+from jaxquant._convert.dequantize import dequantize
 from jaxquant._files.replace import replacing
 from jaxquant._types.qarray import QArray
 from jaxquant._types.suspect import warn
@@ -137,6 +139,12 @@ def _stored(tensors: Mapping[str, Any], config: _Config) -> Iterator[Tensors]:
     left_out = []
     for name in tensors:
         tensor, module = tensors[name], name.removesuffix(".weight")
+        if isinstance(tensor, QArray) and is_embedding(module):
+            warn(
+                f"{name!r} is written as the floats that it stands for, since transformers cannot "
+                f"load an embedding that is packed, nor tie a head to one that is quantized."
+            )
+            tensor = dequantize(tensor)
         if name.endswith(_OF_ACTIVATIONS) or isinstance(tensor, QArrayWithActivations):
             left_out.append(name)
         if isinstance(tensor, QArray):
