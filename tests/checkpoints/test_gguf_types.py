@@ -59,6 +59,7 @@ def assert_same_values(actual, expected):
 
 @pytest.mark.parametrize("kind", PRESETS)
 def test_a_type_is_read_to_the_bit_and_written_back(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "_BAND", 2048)
     monkeypatch.setattr(blocks, "_CHUNK", 1280)
     data = random_blocks(kind, EXPERTS)
     checkpoint = jq.load_checkpoint(write(tmp_path / "a.gguf", {"w": (kind, data)}))
@@ -73,6 +74,23 @@ def test_a_type_is_read_to_the_bit_and_written_back(kind, tmp_path, monkeypatch)
     assert_same_values(actual, expected)
     jq.save_checkpoint(tmp_path / "b.gguf", {"w": q}, format="gguf", metadata=checkpoint.metadata)
     assert (tmp_path / "b.gguf").read_bytes() == (tmp_path / "a.gguf").read_bytes()
+
+
+def test_shards_are_read_in_part(tmp_path):
+    data = random_blocks("Q4_K", (2, 4, 512))
+    path = write(tmp_path / "a.gguf", {"w": ("Q4_K", data)})
+    whole, mesh = jq.load_checkpoint(path)["w"], jax.make_mesh((2, 2), ("a", "b"))
+    for spec in jax.P("a", "b"), jax.P(None, "a", "b"):
+        q = jq.load_checkpoint(path, shardings=jax.NamedSharding(mesh, spec))["w"]
+        assert q.data.addressable_shards[0].data.size == whole.data.size // 4
+        jax.tree.map(assert_same_bits, q, whole)
+
+
+@pytest.mark.parametrize("shape", [(256,), (0, 256), (2, 0)])
+def test_vectors_and_empty_tensors(shape, tmp_path):
+    q = on_host("q4_k", shape)
+    jq.save_checkpoint(tmp_path / "a.gguf", {"w": q}, format="gguf")
+    jax.tree.map(assert_same_bits, jq.load_checkpoint(tmp_path / "a.gguf")["w"], q)
 
 
 def test_the_table_agrees_with_the_package():
@@ -197,7 +215,7 @@ def test_another_type_is_refused_by_name_and_spares_the_rest(tmp_path):
     checkpoint = jq.load_checkpoint(write(tmp_path / "a.gguf", tensors))
     with pytest.raises(ValueError, match="'w' has the GGUF type IQ2_XXS"):
         checkpoint["w"]
-    with pytest.raises(ValueError, match=r"'bad' is damaged.*code 3"):
+    with pytest.raises(ValueError, match="damaged TQ2_0 tensor holds the code 3"):
         checkpoint["bad"]
     assert_same_bits(checkpoint["b"], WEIGHTS)
 
@@ -231,6 +249,7 @@ DAMAGE = {
     "declares .* items in 'list'": (b"list", 12, HUGE),
     "'weight' has 9 axes": (b"weight", 6, b"\x09"),
     "'weight' ends at byte": (b"weight", 18, HUGE),
+    "but no such bytes": (b"weight", 10, bytes(8) + HUGE),
     "truncated": (b"weight", 30, HUGE),
     "rows of Q8_0 are a multiple of 32": (b"weight", 10, b"\x21"),
     "repeats the tensor 'weight'": (b"second", 0, b"weight"),

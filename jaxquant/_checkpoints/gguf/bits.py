@@ -13,20 +13,30 @@ NumPy is slow along short axes. So all arrays here are flat, arithmetic runs ove
 words, and a run of bytes moves as one item. Lengths are multiples of 8 fields.
 """
 
+import functools
+
 import numpy as np
 
 
-def from_planes(data: np.ndarray, bits: int, width: int) -> np.ndarray:
+def from_planes(data: np.ndarray, bits: int, width: int, shift: int) -> np.ndarray:
+    """A byte for each field, with the field from bit `shift` up."""
     if bits == 8:
         return data
     if (bits, width) == (1, 1):
-        return np.unpackbits(data, bitorder="little")
-    planes, mask = 8 // bits, (1 << bits) - 1
+        return np.unpackbits(data, bitorder="little") * (1 << shift)
+    mask = (1 << bits) - 1 << shift
     words, mask = (data, mask) if data.size % 8 else (data.view("<u8"), _in_each(8, mask))
-    fields = np.empty(data.size * planes, np.uint8)
-    for plane in range(planes):
-        _runs(fields, width)[plane::planes] = _runs(words >> plane * bits & mask, width)
-    return fields
+    planes = np.empty((8 // bits, words.size), words.dtype)
+    for plane, distance in zip(planes, range(-shift, 8 - shift, bits), strict=True):
+        (np.left_shift if distance < 0 else np.right_shift)(words, abs(distance), plane)
+    planes &= mask
+    return _runs(planes.ravel(), width).take(_turns(len(planes), data.size // width)).view(np.uint8)
+
+
+@functools.lru_cache(maxsize=16)
+def _turns(planes: int, runs: int) -> np.ndarray:
+    """Takes a run from each plane in turn. NumPy gathers runs faster than it copies by strides."""
+    return np.arange(planes * runs).reshape(planes, runs).T.ravel()
 
 
 def to_planes(fields: np.ndarray, bits: int, width: int) -> np.ndarray:
@@ -55,7 +65,9 @@ def to_stream(fields: np.ndarray, bits: int, out: np.ndarray) -> None:
         words ^= upper
         upper >>= (8 - bits) * count
         words |= upper
-    _runs(out, bits)[:] = _low_bytes(words, bits)
+    # Whole words move seven times faster than parts. Each covers the spare bytes of the last.
+    np.ndarray(len(words) - 1, "<u8", out, strides=(bits,))[:] = words[:-1]
+    out[-bits:] = fields[-8:][:bits]
 
 
 def _in_each(lane_bits: int, value: int) -> int:
@@ -65,7 +77,3 @@ def _in_each(lane_bits: int, value: int) -> int:
 
 def _runs(data: np.ndarray, width: int) -> np.ndarray:
     return data.view(f"V{width}")
-
-
-def _low_bytes(words: np.ndarray, count: int) -> np.ndarray:
-    return np.ndarray(words.size, f"V{count}", words, strides=(8,))

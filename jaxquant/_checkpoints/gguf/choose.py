@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._checkpoints.gguf.blocks import negated
 from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, BlockType, Fields
 from jaxquant._checkpoints.safetensors.streams import unpack
 from jaxquant._types.formats import IntFormat, level_range, storage_bits
@@ -51,7 +50,8 @@ def _has_room(q: QArray, scheme: Scheme) -> bool:
     if not (isinstance(ours, IntFormat) and isinstance(theirs, IntFormat)):
         return ours == theirs
     low, high = level_range(q._layout.format)
-    zero_points = np.asarray(0 if scheme.offset or q.zero_point is None else q.zero_point)
+    is_plain = scheme.offset or q.zero_point is None or not q.size
+    zero_points = np.asarray(0 if is_plain else q.zero_point)
     lowest, highest = level_range(scheme._code_format)
     return lowest <= low - int(zero_points.max()) and high - int(zero_points.min()) <= highest
 
@@ -61,6 +61,8 @@ def _fields(q: QArray, kind: BlockType) -> Fields:
         raise _MisfitError("its inputs are permuted, so its groups are not runs of neighbours")
     if not q.ndim or q.shape[-1] % kind.length:
         raise _MisfitError(f"its rows must be a multiple of {kind.length} long")
+    if not q.size:
+        return {"q": np.empty(0, np.uint8)}
     scheme, subs = kind.scheme, kind.scheme.scale_scheme
     if subs is None:
         fields = {"d": _floats(q, "scale", scheme)}
@@ -72,7 +74,7 @@ def _fields(q: QArray, kind: BlockType) -> Fields:
         raise _MisfitError(f"its two-level scales must be grouped like those of {kind.preset}")
     fields = {"d": _floats(params.scale, "scale", subs), "s": _levels(params.scale, subs)}
     if scheme.offset:
-        fields["m"] = negated(_floats(params.zero_point, "scale", subs))
+        fields["m"] = _floats(params.zero_point, "scale", subs)
         fields["n"] = _levels(params.zero_point, subs)
     return fields | {"q": _levels(q, scheme)}
 

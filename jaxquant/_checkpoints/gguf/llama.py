@@ -91,7 +91,7 @@ def _gguf_rows(name: str, shape: Shape, metadata: Mapping[str, Any]) -> np.ndarr
     key = f"{architecture}.attention.head_count"
     if ".attn_k." in name and f"{key}_kv" in metadata:
         key += "_kv"
-    heads, rows = metadata.get(key), shape[0] if shape else 0
+    heads, rows = metadata.get(key), shape[0] if len(shape) in (1, 2) else 0
     if not isinstance(heads, int | np.integer) or min(heads, rows) < 1 or rows % (2 * int(heads)):
         raise ValueError(
             f"The tensor {name!r} has the shape {shape}, whose rows do not make heads of an even "

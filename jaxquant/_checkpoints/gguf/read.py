@@ -4,25 +4,23 @@ import dataclasses
 import math
 import mmap
 import os
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from jaxquant._checkpoints.checkpoint import Entry, entry_for
-from jaxquant._checkpoints.deferred import Deferred
+from jaxquant._checkpoints.deferred import Deferred, computed
 from jaxquant._checkpoints.folders import shards_of
 from jaxquant._checkpoints.gguf.blocks import from_blocks
 from jaxquant._checkpoints.gguf.header import SPLIT_KEYS, Header, TensorInfo, parse_header
 from jaxquant._checkpoints.gguf.llama import Renaming, check_architecture, to_transformers
-from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES, BlockType
+from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES
 from jaxquant._checkpoints.safetensors.container import Place
 from jaxquant._types.names import FLOAT32
-from jaxquant._types.qarray import QArray
 
 _BLOCK_TYPES = {kind.number: kind for kind in BLOCK_TYPES}
-_BYTE = np.dtype(np.uint8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +52,11 @@ def read_gguf(path: Path, *, names: str | None = None) -> tuple[dict[str, Entry]
     entries: dict[str, Entry] = {}
     for file in files:
         for info in file.header.tensors:
-            name, shape = info.name, info.shape
-            renaming = to_transformers(name, shape, metadata) if names else Renaming(name)
+            size = _checked_size(file, info)
+            renaming = to_transformers(*info[:2], metadata) if names else Renaming(info.name)
             if renaming.name in entries:
-                raise ValueError(f"{str(file.path)!r} repeats the tensor {name!r}.")
-            entries[renaming.name] = _entry(file, info, renaming)
+                raise ValueError(f"{str(file.path)!r} repeats the tensor {info.name!r}.")
+            entries[renaming.name] = _entry(file, info, size, renaming)
     return entries, metadata
 
 
@@ -89,27 +87,39 @@ def _check_parts(files: list[_File]) -> None:
                 )
 
 
-def _entry(file: _File, info: TensorInfo, renaming: Renaming) -> Entry:
+def _entry(file: _File, info: TensorInfo, size: int, renaming: Renaming) -> Entry:
     name, shape, number, offset = info
-    size = _size_of(info)
     place = Place(file.path, file.version, file.header.size + offset)
-    if size and place.offset + size > file.version[0]:
-        raise ValueError(
-            f"{str(file.path)!r} is truncated. Its tensor {name!r} ends at byte "
-            f"{place.offset + size:,}, but it has {file.version[0]:,}."
-        )
-
-    def read_bytes() -> np.ndarray:
-        return renaming.reordered(place.read((size,), _BYTE, (slice(0, size),)))
-
     if kind := _BLOCK_TYPES.get(number):
-        return Entry(shape, FLOAT32, kind.scheme, size, _repacking(read_bytes, kind, info))
+        row_size = shape[-1] // kind.length * kind.size
+        return entry_for(from_blocks(partial(_read_rows, place, row_size, renaming), shape, kind))
     if (dtype := PLAIN_TYPES.get(number)) is None:
         type_name = OTHER_TYPES[number].name if number in OTHER_TYPES else f"number {number}"
         return Entry(shape, FLOAT32, None, size, Unreadable(name, type_name))
+    stored = Deferred(shape, dtype, partial(place.read, shape, dtype))
     if renaming.rows is None:
-        return entry_for(Deferred(shape, dtype, lambda window: place.read(shape, dtype, window)))
-    return Entry(shape, dtype, None, size, lambda: read_bytes().view(dtype).reshape(shape))
+        return entry_for(stored)
+    return entry_for(computed(shape, dtype, lambda: renaming.reordered(stored.part())))
+
+
+def _read_rows(place: Place, size: int, renaming: Renaming, rows: np.ndarray) -> np.ndarray:
+    rows = rows if renaming.rows is None else renaming.rows[rows]
+    first, stop = int(rows.min()), int(rows.max()) + 1
+    data = place.read((stop, size), np.dtype(np.uint8), (slice(first, stop), slice(0, size)))
+    return data if (np.diff(rows) == 1).all() else data[rows - first]
+
+
+def _checked_size(file: _File, info: TensorInfo) -> int:
+    size, available = _size_of(info), file.version[0]
+    if size and (end := file.header.size + info.offset + size) > available:
+        raise ValueError(
+            f"{str(file.path)!r} is truncated. Its tensor {info.name!r} ends at byte {end:,}, but "
+            f"it has {available:,}."
+        )
+    # One axis of length 0, or an unknown type, would let the others be anything.
+    if not size and math.prod(filter(None, info.shape)) > 2**20 + 8 * available:
+        raise ValueError(f"The tensor {info.name!r} has the shape {info.shape}, but no such bytes.")
+    return size
 
 
 def _size_of(info: TensorInfo) -> int:
@@ -124,15 +134,3 @@ def _size_of(info: TensorInfo) -> int:
             f"multiple of {kind.length} long."
         )
     return math.prod(info.shape) // kind.length * kind.size
-
-
-def _repacking(
-    read_bytes: Callable[[], np.ndarray], kind: BlockType, info: TensorInfo
-) -> Callable[[], QArray]:
-    def read() -> QArray:
-        try:
-            return from_blocks(read_bytes(), kind, info.shape)
-        except ValueError as error:
-            raise ValueError(f"The tensor {info.name!r} is damaged. {error}") from None
-
-    return read

@@ -4,7 +4,7 @@ A row of a tensor is a run of blocks, and a block is a sequence of parts. They h
 
     q  the codes
     d  the scale, or the scale of s      s  the codes of two-level scales
-    m  the offset, or minus that of n    n  the codes of two-level offsets
+    m  the offset, or the scale of n     n  the codes of two-level offsets
 """
 
 import dataclasses
@@ -23,30 +23,39 @@ Fields = dict[str, np.ndarray]
 class Part(NamedTuple):
     """`size` bytes of planes, which give `bits` of each item of a field, from bit `shift` up."""
 
-    field: str
+    fields: str
     size: int
     bits: int = 8
     width: int = 1
     shift: int = 0
 
-    def unpack(self, data: np.ndarray) -> Fields:
-        items = from_planes(data, self.bits, self.width)
-        if self.shift:
-            items *= 1 << self.shift
-        return {self.field: items}
+    def unpack(self, data: np.ndarray, field: str) -> np.ndarray:
+        return from_planes(data, self.bits, self.width, self.shift)
 
     def pack(self, fields: Fields) -> np.ndarray:
-        items = fields[self.field] >> self.shift & (1 << self.bits) - 1
+        items = fields[self.fields] >> self.shift & (1 << self.bits) - 1
         return to_planes(items, self.bits, self.width)
+
+
+class MinusM:
+    """The float16 that scales n is stored with the other sign."""
+
+    fields, size = "m", 2
+
+    def unpack(self, data: np.ndarray, field: str) -> np.ndarray:
+        return (data.view("<u2") ^ 0x8000).view(np.uint8)
+
+    def pack(self, fields: Fields) -> np.ndarray:
+        return self.unpack(fields["m"], "m")
 
 
 class FourBitPairs:
     """Each byte is | n:4 | s:4 |."""
 
-    size = 16
+    fields, size = "sn", 16
 
-    def unpack(self, data: np.ndarray) -> Fields:
-        return {"s": data & 15, "n": data >> 4}
+    def unpack(self, data: np.ndarray, field: str) -> np.ndarray:
+        return data & 15 if field == "s" else data >> 4
 
     def pack(self, fields: Fields) -> np.ndarray:
         return fields["s"] | fields["n"] << 4
@@ -60,15 +69,13 @@ class SixBitPairs:
     C   | rest of n[i + 4]:4 | rest of s[i + 4]:4 |
     """
 
-    size = 12
+    fields, size = "sn", 12
 
-    def unpack(self, data: np.ndarray) -> Fields:
+    def unpack(self, data: np.ndarray, field: str) -> np.ndarray:
         a, b, c = data.view("<u4").reshape(-1, 3).T
-        fields = {}
-        for name, word, rests in ("s", a, c), ("n", b, c >> 4):
-            last = rests & 0x0F0F0F0F | word >> 2 & 0x30303030
-            fields[name] = np.stack([word & 0x3F3F3F3F, last], axis=1).view(np.uint8).ravel()
-        return fields
+        word, rests = (a, c) if field == "s" else (b, c >> 4)
+        last = rests & 0x0F0F0F0F | word >> 2 & 0x30303030
+        return np.stack([word & 0x3F3F3F3F, last], axis=1).view(np.uint8).ravel()
 
     def pack(self, fields: Fields) -> np.ndarray:
         s, n = (fields[name].view("<u4").reshape(-1, 2).T for name in "sn")
@@ -77,13 +84,13 @@ class SixBitPairs:
         return np.stack([a, b, c], axis=1).view(np.uint8).ravel()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class BlockType:
     name: str
     number: int
     preset: str
     length: int  # The values in a block.
-    parts: tuple[Part | FourBitPairs | SixBitPairs, ...]
+    parts: tuple[Part | MinusM | FourBitPairs | SixBitPairs, ...]
     # What is added to a field's signed items, where they are not in two's complement.
     biases: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -103,7 +110,7 @@ NIBBLES, FIFTH_BITS = Part("q", 16, 4, 16), Part("q", 4, 1, 1, shift=4)
 BLOCK_TYPES = (
     BlockType("Q1_0", 41, "binary", 128, (D, Part("q", 16, 1, 1))),
     BlockType("TQ2_0", 35, "ternary", 256, (Part("q", 64, 2, 32), D), {"q": 1}),
-    BlockType("Q2_K", 10, "q2_k", 256, (FourBitPairs(), Part("q", 64, 2, 32), D, M)),
+    BlockType("Q2_K", 10, "q2_k", 256, (FourBitPairs(), Part("q", 64, 2, 32), D, MinusM())),
     BlockType(
         "Q3_K", 11, "q3_k", 256,
         (Part("q", 32, 1, 32, shift=2), Part("q", 64, 2, 32),
@@ -118,12 +125,12 @@ BLOCK_TYPES = (
     ),
     BlockType("Q4_0", 2, "q4_0", 32, (D, NIBBLES), {"q": 8}),
     BlockType("IQ4_NL", 20, "iq4_nl", 32, (D, NIBBLES)),
-    BlockType("Q4_K", 12, "q4_k", 256, (D, M, SixBitPairs(), Part("q", 128, 4, 32))),
+    BlockType("Q4_K", 12, "q4_k", 256, (D, MinusM(), SixBitPairs(), Part("q", 128, 4, 32))),
     BlockType("Q4_1", 3, "q4_1", 32, (D, M, NIBBLES)),
     BlockType("Q5_0", 6, "q5_0", 32, (D, FIFTH_BITS, NIBBLES), {"q": 16}),
     BlockType(
         "Q5_K", 13, "q5_k", 256,
-        (D, M, SixBitPairs(), Part("q", 32, 1, 32, shift=4), Part("q", 128, 4, 32)),
+        (D, MinusM(), SixBitPairs(), Part("q", 32, 1, 32, shift=4), Part("q", 128, 4, 32)),
     ),
     BlockType("Q5_1", 7, "q5_1", 32, (D, M, FIFTH_BITS, NIBBLES)),
     BlockType(
