@@ -44,6 +44,10 @@ class Settings(NamedTuple):
     activations: Activations = Activations()
     # Calibrates static ranges: is shown each weight's `input_low` and input, which stays float.
     watch: Callable[[jax.Array, jax.Array], None] | None = None
+    # Gathers statistics: is shown those numbers as (B, any), the rows (B, M, K) that they meet,
+    # and whether the rows' order is fixed. Products are then of floats, and calls and loops over
+    # layers are written out, so that the program can be cut between them.
+    observe: Callable[[jax.Array, jax.Array, bool], None] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

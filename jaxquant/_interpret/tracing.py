@@ -45,6 +45,9 @@ class Call:
         call.leaves = list(leaves)
         return call
 
+    def with_arrays(self, arrays: Sequence[Any]) -> "Call":
+        return self.with_leaves(_replaced(self.leaves, arrays))
+
     def run(self, interpreter: Interpreter) -> tuple[Any, dict[int, Any] | None]:
         """The result, and the arrays that the function has replaced, as `carry_back` takes them."""
         leaves = self.leaves
@@ -85,7 +88,7 @@ class Call:
         """The call as a function of its arrays alone, which drops the result."""
 
         def run(*arrays: Any) -> None:
-            self.with_leaves(_replaced(self.leaves, arrays)).run(interpreter)
+            self.with_arrays(arrays).run(interpreter)
 
         return run
 

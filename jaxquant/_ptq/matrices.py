@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize
+from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, as_scheme, named_axes, with_axes
 
@@ -49,11 +50,18 @@ def quantize_weight(
     x: jax.Array, roles: Roles, scheme: Scheme, method: str = "minmax", percentile: float = 99.99
 ) -> QArray:
     """It has the shape of `x`, but is stored as (stack, out, in), which kernels read fastest."""
-    stored = x.transpose(roles.order)
-    matrices = stored.reshape(roles.as_matrices(x.shape))
     scheme = dataclasses.replace(scheme, batch_dims=len(roles.stack))
-    q = calibrate_and_quantize(matrices, scheme, method, percentile)
-    return q.reshape(stored.shape).transpose(np.argsort(roles.order).tolist())
+    q = calibrate_and_quantize(as_matrices(x, roles), scheme, method, percentile)
+    return from_matrices(q, x.shape, roles)
+
+
+def as_matrices(x: Any, roles: Roles) -> Any:
+    return x.transpose(roles.order).reshape(roles.as_matrices(x.shape))
+
+
+def from_matrices(matrices: Any, shape: Shape, roles: Roles) -> Any:
+    stored = matrices.reshape([shape[axis] for axis in roles.order])
+    return stored.transpose(np.argsort(roles.order).tolist())
 
 
 def suits(scheme: Scheme, x: Any, roles: Roles) -> bool:

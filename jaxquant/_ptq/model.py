@@ -1,19 +1,14 @@
 """`quantize_model`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from jaxquant._arguments.arrays import as_given
-from jaxquant._arguments.paths import listed
-from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._convert.quantize import quantize
-from jaxquant._interpret.interpreter import Settings, Use
+from jaxquant._interpret.interpreter import Use
 from jaxquant._interpret.tracing import Call
 from jaxquant._products.activations import check_activations
 from jaxquant._ptq.matrices import (
@@ -24,18 +19,16 @@ from jaxquant._ptq.matrices import (
     scheme_for,
     suits,
 )
-from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import with_static_ranges
 from jaxquant._ptq.roles import Roles, find_roles, is_minor_table
-from jaxquant._ptq.rules import Rule, check_rules, winning_rules
-from jaxquant._ptq.trees import leaves_with_paths, noting_array
-from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._ptq.rules import check_rules
+from jaxquant._ptq.trees import noting_array
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
 from jaxquant._types.with_activations import with_activations
-
-_with_progress = partial(tqdm, delay=2, leave=False)
 
 
 def quantize_model(
@@ -75,7 +68,7 @@ def quantize_model(
     rules = check_rules("weights", weights, for_matrices)
     given = weights if isinstance(weights, Mapping) else {"*": weights}
     setting, is_static = _check_activations(activations, data)
-    model = _Model(fn, params, example_args)
+    model = Model(fn, params, example_args)
     arrays = model.matrices()
     uses = model.uses({key: _int8.eval_shape(x) for key, x in arrays.items()})
     roles = find_roles(uses)
@@ -96,7 +89,7 @@ def quantize_model(
     model.check_finite(schemes)
 
     results = {}
-    for key in _with_progress(schemes, "Quantizing", unit=" weights"):
+    for key in with_progress(schemes, "Quantizing", unit=" weights"):
         path, x = model.leaves[key]
         with noting_array(path, x):
             q = quantize_weight(as_given(path, x), roles[key], schemes[key], method, percentile)
@@ -105,72 +98,16 @@ def quantize_model(
 
     multiplied = {k: (q, len(roles[k].stack)) for k, q in results.items() if roles[k].is_multiplied}
     if is_static:
+        assert data is not None
 
         def run(numbered: Mapping[int, QArray], batch: Any) -> Call:
-            tree = model.tree({**results, **numbered})
-            return Call(fn, tree, *_as_arguments(batch, example_args))
+            return model.call({**results, **numbered}, batch)
 
-        batches = _with_progress(data, "Calibrating", unit=" batches")
+        batches = with_progress(model.batches(data), "Calibrating", unit=" batches")
         results |= with_static_ranges(multiplied, setting, run, batches)
     elif setting is not None:
         results |= {key: with_activations(q, setting) for key, (q, _) in multiplied.items()}
     return model.tree(results)
-
-
-class _Model:
-    """A model's leaves go by their position. Tied ones all go by that of the first."""
-
-    def __init__(self, fn: Callable[..., Any], params: Any, example_args: tuple[Any, ...]) -> None:
-        self._call, self._params = Call(fn, params, *example_args), params
-        self.leaves = leaves_with_paths(params)
-        first: dict[Any, int] = {}
-        self._keys = [first.setdefault(identity(x), i) for i, (_, x) in enumerate(self.leaves)]
-        self._start = sum(keys[0] == 0 for keys in self._call.keys)
-
-    def matrices(self) -> dict[int, Any]:
-        arrays = {key: self.leaves[key][1] for key in self._keys}
-        return {
-            key: x
-            for key, x in arrays.items()
-            if isinstance(x, jax.Array | np.ndarray)
-            and x.dtype.name in FLOAT_NAMES
-            and sum(length > 1 for length in x.shape) > 1
-            and x.size
-        }
-
-    def tree(self, new: Mapping[int, QArray]) -> Any:
-        return with_leaves_and_ties(self._params, self._leaves_with(new))
-
-    def uses(self, new: Mapping[int, QArray]) -> dict[int, list[Use]]:
-        """What the model would do with these arrays in place of its own."""
-        leaves, found = list(self._call.leaves), defaultdict(list)
-        leaves[self._start : self._start + len(self.leaves)] = self._leaves_with(new)
-        keys = dict(enumerate(self._keys, self._start))
-        for use in self._call.with_leaves(leaves).uses(Settings()):
-            if (key := keys.get(use.leaf.position, -1)) in new:
-                found[key].append(use)
-        return dict(sorted(found.items()))
-
-    def rules_of(self, weights: Container[int], rules: list[Rule]) -> dict[int, Rule]:
-        """For each weight, the first rule that matches any of its paths."""
-        pairs = zip(self.leaves, self._keys, strict=True)
-        leaves = [(path, x if key in weights else None) for (path, x), key in pairs]
-        found: dict[int, Rule] = {}
-        for position, rule in sorted(winning_rules("weights", rules, leaves).items()):
-            if (key := self._keys[position]) in weights:
-                found[key] = min(rule, found.get(key, rule), key=rules.index)
-        return found
-
-    def check_finite(self, keys: Iterable[int]) -> None:
-        leaves = (self.leaves[key] for key in keys)
-        if broken := [path for path, x in leaves if not is_all_finite(x)]:
-            raise ValueError(
-                f"The weights at {listed(broken)} hold NaN or ±inf. Repair them, or leave them "
-                f"alone with a rule of None in `weights`."
-            )
-
-    def _leaves_with(self, new: Mapping[int, QArray]) -> list[Any]:
-        return [new.get(key, x) for key, (_, x) in zip(self._keys, self.leaves, strict=True)]
 
 
 @jax.jit
@@ -180,7 +117,7 @@ def _int8(x: jax.Array) -> QArray:
 
 
 def _with_fallbacks(
-    model: _Model, roles: dict[int, Roles], asked: dict[int, Scheme], uses: dict[int, list[Use]]
+    model: Model, roles: dict[int, Roles], asked: dict[int, Scheme], uses: dict[int, list[Use]]
 ) -> dict[int, Scheme]:
     """A scheme does not suit a weight either if the model's moves would cut its groups."""
 
@@ -215,15 +152,3 @@ def _check_activations(activations: Any, data: Any) -> tuple[Any, bool]:
         return rule, True
     warn("`data` is not used: static ranges need `activations` with one scale for each input.")
     return setting, False
-
-
-def _as_arguments(batch: Any, example_args: tuple[Any, ...]) -> Sequence[Any]:
-    """Data loaders give lists for tuples, and a lone argument as it is."""
-    is_lone = len(example_args) == 1 and isinstance(batch, list) and type(example_args[0]) is list
-    arguments = batch if isinstance(batch, tuple | list) and not is_lone else [batch]
-    if len(arguments) != len(example_args):
-        raise ValueError(
-            f"Each batch of `data` must hold as many arguments as `example_args`, which is "
-            f"{len(example_args)}, but one holds {len(arguments)}."
-        )
-    return arguments

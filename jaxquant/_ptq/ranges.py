@@ -60,8 +60,6 @@ def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray
     compiled: Any = None
     statics = None
     for call in calls:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call.arrays)):
-            raise TypeError("`data` must be run, so it cannot be used under `jit` or `eval_shape`.")
         if call.statics != statics:
             statics = call.statics
             compiled = jax.jit(call.for_effects(Interpreter(Settings(watch=watch))))
@@ -71,8 +69,6 @@ def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray
             numbers, low, high = map(np.asarray, seen.pop())
             np.fmin.at(lows, numbers.astype(int), low)
             np.fmax.at(highs, numbers.astype(int), high)
-    if compiled is None:
-        raise ValueError("`data` is empty, but static ranges need at least one batch.")
     only_zeros = lows == highs
     lows[only_zeros] = highs[only_zeros] = np.nan
     return lows, highs

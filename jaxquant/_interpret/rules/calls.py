@@ -35,6 +35,8 @@ def _jit(
     donated_invars: Sequence[bool],
     **_: Any,
 ) -> Sequence[Value]:
+    if site.interpreter.settings.observe:
+        return site.interpreter.evaluate(jaxpr, *values)
     donated = tuple(i for i, is_donated in enumerate(donated_invars) if is_donated)
     options = name, site.interpreter.settings, in_shardings, out_shardings, donated
     known = _JITTED.setdefault(jaxpr, {})
@@ -67,5 +69,7 @@ def _checkpoint(
     site: Site, *values: Value, jaxpr: Any, prevent_cse: Any, policy: Any, differentiated: bool
 ) -> Sequence[Value]:
     call = partial(site.interpreter.evaluate, jaxpr)
+    if site.interpreter.settings.observe:
+        return call(*values)
     prevents = any(jax.tree.leaves(prevent_cse))
     return jax.checkpoint(call, prevent_cse=prevents, policy=policy)(*values)

@@ -1,6 +1,7 @@
 """Loops and branches. Weights that only go in are closed over, and may have any structure."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -41,7 +42,10 @@ def _scan(
 
     inputs = jnp.arange(length, dtype=jnp.int32), [None if is_weight(x) else x for x in xs]
     init = _carried(site, first_round, init)
-    carry, ys = lax.scan(body, init, inputs, reverse=reverse, unroll=unroll)
+    if site.interpreter.settings.observe and any(map(is_weight, xs)):
+        carry, ys = _written_out(body, init, inputs[1], length, reverse)
+    else:
+        carry, ys = lax.scan(body, init, inputs, reverse=reverse, unroll=unroll)
     return [*carry, *(_stacked(y) if isinstance(y, Weight) else y for y in ys)]
 
 
@@ -75,6 +79,14 @@ def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> li
         return _like(site, evaluated(jaxpr, site.interpreter), forms)
 
     return lax.switch(index, [partial(branch, jaxpr) for jaxpr in branches])
+
+
+def _written_out(body: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
+    """`lax.scan` as a loop in Python. `body` is given each step's index too."""
+    ys = {}
+    for index in range(length)[:: -1 if reverse else 1]:
+        carry, ys[index] = body(carry, (index, jax.tree.map(operator.itemgetter(index), xs)))
+    return carry, jax.tree.map(lambda *rows: jnp.stack(rows), *(ys[i] for i in range(length)))
 
 
 def _parts(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], ...]:

@@ -14,6 +14,8 @@ from jaxquant._interpret.weight import Value, Weight
 
 @rule("custom_jvp_call", "custom_vjp_call")
 def _custom_derivative(site: Site, *values: Value, call_jaxpr: Any, **_: Any) -> list[jax.Array]:
+    if site.interpreter.settings.observe:
+        return [site.dequantized(y, "") for y in site.interpreter.evaluate(call_jaxpr, *values)]
     if site.eqn.effects:
         raise ValueError("its function has side effects and a derivative of its own")
 

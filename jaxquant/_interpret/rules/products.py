@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._interpret.interpreter import Site, rule
+from jaxquant._interpret.rules.inputs import observed, show_convolution, show_product, show_ragged
 from jaxquant._interpret.rules.tables import from_table
 from jaxquant._interpret.weight import Value, Weight, long_axes
 from jaxquant._products.activations import Activations, check_activations
@@ -42,6 +44,8 @@ def _dot_general(
     # Of two weights, the smaller is the input.
     is_left = isinstance(a, Weight) and not (isinstance(b, Weight) and b.size >= a.size)
     (w, w_axes), (x, x_axes) = ((a, a_axes), (b, b_axes))[:: 1 if is_left else -1]
+    if site.interpreter.settings.observe:
+        return observed(site, partial(show_product, x, x_axes, w, w_axes), a, b)
     x = _input(site, x, w)
     a, b = (w, x) if is_left else (x, w)
     activations = _activations(site, x, w, w_axes.summed)
@@ -75,6 +79,8 @@ def _ragged_dot(
     if not isinstance(w, Weight) or batch or x_axes.free or not w_axes.batch or not sizes.size:
         raise ValueError("it is not a stack of matrices that groups of rows meet")
     how = Contraction(x_axes, w_axes, _result_dtype(site), precision or "default", out_sharding)
+    if site.interpreter.settings.observe:
+        return observed(site, partial(show_ragged, x, x_axes, w, w_axes, sizes), x, w, sizes)
     x = _input(site, x, w)
     activations = _activations(site, x, w, w_axes.summed)
     y, route = contract_ragged(_operand(x), _operand(w), sizes, how, activations)
@@ -104,6 +110,8 @@ def _convolution(
     geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     groups = feature_group_count, batch_group_count
     how = Convolution(*geometry, *groups, precision or "default", _result_dtype(site), out_sharding)
+    if site.interpreter.settings.observe:
+        return observed(site, partial(show_convolution, x, w, how), x, w)
     outputs, channels, *window = dimension_numbers.rhs_spec
     x, summed = _input(site, x, w), [*window, channels]
     y, route = convolve(_operand(x), _operand(w), how, _activations(site, x, w, summed))
@@ -132,7 +140,7 @@ def _input(site: Site, x: Value, w: Weight) -> Value:
 
 def _activations(site: Site, x: Value, w: Weight, summed: Sequence[int]) -> Activations:
     """The weight's own setting, if it has one."""
-    q, (activations, watch) = w.array, site.interpreter.settings
+    q, (activations, watch, _) = w.array, site.interpreter.settings
     if isinstance(q, QArrayWithActivations):
         activations = check_activations(q.activations)
         if q.input_low is not None and q.input_high is not None:

@@ -1,0 +1,99 @@
+"""A traced program, cut after each of its effects so that it can be run a stage at a time."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+
+class Stage(NamedTuple):
+    """Its state maps the variables that depend on the data to their values."""
+
+    # Functions of the parameters alone, such as a cast of a weight, are in `prelude`. So they are
+    # computed once for all data, and from the parameters as they are by then.
+    prelude: Any
+    positions: list[int]  # Of the parameters that the prelude takes.
+    body: Callable[..., list[Any]]
+    reads: list[Any]
+    writes: list[Any]
+    ends: list[Any]  # What no later stage reads.
+
+    def constants(self, parameter: Callable[[int], Any]) -> list[Any]:
+        return self.prelude(*map(parameter, self.positions))
+
+    def advance(self, constants: Sequence[Any], state: MutableMapping[Any, Any]) -> None:
+        results = self.body(*constants, *(state[variable] for variable in self.reads))
+        for variable in self.ends:
+            del state[variable]
+        state.update(zip(self.writes, results, strict=True))
+
+
+class Staged:
+    """The first `count` arguments of `closed` are parameters, and the others data."""
+
+    def __init__(self, closed: Any, count: int) -> None:
+        self._jaxpr = jaxpr = closed.jaxpr
+        self._consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        self._positions = {variable: i for i, variable in enumerate(jaxpr.invars[:count])}
+        self._data = jaxpr.invars[count:]
+        varying = set(self._data)
+        self._fixed: list[Any] = []
+        bodies: list[list[Any]] = [[]]
+        for eqn in _needed(jaxpr.eqns, ()):
+            if not eqn.effects and varying.isdisjoint(_inputs([eqn])):
+                self._fixed.append(eqn)
+                continue
+            varying.update(eqn.outvars)
+            bodies[-1].append(eqn)
+            if eqn.effects:
+                bodies.append([])
+
+        self.stages: list[Stage] = []
+        self._live: set[Any] = set()
+        for body in reversed(bodies[:-1]):
+            reads = [variable for variable in _inputs(body) if variable in varying]
+            fixed = [variable for variable in _inputs(body) if variable not in varying]
+            writes = [v for eqn in body for v in eqn.outvars if v in self._live]
+            ends = [variable for variable in reads if variable not in self._live]
+            self._live = self._live.difference(writes).union(reads)
+            run = self._function([*fixed, *reads], body, writes)
+            self.stages.insert(0, Stage(*self._prelude(fixed), run, reads, writes, ends))
+
+    def start(self, data: Sequence[Any]) -> Mapping[Any, Any]:
+        """The state before the first stage."""
+        return {v: x for v, x in zip(self._data, data, strict=True) if v in self._live}
+
+    def _prelude(self, results: list[Any]) -> tuple[Callable[..., list[Any]], list[int]]:
+        eqns = _needed(self._fixed, results)
+        made = {variable for eqn in eqns for variable in eqn.outvars}
+        given = [v for v in dict.fromkeys([*_inputs(eqns), *results]) if v not in made]
+        consts = [variable for variable in given if variable in self._consts]
+        parameters = [variable for variable in given if variable in self._positions]
+        run = self._function([*consts, *parameters], eqns, results)
+        values = [self._consts[variable] for variable in consts]
+        return lambda *arrays: run(*values, *arrays), [self._positions[v] for v in parameters]
+
+    def _function(self, inputs: list[Any], eqns: list[Any], outputs: list[Any]) -> Any:
+        effects = frozenset().union(*(eqn.effects for eqn in eqns))
+        debug_info = self._jaxpr.debug_info.with_unknown_names()
+        part = core.Jaxpr((), inputs, outputs, eqns, effects, debug_info)
+        # Not jitted: the layers of a model then share the compilation of each operation.
+        return lambda *arrays: jax.core.eval_jaxpr(part, (), *arrays)
+
+
+def _inputs(eqns: Sequence[Any]) -> list[Any]:
+    """The variables that `eqns` read and do not make."""
+    made = {variable for eqn in eqns for variable in eqn.outvars}
+    atoms = (atom for eqn in eqns for atom in eqn.invars if not isinstance(atom, core.Literal))
+    return [variable for variable in dict.fromkeys(atoms) if variable not in made]
+
+
+def _needed(eqns: Sequence[Any], results: Iterable[Any]) -> list[Any]:
+    """Those that have effects, or that effects or `results` depend on."""
+    wanted, kept = set(results), []
+    for eqn in reversed(eqns):
+        if eqn.effects or not wanted.isdisjoint(eqn.outvars):
+            wanted.update(_inputs([eqn]))
+            kept.append(eqn)
+    return kept[::-1]

@@ -1,0 +1,63 @@
+"""How far a quantized model's output is from the float model's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._types.checks import check_choice
+
+LOSSES = ("kl", "mse")
+# With fewer classes than digits, the last axis is as likely to hold coordinates or colours.
+_FEWEST_CLASSES = 10
+
+
+def float_outputs(result: Any) -> list[jax.Array]:
+    """The float arrays among what a model returns, in float32."""
+    leaves = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+    floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size]
+    if not floats:
+        raise ValueError("`fn` must return an array of floats, so that its error can be measured.")
+    return [leaf.astype(jnp.float32) for leaf in floats]
+
+
+def loss_for(loss: str | None, outputs: list[jax.Array]) -> str:
+    """By default, a lone output with a long last axis counts as logits."""
+    if loss is not None:
+        return check_choice("loss", loss, LOSSES)
+    is_logits = len(outputs) == 1 and outputs[0].ndim and outputs[0].shape[-1] >= _FEWEST_CLASSES
+    return "kl" if is_logits else "mse"
+
+
+def loss_of(loss: str | None, exact: list[jax.Array], outputs: list[jax.Array]) -> jax.Array:
+    """The mean KL divergence of the first output's softmax, or the mean squared error of all."""
+    if loss_for(loss, exact) == "kl":
+        p, q = jax.nn.log_softmax(exact[0]), jax.nn.log_softmax(outputs[0])
+        # A class that is masked out has the logit -inf.
+        gap = jnp.where(jnp.isfinite(p), p, 0) - jnp.where(jnp.isfinite(p), q, 0)
+        return (jnp.exp(p) * gap).sum(-1).mean()
+    errors = (
+        jnp.square(_finite(y, x) - _finite(x, x)) for x, y in zip(exact, outputs, strict=True)
+    )
+    return sum(error.sum() for error in errors) / jnp.float32(sum(x.size for x in exact))
+
+
+def probe(loss: str | None, outputs: list[jax.Array], key: jax.Array) -> jax.Array:
+    """A random function of the outputs whose squared slope along a change is, on average, the loss
+    that a small change of that size brings."""
+    keys = jax.random.split(key, len(outputs))
+    if loss_for(loss, outputs) == "kl":
+        logits = outputs[0]
+        roots = jnp.sqrt(jax.lax.stop_gradient(jax.nn.softmax(logits)))
+        signs = jax.random.rademacher(keys[0], logits.shape, jnp.float32)
+        terms = roots * signs * _finite(jax.nn.log_softmax(logits), logits)
+        return terms.sum() * (2 * logits.size / logits.shape[-1]) ** -0.5
+    terms = (
+        _finite(y, y) * jax.random.rademacher(own, y.shape, jnp.float32)
+        for y, own in zip(outputs, keys, strict=True)
+    )
+    return sum(term.sum() for term in terms) * jnp.float32(sum(y.size for y in outputs) ** -0.5)
+
+
+def _finite(values: jax.Array, exact: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(exact), values, 0)

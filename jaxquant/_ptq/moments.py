@@ -1,0 +1,79 @@
+"""The second moments of each matrix's inputs, gathered from the rows that it meets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Seen(NamedTuple):
+    """The inputs of one product: each of the matrices `numbers[b]` meets `rows[b]`."""
+
+    numbers: np.ndarray
+    rows: jax.Array
+    # Whether a row stands for the same thing in every run on this data, whatever the weights are.
+    is_stable: bool
+
+
+class Moments(NamedTuple):
+    """Sums over the rows x of the model as it is quantized so far, and f of the float model."""
+
+    count: Any  # Of the rows that are not zero.
+    squares: jax.Array  # Of xᵀx, or of its diagonal.
+    drift: jax.Array | None = None  # Of xᵀ(f - x).
+
+    @property
+    def diagonal(self) -> jax.Array:
+        return self.squares if self.squares.ndim == 1 else jnp.diagonal(self.squares)
+
+
+def add_moments(
+    totals: dict[int, Moments],
+    widths: Mapping[int, int],
+    seen: Sequence[Seen],
+    in_floats: Sequence[Seen] | None,
+) -> None:
+    """For the matrices that `widths` holds. Without a float model's rows, only diagonals."""
+    twins = in_floats if in_floats and len(in_floats) == len(seen) else seen
+    for product, twin in zip(seen, twins, strict=True):
+        is_paired = product.is_stable and np.array_equal(product.numbers, twin.numbers)
+        for number, batches in _batches_of_each(product.numbers):
+            if widths.get(number) != product.rows.shape[-1]:
+                continue
+            rows, floats = product.rows, twin.rows if is_paired else product.rows
+            if not batches.all():
+                rows, floats = _chosen(rows, batches), _chosen(floats, batches)
+            new = _moments(rows, floats, in_floats is None)
+            totals[number] = _added(totals[number], new) if number in totals else new
+
+
+def _batches_of_each(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    for number in np.unique(numbers):
+        yield int(number), (numbers == number).any(1)
+
+
+def _chosen(rows: jax.Array, batches: np.ndarray) -> np.ndarray:
+    """Padded with zeros to a power of two, since each length is compiled anew."""
+    chosen = np.asarray(rows)[batches]
+    padding = (1 << (len(chosen) - 1).bit_length()) - len(chosen)
+    return np.pad(chosen, [(0, padding), (0, 0), (0, 0)])
+
+
+@partial(jax.jit, static_argnums=2)
+def _moments(rows: jax.Array, floats: jax.Array, only_diagonal: bool) -> Moments:
+    x, f = (array.reshape(-1, array.shape[-1]).astype(jnp.float32) for array in (rows, floats))
+    is_usable = jnp.isfinite(x * x + f * f).all(1, keepdims=True)
+    x, f = jnp.where(is_usable, x, 0), jnp.where(is_usable, f, 0)
+    count = x.any(1).sum(dtype=jnp.float32)
+    if only_diagonal:
+        return Moments(count, jnp.square(x).sum(0))
+    times = partial(jnp.matmul, precision="highest")
+    return Moments(count, times(x.T, x), times(x.T, f - x))
+
+
+@partial(jax.jit, donate_argnums=0)
+def _added(total: Moments, new: Moments) -> Moments:
+    return jax.tree.map(jnp.add, total, new)
