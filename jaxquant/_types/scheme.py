@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxquant._types.checks import check_choice, check_flag, check_integer
 from jaxquant._types.formats import Codebook, CodeFormat, DenseCodebook, FloatFormat, IntFormat
 from jaxquant._types.groups import Extents
+from jaxquant._types.levels import code_values
 from jaxquant._types.names import CODE_FORMATS, DTYPES, FORMAT_NAMES, VALUE_DTYPES, dtype_name
 from jaxquant._types.presets import NF4, PRESETS
 
@@ -127,6 +128,24 @@ class Scheme:
             "symmetric", default if symmetric is None else symmetric
         )
         self._check_consistency()
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        """The format's finite values before any scale, in increasing order. Zero occurs once.
+
+        int32 has too many, and raises a ValueError.
+
+        >>> jq.Scheme("int3", narrow_range=True).values
+        (-3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0)
+        """
+        format = self._code_format
+        if format.bits > 16:
+            raise ValueError(f"`values` lists formats of up to 16 bits, not {self.format!r}.")
+        if isinstance(format, IntFormat):
+            return tuple(map(float, range(format.low, format.high + 1)))
+        values = code_values(format)
+        # Adding zero turns -0 into +0.
+        return tuple(sorted({value + 0.0 for value in values[np.isfinite(values)].tolist()}))
 
     @property
     def _bare_format(self) -> CodeFormat:
