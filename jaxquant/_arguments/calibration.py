@@ -8,8 +8,8 @@ from jaxquant._types.suspect import warn
 _DEFAULT_PERCENTILE = 99.99
 
 
-def check_method(method: str, percentile: float) -> tuple[str, float]:
-    check_choice("method", method, ("minmax", "percentile", "mse"))
+def check_method(method: str, percentile: float, *others: str) -> tuple[str, float]:
+    check_choice("method", method, ("minmax", "percentile", "mse", *others))
     if not isinstance(percentile, numbers.Real):
         raise TypeError(f"`percentile` must be a Python number, but is {percentile!r}.")
     if not 50 <= percentile <= 100:

@@ -2,26 +2,28 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._calibrate.minmax import bounds, params_for_bounds
-from jaxquant._convert.encode import encode_by
+from jaxquant._convert.decode import plain_params
+from jaxquant._convert.encode import encode
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.convert import QuantizePlan
-from jaxquant._types.params import QParams
+from jaxquant._types.params import QParams, without_offset
 from jaxquant._types.scheme import Scheme
 
 # Factors on a group's range. Those over 1 matter for float formats, whose steps are uneven.
 _COARSE = 2.0 ** (np.arange(-24, 7) / 6)
 _ONE_END = 2.0 ** (np.arange(-6, 7) / 6)
 _FINE = 2.0 ** (np.arange(-7, 8) / 48)
+# With a signed scale, the extreme value may also do better on the shorter side.
+_MIRRORED = 2.0 ** (np.arange(-3, 5) / 12)
 # A gain smaller than this could be the noise of a float32 sum.
 _REAL_GAIN = 1e-4
 
@@ -32,7 +34,26 @@ class _Candidate(NamedTuple):
     error: jax.Array
 
 
-def least_error(x: jax.Array, scheme: Scheme) -> QParams:
+class _Trial(NamedTuple):
+    """Factors on the ends of the range that was best before this round. Negative ones mirror it."""
+
+    low: Any
+    high: Any
+    is_first: Any
+
+
+def _trials(scheme: Scheme) -> _Trial:
+    coarse = np.append(1, _COARSE)
+    if scheme.scale_rule == "signed":
+        coarse = np.append(coarse, -_MIRRORED)
+    one_end = [] if scheme.symmetric else [(_ONE_END, 1), (1, _ONE_END)]
+    rounds = [np.broadcast_arrays(*ends) for ends in [(coarse, coarse), *one_end, (_FINE, _FINE)]]
+    low, high = np.concatenate(rounds, axis=1, dtype=np.float32)
+    return _Trial(low, high, np.concatenate([np.arange(len(ends)) == 0 for ends, _ in rounds]))
+
+
+def least_error(x: jax.Array, scheme: Scheme, importance: jax.Array | None = None) -> QParams:
+    """`importance` broadcasts against `x`, and weights each squared error."""
     plan = QuantizePlan.for_scheme(scheme, x.ndim, "values")
     blocks = Blocks(x.shape, plan.extents)
     low, high = bounds(x, scheme)
@@ -44,22 +65,31 @@ def least_error(x: jax.Array, scheme: Scheme) -> QParams:
     exact = to_float(x)
 
     def candidate(low: jax.Array, high: jax.Array) -> _Candidate:
-        y = encode_by(scheme, plan, x, params_for_bounds(low, high, one_level, tensor_scale), None)
-        difference = blocks.split(jnp.where(jnp.isfinite(exact), to_float(y) - exact, 0)) / unit
+        params = params_for_bounds(low, high, one_level, tensor_scale)
+        params, offset = without_offset(plain_params(params, scheme))
+        # The search needs no exact sums, which take far longer.
+        moved = (
+            x
+            if offset is None
+            else blocks.join(blocks.split(exact) - blocks.split(to_float(offset)))
+        )
+        errors = to_float(encode(plan, moved, params, None)) - to_float(moved)
+        errors = jnp.where(jnp.isfinite(exact), errors, 0)
+        difference = (
+            blocks.split(errors if importance is None else errors * jnp.sqrt(importance)) / unit
+        )
         error = jnp.sum(difference**2, blocks.inner_axes, keepdims=True)
         return _Candidate(low, high, blocks.per_group(error))
 
-    def search(start: _Candidate, low_factors: ArrayLike, high_factors: ArrayLike) -> _Candidate:
-        def step(best: _Candidate, factors: jax.Array) -> tuple[_Candidate, None]:
-            new = candidate(start.low * factors[0], start.high * factors[1])
-            better = new.error < best.error * (1 - _REAL_GAIN)
-            return jax.tree.map(partial(jnp.where, better), new, best), None
+    def step(state: tuple[_Candidate, _Candidate], trial: _Trial) -> Any:
+        start, best = state
+        start = jax.tree.map(partial(jnp.where, trial.is_first), best, start)
+        ends = start.low * trial.low, start.high * trial.high
+        new = candidate(*(jnp.where(trial.low < 0, *pair) for pair in (ends[::-1], ends)))
+        is_better = (new.error < best.error * (1 - _REAL_GAIN)) | (best.error < 0)
+        return (start, jax.tree.map(partial(jnp.where, is_better), new, best)), None
 
-        factors = np.stack(np.broadcast_arrays(low_factors, high_factors), axis=1)
-        return lax.scan(step, start, jnp.asarray(factors, np.float32))[0]
-
-    best = search(candidate(low, high), _COARSE, _COARSE)
-    if not scheme.symmetric:
-        best = search(search(best, _ONE_END, 1), 1, _ONE_END)
-    best = search(best, _FINE, _FINE)
+    # One loop for all rounds, so that a candidate is compiled once.
+    untried = _Candidate(low, high, jnp.full_like(low, -1))
+    (_, best), _ = lax.scan(step, (untried, untried), _trials(scheme))
     return params_for_bounds(best.low, best.high, scheme, tensor_scale)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 
 from jaxquant._arguments.paths import listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
-from jaxquant._interpret.interpreter import Settings, Use
+from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.tracing import Call
+from jaxquant._ptq.losses import float_outputs
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.rules import Rule, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
@@ -29,9 +31,12 @@ class Model:
         self._start = sum(keys[0] == 0 for keys in self._call.keys)
 
     @property
+    def keys(self) -> list[int]:
+        return list(dict.fromkeys(self._keys))
+
+    @property
     def array_keys(self) -> list[int]:
-        keys = dict.fromkeys(self._keys)
-        return [key for key in keys if isinstance(self.array(key), jax.Array | np.ndarray)]
+        return [key for key in self.keys if isinstance(self.array(key), jax.Array | np.ndarray)]
 
     def array(self, key: int) -> Any:
         return self.leaves[key][1]
@@ -64,6 +69,30 @@ class Model:
     def call(self, new: Mapping[int, Any], batch: Sequence[Any], arrays: Any = None) -> Call:
         arguments = batch if arrays is None else self.arguments(batch, arrays)
         return Call(self._fn, self.tree(new), *arguments)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(*arguments, run)` as a jitted function of a batch and those arguments.
+
+        `run(new)` gives the model's float outputs for the batch, with `new` for some leaves.
+        """
+        known: list[tuple[Any, Any]] = []
+        own = {key: self.array(key) for key in self.array_keys}
+
+        def traced(batch: Sequence[Any], own: Any, arrays: Any, *arguments: Any) -> Any:
+            def run(new: Mapping[int, Any]) -> list[jax.Array]:
+                call = self.call({**own, **new}, batch, arrays)
+                return float_outputs(call.run(Interpreter(Settings()))[0])
+
+            return function(*arguments, run)
+
+        def on_batch(batch: Sequence[Any], *arguments: Any) -> Any:
+            arrays, form = self.arrays_and_form(batch)
+            jitted = next((jitted for other, jitted in known if other == form), None)
+            if jitted is None:
+                known.append((form, jitted := jax.jit(partial(traced, batch))))
+            return jitted(own, arrays, *arguments)
+
+        return on_batch
 
     def matrices(self) -> dict[int, Any]:
         arrays = {key: self.leaves[key][1] for key in self._keys}

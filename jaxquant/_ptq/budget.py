@@ -1,0 +1,129 @@
+"""`bits=`: gives each weight the scheme under which the whole model loses least at a size."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._convert.dequantize import dequantize
+from jaxquant._ptq.fitting import by_importance
+from jaxquant._ptq.losses import probe
+from jaxquant._ptq.matrices import as_matrices, outline
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.progress import with_progress
+from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.rules import holds_floats
+from jaxquant._types.scheme import Scheme
+
+_MOST_BATCHES, _SAMPLED_ROWS = 8, 32
+# About the share of its error that GPTQ leaves a matrix. It does not help a table's lookups.
+_LEFT_BY_GPTQ = 0.5
+
+
+class Option(NamedTuple):
+    nbytes: int
+    loss: float
+    scheme: Scheme
+
+
+class Sensitivity(NamedTuple):
+    """An error e in one weight costs about `e² * rows * columns / rows.sum()`, matrix by matrix."""
+
+    rows: jax.Array
+    columns: jax.Array
+
+
+def within_budget(
+    model: Model,
+    roles: Mapping[int, Roles],
+    choices: Mapping[int, Sequence[Scheme]],
+    bits: float,
+    batches: Sequence[Any],
+    loss: str | None,
+    by_gptq: bool,
+) -> dict[int, Scheme]:
+    sizes = {
+        key: [outline(model.array(key), roles[key], scheme).nbytes for scheme in schemes]
+        for key, schemes in choices.items()
+    }
+    floats = {key: x for key in model.keys if holds_floats(x := model.array(key))}
+    count = sum(x.size for x in floats.values())
+    spared = sum(x.nbytes for key, x in floats.items() if key not in choices)
+    least = spared + sum(map(min, sizes.values()))
+    if 8 * least > bits * count:
+        raise ValueError(
+            f"`bits` is {bits}, but the smallest schemes take {np.ceil(800 * least / count) / 100} "
+            f"bits a value, with the arrays that stay floats. `weights` can list smaller ones."
+        )
+    found = _sensitivities(model, {key: roles[key] for key in choices}, batches, loss)
+    options = {}
+    for key in with_progress(choices, "Trying schemes", unit=" weights"):
+        share = _LEFT_BY_GPTQ if by_gptq and not roles[key].is_table else 1
+        losses = _losses(as_matrices(model.array(key), roles[key]), found[key], choices[key])
+        options[key] = sorted(
+            map(Option, sizes[key], share * losses, choices[key]), key=lambda o: o[:2]
+        )
+    return _best(options, bits * count / 8 - least)
+
+
+def _best(options: Mapping[int, list[Option]], room: float) -> dict[int, Scheme]:
+    """From the smallest ones, it always takes the step that gains most for each byte."""
+    chosen = {key: own[0] for key, own in options.items()}
+    while steps := [
+        ((now.loss - option.loss) / (option.nbytes - now.nbytes), key, option)
+        for key, now in chosen.items()
+        for option in options[key]
+        if 0 < option.nbytes - now.nbytes <= room and option.loss <= now.loss
+    ]:
+        _, key, option = max(steps, key=lambda step: step[0])
+        room -= option.nbytes - chosen[key].nbytes
+        chosen[key] = option
+    return {key: option.scheme for key, option in chosen.items()}
+
+
+def _sensitivities(
+    model: Model, roles: Mapping[int, Roles], batches: Sequence[Any], loss: str | None
+) -> dict[int, Sensitivity]:
+    """The diagonal of the loss's curvature, by random probes, as sums over rows and columns."""
+
+    def squared_slopes(floats: dict[int, Any], random: jax.Array, run: Any) -> dict[int, Any]:
+        slopes = jax.grad(lambda floats: probe(loss, run(floats), random))(floats)
+        squares = {
+            key: jnp.nan_to_num(
+                jnp.square(as_matrices(slope, roles[key]).astype(jnp.float32)), posinf=0
+            )
+            for key, slope in slopes.items()
+        }
+        return {key: Sensitivity(s.sum(-1), s.sum(-2)) for key, s in squares.items()}
+
+    measure, floats = model.compiled(squared_slopes), {key: model.array(key) for key in roles}
+    # With few batches, each is probed several times.
+    picks = np.linspace(0, len(batches) - 1, _MOST_BATCHES).round().astype(int)
+    found = [
+        jax.block_until_ready(measure(batches[pick], floats, jax.random.key(seed)))
+        for seed, pick in enumerate(with_progress(picks, "Measuring sensitivity", unit=" batches"))
+    ]
+    return jax.tree.map(lambda *parts: np.mean(parts, axis=0), *found)
+
+
+def _losses(matrices: Any, found: Sensitivity, schemes: Sequence[Scheme]) -> np.ndarray:
+    """What each scheme would cost a weight, going by a sample of the rows of each matrix."""
+    losses = np.zeros(len(schemes))
+    for index in np.ndindex(matrices.shape[:-2]):
+        rows, columns = found.rows[index], found.columns[index]
+        picks = np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)
+        sample = jnp.asarray(matrices[index][picks], jnp.float32)
+        # How a row's error grows with its size is known, so the sample only has to find the rest.
+        sizes = np.square(np.float32(matrices[index])).mean(-1)
+        factor = (rows @ sizes) / max(rows.sum() * sizes[picks].sum(), 1e-30)
+        losses += [factor * float(_weighted_error(sample, columns, scheme)) for scheme in schemes]
+    return losses
+
+
+@partial(jax.jit, static_argnums=2)
+def _weighted_error(w: jax.Array, columns: jax.Array, scheme: Scheme) -> jax.Array:
+    importance = jnp.nan_to_num(columns / columns.mean(), nan=1)
+    return jnp.square(dequantize(by_importance(w, importance, scheme)) - w).sum(0) @ columns

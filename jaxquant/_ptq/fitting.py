@@ -1,0 +1,93 @@
+"""The methods that choose each matrix's codes by the inputs that it meets."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._arguments.paths import listed
+from jaxquant._calibrate.mse import least_error
+from jaxquant._convert.quantize import quantize
+from jaxquant._ptq.gptq import cost_of, gptq
+from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.roles import Roles
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme, extents_of
+from jaxquant._types.suspect import warn
+from jaxquant._views.concatenate import concatenate
+
+# The searches hold some ten copies of what they work on.
+_MOST_VALUES = 1 << 21
+# The share of the mean that each input counts at least, since other data may well use it more.
+_LEAST_IMPORTANCE = 0.01
+
+
+def fitted(
+    model: Model,
+    roles: Mapping[int, Roles],
+    schemes: Mapping[int, Scheme],
+    batches: Iterable[Any],
+    *,
+    by_gptq: bool,
+) -> dict[int, QArray]:
+    layers = Layers(model, {key: roles[key] for key in schemes})
+    doubts: dict[str, list[str]] = {}
+
+    def note(doubt: str, matrix: Matrix) -> None:
+        is_stack = Matrix(matrix.key, 1) in layers.matrices
+        name = model.path(matrix.key) + (f"[{matrix.layer}]" if is_stack else "")
+        doubts.setdefault(doubt, []).append(name)
+
+    def blindly(matrix: Matrix) -> None:
+        w, scheme = layers.floats(matrix), schemes[matrix.key]
+        layers.done[matrix] = _by_rows(by_importance, w, jnp.ones(w.shape[1], w.dtype), scheme)
+
+    def visit(matrix: Matrix, w: jax.Array, moments: Moments) -> QArray:
+        if not moments.diagonal.all():
+            note(
+                "have inputs that were always zero, whose weights are rounded to the nearest",
+                matrix,
+            )
+        if not by_gptq:
+            importance = moments.diagonal / moments.diagonal.mean() + _LEAST_IMPORTANCE
+            return _by_rows(by_importance, w, jnp.nan_to_num(importance), schemes[matrix.key])
+        if moments.count < w.shape[1]:
+            note("met fewer rows of data than they have inputs, and so gain less", matrix)
+        return _by_rows(gptq, w, cost_of(moments, roles[matrix.key].is_table), schemes[matrix.key])
+
+    # Tables come first, so that later matrices can make up for their errors.
+    for matrix in layers.matrices:
+        if not roles[matrix.key].is_multiplied:
+            blindly(matrix)
+    visit_layers(layers, batches, visit, carries=by_gptq)
+    for matrix in layers.matrices:
+        if matrix not in layers.done:
+            note("met no data, and are rounded by their own values alone", matrix)
+            blindly(matrix)
+    for doubt, names in doubts.items():
+        warn(f"The weights at {listed(names)} {doubt}. More `data`, or more varied, would help.")
+    return {key: layers.quantized(key) for key in schemes}
+
+
+@partial(jax.jit, static_argnums=2)
+def by_importance(w: jax.Array, importance: jax.Array, scheme: Scheme) -> QArray:
+    """Searches for the scales with the least squared error, weighted for each column."""
+    return quantize(w, scheme, least_error(w, scheme, importance[None]))
+
+
+def _by_rows(method: Callable[..., QArray], w: jax.Array, cost: Any, scheme: Scheme) -> QArray:
+    """Large matrices go in parts, if their rows share no parameter."""
+    rows = max(_MOST_VALUES // w.shape[1], 1)
+    if len(w) <= rows or extents_of(scheme, 2)[0] != 1 or scheme._has_two_levels:
+        return method(w, cost, scheme)
+    rows = -(-len(w) // -(-len(w) // rows))
+    # The last part overlaps the one before, so that all have the same shape.
+    parts = [
+        method(w[min(start, len(w) - rows) :][:rows], cost, scheme)[max(start + rows - len(w), 0) :]
+        for start in range(0, len(w), rows)
+    ]
+    return concatenate(parts)

@@ -1,0 +1,170 @@
+"""Rounds one matrix so that its products lose least: GPTQ, with a step before it and one after.
+
+With H the second moments of the inputs, the error e of a row costs e H eᵀ.
+
+1. The target moves, so that the inputs that it really gets give the float model's outputs (Arai
+   and Ichikawa, "Quantization Error Propagation", 2025).
+2. Columns are rounded from the most important down, and each passes its error on to those that are
+   left (Frantar et al., "GPTQ", 2022). The scales are fixed beforehand, so no order is stored.
+3. The scales are fitted to the codes, and the codes to the scales, in turns.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve
+from jax.scipy.sparse.linalg import cg
+
+from jaxquant._calibrate.grid import Grid, for_each_value, grid_of, nearest_levels
+from jaxquant._calibrate.mse import least_error
+from jaxquant._convert.parameters import rounded_params
+from jaxquant._convert.quantize import quantize
+from jaxquant._ptq.moments import Moments
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme
+
+_COLUMNS_AT_ONCE = 32
+_TURNS, _FITTING_STEPS = 2, 3
+# Other data has other moments. So H gains this share of its diagonal, more with few rows for each
+# column, and a share of the diagonal's mean.
+_SHRINKAGE, _SHRINKAGE_BY_COLUMNS, _DAMPING = 0.03, 0.5, 0.003
+
+_times = partial(jnp.matmul, precision="highest")
+
+
+class Cost(NamedTuple):
+    """The damped H, with its rows and columns in the `order` of rounding."""
+
+    order: jax.Array
+    squares: jax.Array
+    root: jax.Array  # The upper triangle U with U Uᵀ = H.
+    correction: jax.Array  # The target is w + w @ correction, in the columns' own order.
+
+    def of(self, errors: jax.Array) -> jax.Array:
+        errors = errors[:, self.order]
+        return jnp.vdot(errors, _times(errors, self.squares))
+
+
+def cost_of(moments: Moments, is_table: bool) -> Cost:
+    """Rounding errors can leave H indefinite. More damping cures that, as H is finite."""
+    damping = _DAMPING
+    while not jnp.isfinite((cost := _cost(moments, damping, is_table)).root).all():
+        damping *= 10
+    return cost
+
+
+@jax.jit
+def _cost(moments: Moments, damping: float, is_table: bool) -> Cost:
+    assert moments.drift is not None
+    unit = jnp.maximum(moments.diagonal.mean(), 1e-30)
+    squares, drift = jnp.nan_to_num(moments.squares / unit), jnp.nan_to_num(moments.drift / unit)
+    diagonal = jnp.diagonal(squares)
+    shrinkage = _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(diagonal) / moments.count
+    order = jnp.argsort(-diagonal)
+    squares = (squares + jnp.diag(shrinkage * diagonal + damping))[order][:, order]
+    lower = jnp.linalg.cholesky(squares[::-1, ::-1])
+    correction = cho_solve((lower, True), drift[order[::-1]])[jnp.argsort(order[::-1])].T
+    # A table's rows are also read as they are, and must stay near their floats.
+    return Cost(order, squares, lower[::-1, ::-1], jnp.where(is_table, 0, correction))
+
+
+@partial(jax.jit, static_argnums=2)
+def gptq(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
+    target, pivots = w + _times(w, cost.correction), jnp.diagonal(cost.root)
+    # This is what an error in a column costs once the later ones have made up for it.
+    importance = jnp.square(pivots)[jnp.argsort(cost.order)]
+    params = least_error(target, scheme, importance[None])
+    feedback = (cost.root / pivots).T
+    values = _sweep(target, target, params, scheme, cost.order, feedback)
+
+    def turn(_: int, state: tuple[QParams, jax.Array]) -> tuple[QParams, jax.Array]:
+        params, values = _refitted(target, *state, scheme, cost)
+        to_all = cost.squares / jnp.diagonal(cost.squares)[:, None]
+        return params, _sweep(target, values, params, scheme, cost.order, to_all)
+
+    params, values = lax.fori_loop(0, _TURNS, turn, (params, values))
+    return quantize(values, scheme, params)
+
+
+def _grid(params: QParams, scheme: Scheme, like: jax.Array) -> Grid:
+    return Grid(*(for_each_value(part, scheme, like.shape) for part in grid_of(params, scheme)))
+
+
+def _sweep(
+    target: jax.Array,
+    values: jax.Array,
+    params: QParams,
+    scheme: Scheme,
+    order: jax.Array,
+    feedback: jax.Array,
+) -> jax.Array:
+    """Column j becomes the nearest to its target plus `feedback[j]` times the others' errors."""
+    count, size = len(order), _COLUMNS_AT_ONCE
+    padding = (0, -count % size)
+
+    def in_batches(matrix: jax.Array) -> jax.Array:
+        return jnp.pad(matrix.T[order], [padding, (0, 0)]).reshape(-1, size, len(matrix))
+
+    feedback = jnp.pad(jnp.fill_diagonal(feedback, 0, inplace=False), padding)
+    targets, grids = jax.tree.map(in_batches, (target, _grid(params, scheme, target)))
+
+    def round_batch(batch: int, errors: jax.Array) -> jax.Array:
+        own = lax.dynamic_slice_in_dim(feedback, batch * size, size)
+        within = lax.dynamic_slice_in_dim(own, batch * size, size, 1)
+        wanted = targets[batch] + _times(own, errors.reshape(len(feedback), -1))
+        before = targets[batch] - errors[batch]
+
+        def round_column(j: int, changes: jax.Array) -> jax.Array:
+            grid = Grid(grids.step[batch, j], grids.shift[batch, j])
+            levels = nearest_levels(wanted[j] + _times(within[j], changes), grid, scheme)
+            return changes.at[j].set(before[j] - (levels * grid.step + grid.shift))
+
+        return errors.at[batch].add(lax.fori_loop(0, size, round_column, jnp.zeros_like(wanted)))
+
+    errors = lax.fori_loop(0, len(targets), round_batch, in_batches(target - values))
+    return target - errors.reshape(len(feedback), -1)[jnp.argsort(order)].T
+
+
+def _refitted(
+    target: jax.Array, params: QParams, values: jax.Array, scheme: Scheme, cost: Cost
+) -> tuple[QParams, jax.Array]:
+    """The scales and offsets that suit the codes best, if they still gain once they are rounded."""
+    if scheme.scale_dtype.itemsize == 1:
+        return params, values
+    old, grid = grid_of(params, scheme), _grid(params, scheme, target)
+    levels = nearest_levels(values, grid, scheme)
+    # A zero point stays, and so its shift moves with the scale.
+    steps = levels if scheme.offset else jnp.where(grid.step == 0, 0, values / grid.step)
+    slopes = [steps, jnp.ones_like(steps)][: 1 + scheme.offset]
+
+    def moved(changes: list[jax.Array], slopes: list[jax.Array] = slopes) -> jax.Array:
+        parts = (
+            for_each_value(c, scheme, target.shape) * s
+            for c, s in zip(changes, slopes, strict=True)
+        )
+        return sum(parts, jnp.zeros_like(target))
+
+    def gathered(per_value: jax.Array, slopes: list[jax.Array] = slopes) -> list[jax.Array]:
+        return jax.vjp(partial(moved, slopes=slopes), [old.step] * len(slopes))[1](per_value)[0]
+
+    places = jnp.argsort(cost.order)
+    squares = cost.squares[places][:, places]
+    curvatures = gathered(
+        jnp.ones_like(target) * jnp.diagonal(squares)[None], [s * s for s in slopes]
+    )
+    changes, _ = cg(
+        lambda changes: gathered(_times(moved(changes), squares)),
+        gathered(_times(target - values, squares)),
+        M=lambda r: [jnp.where(c > 0, x / c, 0) for x, c in zip(r, curvatures, strict=True)],
+        maxiter=_FITTING_STEPS,
+    )
+    zero_point = old.shift + changes[1] if scheme.offset else params.zero_point
+    fitted = rounded_params(QParams(old.step + changes[0], zero_point), scheme)
+    grid = _grid(fitted, scheme, target)
+    new = levels * grid.step + grid.shift
+    gains = cost.of(target - new) < cost.of(target - values)
+    return jax.tree.map(partial(jnp.where, gains), (fitted, new), (params, values))
