@@ -24,6 +24,8 @@ from jaxquant._products.matmul import dot_general, matmul
 from jaxquant._products.ragged_dot import ragged_dot
 from jaxquant._ptq.model import quantize_model
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
+from jaxquant._report.compare import compare
+from jaxquant._report.comparison import Comparison
 from jaxquant._report.explain import Explanation, explain
 from jaxquant._report.report import Report, analyze
 from jaxquant._types.formats import Codebook, FloatFormat
@@ -38,6 +40,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Checkpoint",
     "Codebook",
+    "Comparison",
     "Explanation",
     "FloatFormat",
     "QArray",
@@ -49,6 +52,7 @@ __all__ = [
     "available_backends",
     "calibrate",
     "cast",
+    "compare",
     "compat",
     "concatenate",
     "conv_general_dilated",

@@ -57,7 +57,7 @@ def test_the_examples_are_found():
 def test_the_api_page_has_every_signature():
     page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     listed = dict(re.findall(r"(?m)^\| `(\w[\w.]*)\((.*?)\)`", page))
-    results = {"Checkpoint", "Explanation", "Report"}
+    results = {"Checkpoint", "Comparison", "Explanation", "Report"}
     assert {name.partition(".")[0] for name in listed} | results == set(jq.__all__)
     for name, arguments in listed.items():
         parameters = inspect.signature(attrgetter(name)(jq)).parameters

@@ -1,1 +1,1 @@
-"""`analyze` and its `Report`: what quantizing would do to an array or a tree."""
+"""`analyze`, `compare` and `explain`, with their tables and plots."""

@@ -13,8 +13,10 @@ from jaxquant._convert.cast import cast
 from jaxquant._convert.decode import plain_params
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.fake_quantize import fake_quantize
+from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.trees import calibrate_and_quantize
-from jaxquant._types.formats import Codebook, CodeFormat, IntFormat
+from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat
+from jaxquant._types.levels import code_values
 from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.params import without_offset
 from jaxquant._types.qarray import QArray
@@ -52,18 +54,44 @@ class Grid(NamedTuple):
     high: float
     codes: int
     values: np.ndarray | None  # None if there are too many to list.
+    # A float format's axis is linear up to this, and goes on from there as a logarithm.
+    smallest_normal: float | None = None
+
+    def positions(self, values: Any) -> np.ndarray:
+        """Where these lie along the axis."""
+        if self.smallest_normal is None:
+            return np.asarray(values)
+        size = np.abs(values) / self.smallest_normal
+        return np.sign(values) * (np.minimum(size, 1) + np.log(np.maximum(size, 1)))
+
+    @property
+    def bins(self) -> np.ndarray:
+        """Even positions, with a margin for clipped values. The outer bins take all beyond them."""
+        low, high = self.positions([self.low, self.high])
+        margin = (high - low) / (5 if self.smallest_normal is None else 10)
+        return np.linspace(low - margin, high + margin, _VALUE_BINS + 1)
 
     @property
     def edges(self) -> np.ndarray:
-        """Bins with a margin for clipped values. The outer two also take all beyond them."""
-        margin = (self.high - self.low) / 5
-        return np.linspace(self.low - margin, self.high + margin, _VALUE_BINS + 1)
+        """The values at those positions."""
+        if self.smallest_normal is None:
+            return self.bins
+        size = np.abs(self.bins)
+        size = np.where(size < 1, size, np.exp(size - 1))
+        return np.sign(self.bins) * self.smallest_normal * size
 
 
-def measure(source: Any, scheme: Scheme, method: str, percentile: float) -> Measurement:
+def measure(
+    source: Any, scheme: Scheme, method: str, percentile: float, scale: Any = None
+) -> Measurement:
+    """Without a `scale`, it calibrates."""
     if isinstance(source, QArray) or source.dtype not in VALUE_DTYPES:
         source = cast(source, jnp.float32)
-    x, q = jax.device_get((source, calibrate_and_quantize(source, scheme, method, percentile)))
+    if scale is None:
+        q = calibrate_and_quantize(source, scheme, method, percentile)
+    else:
+        q = quantize(source, scheme, scale)
+    x, q = jax.device_get((source, q))
 
     def values(piece: Index) -> np.ndarray:
         return np.asarray(x[piece], np.float32)
@@ -86,10 +114,10 @@ def grid_of(format: CodeFormat) -> Grid:
     if isinstance(format, IntFormat):
         steps = np.arange(format.low, format.high + 1.0) if format.bits <= 16 else None
         return Grid(format.low, format.high, format.high - format.low + 1, steps)
-    count = len(format.values) if isinstance(format, Codebook) else 1 << format.bits
-    values = np.asarray(dequantize(QArray.from_codes(np.arange(count), format, 1.0)))
+    values = code_values(format)
     values = np.sort(values[np.isfinite(values)]).astype(np.float64)
-    return Grid(values[0], values[-1], values.size, values)
+    smallest_normal = 2.0 ** (1 - format.bias) if isinstance(format, FloatFormat) else None
+    return Grid(values[0], values[-1], values.size, values, smallest_normal)
 
 
 def _pieces(q: QArray) -> Iterator[Index]:
@@ -133,6 +161,7 @@ def _measure_piece(x: np.ndarray, q: QArray, scheme: Scheme, rms: float) -> Meas
     on_grid = (values - kept(_spread(q, offset, 0))) / np.where(scale == 0, np.inf, scale)
     on_grid += kept(_spread(q, params.zero_point, 0))
     relative = error[error > 0] / rms if rms else np.empty(0)
+    grid = grid_of(scheme._code_format)
     return Measurement(
         size=x.size,
         nbytes=q.nbytes,
@@ -143,7 +172,7 @@ def _measure_piece(x: np.ndarray, q: QArray, scheme: Scheme, rms: float) -> Meas
         noise=_sum_of_squares(error),
         max_error=float(error.max(initial=0)),
         codes=_distinct(kept(q.codes)),
-        value_counts=_histogram(on_grid, grid_of(scheme._code_format).edges),
+        value_counts=_histogram(grid.positions(on_grid), grid.bins),
         error_counts=_histogram(np.log10(relative), ERROR_EDGES),
     )
 

@@ -1,4 +1,4 @@
-"""The figure of a report. Only this module imports matplotlib."""
+"""The figure of a report. Only it and `comparison_plots` import matplotlib."""
 
 import itertools
 import math
@@ -8,14 +8,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import FuncFormatter
 
-from jaxquant._report.measure import ERROR_EDGES, grid_of
+from jaxquant._report.measure import ERROR_EDGES, Grid, grid_of
 from jaxquant._report.records import Entry
 
 _COLUMNS = 3
 _MOST_LAYERS = 12
-_MOST_GRID_LINES = 256
+_MOST_GRID_LINES = 32
 _LONGEST_LABEL = 44
 _MARKERS = "osD^vP"
 
@@ -32,7 +32,7 @@ def draw(entries: Sequence[Entry], totals: Sequence[Entry]) -> Figure:
         _values(upper.add_subplot(rows, columns, index + 1), total, f"C{index}")
     left, right = lower.subplots(1, 2)
     _errors(left, totals)
-    _sensitivity(right, entries, len(totals))
+    _sqnr(right, entries, len(totals))
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     return figure
@@ -40,15 +40,38 @@ def draw(entries: Sequence[Entry], totals: Sequence[Entry]) -> Figure:
 
 def _values(axes: Axes, total: Entry, color: str) -> None:
     grid, counts = grid_of(total.scheme._code_format), total.measured.value_counts
+    if grid.smallest_normal is not None:
+        _use_log_axis(axes, grid, grid.smallest_normal)
     axes.stairs(counts / max(counts.sum(), 1), grid.edges, fill=True, color=color, alpha=0.75)
-    if grid.values is not None and grid.codes <= _MOST_GRID_LINES:
-        width = 0.6 if grid.codes <= 32 else 0.15
-        axes.vlines(grid.values, 0, 1, "0.2", lw=width, transform=axes.get_xaxis_transform())
+    if grid.values is not None:
+        _grid_lines(axes, grid.values)
     for outside in (grid.edges[0], grid.low), (grid.high, grid.edges[-1]):
         axes.axvspan(*outside, color="0.93", zorder=0)
     axes.set(xlim=(grid.edges[0], grid.edges[-1]), ylim=(0, None), yticks=[])
     axes.spines["left"].set_visible(False)
-    axes.set_title(_label(total.name), fontsize="medium")
+    axes.set_title(label_of(total.name), fontsize="medium")
+
+
+def _grid_lines(axes: Axes, values: np.ndarray) -> None:
+    """Too many would run together, so a fine grid shows every nth, counted from zero."""
+    values = np.unique(values)
+    step = 1 << ((values.size - 1) // _MOST_GRID_LINES).bit_length()
+    lines = values[np.abs(values).argmin() % step :: step]
+    width = 0.6 if lines.size <= 16 else 0.3
+    axes.vlines(lines, 0, 1, "0.2", lw=width, transform=axes.get_xaxis_transform())
+    if step > 1:
+        axes.set_xlabel(f"lines are {step} codes apart", fontsize="small", color="0.4")
+
+
+def _use_log_axis(axes: Axes, grid: Grid, smallest_normal: float) -> None:
+    # With this `linscale` the slope has no jump, as in `Grid.positions`.
+    axes.set_xscale("symlog", base=math.e, linthresh=smallest_normal, linscale=1 - 1 / math.e)
+    halfway = smallest_normal * math.exp(grid.positions(grid.high) / 2 - 1)
+    middle = 2.0 ** round(math.log2(halfway))
+    ticks = [-grid.high, -middle, 0, middle, grid.high]
+    texts = [format(tick, "g" if 0.01 < abs(tick) < 1e5 else ".2g") for tick in ticks]
+    axes.set_xticks(ticks, [text.replace("-", "\N{MINUS SIGN}") for text in texts])
+    axes.minorticks_off()
 
 
 def _errors(axes: Axes, totals: Sequence[Entry]) -> None:
@@ -63,28 +86,34 @@ def _errors(axes: Axes, totals: Sequence[Entry]) -> None:
     if (visible := centres[shares.max(axis=0) > shares.max() / 20]).size:
         # The room on the left is for the legend.
         axes.set_xlim(visible[0] / 10, visible[-1] * 3)
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.legend(lines, [_label(t.name) for t in totals], fontsize="small", loc="upper left")
+    axes.yaxis.set_major_formatter(percentages())
+    axes.legend(lines, [label_of(t.name) for t in totals], fontsize="small", loc="upper left")
 
 
-def _sensitivity(axes: Axes, entries: Sequence[Entry], schemes: int) -> None:
+def _sqnr(axes: Axes, entries: Sequence[Entry], schemes: int) -> None:
     sqnr = np.array([entry.record["sqnr_db"] for entry in entries]).reshape(-1, schemes)
     if len(sqnr) == 1:
         labels, title = [entry.name for entry in entries], "Schemes"
         points = [(sqnr[:, index], np.array([index])) for index in range(schemes)]
     else:
         worst = np.argsort(sqnr.min(axis=1), kind="stable")[:_MOST_LAYERS]
-        labels, title = [entries[row * schemes].path or "" for row in worst], "Most sensitive first"
+        labels = [entries[row * schemes].path or "" for row in worst]
+        title = "Largest weight error first\n(jaxquant.compare ranks by harm)"
         points = [(sqnr[worst, index], np.arange(len(worst))) for index in range(schemes)]
     for index, (point, marker) in enumerate(zip(points, itertools.cycle(_MARKERS))):
         axes.plot(*point, linestyle="", marker=marker, markersize=5, color=f"C{index}")
-    axes.set_yticks(range(len(labels)), map(_label, labels), fontsize="small")
+    axes.set_yticks(range(len(labels)), map(label_of, labels), fontsize="small")
     exact = "; exact results are not drawn" if np.isposinf(sqnr).any() else ""
     axes.set(ylim=(len(labels) - 0.5, -0.5), title=title, xlabel=f"SQNR (dB){exact}")
     axes.grid(color="0.92")
 
 
-def _label(name: str) -> str:
+def percentages() -> FuncFormatter:
+    """Each tick gets the decimals that it needs."""
+    return FuncFormatter(lambda share, _: f"{round(100 * share, 9) + 0:g}%")
+
+
+def label_of(name: str) -> str:
     name = "".join(character if character.isprintable() else "?" for character in name)
     if len(name) > _LONGEST_LABEL:
         name = "…" + name[1 - _LONGEST_LABEL :]

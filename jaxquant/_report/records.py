@@ -35,7 +35,7 @@ class Entry(NamedTuple):
             scheme=self.name,
             size=measured.size,
             bits_per_value=8 * measured.nbytes / measured.size if measured.size else math.nan,
-            sqnr_db=_decibels(measured.signal, measured.noise),
+            sqnr_db=decibels(measured.signal, measured.noise),
             max_error=measured.max_error,
             clipped=measured.clipped / finite,
             flushed=measured.flushed / finite,
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         )
 
 
-def _decibels(signal: float, noise: float) -> float:
+def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return math.inf
     return 10 * math.log10(ratio) if (ratio := signal / noise) else -math.inf

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxquant._arguments.arrays import as_given, from_torch
-from jaxquant._arguments.paths import is_qarray
+from jaxquant._arguments.paths import is_qarray, listed
 from jaxquant._extras import needs_extra
 from jaxquant._ptq.rules import holds_floats, is_matrix
 from jaxquant._ptq.trees import leaves_with_paths, noting_array
 from jaxquant._report.measure import combined, measure
 from jaxquant._report.records import Entry, Record
+from jaxquant._report.scales import scales_by_scheme
 from jaxquant._report.tables import table_of
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
@@ -29,8 +30,12 @@ def analyze(
     *,
     method: str = "minmax",
     percentile: float = 99.99,
+    scales: Any = None,
 ) -> Report:
     """Measures what each scheme would do to an array, or to the weights of a tree.
+
+    It sees the weights alone, so it orders them by their own error. That says little about which
+    of them harm a model's output: `compare` measures that.
 
     NaN and ±inf are counted and otherwise left out. It reads results back, so it cannot be jitted.
 
@@ -39,6 +44,9 @@ def analyze(
         does, or all its float arrays if there are no such.
       schemes: One scheme, a list of them, or a dict that names them.
       method, percentile: As for `calibrate`.
+      scales: Learned parameters, to use in place of calibration. For an array, a `QParams` or a
+        scale. For a tree, those at the arrays' paths, in a like tree or a dict by path. With a list
+        or dict of schemes, a dict of such by the scheme's name. What has none is calibrated.
 
     >>> jq.analyze(jnp.linspace(-1, 1, 1024), ["int8", "mxfp4"])
     scheme  bits  SQNR dB  max error  clipped  flushed  code use
@@ -46,12 +54,15 @@ def analyze(
     mxfp4   4.25     18.7      0.187   17.97%    0.20%      100%
     """
     named = _named_schemes(schemes)
+    is_one_scheme = not isinstance(schemes, Mapping | list | tuple)
+    given = scales_by_scheme(scales, list(named), is_one_scheme, _is_array(array_or_tree))
+    scaled = dict.fromkeys(path for own in given.values() for path in own)
     entries = []
-    for path, array in _arrays(array_or_tree, list(named.values())):
+    for path, array in _arrays(array_or_tree, list(named.values()), scaled):
         with noting_array(path, array):
             source = array if is_qarray(array) else as_given(path or "array_or_tree", array)
             for name, scheme in named.items():
-                measured = measure(source, scheme, method, percentile)
+                measured = measure(source, scheme, method, percentile, given[name].get(path))
                 entries.append(Entry(path, name, scheme, measured))
     return Report(entries)
 
@@ -95,7 +106,8 @@ class Report:
     def plot(self) -> Figure:
         """Draws the values over each grid, the errors, and the arrays with the lowest SQNR.
 
-        It needs `jaxquant[plot]`.
+        That order is by weight error, not by harm to a model, which `compare` shows. It needs
+        `jaxquant[plot]`.
         """
         with needs_extra("plot", "`Report.plot`"):
             from jaxquant._report.plots import draw
@@ -133,14 +145,14 @@ def _name_of(scheme: Any) -> str:
     return repr(as_scheme(scheme)).removeprefix("Scheme(").removesuffix(")").replace("'", "")
 
 
-def _arrays(tree: Any, schemes: list[Scheme]) -> list[tuple[str, Any]]:
+def _arrays(tree: Any, schemes: list[Scheme], scaled: Collection[str]) -> list[tuple[str, Any]]:
     leaves = leaves_with_paths(tree)
     flat = jax.tree.leaves([leaf for _, leaf in leaves])
     if any(isinstance(leaf, jax.core.Tracer) for leaf in flat):
         raise TypeError(
             "`array_or_tree` is traced, but is read on the host. Call this outside `jax.jit`."
         )
-    if isinstance(from_torch(tree), jax.Array | np.ndarray) or _is_numbers(tree):
+    if _is_array(tree):
         return [("", tree)]
     floats = [(path, leaf) for path, leaf in leaves if holds_floats(leaf)]
     if not floats:
@@ -148,7 +160,18 @@ def _arrays(tree: Any, schemes: list[Scheme]) -> list[tuple[str, Any]]:
             f"`array_or_tree` must be an array or hold a float array, but is a "
             f"{type(tree).__name__} without any."
         )
-    return [pair for pair in floats if all(is_matrix(pair[1], s) for s in schemes)] or floats
+    paths = dict(floats)
+    if strays := [path for path in scaled if path not in paths]:
+        raise ValueError(
+            f"`scales` has parameters at {listed(strays)}, but the paths of the float arrays are "
+            f"{listed(paths)}."
+        )
+    matrices = {path for path, x in floats if all(is_matrix(x, scheme) for scheme in schemes)}
+    return [(path, x) for path, x in floats if path in matrices or path in scaled or not matrices]
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(from_torch(value), jax.Array | np.ndarray) or _is_numbers(value)
 
 
 def _is_numbers(value: Any) -> bool:

@@ -56,7 +56,7 @@ def table_of(records: Sequence[Record], totals: Sequence[Record]) -> Table:
     if len(records) > len(totals):
         if len(records) > _MOST_ROWS:
             shown = [row for total in totals for row in _worst(records, total, len(totals))]
-            note = f"Each scheme's lowest SQNRs are shown. `.records` has all {len(records)}."
+            note = f"Those with the most weight error are shown. `.records` has all {len(records)}."
         shown = [*totals, *shown]
     keys = [key for key in _COLUMNS if key not in _OPTIONAL or any(dict(r)[key] for r in shown)]
     rows = [[_cell(key, dict(record)[key]) for key in keys] for record in shown]

@@ -1,0 +1,160 @@
+"""The loss of a quantized model on data, and each matrix's part in it.
+
+Let L(t) be the loss with the weights w + t * error, where each matrix has a t of its own. L and its
+slope are zero at t = 0. So along the line on which all t are equal, L(t) = a t² + b t³ + ..., and
+
+    3/4 * L'(2/3) = a + b + ...
+
+which is L(1) up to the fourth order. L' is a sum over the matrices, and those terms are the parts.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._arguments.paths import is_qarray
+from jaxquant._interpret.interpreter import Interpreter, Settings
+from jaxquant._ptq.losses import float_outputs, loss_for, loss_of
+from jaxquant._ptq.models import Model
+from jaxquant._report.changes import Change, error_of
+from jaxquant._types.with_activations import QArrayWithActivations
+
+_POINT, _FACTOR = 2 / 3, 3 / 4
+
+Leaves = dict[int, Any]
+
+
+class Attribution:
+    """Sums over batches, in which each weighs as much as it has outputs."""
+
+    def __init__(
+        self,
+        model: Model,
+        quantized: Model,
+        changes: Mapping[int, Change],
+        settings: Settings,
+        loss: str | None,
+    ) -> None:
+        self._model, self._quantized, self._changes = model, quantized, changes
+        self._settings = settings
+        self._known: list[tuple[Any, _Runs]] = []
+        self._floats = {key: model.array(key) for key in model.array_keys}
+        self._packed = {key: quantized.array(key) for key in quantized.array_keys}
+        self._packed |= {key: x for key, (_, x) in enumerate(quantized.leaves) if is_qarray(x)}
+        self._after = {key: change.after for key, change in changes.items()}
+        self._has_activations = settings.activations.rule is not None or any(
+            isinstance(x, QArrayWithActivations) for x in self._after.values()
+        )
+        self.loss_name = loss
+        self.count = 0
+        self.loss = self.agreement = self.activations = 0.0
+        self.parts = {key: np.zeros(len(change.signal)) for key, change in changes.items()}
+        # The arrays whose parts took forward passes.
+        self.alone: set[int] = set()
+
+    def add(self, batch: Sequence[Any]) -> None:
+        arrays, form = self._model.arrays_and_form(batch)
+        runs = next((runs for other, runs in self._known if other == form), None)
+        if runs is None:
+            runs = _Runs(self._model, self._quantized, batch, self._settings)
+            self._known.append((form, runs))
+        exact = runs.exact(self._floats, arrays)
+        self.loss_name = name = loss_for(self.loss_name, exact)
+        count = _count(name, exact)
+        loss, agreement = map(float, runs.real(self._packed, arrays, exact, name))
+        operands = self._floats, self._after, arrays, exact, name
+
+        def loss_at(t: Leaves) -> float:
+            return float(runs.between(t, *operands))
+
+        self.count += count
+        self.loss += count * loss
+        self.agreement += count * agreement
+        if self._has_activations:
+            self.activations += count * (loss - loss_at(self._everywhere(1)))
+        if loss == 0:
+            return
+        slopes = runs.slopes(self._everywhere(_POINT), *operands)
+        for key, change in self._changes.items():
+            slope = np.asarray(slopes.get(key, np.nan), np.float64).ravel()
+            if slope.any() and np.isfinite(slope).all():
+                self.parts[key] += count * _FACTOR * slope
+            elif change.is_used and change.noise.any():
+                self.parts[key] += count * self._each_alone(key, loss_at)
+                self.alone.add(key)
+
+    def _everywhere(self, t: float) -> Leaves:
+        return {key: np.full(c.stack_shape, t, np.float32) for key, c in self._changes.items()}
+
+    def _each_alone(self, key: int, loss_at: Callable[[Leaves], float]) -> np.ndarray:
+        losses = np.zeros_like(self.parts[key])
+        for matrix in range(len(losses)):
+            t = self._everywhere(0)
+            t[key].flat[matrix] = 1
+            losses[matrix] = loss_at(t)
+        return losses
+
+
+class _Runs:
+    """The ways in which the model is run, compiled for one kind of batch."""
+
+    def __init__(
+        self, model: Model, quantized: Model, batch: Sequence[Any], settings: Settings
+    ) -> None:
+        self._model, self._quantized = model, quantized
+        self._batch, self._settings = batch, settings
+        self.exact = jax.jit(self._on_floats)
+        self.real = jax.jit(self._real, static_argnums=3)
+        self.between = jax.jit(self._between, static_argnums=5)
+        self._gradient: Any = jax.jit(jax.grad(self._between), static_argnums=5)
+
+    def slopes(self, *operands: Any) -> Leaves:
+        """Empty if the model has no reverse derivative, as with a `while_loop` or a callback."""
+        if self._gradient:
+            try:
+                return self._gradient(*operands)
+            except (NotImplementedError, TypeError, ValueError):
+                self._gradient = None
+        return {}
+
+    def _on_floats(self, leaves: Leaves, arrays: list[Any]) -> list[jax.Array]:
+        call = self._model.call(leaves, self._batch, arrays)
+        return float_outputs(call.run(Interpreter(Settings()))[0])
+
+    def _real(
+        self, leaves: Leaves, arrays: list[Any], exact: list[jax.Array], name: str
+    ) -> tuple[jax.Array, jax.Array]:
+        call = self._quantized.call(leaves, self._batch, arrays)
+        outputs = float_outputs(call.run(Interpreter(self._settings))[0])
+        tops = (jnp.atleast_1d(y[0]).argmax(-1) for y in (exact, outputs))
+        return loss_of(name, exact, outputs), jnp.equal(*tops).mean(dtype=jnp.float32)
+
+    def _between(
+        self,
+        t: Leaves,
+        floats: Leaves,
+        after: Leaves,
+        arrays: list[Any],
+        exact: list[jax.Array],
+        name: str,
+    ) -> jax.Array:
+        moved = {key: _moved(floats[key], after[key], t[key]) for key in after}
+        return loss_of(name, exact, self._on_floats(floats | moved, arrays))
+
+
+def _moved(before: jax.Array, after: Any, t: jax.Array) -> jax.Array:
+    # One broken matrix must not spoil the measurement of the others.
+    step = jnp.where(t == 0, 0, t * error_of(before, after))
+    return (before.astype(jnp.float32) + step).astype(before.dtype)
+
+
+def _count(name: str, outputs: list[jax.Array]) -> int:
+    """What the loss is a mean over."""
+    if name == "mse":
+        return sum(y.size for y in outputs)
+    if not outputs[0].ndim:
+        raise ValueError("`loss='kl'` needs logits, but the first output of `fn` is a scalar.")
+    return outputs[0].size // outputs[0].shape[-1]

@@ -1,0 +1,161 @@
+"""`compare`."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._arguments.paths import is_qarray
+from jaxquant._interpret.interpreter import Settings
+from jaxquant._products.activations import check_activations
+from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
+from jaxquant._ptq.losses import LOSSES
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.progress import with_progress
+from jaxquant._report.attribution import Attribution
+from jaxquant._report.changes import Change, aligned, find_changes
+from jaxquant._report.comparison import Channels, Comparison, Layer, LayerRecord
+from jaxquant._report.records import decibels
+from jaxquant._types.checks import check_choice
+from jaxquant._types.scheme import SchemeLike, spelled
+
+# The inputs of layers are gathered for so many batches together, which are held meanwhile.
+_BATCHES_AT_ONCE = 16
+
+
+def compare(
+    fn: Callable[..., Any],
+    params: Any,
+    quantized_params: Any,
+    data: Iterable[Any],
+    *,
+    activations: SchemeLike | None = None,
+    loss: str | None = None,
+) -> Comparison:
+    """How far the quantized model's output is from the float model's, and which layers cause that.
+
+    It runs `fn(params, *batch)` and `quantized(fn)(quantized_params, *batch)`. One backward pass a
+    batch splits the loss among the matrices. Those that no gradient reaches, as in a `while_loop`,
+    are quantized one at a time instead, at a forward pass each.
+
+    Args:
+      quantized_params: A tree like `params`, from anywhere. Floats that differ count as layers too.
+      data: Tuples of the arguments that follow the parameters. It is read once, and not kept.
+      activations: As for `quantized`.
+      loss: `"kl"` is the mean KL divergence of the first output's softmax, and `"mse"` the mean
+        squared error of all outputs. The default is `"kl"` for a lone output whose last axis has
+        ten or more entries.
+
+    >>> def model(params, x):
+    ...     return x @ params["fine"] + x @ params["coarse"]
+    >>> w = jnp.array([[1.0, 0.0], [0.375, 1.0]])
+    >>> small = {"fine": jq.quantize(w, "int8", 1 / 8), "coarse": jq.quantize(w, "int2", 1.0)}
+    >>> comparison = jq.compare(model, {"fine": w, "coarse": w}, small, [(jnp.eye(2),)])
+    >>> comparison.loss
+    0.03515625
+    >>> {record["layer"]: round(record["share"], 3) for record in comparison.records}
+    {'coarse': 1.0, 'fine': 0.0}
+    """
+    settings = Settings(check_activations(activations))
+    loss = loss if loss is None else check_choice("loss", loss, LOSSES)
+    example, data = _with_example(data, (params, quantized_params))
+    model = Model(fn, aligned(params, quantized_params), example)
+    quantized = Model(fn, quantized_params, example)
+    changes = find_changes(model, quantized)
+    attribution = Attribution(model, quantized, changes, settings, loss)
+    inputs = _Inputs(model, changes)
+    batches = iter(with_progress(model.batches(data), "Comparing", unit=" batches"))
+    while group := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
+        for batch in group:
+            attribution.add(batch)
+        inputs.add(group)
+        del group, batch
+
+    count, name = attribution.count, str(attribution.loss_name)
+    return Comparison(
+        [layer for key in changes for layer in _layers(key, changes[key], attribution, inputs)],
+        loss_name=name,
+        loss=attribution.loss / count,
+        agreement=attribution.agreement / count if name == "kl" else None,
+        from_activations=attribution.activations / count,
+    )
+
+
+class _Inputs:
+    """The float model's inputs to each matrix, by channel."""
+
+    def __init__(self, model: Model, changes: Mapping[int, Change]) -> None:
+        roles = {key: c.roles for key, c in changes.items() if c.roles and c.roles.is_multiplied}
+        self._layers = Layers(model, roles)
+        self._sums: dict[Matrix, tuple[float, Any]] = {}
+
+    def add(self, batches: Sequence[Any]) -> None:
+        if self._layers.matrices:
+            visit_layers(self._layers, batches, self._visit, carries=False)
+
+    def mean_squares(self, matrix: Matrix) -> np.ndarray | None:
+        count, squares = self._sums.get(matrix, (0, None))
+        return squares / count if count else None
+
+    def _visit(self, matrix: Matrix, _: jax.Array, moments: Moments) -> None:
+        count, squares = self._sums.get(matrix, (0, 0))
+        squares = squares + np.asarray(moments.diagonal, np.float64)
+        self._sums[matrix] = count + float(moments.count), squares
+
+
+def _with_example(data: Any, trees: Any) -> tuple[tuple[Any, ...], Iterator[Any]]:
+    """The arguments of the first batch, and all of the batches."""
+    if isinstance(data, jax.Array | np.ndarray | Mapping) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"`data` must be an iterable of tuples of arguments, such as `[(x,)]`, but is a "
+            f"{type(data).__name__}."
+        )
+    batches = iter(data)
+    if not (first := list(itertools.islice(batches, 1))):
+        raise ValueError("`data` is empty, but must hold at least one batch.")
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((first, trees))):
+        raise TypeError("`compare` reads its results on the host. Call it outside `jax.jit`.")
+    example = first[0] if isinstance(first[0], tuple | list) else first
+    return tuple(example), itertools.chain(first, batches)
+
+
+def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs) -> Iterator[Layer]:
+    after, size = change.after, change.before.size // len(change.signal)
+    scheme = spelled(after.scheme, after.ndim) if is_qarray(after) else after.dtype.name
+    stack = [length for length in change.stack_shape if length > 1]
+    for number, index in enumerate(np.ndindex(*stack)):
+        part, noise = float(attribution.parts[key][number]), change.noise[number]
+        squares, channels = inputs.mean_squares(Matrix(key, number)), None
+        if squares is not None:
+            channels = _channels(squares, noise, outputs=size // noise.size)
+        record = LayerRecord(
+            layer=f"{change.path}{list(index) or ''}",
+            path=change.path,
+            index=index,
+            scheme=scheme,
+            size=size,
+            bits_per_value=8 * after.nbytes / after.size,
+            sqnr_db=decibels(float(change.signal[number]), float(noise.sum())),
+            input_peak=math.nan if channels is None else _peak(channels["input_rms"]),
+            loss=part / attribution.count,
+            share=part / attribution.loss if attribution.loss else 0.0,
+            method="alone" if key in attribution.alone else "gradient",
+        )
+        yield Layer(record, channels)
+
+
+def _channels(squares: np.ndarray, noise: np.ndarray, outputs: int) -> Channels:
+    errors = squares * noise / outputs
+    return Channels(
+        input_rms=np.sqrt(squares), weight_error=np.sqrt(noise / outputs), output_error=errors
+    )
+
+
+def _peak(sizes: np.ndarray) -> float:
+    """Channels that are always zero would pull the median down to it."""
+    live = sizes[sizes > 0]
+    return float(live.max() / np.median(live)) if live.size else math.nan
