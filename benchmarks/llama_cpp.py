@@ -3,10 +3,8 @@
 import re
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 import jaxquant as jq
 from benchmarks.cases import Contender
@@ -15,67 +13,29 @@ from examples import llama
 
 # llama-bench prints this as it starts each repetition.
 _STARTS = re.compile(r"benchmark \d+/\d+: (prompt|generation) run \d+/")
-_LAYER_NAMES = {
-    "attention_norm": "attn_norm",
-    "query": "attn_q",
-    "key": "attn_k",
-    "value": "attn_v",
-    "attention_out": "attn_output",
-    "mlp_norm": "ffn_norm",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
-    "down": "ffn_down",
-}
-
-
-def gguf_blocks(q: jq.QArray) -> np.ndarray:
-    """The rows of Q8_0 or Q4_0 blocks that hold the very codes and scales of `q`.
-
-    Q8_0   | float16 scale | code 0 | code 1 | ... | code 31 |
-    Q4_0   | float16 scale | codes 0 and 16 | ... | codes 15 and 31 |    plus 8, low half first
-    """
-    codes = np.asarray(q.codes).view(np.uint8).reshape(q.shape[0], -1, 32)
-    if q.scheme.format == "int4":
-        codes = codes + 8
-        codes = codes[..., :16] | codes[..., 16:] << 4
-    scales = np.asarray(q.scale)[..., None].view(np.uint8)
-    return np.concatenate([scales, codes], axis=-1).reshape(q.shape[0], -1)
 
 
 def write_gguf(path: Path, config: llama.Config, weights: llama.Weights) -> None:
-    """A file for timing only. It has no tokenizer, and llama.cpp rotates other pairs of rows."""
-    import gguf
-
-    file = gguf.GGUFWriter(path, "llama")
-    file.add_tokenizer_model("none")
-    file.add_vocab_size(config.vocabulary)
-    file.add_context_length(2048)
-    file.add_block_count(config.depth)
-    file.add_embedding_length(config.width)
-    file.add_feed_forward_length(config.mlp_width)
-    file.add_head_count(config.heads)
-    file.add_head_count_kv(config.kv_heads)
-    file.add_rope_dimension_count(config.head_width)
-    file.add_rope_freq_base(config.rope_base)
-    file.add_layer_norm_rms_eps(config.norm_epsilon)
-    types = {"int4": gguf.GGMLQuantizationType.Q4_0, "int8": gguf.GGMLQuantizationType.Q8_0}
-    for name, w in _named(weights):
-        if isinstance(w, jq.QArray):
-            file.add_tensor(f"{name}.weight", gguf_blocks(w), raw_dtype=types[w.scheme.format])
-        else:
-            file.add_tensor(f"{name}.weight", np.asarray(w))
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
-
-
-def _named(weights: llama.Weights) -> Iterator[tuple[str, object]]:
-    # With no tensor called "output", the embedding serves as the output layer, as ours does.
-    yield "token_embd", weights["embedding"]
-    yield "output_norm", weights["final_norm"]
+    """A file for timing only, as it has no tokenizer."""
+    # With no "lm_head", the embedding serves as the output layer, as ours does.
+    named = {"embed_tokens": weights["embedding"], "norm": weights["final_norm"]}
     for index, layer in enumerate(weights["layers"]):
-        yield from ((f"blk.{index}.{_LAYER_NAMES[name]}", w) for name, w in layer.items())
+        named |= {f"layers.{index}.{llama.LAYER_NAMES[name]}": w for name, w in layer.items()}
+    metadata = {
+        "model_type": "llama",
+        "tokenizer": None,
+        "vocab_size": config.vocabulary,
+        "max_position_embeddings": 2048,
+        "num_hidden_layers": config.depth,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "rope_theta": config.rope_base,
+        "rms_norm_eps": config.norm_epsilon,
+    }
+    tensors = {f"model.{name}.weight": w for name, w in named.items()}
+    jq.save_checkpoint(path, tensors, format="gguf", metadata=metadata)
 
 
 def llama_bench(folder: Path, model: Path, options: Sequence[str], repeats: int) -> Contender:

@@ -64,10 +64,10 @@ LAYER_NAMES = {
 
 
 def from_checkpoint(config: Config, tensors: Mapping[str, Any]) -> Weights:
-    """Float32 weights from a transformers checkpoint."""
+    """Float32 weights from tensors that have the names and the row order of transformers."""
 
     def read(name: str) -> jax.Array:
-        return jnp.asarray(tensors[f"model.{name}.weight"], jnp.float32)
+        return tensors[f"model.{name}.weight"].astype(jnp.float32)
 
     layers = [
         {ours: read(f"layers.{index}.{theirs}") for ours, theirs in LAYER_NAMES.items()}

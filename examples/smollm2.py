@@ -1,6 +1,7 @@
 """Generates text with SmolLM2-135M-Instruct from float32 and from quantized weights.
 
 Prints each format's size, decoding speed and perplexity. The first run downloads 270 MB.
+With `--gguf`, it runs this model's GGUF files, as llama-quantize or `jaxquant convert` wrote them.
 Needs `pip install ".[examples]"`, and torch and transformers for `--check`.
 """
 
@@ -9,6 +10,7 @@ import heapq
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +18,6 @@ import jax.numpy as jnp
 import llama
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.flax import load_file
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -29,9 +30,8 @@ SCHEMES = {
     "int4": jq.Scheme("int4", block_size=32),
     "mxfp4": jq.Scheme("mxfp4"),
     "nf4": jq.Scheme("nf4"),
-    # The layouts of llama.cpp's formats of these names.
-    "q8_0": jq.Scheme("int8", block_size=32, scale_dtype="float16"),
-    "q4_0": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
+    "q8_0": jq.Scheme("q8_0"),
+    "q4_0": jq.Scheme("q4_0"),
 }
 FORMATS = ("float32", *SCHEMES)
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -94,7 +94,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--prompt", default="Why is the sky blue?")
-    add("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    add("--formats", nargs="+", choices=FORMATS, help="(default: all, or none with --gguf)")
+    add("--gguf", nargs="+", type=Path, default=[], metavar="FILE")
     add("--activations", choices=["int8"], help="quantize the inputs of the products too")
     add("--tokens", type=int, default=64, help="how many to generate (default: 64)")
     add("--text-tokens", type=int, default=512, help="how many to score (default: 512)")
@@ -102,6 +103,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.tokens < 1 or arguments.text_tokens < 2:
         parser.error("--tokens must be at least 1, and --text-tokens at least 2")
+    arguments.formats = arguments.formats or ([] if arguments.gguf else FORMATS)
     return arguments
 
 
@@ -115,17 +117,24 @@ def main() -> None:
     # From tokenizers 1.0, only a compiled tokenizer encodes. transformers needs an older release.
     if hasattr(tokenizer, "compile"):
         tokenizer = tokenizer.compile()
-    float_weights = llama.from_checkpoint(CONFIG, load_file(weights_file))
+    float_weights = llama.from_checkpoint(CONFIG, jq.load_checkpoint(weights_file))
     prompt = tokenizer.encode(CHAT.format(arguments.prompt)).ids
     text = np.array(tokenizer.encode(FIXED_TEXT).ids[: arguments.text_tokens])
     if arguments.check:
         check_against_transformers(float_weights, text[:-1])
 
     logits, activations = partial(llama.all_logits, CONFIG), arguments.activations
-    heading = f"{'weights':<8}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}"
+    names = [*arguments.formats, *(file.name for file in arguments.gguf)]
+    width = max(map(len, ["weights", *names])) + 1
+    heading = f"{'weights':<{width}}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}"
     rows = [heading + (f"{'float inputs':>14}{'change':>8}" if activations else "")]
-    for format in arguments.formats:
-        if format == "float32":
+    for format, source in zip(names, [*arguments.formats, *arguments.gguf], strict=True):
+        if isinstance(source, Path):
+            weights = llama.from_checkpoint(
+                CONFIG, jq.load_checkpoint(source, names="transformers")
+            )
+            layouts = [weights]
+        elif format == "float32":
             # For a fair comparison, float32 gets whichever layout is faster here.
             weights = float_weights
             layouts = [weights, llama.transposed(weights)]
@@ -139,7 +148,7 @@ def main() -> None:
         print(f"{format}: {answer}\n", flush=True)
         megabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights)) / 1e6
         score = perplexity(weights, activations, text)
-        rows.append(f"{format:<8}{megabytes:>8.1f}{speed:>10.1f}{score:>12.2f}")
+        rows.append(f"{format:<{width}}{megabytes:>8.1f}{speed:>10.1f}{score:>12.2f}")
         if activations and format != "float32":
             with_floats = perplexity(weights, None, text)
             rows[-1] += f"{with_floats:>14.2f}{score / with_floats - 1:>+8.2%}"

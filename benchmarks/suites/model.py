@@ -19,11 +19,9 @@ from benchmarks.llama_cpp import llama_bench, write_gguf
 from examples import llama
 
 PEER, STEPPED, READ = "llama.cpp", "a call a token", "reading the weights"
-# The layouts of llama.cpp's Q4_0 and Q8_0.
-SCHEMES = {
-    "4 bits": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
-    "8 bits": jq.Scheme("int8", block_size=32, scale_dtype="float16"),
-}
+# llama.cpp's Q4_0, Q8_0 and Q4_K_M, which is a mixture of types.
+MIXTURE = "q4_k_m"
+PRESETS = {"4 bits": "q4_0", "8 bits": "q8_0", "Q4_K_M": MIXTURE}
 LLAMA_3_2_1B = llama.Config(
     vocabulary=128256,
     depth=16,
@@ -45,9 +43,9 @@ Options = dict[str, str]  # For XLA's compiler.
 
 
 class Model:
-    def __init__(self, config: llama.Config, scheme: jq.Scheme) -> None:
+    def __init__(self, config: llama.Config, preset: str) -> None:
         is_real = config == llama.SMOLLM2_135M
-        self.weights = smollm2_weights(scheme) if is_real else random_weights(config, scheme)
+        self.weights = smollm2_weights(preset) if is_real else random_weights(config, preset)
         self.config = config
         self._folder = tempfile.TemporaryDirectory()
 
@@ -66,26 +64,45 @@ class Model:
 model_for = lru_cache(maxsize=1)(Model)
 
 
-def quantize(config: llama.Config, weights: llama.Weights, scheme: jq.Scheme) -> llama.Weights:
-    logits = partial(llama.all_logits, config)
-    return jq.quantize_model(logits, weights, np.int32([0]), weights=scheme)
+def scheme_of(preset: str, config: llama.Config, name: str, index: int, inputs: int) -> str:
+    """What llama-quantize gives a matrix of layer `index`."""
+    if preset != MIXTURE:
+        return preset
+    first, last = config.depth // 8, 7 * config.depth // 8
+    is_favoured = not first <= index < last or (index - first) % 3 == 2
+    has_more_bits = name == "embedding" or (name in ("value", "down") and is_favoured)
+    if inputs % 256:
+        return "q8_0" if has_more_bits else "q5_0"
+    return "q6_k" if has_more_bits else "q4_k"
 
 
-def smollm2_weights(scheme: jq.Scheme) -> llama.Weights:
-    from huggingface_hub import hf_hub_download
-    from safetensors.flax import load_file
+def quantize(config: llama.Config, weights: llama.Weights, preset: str) -> llama.Weights:
+    def quantized(name: str, index: int, w: Any) -> Any:
+        if w.ndim == 1:
+            return jnp.copy(w)
+        return jq.quantize(w, scheme_of(preset, config, name, index, w.shape[-1]))
 
-    revision = llama.SMOLLM2_REVISION
-    file = hf_hub_download(llama.SMOLLM2_REPOSITORY, "model.safetensors", revision=revision)
+    layers = [
+        {name: quantized(name, index, w) for name, w in layer.items()}
+        for index, layer in enumerate(weights["layers"])
+    ]
+    return weights | {
+        "embedding": quantized("embedding", 0, weights["embedding"]),
+        "layers": layers,
+    }
+
+
+def smollm2_weights(preset: str) -> llama.Weights:
     config = llama.SMOLLM2_135M
-    return quantize(config, llama.from_checkpoint(config, load_file(file)), scheme)
+    tensors = jq.load_checkpoint(llama.SMOLLM2_REPOSITORY, revision=llama.SMOLLM2_REVISION)
+    return quantize(config, llama.from_checkpoint(config, tensors), preset)
 
 
-def random_weights(config: llama.Config, scheme: jq.Scheme) -> llama.Weights:
+def random_weights(config: llama.Config, preset: str) -> llama.Weights:
     """One layer and a few rows of the embedding repeat, so that no large float model is made."""
 
-    def matrix(outputs: int, inputs: int) -> np.ndarray:
-        return normal(outputs, inputs) * np.float32(0.02)
+    def matrix(outputs: int, inputs: int) -> jax.Array:
+        return jnp.asarray(normal(outputs, inputs) * np.float32(0.02))
 
     width, kv_width, rows = config.width, config.kv_heads * config.head_width, 512
     layer = {
@@ -99,13 +116,9 @@ def random_weights(config: llama.Config, scheme: jq.Scheme) -> llama.Weights:
         "up": matrix(config.mlp_width, width),
         "down": matrix(width, config.mlp_width),
     }
-    floats = {"embedding": matrix(rows, width), "layers": [layer], "final_norm": jnp.ones(width)}
-    small = quantize(config._replace(depth=1, vocabulary=rows), floats, scheme)
-    return small | {
-        "embedding": small["embedding"][np.arange(config.vocabulary) % rows],
-        # Each copy has its own memory.
-        "layers": [jax.tree.map(jnp.copy, small["layers"][0]) for _ in range(config.depth)],
-    }
+    floats = {"embedding": matrix(rows, width), "final_norm": jnp.ones(width)}
+    small = quantize(config, floats | {"layers": [layer] * config.depth}, preset)
+    return small | {"embedding": small["embedding"][np.arange(config.vocabulary) % rows]}
 
 
 def random_tokens(model: Model, count: int) -> np.ndarray:
@@ -158,8 +171,8 @@ def compiler_options(scope: Scope) -> Options:
     return {}
 
 
-def contest(config: llama.Config, scheme: jq.Scheme, job: str, count: int, scope: Scope) -> Contest:
-    model, is_prompt = model_for(config, scheme), job == "prompt"
+def contest(config: llama.Config, preset: str, job: str, count: int, scope: Scope) -> Contest:
+    model, is_prompt = model_for(config, preset), job == "prompt"
     size = tree_bytes(model.weights)
     work = model, count, compiler_options(scope)
     entries: dict[str, Any] = {OURS: partial(reading if is_prompt else generating, *work)}
@@ -181,7 +194,7 @@ def contest(config: llama.Config, scheme: jq.Scheme, job: str, count: int, scope
 
 def cases(scope: Scope) -> Iterator[Case]:
     models = {"tiny": (TINY, 2)} if scope.quick else MODELS
-    for (name, (config, decoded)), (bits, scheme) in product(models.items(), SCHEMES.items()):
+    for (name, (config, decoded)), (bits, preset) in product(models.items(), PRESETS.items()):
         for job, count in ("prompt", 8 if scope.quick else PROMPT_TOKENS), ("decode", decoded):
-            prepare = partial(contest, config, scheme, job, count, scope)
+            prepare = partial(contest, config, preset, job, count, scope)
             yield Case(f"{name}, {bits}, {job}", None, prepare, fused=True)

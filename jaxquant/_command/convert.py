@@ -1,5 +1,6 @@
 """`jaxquant convert`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
+from jaxquant._types.suspect import warn
 
 _GGUF, _OURS, _FOLDER = "gguf", "jaxquant", "compressed-tensors"
 _NOT_WRITTEN = ".onnx", ".bin", ".pt", ".pth", ".npz", ".json"
@@ -59,6 +61,8 @@ def convert(
     if weights:
         embeddings = embeddings or (FLOAT if format == _FOLDER else "q8_0")
         choices = choose_schemes(entries, weights, block_size, embeddings, keep or [])
+        if format == _FOLDER:
+            choices.schemes.update(_with_dividing_tensor_scales(choices.schemes))
         # It names the types that the tensors had.
         metadata.pop("general.file_type", None)
     metadata = _metadata_for(format, metadata, companions)
@@ -106,6 +110,15 @@ def _check_is_elsewhere(target: Path, source: Path) -> None:
         raise ValueError(f"OUT is {str(target)!r}, which would replace IN.")
 
 
+def _with_dividing_tensor_scales(schemes: Mapping[str, Scheme]) -> dict[str, Scheme]:
+    """compressed-tensors has nvfp4 in that form alone."""
+    return {
+        name: dataclasses.replace(scheme, divide_by_tensor_scale=True)
+        for name, scheme in schemes.items()
+        if scheme.format == "nvfp4"
+    }
+
+
 def _companions(source: str, file: str | None) -> dict[str, Path]:
     folder, _ = locate(source, file, None)
     return {name: folder.fetch(name) for name in _COMPANIONS if name in folder.names}
@@ -121,6 +134,8 @@ def _metadata_for(
         if "tokenizer.json" not in companions:
             raise ValueError("llama.cpp needs a tokenizer, but IN has no tokenizer.json.")
         return metadata | {"tokenizer": companions["tokenizer.json"].parent}
+    if format == _GGUF and not is_gguf:
+        warn("IN has no config, so OUT gets no metadata, without which llama.cpp cannot run it.")
     return metadata if is_gguf or format == _FOLDER else {}
 
 

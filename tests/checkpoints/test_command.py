@@ -3,6 +3,7 @@
 import os
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -47,7 +48,8 @@ def test_inspect(run):
 
 
 def test_inspect_reads_only_the_header_of_a_saved_tree(run, tmp_path):
-    q = jq.quantize(WEIGHTS[DOWN], "q4_k")
+    shapes = jax.eval_shape(lambda: jq.quantize(WEIGHTS[DOWN], "q4_k"))
+    q = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
     jq.save("tree", {"layers": [{"w": q, "t": q.T}], "step": 7, "a\nb": jnp.ones(3, jnp.int4)})
     data = (tmp_path / "tree").read_bytes()
     (tmp_path / "tree").write_bytes(data[:-99] + bytes(99))
@@ -89,6 +91,11 @@ def test_convert_changes_containers_and_no_value(run, tmp_path):
         run("convert a.gguf e.gguf --weights q4_0")
     with pytest.raises(SystemExit, match="needs the config"):
         run("convert a.gguf other")
+
+
+def test_convert_gives_a_folder_its_own_form_of_nvfp4(run):
+    run("convert in out --weights nvfp4 --keep *.self_attn.*")
+    assert jq.load_checkpoint("out")[DOWN].scheme.divide_by_tensor_scale
 
 
 @pytest.mark.parametrize(

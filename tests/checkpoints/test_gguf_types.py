@@ -1,6 +1,7 @@
 """GGUF's tensor types and its container, against the `gguf` package."""
 
 import struct
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -159,18 +160,20 @@ HELD = {
     "one scale": ("Q8_0", lambda: quantized("int6")),
     "tiles": ("Q8_0", lambda: quantized("int8", block_size=(3, 64))),
     "bfloat16": ("Q4_0", lambda: quantized("int4", block_size=32, scale_dtype="bfloat16")),
+    **{name: (kind, partial(jq.quantize, WEIGHTS, name)) for kind, name in PRESETS.items()},
 }
 
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("case", HELD)
-def test_other_schemes_are_written_exactly(case, tmp_path):
+def test_quantized_arrays_are_written_exactly(case, tmp_path):
     kind, make = HELD[case]
     q = make()
     jq.save_checkpoint(tmp_path / "a.gguf", {"w": q}, format="gguf")
     (tensor,) = gguf.GGUFReader(tmp_path / "a.gguf").tensors
     assert tensor.tensor_type.name == kind
-    assert_same_bits(their_values(kind, tensor.data), jq.dequantize(q))
+    values = np.asarray(jq.dequantize(q))
+    assert_same_bits(their_values(kind, tensor.data), values + 0 if kind == "MXFP4" else values)
 
 
 def on_host(scheme, shape=(2, 256), scale=1):
