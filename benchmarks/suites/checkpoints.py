@@ -30,12 +30,13 @@ Module = Callable[[np.random.Generator, int, int], dict[str, np.ndarray]]
 # In a process of its own, since the system only reports the highest mark so far.
 PEAK_MEMORY = """
 import re, sys, jax, jaxquant
-def peak(): return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+def memory(key):
+    return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 checkpoint = jaxquant.load_checkpoint(sys.argv[1])
 jax.device_put(0)
-before = peak()
+before = memory("VmRSS")
 sizes = [tensor.nbytes for tensor in jax.block_until_ready(list(checkpoint.values()))]
-print((peak() - before - sum(sizes)) / max(sizes))
+print((memory("VmHWM") - before - sum(sizes)) / max(sizes))
 """
 
 
@@ -181,15 +182,20 @@ def contest(write: Callable[[Path, bool], Path], quick: bool) -> Contest:
     facts = {"GB": path.stat().st_size / 1e9}
     if sys.platform == "linux" and not quick:
         peak = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, path])
-        facts["peak beyond the model, in largest tensors"] = round(float(peak), 2)
+        facts["peak beyond the model, in largest tensors"] = max(round(float(peak), 2), 0)
 
     def load() -> Any:
         return jax.block_until_ready(dict(jq.load_checkpoint(path)))
 
     def read() -> Any:
-        # In pieces the size of a tensor, since one block of memory for it all is slower to get.
-        starts = range(0, path.stat().st_size, PIECE_BYTES)
-        return [np.fromfile(path, np.uint8, PIECE_BYTES, offset=start) for start in starts]
+        # Into new memory, as loading must. Some processors copy far faster to an aligned address.
+        size, pieces = path.stat().st_size, []
+        with path.open("rb") as file:
+            for _ in range(0, size, PIECE_BYTES):
+                memory = np.empty(min(size, PIECE_BYTES) + 64, np.uint8)
+                pieces.append(memory[-memory.ctypes.data % 64 :][:PIECE_BYTES])
+                file.readinto(pieces[-1].data)
+        return pieces
 
     return Contest(
         {
