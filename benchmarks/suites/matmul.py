@@ -1,4 +1,7 @@
-"""Products with 4096 x 4096 quantized weights, beside onnxruntime, qwix and XLA's own dots."""
+"""Products with 4096 x 4096 quantized weights, beside onnxruntime, qwix and XLA's own dots.
+
+Also a vector search: binary queries times a large binary table, beside the same in float32.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
@@ -21,6 +24,13 @@ ROWS = {"1 row": 1, "16 rows": 16, "256 rows": 256}
 LAYOUTS = {"(out, in)": 1, "(in, out)": 0}
 # The bits and the block of the weights that int8 inputs meet.
 INTEGER_WEIGHTS = {"int4": (4, BLOCK), "int8 blocks": (8, BLOCK), "int8 per output": (8, None)}
+QUERIES = {"1 query": 1, "256 queries": 256}
+TABLE, QUICK_TABLE = (200_000, 768), (500, 256)
+# Both operands' schemes.
+BINARY = {
+    "binary": jq.Scheme("binary"),
+    "binary per row": jq.Scheme(jq.Codebook([-1, 1]), axis=0, dense=True),
+}
 
 
 @lru_cache(maxsize=4)
@@ -126,6 +136,25 @@ def int8_input_contest(bits: int, block: int | None, summed: int, rows: int, wid
     return Contest(entries, tolerance=0.03, figures=partial(rate, rows, width))
 
 
+def search_contest(scheme: jq.Scheme, queries: int, shape: tuple[int, int]) -> Contest:
+    """The floats are the values that the bits stand for."""
+    x, table = jq.quantize(normal(queries, shape[1], seed=1), scheme), binary_table(scheme, shape)
+    entries = {
+        OURS: jitted(partial(times, 1), x, table),
+        "float32 jnp": float32_forms(np.asarray(jq.dequantize(x)), table, 1),
+    }
+    operations = 2 * queries * table.size
+    return Contest(
+        entries, tolerance=1e-4, figures=lambda seconds: {"GOP/s": operations / seconds[OURS] / 1e9}
+    )
+
+
+@lru_cache(maxsize=1)
+def binary_table(scheme: jq.Scheme, shape: tuple[int, int]) -> jq.QArray:
+    # Not `normal`, whose cache would keep all these floats.
+    return jq.quantize(np.random.default_rng(0).standard_normal(shape, np.float32), scheme)
+
+
 def cases(scope: Scope) -> Iterator[Case]:
     width = 128 if scope.quick else 4096
     for (layout, summed), (count, rows) in product(LAYOUTS.items(), ROWS.items()):
@@ -137,3 +166,8 @@ def cases(scope: Scope) -> Iterator[Case]:
         for name in INTEGER_WEIGHTS if is_longest else ["int4"]:
             contest = partial(int8_input_contest, *INTEGER_WEIGHTS[name], *shape)
             yield Case(f"int8 inputs on {name} {layout}, {count}", None, contest, fused=True)
+    for name, (count, queries) in product(["binary"] if scope.quick else BINARY, QUERIES.items()):
+        search = partial(
+            search_contest, BINARY[name], queries, QUICK_TABLE if scope.quick else TABLE
+        )
+        yield Case(f"search in {name}, {count}", None, search, fused=True)

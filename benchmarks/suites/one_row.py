@@ -31,12 +31,15 @@ FULL, QUICK = Size(1 << 24, 128 << 20), Size(1 << 18, 1)
 
 class Kind(NamedTuple):
     format: str | jq.Codebook
-    block: int | tuple[int, int] | str = 32  # Or "tensor" or "output", which has one scale.
+    block: int | tuple[int, int] | str = 32  # Or "preset", or "tensor" or "output" for one scale.
     scale_dtype: str | None = "float16"
     inputs: int = 4096
     input_dtype: str = "float32"
+    is_permuted: bool = False  # Along K, which must then be stored last.
 
     def scheme(self, summed: int) -> jq.Scheme:
+        if self.block == "preset":
+            return jq.Scheme(self.format, axis=summed)
         groups: dict[str, Any] = {"axis": summed, "block_size": self.block}
         if isinstance(self.block, str):
             groups = {"axis": None if self.block == "tensor" else 1 - summed}
@@ -45,6 +48,7 @@ class Kind(NamedTuple):
         return jq.Scheme(self.format, scale_dtype=self.scale_dtype, **groups)
 
 
+PRESETS = "q4_1", "q5_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "binary", "ternary"
 # Unsigned formats have zero points.
 KINDS = {
     **{f"int{bits}": Kind(f"int{bits}") for bits in range(2, 9)},
@@ -62,6 +66,9 @@ KINDS = {
     "int4, K = 576": Kind("int4", inputs=576),
     "int4, K = 4001": Kind("int4", inputs=4001),
     "int4, bfloat16 row": Kind("int4", input_dtype="bfloat16"),
+    "int4, permuted": Kind("int4", is_permuted=True),
+    **{name: Kind(name, "preset") for name in PRESETS},
+    "q5_0, K = 576": Kind("q5_0", "preset", inputs=576),
 }
 # Which stored axis is summed.
 LAYOUTS = {"(out, in)": 1, "(in, out)": 0}
@@ -102,6 +109,8 @@ def matrices(kind: Kind, summed: int, size: Size) -> Work:
     outputs = size.weights // kind.inputs // 64 * 64
     shape = (outputs, kind.inputs) if summed else (kind.inputs, outputs)
     q = jq.quantize(normal(size.weights)[: math.prod(shape)].reshape(shape), kind.scheme(summed))
+    if kind.is_permuted:
+        q = q.permuted(np.random.default_rng(0).permutation(kind.inputs))
     x = normal(1, kind.inputs, seed=1).astype(jnp.dtype(kind.input_dtype))
     return Work(x, copies_of(q, size), (((1,), (summed,)), ((), ())))
 
@@ -139,6 +148,7 @@ def cases(scope: Scope) -> Iterator[Case]:
     works = {
         f"{name} {layout}": partial(matrices, KINDS[name], summed)
         for name, (layout, summed) in product(["nf4"] if scope.quick else KINDS, LAYOUTS.items())
+        if summed or not KINDS[name].is_permuted
     }
     works |= {f"int8 cache of {name}": partial(caches, summed) for name, summed in CACHES.items()}
     size = QUICK if scope.quick else FULL

@@ -41,9 +41,8 @@ int64_t task_width(const ProductJob& job, int64_t rows, int64_t workers) {
     return part_of(job.n, widest, workers, 2 * kSheetWidth);
   }
   if (job.schedule.loop == Loop::kBinary) {
-    const int64_t panels = divide_up(4 * kStreamedWeights, kBinaryPanelWidth * job.k * rows);
-    const int64_t most = kStaged / kBinaryPanelWidth / rows + 1;
-    return part_of(job.n, std::min(panels, most) * kBinaryPanelWidth, workers, kBinaryPanelWidth);
+    const int64_t widest = std::clamp(8 * kStreamedWeights / job.k, kBinaryPanelWidth, kStaged);
+    return part_of(job.n, widest, workers, kBinaryPanelWidth);
   }
   if (job.schedule.loop == Loop::kStreamRows) {
     const int64_t widest = std::clamp(kStreamedWeights / job.k, kSheetWidth, kMostStreamedOutputs);

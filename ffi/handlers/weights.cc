@@ -82,7 +82,7 @@ Axes axes_of(Call& call, const Array& data, const Shape& inputs) {
 
 // Returns the shape of the values that the two levels stand for.
 Shape describe_factors(const ParameterArrays& arrays, WeightParameter& parameter) {
-  const auto& [values, factors, format, padding, run] = arrays;
+  const auto& [values, factors, format, padding, axis, run] = arrays;
   const int bits = bits_of(format.type);
   require(is_integer(format.type) && bits <= 8 && bits % 2 == 0 && bits_of(values.type()) == 8,
           "a parameter's first level must be integers of 2, 4, 6 or 8 bits");
@@ -90,13 +90,17 @@ Shape describe_factors(const ParameterArrays& arrays, WeightParameter& parameter
   const int64_t length = values.shape.back() * 8 / bits - padding;
   require(divide_up(length * bits, 8) == values.shape.back(), "a first level must fill its bytes");
   require(run >= 8 && (run & (run - 1)) == 0, "a run must be a power of two long, and at least 8");
+  require(axis == -1 || (axis == -2 && values.shape.size() > 1),
+          "runs must lie along one of the last two axes");
   Shape shape = values.shape;
-  shape.back() = divide_up(length, run);
-  pad(factors.of_values().of_shape(shape).stream, parameter.factors);
   shape.back() = length;
+  Shape runs = shape;
+  runs.end()[axis] = divide_up(shape.end()[axis], run);
+  pad(factors.of_values().of_shape(runs).stream, parameter.factors);
   parameter.format = format, parameter.factor_format = factors.stream.format;
   parameter.run_shift = __builtin_ctzll(run);
-  parameter.row_length = length % run ? length : product(shape);
+  parameter.row_length = axis == -1 && length % run == 0 ? product(shape) : length;
+  parameter.column_length = axis == -1 ? 0 : shape.end()[axis];
   return shape;
 }
 
@@ -136,14 +140,15 @@ void pad(const Stream& stream, Padded& padded) {
 }
 
 WeightArrays read_weights(Call& call) {
-  // For the scale and the zero point: a format, and then the padding and the run.
-  constexpr int kRow = kFormatRow + 2;
+  // For the scale and the zero point: a format, and then the padding, the axis and the run.
+  constexpr int kRow = kFormatRow + 3;
   const auto levels = call.attribute<xla::ffi::Span<const int64_t>>("first_levels");
-  require(levels.size() == 2 * kRow, "the scale and the zero point must each have eight numbers");
+  require(levels.size() == 2 * kRow, "the scale and the zero point must each have nine numbers");
   const auto parameter = [&](const int64_t* row) -> ParameterArrays {
     const Format format = parse_format(row);
     if (codec_of(format.type) == Codec::kAbsent) return {call.operand()};
-    ParameterArrays arrays = {call.operand(), call.operand(), format, row[kRow - 2], row[kRow - 1]};
+    ParameterArrays arrays = {call.operand(), call.operand(), format,
+                              row[kRow - 3],  row[kRow - 2],  row[kRow - 1]};
     require(arrays.values && arrays.factors && !call.operand() && !call.operand(),
             "a parameter with two levels must have codes and scales, and nothing else");
     return arrays;

@@ -11,9 +11,10 @@ void pad(const Stream& stream, Padded& padded);
 // A parameter with one level, or with two: packed integers, and a float for each run of them.
 struct ParameterArrays {
   Array values = {}, factors = {};
-  Format format = {};  // Of those integers,
-  int64_t padding = 0,
-          run = 0;  // how many more would fit a row's bytes, and how many share a float.
+  // Of those integers: how many more would fit a row's bytes, and how many along which axis, -1 or
+  // -2, share a float.
+  Format format = {};
+  int64_t padding = 0, axis = 0, run = 0;
 
   explicit operator bool() const { return bool(values); }
 };

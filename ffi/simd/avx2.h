@@ -100,11 +100,6 @@ JQ_INLINE U32 load_repeated(const uint8_t* p) {
   return U32(_mm256_broadcastsi128_si256(__m128i(load<Bytes>(p))));
 }
 
-JQ_INLINE U32 in_register(U32 v) {
-  asm("" : "+x"(v));
-  return v;
-}
-
 JQ_INLINE U32 halves_to_bytes(U16 a, U16 b) {
   return U32(_mm256_packus_epi16(__m256i(a), __m256i(b)));
 }

@@ -98,8 +98,6 @@ JQ_INLINE U32 load_sixteens(const uint8_t* p, int stride) {
   return U32(_mm512_inserti32x4(all, __m128i(load<Bytes>(p + 3 * stride)), 3));
 }
 
-JQ_INLINE U32 in_register(U32 v) { return v; }
-
 JQ_INLINE U32 halves_to_bytes(U16 a, U16 b) {
   return U32(_mm512_packus_epi16(__m512i(a), __m512i(b)));
 }

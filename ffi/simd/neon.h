@@ -87,11 +87,6 @@ JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
 JQ_INLINE U32 load_sixteens(const uint8_t* p, int) { return load<U32>(p); }
 JQ_INLINE U32 load_repeated(const uint8_t* p) { return load<U32>(p); }
 
-JQ_INLINE U32 in_register(U32 v) {
-  asm("" : "+w"(v));
-  return v;
-}
-
 JQ_INLINE U32 halves_to_bytes(U16 a, U16 b) { return U32(vuzp1q_u8(uint8x16_t(a), uint8x16_t(b))); }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -103,6 +103,7 @@ JQ_INLINE F32 look_up(const Table& table, I32 index) {
 JQ_INLINE F32 look_up_four(const Table& table, I32 index) { return look_up(table, index); }
 
 // Byte i of the result is byte index[i], which is under 16, of the same 16 bytes of `table`.
+// On the other instruction sets, an index of 128 also gives 0.
 JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
   U8 bytes = {};
   for (int i = 0; i < 16; ++i) bytes[i] = U8(table)[U8(index)[i]];
@@ -112,9 +113,6 @@ JQ_INLINE U32 shuffle_bytes(U32 table, U32 index) {
 // Each 16 bytes of the result come from `stride` bytes further on than the last, or from the same.
 JQ_INLINE U32 load_sixteens(const uint8_t* p, int /* stride */) { return load<U32>(p); }
 JQ_INLINE U32 load_repeated(const uint8_t* p) { return load<U32>(p); }
-
-// It may hide where `v` came from, so that the compiler cannot regroup a sum around it.
-JQ_INLINE U32 in_register(U32 v) { return v; }
 
 // Within each 16 bytes, the halves of `a` and then those of `b` as bytes. They must be under 256.
 JQ_INLINE U32 halves_to_bytes(U16 a, U16 b) {

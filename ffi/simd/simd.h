@@ -166,6 +166,19 @@ JQ_INLINE U32 transpose_bytes(U32 v) {
   return shuffle_bytes(v, U32((lane_numbers() & 3) * 0x01010101 + 0x0c080400));
 }
 
+// Byte `index` of each lane, in one instruction.
+JQ_INLINE I32 byte_of_lanes(U32 v, int index) {
+  if (!kIsVector || index % 3 == 0) return I32(v >> 8 * index & 0xff);
+  return I32(shuffle_bytes(v, U32((lane_numbers() & 3) * 4 + index) | 0x80808000));
+}
+
+constexpr int low_then_high_byte(int i) { return i + i % 2 * 4 * kLanes; }
+
+// In each half of a lane, the low byte from one vector and the high byte from the other.
+JQ_INLINE U32 blend_bytes(U16 low, U16 high) {
+  return U32(shuffle<low_then_high_byte>(U8(low), U8(high)));
+}
+
 // Zero in the lanes from `count` on.
 JQ_INLINE F32 first_lanes(F32 v, int64_t count) {
   return __builtin_expect(count >= kLanes, true) ? v : lane_numbers() < int32_t(count) ? v : F32{};

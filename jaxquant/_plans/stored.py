@@ -29,10 +29,17 @@ class Stored(NamedTuple):
         return self.shape(data)[-1] * storage_bits(self.format) % 8 != 0
 
 
-def run_length(parameter: QArray) -> int | None:
-    """For scales or offsets that a kernel decodes itself: how many in a row share a float factor.
+class Runs(NamedTuple):
+    """Which of a quantized parameter's codes share a float."""
 
-    They are plain integers of an even width, in runs of a power of two along the last stored axis.
+    axis: int  # -1 or -2.
+    length: int
+
+
+def runs_of(parameter: QArray) -> Runs | None:
+    """For quantized scales or offsets, if a kernel can decode them.
+
+    They must be plain integers of an even width, in runs of a power of two from 8 up.
     """
     layout, factors = parameter._layout, parameter.scale
     is_plain = (
@@ -44,14 +51,13 @@ def run_length(parameter: QArray) -> int | None:
     )
     if not (is_plain and parameter.ndim and factors.dtype in VALUE_DTYPES):
         return None
-    *rows, length = parameter.shape
-    # Any power of two that covers a row is as good as its length.
-    run = (
-        layout.blocks.get(-1, 1)
-        if factors.shape[-1] > 1
-        else max(8, 1 << (length - 1).bit_length())
-    )
-    return run if [*factors.shape[:-1]] == rows and run >= 8 and run.bit_count() == 1 else None
+    shape = parameter.shape
+    axis, *others = [a for a in range(-len(shape), 0) if factors.shape[a] != shape[a]] or [-1]
+    # Any power of two that covers the axis is as good as its length.
+    covering = max(8, 1 << (shape[axis] - 1).bit_length())
+    length = layout.blocks.get(axis, 1) if factors.shape[axis] > 1 else covering
+    fits = axis >= -2 and not others and length >= 8 and length.bit_count() == 1
+    return Runs(axis, length) if fits else None
 
 
 def stored_operands(q: QArray) -> tuple[Stored, jax.Array, QParams]:

@@ -14,7 +14,7 @@ from jaxquant._convert.decode import plain_params
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float, to_values
 from jaxquant._plans.products import NO_PARAMS, BinaryMatmulPlan, IntegerMatmulPlan, ProductPlan
-from jaxquant._plans.stored import run_length, stored_operands
+from jaxquant._plans.stored import runs_of, stored_operands
 from jaxquant._products.contraction import Axes, as_rows, lengths
 from jaxquant._types.formats import CodeFormat, IntFormat, storage_bits
 from jaxquant._types.groups import Shape
@@ -44,7 +44,7 @@ def weight_operands(q: QArray) -> tuple[jax.Array, QParams]:
     """
     _, data, params = stored_operands(q)
     scale, zero_point, factor = (
-        source_values(p) if isinstance(p, QArray) and not run_length(p) else p
+        source_values(p) if isinstance(p, QArray) and not runs_of(p) else p
         for p in leaves_of(params)
     )
     if q._layout.scheme.divide_by_tensor_scale and factor is not None:

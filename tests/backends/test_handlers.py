@@ -34,7 +34,8 @@ def test_a_buffer_of_the_wrong_size_is_refused(name):
     call.run()
     for index, array in enumerate([*call.operands, *call.results]):
         # No grouping of these arrays has 7 entries along its last axis.
-        changes = [((*array.shape[:-1], 7), array.dtype), (array.shape, np.int16)]
+        other_width = np.int32 if array.dtype.itemsize == 2 else np.int16
+        changes = [((*array.shape[:-1], 7), array.dtype), (array.shape, other_width)]
         if index < len(call.operands):
             changes.append(((0, *array.shape[1:]), array.dtype))
         for change in changes:
@@ -91,8 +92,10 @@ def test_a_window_that_the_filters_do_not_have_is_refused(name):
 
 def test_picks_out_of_range_take_the_nearest_matrix():
     call = recorded("matmul with picks")
+    # Random floats could make every result NaN.
+    tame = [np.ones_like(x) if x.dtype == np.float32 else x for x in call.operands[:-1]]
 
     def with_picks(picks):
-        return call._replace(operands=[*call.operands[:-1], np.int32(picks)]).run()[0].tobytes()
+        return call._replace(operands=[*tame, np.int32(picks)]).run()[0].tobytes()
 
     assert with_picks([-(2**31), 2, 2**31 - 1]) == with_picks([0, 1, 1]) != with_picks([1, 1, 0])

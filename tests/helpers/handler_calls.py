@@ -18,6 +18,19 @@ BY_PIXEL = jq.Scheme("uint8", block_size=8)
 IMAGES = RNG.standard_normal((2, 6, 6, 16), np.float32)
 
 
+# Their scales end within a run, and their 3- and 5-bit codes within a byte.
+WIDE = RNG.standard_normal((11, 300), np.float32)
+
+
+def times_preset(name, rows, activations=None, axis=1):
+    q = jq.quantize(WIDE if axis else WIDE.T, jq.Scheme(name, axis=axis))
+    return jq.matmul(WIDE[:rows], q.T if axis else q, activations=activations)
+
+
+def times_bits(rows):
+    return jq.quantize(WIDE[:rows], "binary") @ jq.quantize(WIDE, "binary").T
+
+
 def convolve(outputs, scheme, groups=1, activations=None):
     filters = jq.quantize(np.ones((outputs, 3, 3, 16 // groups), np.float32), scheme)
     geometry = (1, 1), "SAME", None, None, ("NHWC", "OHWI", "NHWC"), groups
@@ -40,6 +53,15 @@ CALLERS = {
     "calibrate": lambda: jq.quantize(X, BLOCKS),
     "matmul": lambda: X @ jq.quantize(X, BLOCKS).T,
     "integer_matmul": lambda: jq.quantize(X, "uint8") @ jq.quantize(X, BLOCKS).T,
+    "quantize dense": lambda: jq.quantize(
+        WIDE, jq.Scheme("int3", dense=True), 1.0, rounding="floor"
+    ),
+    "dequantize dense": lambda: jq.dequantize(jq.quantize(WIDE, jq.Scheme("int5", dense=True))),
+    "matmul with offsets": lambda: times_preset("q5_1", 9),
+    "matmul with two levels": lambda: times_preset("q3_k", 1, axis=0),
+    "integer_matmul with two levels": lambda: times_preset("q5_k", 1, "int8"),
+    "binary_matmul": lambda: times_bits(3),
+    "binary_matmul of one row": lambda: times_bits(1),
     "matmul with picks": ragged_dot,
     "integer_matmul with picks": lambda: ragged_dot("uint8"),
     "convolution": lambda: convolve(5, BLOCKS),

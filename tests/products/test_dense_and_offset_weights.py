@@ -112,13 +112,18 @@ def fused(on_the_fastest_kernel):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", PRESETS)
-def test_presets_take_one_call_and_sum_in_integers(name, fused):
+@pytest.mark.parametrize("loop", ["stream_rows", "stream_columns"])
+def test_presets_take_one_call_and_sum_in_integers(name, loop, fused):
     rng = np.random.default_rng(1)
-    w, x = made(rng, (40, 576), name).T, whole_numbers(rng, (1, 576))
+    if loop == "stream_rows":
+        w = made(rng, (40, 576), name).T
+    else:
+        w = made(rng, (576, 40), Scheme(name, axis=0))
+    x = whole_numbers(rng, (1, 576))
     product = jax.jit(partial(jq.matmul, activations="int8"))
     assert handlers_in(product, x, w.q) == ["integer_matmul"]
     y = product(x, w.q)
-    assert loop_of(y) == "stream_rows"
+    assert loop_of(y) == loop
     assert_product(y, x, w)
 
 
@@ -151,12 +156,16 @@ def test_an_offset_that_is_not_finite_stays_in_its_output(fused):
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["q4_1", "q5_0", "q3_k", "q5_k"])
 @pytest.mark.parametrize("activations", [None, "int8"])
-def test_picked_matrices(name, activations, fused):
+@pytest.mark.parametrize("axis", [1, 2])
+def test_picked_matrices(name, activations, axis, fused):
     rng = np.random.default_rng(4)
-    stack, x = made(rng, (3, 20, 256), name), whole_numbers(rng, (11, 256))
-    y = jq.ragged_dot(x, stack.q.mT, [1, 0, 10], activations=activations)
+    stack = made(rng, (3, 320, 20) if axis == 1 else (3, 20, 320), Scheme(name, axis=axis))
+    if axis == 2:
+        stack = stack._make(part.mT for part in stack)
+    x = whole_numbers(rng, (11, 320))
+    y = jq.ragged_dot(x, stack.q, [1, 0, 10], activations=activations)
     for rows, matrix in (slice(1), 0), (slice(1, None), 2):
-        w = stack._replace(values=stack.values[matrix].T, sizes=stack.sizes[matrix].T)
+        w = stack._replace(values=stack.values[matrix], sizes=stack.sizes[matrix])
         assert_product(y[rows], x[rows], w)
 
 
@@ -187,15 +196,29 @@ def test_a_depthwise_convolution_with_offsets(fused):
 @pytest.mark.parametrize("name", ["q5_0", "q3_k", "q4_k"])
 @pytest.mark.parametrize("k", [256, 576, 1024])
 @pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d")], ids=str)
-def test_shards(name, k, spec, fused):
+@pytest.mark.parametrize("axis", [0, 1])
+def test_shards(name, k, spec, axis, fused):
     rng, mesh = np.random.default_rng(7), jax.sharding.Mesh(jax.devices()[:2], "d")
-    w, x = made(rng, (12, k), name), whole_numbers(rng, (3, k))
+    w = made(rng, (16, k) if axis else (k, 16), Scheme(name, axis=axis))
+    w, x = w.T if axis else w, whole_numbers(rng, (3, k))
 
     def product(x, q):
         data = jax.lax.with_sharding_constraint(q.data, jax.NamedSharding(mesh, spec))
-        return jq.matmul(x, replace(q, data=data).T, activations="int8")
+        return jq.matmul(x, replace(q, data=data), activations="int8")
 
-    assert_product(jax.jit(product)(x, w.q), x, w.T)
+    assert_product(jax.jit(product)(x, w.q), x, w)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["q5_1", "q3_k", "q4_k"])
+@pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d")], ids=str)
+def test_explicit_shards(name, spec, fused):
+    rng = np.random.default_rng(7)
+    w, x = made(rng, (6, 512), name), whole_numbers(rng, (3, 512))
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        numbers = ((1,), (1,)), ((), ())
+        product = partial(jq.dot_general, dimension_numbers=numbers, out_sharding=jax.P())
+        assert_product(jax.jit(product)(x, jax.device_put(w.q, spec)), x, w.T)
 
 
 def test_one_level_of_the_scales_can_be_mapped_alone():

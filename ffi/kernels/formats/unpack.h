@@ -283,12 +283,12 @@ class ByteLevels : public Packing<kBits> {
     if constexpr (kBits == 1) {
       const auto halves = U16(shuffle_bytes(load_sixteens(source, 8),
                                             U32((lane_numbers() & 3) * 0x02020202 + 0x01010000)));
-      bytes = U32((halves & 0x000f) | (halves >> 4 & 0x0f00));
+      bytes = blend_bytes(halves, halves >> 4);
     } else if constexpr (8 % kBits) {
       constexpr int kField = kQuads * kBits;
-      constexpr uint16_t kLow = (1 << kField) - 1, kHigh = kLow << 8;
       const U16 pairs = load_pairs<kField>(source, 2 * kField);
-      bytes = U32((pairs >> (16 - 2 * kField) & kLow) | (pairs >> (8 - kField) & kHigh));
+      bytes = blend_bytes(pairs >> (16 - 2 * kField), pairs >> (8 - kField));
+      if (kQuads == 1) bytes &= Packing<kBits>::kMask * 0x01010101;
     } else {
       bytes = load<U32>(source);
     }

@@ -1,210 +1,87 @@
-// Bits that stand for -1 and 1, times (N, K) weights of the same kind. Over a segment of K,
-//
-//   sum x w = length - 2 popcount(x ^ w)
-//
-// A panel has a line for each four bits of K, with a byte for each output. The popcounts of a
-// nibble of input with all 16 nibbles of weights make a table, so one byte shuffle counts for a
-// whole vector of outputs. It does so for two rows, with the counts of each in half of the byte.
+// The binary product's choice of loop, and its stream for one row. There each lane takes a word.
 
-#include <initializer_list>
-
-#include "kernels/products/driver.h"
+#include "kernels/products/binary.h"
 
 namespace jaxquant::JQ_BUILD {
 namespace {
 
-constexpr int64_t kWordBits = 32;
-constexpr int64_t kLongestSegment = 128;  // Its counts fit a byte.
-constexpr int64_t kPanelDepth = 512;
-// The scales of so much of K are decoded at once.
-constexpr int64_t kStretch = kStaged / kBinaryPanelWidth * kWordBits;
-constexpr int kVectors = kBinaryPanelWidth / sizeof(U32);
-constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
+// The inputs for one load of weights.
+struct BinaryStep {
+  I32 blocks;
+  U32 bits;
+  U32 low, high;         // Which bits of each byte's low and high nibble count.
+  F32 if_equal, if_not;  // The scaled sum if no bits differ, and what each one that does adds.
+};
 
-// In vector v, byte j of lane l is that of output (4 v + j) kLanes + l.
-using Line = U32[kVectors];
+template <bool kScaled>
+struct RowStream {
+  using Sum = F32;
+  using Step = BinaryStep;
+  static constexpr int kCodes = kWordBits * kLanes, kBytes = sizeof(U32);
+  static constexpr int kInputs = 1, kStreams = kStreamedSums;
 
-// counts[a + 16 b][w] is popcount(a ^ w) + 16 popcount(b ^ w).
-struct alignas(kWidestVector) Tables {
-  uint8_t counts[256][16] = {};
-
-  constexpr Tables() {
-    for (int pair = 0; pair < 256; ++pair) {
-      for (int w = 0; w < 16; ++w) {
-        counts[pair][w] =
-            uint8_t(__builtin_popcount(pair % 16 ^ w) + 16 * __builtin_popcount(pair / 16 ^ w));
-      }
+  JQ_INLINE void add(F32 (&totals)[kStreams][1], const Loads<kStreams>& loads,
+                     const Step* const (&steps)[1]) const {
+    static constexpr uint8_t kPopcounts[16] = {0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4};
+    const U32 table = load_repeated(kPopcounts);
+    const Step& step = *steps[0];
+    JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+      const U32 differ = load<U32>(loads.codes(s)) ^ step.bits;
+      const U32 bytes =
+          shuffle_bytes(table, differ & step.low) + shuffle_bytes(table, differ >> 4 & step.high);
+      const auto count = I32(bytes * 0x01010101 >> 24);
+      const F32 sum = multiply_add(to_float(count), step.if_not, step.if_equal);
+      totals[s][0] = kScaled ? multiply_add(sum, pick(loads.scales[s], step.blocks), totals[s][0])
+                             : totals[s][0] + sum;
     }
   }
 };
-constexpr Tables kTables;
 
-// Which bits of the word that begins at `k` lie within K. On both sides the others are cleared.
-JQ_INLINE uint32_t bits_within(const ProductJob& job, int64_t k) {
-  return job.k - k >= kWordBits ? ~0u : ~(~0u << (job.k - k));
-}
-
-// Without blocks, the totals are exact sums until they are scaled at the end.
-bool is_one_block(const ProductJob& job) {
-  return job.inputs.block == job.k && job.weights.k_block == job.k;
-}
-
-// A prepared row: its words, and then a scale for each segment.
-uint32_t* words_of(const ProductJob& job, int64_t row) {
-  return reinterpret_cast<uint32_t*>(job.prepared + row * job.schedule.prepared_row_bytes);
-}
-float* scales_of(const ProductJob& job, int64_t row) {
-  return reinterpret_cast<float*>(words_of(job, row) + ceil_div(job.k, kWordBits));
+bool streams(const ProductJob& job) {
+  return job.m == 1 && can_stream_rows(job.weights, kWordBits);
 }
 
 Schedule schedule(const ProductJob& job) {
-  int64_t segment = kLongestSegment;
-  for (const int64_t block : {job.inputs.block, job.weights.k_block}) {
-    while (block < job.k && block % segment) segment /= 2;
+  if (!streams(job)) return schedule_binary_panels(job);
+  const int64_t steps = ceil_div(job.k, kWordBits * kLanes);
+  return {Loop::kBinary, kWordBits, job.k, steps * int64_t(sizeof(BinaryStep)), job.k};
+}
+
+void fill_steps(const ProductJob& job, int64_t row) {
+  auto* step = reinterpret_cast<BinaryStep*>(job.prepared + row * job.schedule.prepared_row_bytes);
+  BlockCursor cursor({0, job.k}, job.weights.column_block, kWordBits);
+  for (int64_t k = 0; k < job.k; ++step) {
+    *step = BinaryStep();
+    step->blocks = cursor.next();
+    for (int i = 0; i < kLanes && k < job.k; ++i, k += kWordBits) {
+      const float scale = input_scale(job, row, k);
+      step->bits[i] = input_word(job, row, k);
+      step->low[i] = bits_within(job, k) & kLowNibbles;
+      step->high[i] = bits_within(job, k) >> 4 & kLowNibbles;
+      step->if_equal[i] = float(min(kWordBits, job.k - k)) * scale, step->if_not[i] = -2 * scale;
+    }
   }
-  const int64_t words = ceil_div(job.k, kWordBits) + ceil_div(job.k, segment);
-  return {Loop::kBinary, segment, kPanelDepth, words * int64_t(sizeof(uint32_t)), job.k};
 }
 
 void prepare(const ProductJob& job, Range rows) {
-  const Inputs& inputs = job.inputs;
-  const int64_t bytes = ceil_div(job.k, 8), blocks = ceil_div(job.k, inputs.block);
-  const int64_t last = (job.k - 1) / kWordBits;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const int64_t index = job.prepared_rows.begin + row;
-    uint32_t* words = words_of(job, row);
-    std::memcpy(words, inputs.values.data + index * bytes, bytes);
-    words[last] &= bits_within(job, last * kWordBits);
-    float* scale = scales_of(job, row);
-    for (int64_t k = 0; k < job.k; k += job.schedule.segment)
-      *scale++ = is_one_block(job) ? 1 : inputs.scales[index * blocks + quotient(k, inputs.block)];
-  }
-}
-
-JQ_NOINLINE void pack(const ProductJob& job, Codes codes, Range k, int64_t output, Line* lines) {
-  for (int v = 0; v < kVectors; ++v, output += 4 * kLanes) {
-    for (int64_t first = k.begin; first < k.end; first += kWordBits * kLanes) {
-      U32 words[4][kLanes];
-      for (int j = 0; j < 4; ++j) {
-        U32 square[kLanes], spare[kLanes];
-        Column column = codes.column(output + j * kLanes, kLanes, first / 8, spare);
-        JQ_UNROLL for (U32& vector : square) vector = load<U32>(column.next(kBinaryPanelWidth));
-        transpose(square);
-        JQ_UNROLL for (int i = 0; i < kLanes; ++i) words[j][i] = square[i];
-      }
-      for (int64_t i = 0, at = first; i < kLanes && at < k.end; ++i, at += kWordBits) {
-        U32 bytes[4];
-        JQ_UNROLL for (int j = 0; j < 4; ++j) {
-          bytes[j] = transpose_bytes(words[j][i] & bits_within(job, at));
-        }
-        zip_four(bytes);
-        Line* line = lines + (at - k.begin) / 4;
-        JQ_UNROLL for (int n = 0; n < 8; ++n) line[n][v] = bytes[n / 2] >> n % 2 * 4 & kLowNibbles;
-      }
-    }
-  }
-}
-
-// How many bits of some words differ from each output's, for two rows.
-JQ_INLINE void count(const Line* lines, const uint32_t* a, const uint32_t* b, int64_t words,
-                     Line (&counts)[2]) {
-  Line both = {}, second = {};
-  _Pragma("GCC unroll 1") for (int64_t w = 0; w < words; ++w, lines += 8) {
-    const uint32_t pairs[] = {(a[w] & kLowNibbles) | (b[w] & kLowNibbles) << 4,
-                              (a[w] >> 4 & kLowNibbles) | (b[w] & ~kLowNibbles)};
-    // Half a byte holds the counts of three nibbles.
-    JQ_UNROLL for (int first = 0; first < 8; first += 3) {
-      Line some = {};
-      JQ_UNROLL for (int n = first; n < first + 3 - first / 6; ++n) {
-        const U32 table = load_repeated(kTables.counts[pairs[n % 2] >> n / 2 * 8 & 0xff]);
-        JQ_UNROLL for (int v = 0; v < kVectors; ++v) some[v] += shuffle_bytes(table, lines[n][v]);
-      }
-      JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-        both[v] += some[v], second[v] += some[v] >> 4 & kLowNibbles;
-        // Or the compiler would regroup these sums, and run out of registers.
-        both[v] = in_register(both[v]), second[v] = in_register(second[v]);
-      }
-    }
-  }
-  JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-    counts[0][v] = both[v] - (second[v] << 4), counts[1][v] = second[v];
-  }
-}
-
-// A segment of a panel, with a scale for each output.
-struct Segment {
-  const Line* lines;
-  const float* scales;
-  int64_t index, first_word, length;
-};
-
-JQ_NOINLINE void add_segments(const ProductJob& job, const Segment* segments, const Segment* end,
-                              int64_t first_row, Totals totals) {
-  for (int64_t row = 0; row < totals.rows; row += 2) {
-    const int64_t rows = min<int64_t>(totals.rows - row, 2);
-    for (const Segment* segment = segments; segment < end; ++segment) {
-      Line counts[2];
-      count(segment->lines, words_of(job, first_row + row) + segment->first_word,
-            words_of(job, first_row + row + rows - 1) + segment->first_word,
-            ceil_div(segment->length, kWordBits), counts);
-      const float* scales = segment->scales;
-      for (int64_t m = 0; m < rows; ++m) {
-        const float scale = scales_of(job, first_row + row + m)[segment->index];
-        const F32 if_equal = splat(float(segment->length) * scale), each = splat(-2 * scale);
-        float* sheets[] = {totals.at(row + m, 0), totals.at(row + m, kSheetWidth)};
-        JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-          JQ_UNROLL for (int j = 0; j < 4; ++j) {
-            const int n = (4 * v + j) * kLanes;
-            const F32 sum =
-                multiply_add(to_float(I32(counts[m][v] >> 8 * j & 0xff)), each, if_equal);
-            float* total = sheets[n / kSheetWidth] + n % kSheetWidth;
-            store(total, multiply_add(sum, load<F32>(scales + n), load<F32>(total)));
-          }
-        }
-      }
-    }
-  }
+  for (int64_t row = rows.begin; row < rows.end; ++row)
+    (streams(job) ? fill_steps : prepare_binary_panels)(job, row);
 }
 
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
-  const int64_t outputs = length_of(task.outputs), block = job.weights.k_block;
-  const Range whole_panels = {0, ceil_to(outputs, kBinaryPanelWidth)};
-  const Totals totals = Totals::cleared(scratch.totals[0], {task.matrix, task.rows, whole_panels});
-  const Codes codes(job.weights, task.matrix);
+  if (!streams(job)) return multiply_binary_panels(job, task, scratch);
+  const Totals totals = Totals::cleared(scratch.totals[0], task);
+  const auto run = [&](auto stream) {
+    const int64_t bytes = job.schedule.prepared_row_bytes;
+    stream_rows(job, task, stream,
+                job.prepared + (task.rows.begin - job.prepared_rows.begin) * bytes, bytes, scratch,
+                totals);
+  };
+  has_blocks(job) ? run(RowStream<true>{}) : run(RowStream<false>{});
   Parameters parameters(job.weights, task.matrix, scratch);
-  Line* lines = reinterpret_cast<Line*>(scratch.panel);
-  float ones[kBinaryPanelWidth];
-  for (float& one : ones) one = 1;
-
-  for (int64_t n = 0; n < outputs; n += kBinaryPanelWidth) {
-    const int64_t output = task.outputs.begin + n;
-    Staged staged = {ones, nullptr, 0};
-    Range blocks = {};
-    for (int64_t k = 0; k < job.k; k += kPanelDepth) {
-      if (k % kStretch == 0 && !is_one_block(job)) {
-        blocks = blocks_of({k, min(k + kStretch, job.k)}, block);
-        staged = parameters.by_output(blocks,
-                                      {output, min(output + kBinaryPanelWidth, task.outputs.end)});
-      }
-      const int64_t end = min(k + kPanelDepth, job.k), length = job.schedule.segment;
-      pack(job, codes, {k, end}, output, lines);
-      Segment segments[kPanelDepth / kWordBits], *segment = segments;
-      for (int64_t at = k; at < end; at += length) {
-        *segment++ = {lines + (at - k) / 4,
-                      staged.scales + (quotient(at, block) - blocks.begin) * staged.stride,
-                      quotient(at, length), at / kWordBits, min(length, end - at)};
-      }
-      add_segments(job, segments, segment, task.rows.begin - job.prepared_rows.begin,
-                   {totals.at(0, n), totals.rows});
-    }
-  }
-
-  const float* scales =
-      is_one_block(job) ? parameters.by_output({0, 1}, task.outputs).scales : nullptr;
-  const float* row_scales = job.inputs.scales + task.rows.begin;
-  write_results(job, task, totals, [&](int64_t row, int64_t n, F32 total) JQ_INLINE_LAMBDA {
-    return scales ? total * row_scales[row] * load<F32>(scales + n) : total;
-  });
+  write_binary_results(
+      job, task, totals,
+      has_blocks(job) ? nullptr : parameters.by_output({0, 1}, task.outputs).scales);
 }
 
 }  // namespace

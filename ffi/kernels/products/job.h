@@ -47,12 +47,13 @@ struct WeightParameter {
   Format format;  // Absent if there is no such parameter.
   Padded values;
   IndexMap matrices, rows, columns;
-  // With two levels, the values are rows of packed integers. Each run of 2^`run_shift` in a row,
-  // which is at least 8, is multiplied by one of the `factors`. Rows of whole runs count as one.
+  // With two levels, the values are rows of packed integers. Each run of 2^`run_shift` along a row,
+  // or down a column, is multiplied by one of the `factors`. A run is at least 8 long.
   Format factor_format;  // Absent if there is one level.
   Padded factors;
   int run_shift;
-  int64_t row_length;
+  int64_t row_length;     // Rows that are whole runs count as one.
+  int64_t column_length;  // 0 if the runs lie along the rows.
 };
 
 // A batch of matrices. The codes of a row are neighbours in memory.
@@ -91,7 +92,7 @@ enum class Loop {
   kStreamColumns,  // The same for (K, N).
   kDepthwise,      // Panels, by which inputs are multiplied where they lie.
   kSquares,        // Gets 2 x 2 results of a 3 x 3 convolution at once, from 4 x 4 pixels.
-  kBinary,         // Panels of bits, which counts those that differ from the inputs'.
+  kBinary,         // Counts the bits that differ, in a stream for one row and otherwise in panels.
 };
 
 // The kernels' own choices. They depend on the shapes alone, and so does the order of every sum.

@@ -54,22 +54,35 @@ class TwoLevelValues {
     const int64_t bottom = last < length ? 0 : quotient(last, length);
     // The first vector begins on a byte, and may hold some values too many.
     const int64_t extra = (first - top * length) % kLanes;
-    int64_t column = first - top * length - extra;
+    Range columns = {first - top * length - extra, last + 1 - bottom * length};
 
-    const int64_t first_run = top * row_runs + (column >> shift_);
-    const int64_t last_run = bottom * row_runs + ((last - bottom * length) >> shift_);
-    read_factors(first_run, last_run + 1 - first_run, ahead >> shift_);
+    const int64_t begin = top * row_bytes + columns.begin * bits_ / 8;
+    const int64_t distance = max(ahead * bits_ / 8, 2 * kStreamAhead);
+    for (int64_t byte = 0; byte < count * bits_ / 8 + 64; byte += 64)
+      prefetch(parameter_.values.data, begin + byte + distance);
 
-    const int64_t distance = max(ahead * bits_ / 8, 2 * kStreamAhead), step = kLanes * bits_ / 8;
+    const int64_t height = parameter_.column_length;
+    const int64_t first_run = top * row_runs + (columns.begin >> shift_);
+    if (!height) {
+      const int64_t last_run = bottom * row_runs + ((columns.end - 1) >> shift_);
+      read_factors(first_run, last_run + 1 - first_run, ahead >> shift_);
+    }
     float* target = floats;
-    for (int64_t row = top; row <= bottom; ++row, column = 0) {
-      const int64_t end = min(length, last + 1 - row * length), run = row * row_runs - first_run;
-      for (int64_t i = column, byte = row * row_bytes + i * bits_ / 8; i < end;
-           i += kLanes, byte += step) {
-        prefetch(parameter_.values.data, byte + distance);
-        store(target + (i - column), codes_at(byte) * spread(factors_ + (run + (i >> shift_))));
+    for (int64_t row = top; row <= bottom; ++row, columns.begin = 0) {
+      const Range part = {columns.begin, row < bottom ? length : columns.end};
+      if (height) {
+        const int64_t matrix = quotient(row, height);
+        const int64_t run =
+            matrix * (((height - 1) >> shift_) + 1) + ((row - matrix * height) >> shift_);
+        read_factors(run * length + part.begin, length_of(part), length);
+        scale(row * row_bytes, part, target,
+              [&](int64_t i) JQ_INLINE_LAMBDA { return load<F32>(factors_ + (i - part.begin)); });
+      } else {
+        const int64_t run = row * row_runs - first_run;
+        scale(row * row_bytes, part, target,
+              [&](int64_t i) JQ_INLINE_LAMBDA { return spread(factors_ + (run + (i >> shift_))); });
       }
-      target += end - column;
+      target += length_of(part);
     }
     if (extra) std::memmove(floats, floats + extra, count * sizeof(float));
   }
@@ -84,9 +97,21 @@ class TwoLevelValues {
     if (!if_hot<kF16>(parameter_.factor_format.type, as)) as(parameter_.factor_format.type);
   }
 
-  JQ_INLINE F32 codes_at(int64_t byte) const {
-    const U32 fields =
-        shuffle_bytes(load_repeated(readable_at(parameter_.values, byte)), two_bytes_);
+  template <class Factors>
+  JQ_INLINE void scale(int64_t row_start, Range columns, float* floats, Factors factors_at) const {
+    const Padded& codes = parameter_.values;
+    const int64_t step = kLanes * bits_ / 8, start = row_start + columns.begin * bits_ / 8;
+    const auto loop = [&](auto address_of) JQ_INLINE_LAMBDA {
+      for (int64_t i = columns.begin, byte = start; i < columns.end; i += kLanes, byte += step)
+        store(floats + (i - columns.begin), codes_at(address_of(byte)) * factors_at(i));
+    };
+    if (start + length_of(columns) >= codes.tail_begin)
+      return loop([&](int64_t byte) JQ_INLINE_LAMBDA { return readable_at(codes, byte); });
+    loop([data = codes.data](int64_t byte) JQ_INLINE_LAMBDA { return data + byte; });
+  }
+
+  JQ_INLINE F32 codes_at(const uint8_t* source) const {
+    const U32 fields = shuffle_bytes(load_repeated(source), two_bytes_);
     return to_float(I32(fields << to_top_) >> down_ & mask_);
   }
 

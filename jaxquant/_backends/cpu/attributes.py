@@ -22,7 +22,7 @@ from jaxquant._plans.products import (
     MatmulPlan,
     Weights,
 )
-from jaxquant._plans.stored import Stored, run_length, stored_operands
+from jaxquant._plans.stored import Stored, runs_of, stored_operands
 from jaxquant._types.formats import (
     SPECIALS,
     BoolFormat,
@@ -99,8 +99,8 @@ def integer_matmul(plan: IntegerMatmulPlan) -> Attributes:
 
 
 def binary_matmul(plan: BinaryMatmulPlan) -> Attributes:
-    levels = IntegerLevels((-1, 1), plan.unit)
-    return {**_weights(plan.weights), **_integers(plan.block, "divide", levels)}
+    levels = _levels(IntegerLevels((-1, 1), plan.unit))
+    return {**_weights(plan.weights), **levels, "block": np.int64(plan.block)}
 
 
 def convolution(plan: ConvolutionPlan) -> Attributes:
@@ -115,28 +115,26 @@ def convolution(plan: ConvolutionPlan) -> Attributes:
 
 
 def first_levels(params: QParams) -> Attributes:
-    """For a product's scales and offsets: their format, padding and run, if they are codes."""
+    """For a product's scales and offsets: their format, padding and runs, if they are codes."""
 
     def row(parameter: Any) -> np.ndarray:
         if not isinstance(parameter, QArray):
-            return np.append(_row(None), [0, 0])
-        if (run := run_length(parameter)) is None:
+            return np.append(_row(None), [0, 0, 0])
+        if (runs := runs_of(parameter)) is None:
             raise NoKernelError("the two levels of its scales are not mapped together")
         stored, _, _ = stored_operands(parameter)
-        return np.append(_row(stored.format), [stored.padding, run])
+        return np.append(_row(stored.format), [stored.padding, *runs])
 
     return {"first_levels": np.concatenate([row(params.scale), row(params.zero_point)])}
 
 
 def _integers(block: int, formula: str, table: IntegerLevels | None) -> Attributes:
-    described = {"block": np.int64(block), "formula": formula}
-    if table:
-        levels, unit = table
-        described.update(
-            levels=np.array([*levels, *[0] * (16 - len(levels))], np.int8),
-            unit=np.array([unit], np.float32),
-        )
-    return described
+    return {"block": np.int64(block), "formula": formula, **(_levels(table) if table else {})}
+
+
+def _levels(table: IntegerLevels) -> Attributes:
+    levels = np.array([*table.levels, *[0] * (16 - len(table.levels))], np.int8)
+    return {"levels": levels, "unit": np.array([table.unit], np.float32)}
 
 
 def _rounding(rounding: Rounding) -> Attributes:

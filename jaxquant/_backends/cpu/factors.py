@@ -22,10 +22,9 @@ from jaxquant._plans.products import (
     ProductOperands,
     ProductPlan,
 )
-from jaxquant._plans.stored import run_length
 from jaxquant._types.groups import Shape, align_extents
 from jaxquant._types.names import is_float
-from jaxquant._types.params import QParams
+from jaxquant._types.params import leaves_of
 from jaxquant._types.qarray import QArray
 
 
@@ -83,9 +82,9 @@ def of_product(plan: ProductPlan, operands: ProductOperands) -> Factors:
         count = math.gcd(*lengths) or 1
         if factor in of_weights and shape[factor] > 1:
             count = math.gcd(count, _pieces(shape[factor], extents[factor]))
-        if factor == len(shape) - 1 and (
-            weights.stored.ends_within_a_byte(data) or _ends_within_a_run(params)
-        ):
+        if factor == len(shape) - 1 and weights.stored.ends_within_a_byte(data):
+            count = 1
+        if any(_is_ragged(leaf, factor - len(shape)) for leaf in leaves_of(params)):
             count = 1
         if factor == summed:
             count = math.gcd(count, _pieces_of_inputs(plan, x))
@@ -99,12 +98,9 @@ def _first_long_axis(shape: Shape, axes: Sequence[int], default: int) -> int:
     return next((axis for axis in axes if shape[axis] > 1), default)
 
 
-def _ends_within_a_run(params: QParams) -> bool:
-    """Whether the rows of quantized scales or offsets do."""
-    return any(
-        isinstance(p, QArray) and p.shape[-1] % (run_length(p) or 1)
-        for p in (params.scale, params.zero_point)
-    )
+def _is_ragged(parameter: Any, axis: int) -> bool:
+    """Whether quantized scales or offsets end within a run or a byte there."""
+    return isinstance(parameter, QArray) and axis in dict(parameter._layout.ragged)
 
 
 def _pieces_of_inputs(plan: ProductPlan, x: Any) -> int:
