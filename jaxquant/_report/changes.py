@@ -105,7 +105,8 @@ def _differ(before: Any, after: Any) -> bool:
         return False
     if is_qarray(after):
         return True
-    return not np.array_equal(*(np.asarray(x, np.float32) for x in (before, after)), equal_nan=True)
+    before, after = (np.asarray(x, np.float32) for x in (before, after))
+    return not np.array_equal(before, after, equal_nan=True)
 
 
 def _check_paths(before: list[str], after: list[str]) -> None:

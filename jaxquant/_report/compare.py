@@ -133,7 +133,7 @@ def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs)
         if squares is not None:
             channels = _channels(squares, noise, outputs=size // noise.size)
         record = LayerRecord(
-            layer=f"{change.path}{list(index) or ''}",
+            layer=f"{change.path or 'params'}{list(index) or ''}",
             path=change.path,
             index=index,
             scheme=scheme,
@@ -149,9 +149,9 @@ def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs)
 
 
 def _channels(squares: np.ndarray, noise: np.ndarray, outputs: int) -> Channels:
-    errors = squares * noise / outputs
+    errors = noise / outputs
     return Channels(
-        input_rms=np.sqrt(squares), weight_error=np.sqrt(noise / outputs), output_error=errors
+        input_rms=np.sqrt(squares), weight_error=np.sqrt(errors), output_error=squares * errors
     )
 
 

@@ -108,6 +108,8 @@ class Comparison:
         - `weight_error`: That of the error of the weights which the channel meets.
         - `output_error`: The square of their product, which is what the channel adds to the mean
           squared error of the layer's output, unless the errors of channels cancel.
+
+        A convolution has all its channels at one place in its window, then at the next, and so on.
         """
         chosen = self._with_channels(layer)
         if chosen is None or chosen.channels is None:

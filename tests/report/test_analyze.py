@@ -182,6 +182,45 @@ def test_the_plot_puts_values_on_their_grid_and_the_worst_array_first():
     assert [label.get_text() for label in layers.get_yticklabels()] == ["\\$\\worst\\$", "exact"]
 
 
+def test_a_float_grid_has_a_log_axis_with_even_bins():
+    x = np.array([[448, 1, 1, 1], [1, -(2**-9), 0, 0]], np.float32)
+    values, errors, _ = jq.analyze(x, "float8_e4m3fn").plot().axes
+    shares, edges, _ = values.patches[0].get_data()
+    assert values.get_xscale() == "symlog"
+    widths = np.diff(values.xaxis.get_transform().transform(edges))
+    np.testing.assert_allclose(widths, widths[0])
+    assert shares[np.searchsorted(edges, [1, 448]) - 1].tolist() == [4 / 8, 1 / 8]
+    lines = [line[0, 0] for line in values.collections[0].get_segments()]
+    assert lines[len(lines) // 2 :] == [0, *2.0 ** np.arange(-6, 9)]
+    assert errors.yaxis.get_major_formatter().format_ticks([0, 0.025, 0.05, 3 * 0.025]) == [
+        "0%",
+        "2.5%",
+        "5%",
+        "7.5%",
+    ]
+
+
+def test_learned_scales_replace_calibration():
+    x = np.array([[0, 1, 2, 3], [4, 5, 6, 30]], np.float32)
+    learned = jq.QParams(np.float32(1), zero_point=np.float32(1.9))
+
+    def max_errors(*arguments, scales):
+        return [record["max_error"] for record in jq.analyze(*arguments, scales=scales).records]
+
+    assert max_errors(x, "uint4", scales=learned) == [17]
+    tree = {"a": [x], "b": x, "bias": x[1], "gain": x[1]}
+    assert max_errors(tree, "uint4", scales={"a": [learned], "b": None}) == [17, 1]
+    assert max_errors(tree, "uint4", scales={"a/0": learned, "bias": 1.0}) == [17, 1, 15]
+    both = {"learned": "uint4", "minmax": "uint4"}
+    assert max_errors(x, both, scales={"learned": learned}) == [17, 1]
+    with pytest.raises(ValueError, match="parameters at 'c', but the paths"):
+        jq.analyze(tree, "uint4", scales={"c": learned})
+    with pytest.raises(ValueError, match="a dict by their names, 'learned', 'minmax'"):
+        jq.analyze(x, both, scales=learned)
+    with pytest.raises(TypeError, match="`scales` is traced"):
+        jax.jit(lambda scale: jq.analyze(x, "int4", scales=scale))(1.0)
+
+
 @pytest.mark.parametrize("data", [AWKWARD, AWKWARD["empty"]], ids=["all", "empty"])
 def test_awkward_data_can_be_drawn(data):
     figure = jq.analyze(data, ["int4", "mxfp4"]).plot()
