@@ -111,7 +111,7 @@ def test_shares_rank_the_layers_of_a_transformer_as_their_own_losses_do():
         for seed, name in enumerate(["q", "k", "v", "up", "down"])
     }
     params, tokens = {"table": floats(64, 32) / 4, "layers": layers}, rng.integers(64, size=(64, 8))
-    small = jq.quantize_model(transformer, params, tokens, weights="int4")
+    small = jq.quantize_tree(params, {"table": "int4", "*": jq.Scheme("int4", batch_dims=1)})
     comparison = jq.compare(transformer, params, small, [(tokens,)])
 
     run, rounded = jax.jit(transformer), jq.dequantize_tree(small)
@@ -126,6 +126,9 @@ def test_shares_rank_the_layers_of_a_transformer_as_their_own_losses_do():
         stack[index] = rounded["layers"][name][index]
         changed = {**params, "layers": {**layers, str(name): stack}}
         alone[f"layers/{name}[{index}]"] = mean_kl(exact, run(changed, tokens))
+    first = params["table"][tokens.ravel()] ** 2
+    sizes = comparison.channels("layers/q[0]")["input_rms"]
+    np.testing.assert_allclose(sizes**2, np.mean(first / first.mean(1)[:, None], 0), rtol=1e-4)
     assert losses(comparison).keys() == alone.keys()
     pairs = [(loss, alone[name]) for name, loss in losses(comparison).items()]
     assert np.corrcoef(np.argsort(np.argsort(pairs, 0), 0).T)[0, 1] > 0.9
@@ -140,6 +143,7 @@ def test_shares_rank_the_layers_of_a_transformer_as_their_own_losses_do():
     ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("in_tree", [False, True], ids=["argument", "tree"])
 def test_activations_have_a_part_of_their_own(in_tree):
     given = {"activations": jq.Scheme("int4", axis=0)}
@@ -217,10 +221,13 @@ def test_permuted_weights_with_quantized_scales_and_one_that_is_not_used():
 
 
 def test_equinox():
+    @eqx.filter_jit
     def fn(model, x):
         return jax.vmap(model)(x)
 
-    model = eqx.nn.MLP(32, 16, width_size=32, depth=1, key=jax.random.key(0))
+    # Random keys take long to compile.
+    blank = eqx.filter_eval_shape(eqx.nn.MLP, 32, 16, 32, depth=1, key=jax.random.key(0))
+    model = jax.tree.map(lambda x: floats(*x.shape) / 6 if hasattr(x, "shape") else x, blank)
     small = jq.quantize_tree(model, "int4")
     comparison = jq.compare(fn, model, small, [(X,)])
     assert list(losses(comparison)) == ["layers/0/weight", "layers/1/weight"]
@@ -230,13 +237,14 @@ def test_equinox():
 
 def test_a_flax_module_with_a_shared_layer_keeps_its_state():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    layer = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+    layer = nnx.Linear(32, 32, kernel_init=lambda *_: jnp.asarray(floats(32, 32)), rngs=nnx.Rngs(0))
     model = nnx.Sequential(layer, nnx.BatchNorm(32, rngs=nnx.Rngs(0)), layer)
     small = jq.quantize_tree(model, "int6")
     comparison = jq.compare(lambda model, x: model(x), model, small, [(X,)], loss="mse")
     for module in model, small:
         assert not np.any(module.layers[1].mean.get_value())
-    expected = np.mean(np.float64(jq.dequantize_tree(small)(X) - model(X)) ** 2)
+    run = nnx.jit(lambda model: model(X))
+    expected = np.mean((np.float64(run(jq.dequantize_tree(small))) - np.float64(run(model))) ** 2)
     assert losses(comparison) == pytest.approx({"layers/0/kernel": expected}, rel=0.01)
 
 
