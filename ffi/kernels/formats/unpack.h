@@ -233,7 +233,7 @@ JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body
 #ifdef JQ_HAS_FLOAT16
     if (Float16Levels::serves(format)) return body(Float16Levels(format));
 #endif
-    if (format.type == kCodebook1) return body(TableLevels<1>(format));
+    if (bits_of(format.type) == 1) return body(TableLevels<1>(format));
     with_one_of<2, 3, 4, 5, 6, 8>(bits_of(format.type), [&](auto bits) {
       // Only a table that one instruction looks up is faster than converting an integer.
       constexpr bool kConverts = 1 << bits > (kLanes == 16 ? 16 : 4);
