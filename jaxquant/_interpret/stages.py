@@ -57,7 +57,7 @@ class Staged:
             writes = [v for eqn in body for v in eqn.outvars if v in self._live]
             ends = [variable for variable in reads if variable not in self._live]
             self._live = self._live.difference(writes).union(reads)
-            run = self._function([*fixed, *reads], body, writes)
+            run = jax.jit(self._function([*fixed, *reads], body, writes))
             self.stages.insert(0, Stage(*self._prelude(fixed), run, reads, writes, ends))
 
     def start(self, data: Sequence[Any]) -> Mapping[Any, Any]:
@@ -78,7 +78,6 @@ class Staged:
         effects = frozenset().union(*(eqn.effects for eqn in eqns))
         debug_info = self._jaxpr.debug_info.with_unknown_names()
         part = core.Jaxpr((), inputs, outputs, eqns, effects, debug_info)
-        # Not jitted: the layers of a model then share the compilation of each operation.
         return lambda *arrays: jax.core.eval_jaxpr(part, (), *arrays)
 
 

@@ -78,7 +78,7 @@ def gptq(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
     # This is what an error in a column costs once the later ones have made up for it.
     importance = jnp.square(pivots)[jnp.argsort(cost.order)]
     params = least_error(target, scheme, importance[None])
-    feedback = (cost.root / pivots).T
+    feedback = cost.root.T / pivots[:, None]
     values = _sweep(target, target, params, scheme, cost.order, feedback)
 
     def turn(_: int, state: tuple[QParams, jax.Array]) -> tuple[QParams, jax.Array]:

@@ -1,0 +1,110 @@
+"""Each matrix is shown the inputs that it really meets, wherever the model keeps it."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from models import assert_close, floats
+
+import jaxquant as jq
+from jaxquant._ptq import spill
+from jaxquant._ptq.choices import check_weights, find_choices
+from jaxquant._ptq.layerwise import Layers, visit_layers
+from jaxquant._ptq.models import Model
+
+X = floats(6, 8)
+PICKS = np.int32([[0, 2], [2, 0], [0, 0], [2, 2], [0, 2], [2, 2]])
+
+
+def moments_of(fn, params, batches, replace=lambda w: None):
+    model = Model(fn, params, batches[0])
+    roles, _ = find_choices(model, *check_weights("int8", has_budget=False))
+    found = {}
+
+    def visit(matrix, w, moments):
+        found[model.path(matrix.key), matrix.layer] = moments
+        return replace(w)
+
+    visit_layers(Layers(model, roles), model.batches(batches), visit, carries=True)
+    return found
+
+
+def scanned(w, x):
+    layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+    return jax.jit(lambda w, x: lax.scan(layer, x, w, reverse=True)[0])(w, x)
+
+
+def recurrent(w, x):
+    return lax.fori_loop(0, 2, lambda _, x: jnp.tanh(x @ w[0]), x) @ w[0]
+
+
+def patches(x):
+    image = np.pad(x.reshape(6, 4, 2), [(0, 0), (1, 1), (0, 0)])
+    return np.stack([image[:, :3:2], image[:, 1:4:2], image[:, 2::2]], 2).reshape(-1, 6)
+
+
+def convolved(w, x):
+    numbers = "NCW", "OIW", "NCW"
+    images = x.reshape(6, 4, 2).swapaxes(1, 2)
+    return lax.conv_general_dilated(images, w, (2,), [(1, 1)], dimension_numbers=numbers)
+
+
+W = floats(3, 8, 8) / 3
+CASES = {
+    "scanned": (scanned, W, {2: X, 1: np.tanh(X @ W[2]), 0: np.tanh(np.tanh(X @ W[2]) @ W[1])}),
+    "used again": (
+        recurrent,
+        W,
+        {0: np.concatenate([X, h := np.tanh(X @ W[0]), np.tanh(h @ W[0])])},
+    ),
+    "batched": (
+        lambda w, x: jnp.einsum("bti,bio->bto", x.reshape(3, 2, 8), w),
+        W,
+        dict(enumerate(X.reshape(3, 2, 8))),
+    ),
+    "gathered experts": (
+        lambda w, x: jnp.einsum("tki,tkio->to", jnp.stack([x, 2 * x], 1), w[PICKS]),
+        W,
+        {e: np.stack([X, 2 * X], 1)[e == PICKS] for e in (0, 2)},
+    ),
+    "ragged experts": (
+        lambda w, x: lax.ragged_dot(x, w, jnp.array([2, 0, 3])),
+        W,
+        {0: X[:2], 2: X[2:5]},
+    ),
+    "convolution": (convolved, floats(5, 2, 3), {0: patches(X)}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_moments_are_those_of_the_rows_that_a_matrix_meets(case):
+    fn, w, rows = CASES[case]
+    found = moments_of(fn, w, [(X,), (X,)])
+    assert {layer for _, layer in found} == set(rows)
+    for (_, layer), moments in found.items():
+        assert moments.count == 2 * len(rows[layer])
+        assert_close(moments.squares, 2 * rows[layer].T @ rows[layer])
+
+
+@pytest.mark.parametrize("room", [0, 1 << 20], ids=["on disk", "in memory"])
+def test_later_layers_see_the_errors_of_earlier_ones(room):
+    batches = [(X,), (X[:4],)]
+    with mock.patch.object(spill, "_MOST_IN_MEMORY", room):
+        found = moments_of(scanned, W, batches, lambda w: jq.quantize(w, "int2"))
+    x = np.concatenate([X, X[:4]])
+    exact, rough = (np.tanh(x @ w) for w in (W[2], np.asarray(jq.fake_quantize(W[2], "int2"))))
+    assert not found["", 2].drift.any()
+    assert_close(found["", 1].squares, rough.T @ rough)
+    assert_close(found["", 1].drift, rough.T @ (exact - rough))
+
+
+def test_columns_are_in_the_order_of_the_matrix_whichever_axes_make_them():
+    def heads(w, x):
+        return jnp.einsum("kho,thk->to", w, x.reshape(6, 2, 4))
+
+    w, matrices = floats(4, 2, 5), []
+    (moments,) = moments_of(heads, w, [(X,)], matrices.append).values()
+    assert_close(matrices[0] @ moments.squares @ matrices[0].T, heads(w, X).T @ heads(w, X))
