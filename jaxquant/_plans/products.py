@@ -76,7 +76,8 @@ class ProductPlan(Plan[ProductOperands]):
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         inputs = {"x", "x_params", "picks"}
-        return inputs if inputs.issuperset(mapped) else {*inputs, "data"}
+        # The two levels of a quantized scale must keep their shapes in step.
+        return inputs if inputs.issuperset(mapped) else {*inputs, *mapped, "data"}
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,7 @@ def test_explicit_shards(name, spec, fused):
         assert_product(jax.jit(product)(x, jax.device_put(w.q, spec)), x, w.T)
 
 
-def test_one_level_of_the_scales_can_be_mapped_alone():
+def test_one_level_of_the_scales_can_be_mapped_alone(either_backend):
     rng = np.random.default_rng(8)
     w, x = made(rng, (3, 256), "q6_k"), whole_numbers(rng, (1, 256))
 

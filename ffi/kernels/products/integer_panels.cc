@@ -105,7 +105,9 @@ struct Tile {
       if (kSymmetric && !staged.scales) __builtin_unreachable();
       const int64_t line = tile.lines[s] + first;
       JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-        const Segment x = tile.segment(row + m, s);
+        // Field by field, since GCC would copy the whole of it through the stack.
+        const Segment& given = tile.segment(row + m, s);
+        const Segment x = {0, given.rest, given.scale, given.sum, given.zero_point};
         JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
           U32 sum = finished<Dot>(sums[m][v], x);
           if (!kSymmetric && tile.weight_sums)

@@ -120,9 +120,8 @@ def first_levels(params: QParams) -> Attributes:
     def row(parameter: Any) -> np.ndarray:
         if not isinstance(parameter, QArray):
             return np.append(_row(None), [0, 0, 0])
-        if (runs := runs_of(parameter)) is None:
-            raise NoKernelError("the two levels of its scales are not mapped together")
-        stored, _, _ = stored_operands(parameter)
+        (stored, _, _), runs = stored_operands(parameter), runs_of(parameter)
+        assert runs, "`weight_operands` dequantizes any other"
         return np.append(_row(stored.format), [stored.padding, *runs])
 
     return {"first_levels": np.concatenate([row(params.scale), row(params.zero_point)])}
