@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, BlockType, Fields
-from jaxquant._checkpoints.safetensors.streams import unpack
+from jaxquant._checkpoints.streams import unpack
 from jaxquant._types.formats import IntFormat, level_range, storage_bits
 from jaxquant._types.groups import Shape
 from jaxquant._types.params import has_offset

@@ -17,7 +17,7 @@ from jaxquant._checkpoints.gguf.blocks import from_blocks
 from jaxquant._checkpoints.gguf.header import SPLIT_KEYS, Header, TensorInfo, parse_header
 from jaxquant._checkpoints.gguf.llama import Renaming, check_architecture, to_transformers
 from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES
-from jaxquant._checkpoints.safetensors.container import Place
+from jaxquant._checkpoints.place import Place
 from jaxquant._types.names import FLOAT32
 
 _BLOCK_TYPES = {kind.number: kind for kind in BLOCK_TYPES}

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxquant._checkpoints.deferred import computed
 from jaxquant._checkpoints.onnx.tensors import Constant
-from jaxquant._checkpoints.safetensors.streams import pack
+from jaxquant._checkpoints.streams import pack
 from jaxquant._types.formats import data_dtype, data_shape, integer_dtype
 from jaxquant._types.groups import group_shape
 from jaxquant._types.layout import layout_for

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxquant._checkpoints.deferred import computed
 from jaxquant._checkpoints.onnx.tensors import Constant
-from jaxquant._checkpoints.safetensors.streams import pack, unpack
+from jaxquant._checkpoints.streams import pack, unpack
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._types.formats import IntFormat, data_dtype, data_shape
 from jaxquant._types.layout import layout_for

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._checkpoints.safetensors.container import Place
-from jaxquant._checkpoints.safetensors.streams import pack, unpack
+from jaxquant._checkpoints.place import Place
+from jaxquant._checkpoints.streams import pack, unpack
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPE_FORMATS
 

@@ -7,7 +7,7 @@ scales   float16  [groups, out]
 
 import numpy as np
 
-from jaxquant._checkpoints.safetensors import streams
+from jaxquant._checkpoints import streams
 from jaxquant._checkpoints.safetensors.config import Config
 from jaxquant._checkpoints.safetensors.parts import (
     FLOATS,

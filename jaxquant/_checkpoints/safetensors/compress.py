@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._checkpoints.safetensors import streams
+from jaxquant._checkpoints import streams
 from jaxquant._types.formats import IntFormat, storage_bits
 from jaxquant._types.groups import group_shape
 from jaxquant._types.names import CODE_FORMATS, DTYPES, VALUE_DTYPES

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._checkpoints import streams
 from jaxquant._checkpoints.deferred import Deferred
-from jaxquant._checkpoints.safetensors import streams
 from jaxquant._checkpoints.safetensors.config import Config, Settings
 from jaxquant._checkpoints.safetensors.container import Stored
 from jaxquant._checkpoints.safetensors.parts import (

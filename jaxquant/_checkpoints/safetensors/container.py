@@ -6,15 +6,14 @@ The package checks the header. It cannot give NumPy 8-bit floats, so the bytes a
 import dataclasses
 import json
 import math
-import os
-from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant._checkpoints.deferred import Deferred, Window, allocate
-from jaxquant._files.stream import TENSOR_DTYPES, bytes_of
+from jaxquant._checkpoints.deferred import Deferred
+from jaxquant._checkpoints.place import Place, version_of
+from jaxquant._files.stream import TENSOR_DTYPES
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPES
 
@@ -27,27 +26,6 @@ DTYPE_CODES = {
     "F8_E5M2FNUZ": DTYPES["float8_e5m2fnuz"],
     "F8_E8M0": DTYPES["float8_e8m0fnu"],
 }
-# Rows shorter than this are read whole and then cut, which beats a call for each.
-_SHORT_ROW_BYTES = 1 << 16
-_PIECE_BYTES = 1 << 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """Where a tensor starts. No file stays open, as a model may have hundreds."""
-
-    path: Path
-    version: tuple[int, int]
-    offset: int
-
-    def read(self, shape: Shape, dtype: np.dtype, window: Window) -> np.ndarray:
-        result = allocate(tuple(span.stop - span.start for span in window), dtype)
-        with self.path.open("rb") as file:
-            if result.size:
-                _read_window(file, self.offset, shape or (1,), window or (slice(0, 1),), result)
-            if _version(file) != self.version:
-                raise OSError(f"{str(self.path)!r} has changed since `load_checkpoint` opened it.")
-        return result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +56,7 @@ def open_tensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
             is_pointer = file.read(24) == b"version https://git-lfs."
             cause = "is a Git LFS pointer" if is_pointer else "is truncated"
             raise ValueError(f"{str(path)!r} {cause}, or is no safetensors file: {error}") from None
-        header, version = json.loads(file.read(length)), _version(file)
+        header, version = json.loads(file.read(length)), version_of(file)
     metadata = header.pop("__metadata__", None) or {}
     tensors = {}
     for name, record in header.items():
@@ -94,27 +72,3 @@ def open_tensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
 
 def _stored(place: Place, shape: Shape, dtype: np.dtype) -> Stored:
     return Stored(shape, dtype, lambda window: place.read(shape, dtype, window), place)
-
-
-def _version(file: BufferedReader) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
-
-
-def _read_window(
-    file: BufferedReader, offset: int, shape: Shape, window: Window, result: np.ndarray
-) -> None:
-    row_bytes = math.prod(shape[1:]) * result.itemsize
-    offset += window[0].start * row_bytes
-    file.seek(offset)
-    if result.shape[1:] == shape[1:]:
-        file.readinto(bytes_of(result))
-    elif row_bytes >= _SHORT_ROW_BYTES:
-        for i, row in enumerate(result):
-            _read_window(file, offset + i * row_bytes, shape[1:], window[1:], row)
-    else:
-        rows = np.empty((min(_PIECE_BYTES // row_bytes, len(result)), *shape[1:]), result.dtype)
-        for first in range(0, len(result), len(rows)):
-            piece = result[first : first + len(rows)]
-            file.readinto(bytes_of(rows[: len(piece)]))
-            piece[...] = rows[(slice(len(piece)), *window[1:])]

@@ -8,8 +8,8 @@ g_idx    int32    [in]                       The group of each input.
 
 import numpy as np
 
+from jaxquant._checkpoints import streams
 from jaxquant._checkpoints.deferred import Deferred
-from jaxquant._checkpoints.safetensors import streams
 from jaxquant._checkpoints.safetensors.config import Config, Settings
 from jaxquant._checkpoints.safetensors.parts import (
     FLOATS,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._checkpoints import streams
 from jaxquant._checkpoints.deferred import Deferred, computed
-from jaxquant._checkpoints.safetensors import streams
 from jaxquant._checkpoints.safetensors.container import Stored
 from jaxquant._types.formats import data_dtype, storage_bits
 from jaxquant._types.groups import Shape, align_extents, group_shape
