@@ -123,7 +123,8 @@ JQ_INLINE Bytes join_sixes(Bytes bytes) {
 // The low bits of kCount bytes. Four that begin in mid-byte must follow those before them.
 template <int kCount>
 JQ_NOINLINE void store_odd_codes(int bits, uint8_t* stream, int64_t i, Bytes bytes) {
-  auto joined = ByteOctets(bytes & uint8_t((1 << bits) - 1));
+  const uint64_t low_bits = ((uint64_t{1} << bits) - 1) * 0x0101010101010101;
+  auto joined = ByteOctets(bytes) & low_bits;
   joined = (joined & 0x00ff00ff00ff00ff) | (joined & 0xff00ff00ff00ff00) >> (8 - bits);
   joined = (joined & 0x0000ffff0000ffff) | (joined & 0xffff0000ffff0000) >> (16 - 2 * bits);
   joined = (joined & 0xffffffff) | (kCount < 8 ? ByteOctets{} : joined >> 32 << 4 * bits);
