@@ -59,11 +59,7 @@ def _read(
     if file.lower().endswith(".onnx"):
         from jaxquant._checkpoints.onnx import read_onnx
 
-        # Large models keep their tensors in files such as "model.onnx_data".
-        for name in folder.names:
-            if name.startswith(file):
-                folder.fetch(name)
-        return read_onnx(folder.fetch(file))
+        return read_onnx(folder, file)
     if file.lower().endswith(".gguf"):
         from jaxquant._checkpoints.gguf.read import read_gguf
 

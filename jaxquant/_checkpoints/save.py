@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from jaxquant._checkpoints.checkpoint import Checkpoint
 from jaxquant._checkpoints.safetensors.write import write_compressed_tensors
 from jaxquant._extras import needs_extra
 from jaxquant._files.container import _check_path
@@ -27,6 +28,7 @@ def save_checkpoint(
       tensors: `QArray`s and arrays by name, with matrices as (out, in). A `Checkpoint` will do.
       format: "gguf" or "compressed-tensors".
       metadata: For GGUF, its keys. For compressed-tensors, the model's config.json as a dict.
+        By default, that of a `Checkpoint`.
 
     >>> import os, tempfile
     >>> weights = {"up.weight": jq.quantize(jnp.ones((4, 64)), "mxfp4")}
@@ -43,6 +45,10 @@ def save_checkpoint(
             raise TypeError(f"`{argument}` must be a dict, but is a {type(value).__name__}.")
         if others := [key for key in value if not isinstance(key, str)]:
             raise TypeError(f"The keys of `{argument}` must be strings, but one is {others[0]!r}.")
+    if not metadata and isinstance(tensors, Checkpoint):
+        # GGUF's keys are no config.
+        is_gguf = "general.architecture" in tensors.metadata
+        metadata = {} if is_gguf and format != "gguf" else tensors.metadata
     with needs_extra("checkpoints", "`save_checkpoint`"):
         if format == "gguf":
             from jaxquant._checkpoints.gguf.write import write_gguf

@@ -21,7 +21,7 @@ _FALLBACKS = {
 }
 # Small tensors that matter much, among them the routers of experts.
 _SPARED = re.compile(r"norm|bias|router|gate_inp|\.gate\.weight|position_emb|token_type|wpe")
-_EMBEDDINGS = re.compile(r"embed|token_embd|wte|lm_head|^output\.weight")
+_EMBEDDINGS = re.compile(r"embed|token_embd|wte|lm_head|^(output|(model\.)?shared)\.weight")
 
 
 class Choices(NamedTuple):

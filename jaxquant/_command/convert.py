@@ -10,9 +10,10 @@ import jax
 from tqdm import tqdm
 
 from jaxquant._checkpoints.checkpoint import Checkpoint, Entry
-from jaxquant._checkpoints.folders import locate
+from jaxquant._checkpoints.folders import INDEX, Folder, locate, shards_of
 from jaxquant._checkpoints.gguf.config import is_config
 from jaxquant._checkpoints.gguf.types import BLOCK_TYPES
+from jaxquant._checkpoints.safetensors.read import shard_names
 from jaxquant._checkpoints.save import save_checkpoint
 from jaxquant._command.choices import FLOAT, Choices, choose_schemes
 from jaxquant._command.inspect import summary
@@ -32,7 +33,8 @@ _NOT_WRITTEN = ".onnx", ".bin", ".pt", ".pth", ".npz", ".json"
 _COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
-    *("generation_config.json", "preprocessor_config.json"),
+    *("spiece.model", "sentencepiece.bpe.model", "chat_template.json"),
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
 )
 
 
@@ -55,9 +57,10 @@ def convert(
     if format == _GGUF:
         _check_gguf_holds(weights, embeddings, block_size)
     checkpoint = open_source(source, file)
-    _check_is_elsewhere(path, _check_path(source))
+    folder, files = locate(source, file, None)
+    _check_is_elsewhere(path, folder, files)
     metadata, entries, choices = dict(checkpoint.metadata), checkpoint._entries, Choices({}, [])
-    companions = _companions(source, file) if is_config(metadata) and format != _OURS else {}
+    companions = _companions(folder) if is_config(metadata) and format != _OURS else {}
     if weights:
         embeddings = embeddings or (FLOAT if format == _FOLDER else "q8_0")
         choices = choose_schemes(entries, weights, block_size, embeddings, keep or [])
@@ -99,14 +102,15 @@ def _check_gguf_holds(weights: str | None, embeddings: str | None, block_size: i
         raise ValueError("GGUF's types have fixed blocks, so they take no --block-size.")
 
 
-def _check_is_elsewhere(target: Path, source: Path) -> None:
-    """The float weights could not be had back."""
-    if not (target.exists() and source.exists()):
+def _check_is_elsewhere(target: Path, folder: Folder, files: list[str]) -> None:
+    """The float weights could not be had back. A link or the Hub's cache may lead to them too."""
+    if not target.exists():
         return
-    folder = source if source.is_dir() else source.absolute().parent
-    is_in_folder = source.is_dir() and target.absolute().parent.samefile(folder)
-    is_a_shard = is_in_folder and target.suffix == ".safetensors"
-    if target.samefile(source) or target.samefile(folder) or is_a_shard:
+    names = {shard for name in files for shard in shards_of(name)}
+    if files[0].endswith(INDEX):
+        names.update(shard_names(folder, files[0]).values())
+    paths = [folder.fetch(name) for name in names if name in folder.names]
+    if any(target.samefile(place) for p in paths for place in (p, p.parent, p.resolve().parent)):
         raise ValueError(f"OUT is {str(target)!r}, which would replace IN.")
 
 
@@ -119,8 +123,7 @@ def _with_dividing_tensor_scales(schemes: Mapping[str, Scheme]) -> dict[str, Sch
     }
 
 
-def _companions(source: str, file: str | None) -> dict[str, Path]:
-    folder, _ = locate(source, file, None)
+def _companions(folder: Folder) -> dict[str, Path]:
     return {name: folder.fetch(name) for name in _COMPANIONS if name in folder.names}
 
 
@@ -136,6 +139,8 @@ def _metadata_for(
         return metadata | {"tokenizer": companions["tokenizer.json"].parent}
     if format == _GGUF and not is_gguf:
         warn("IN has no config, so OUT gets no metadata, without which llama.cpp cannot run it.")
+    if format == _FOLDER and not is_config(metadata):
+        warn("IN has no config, without which transformers and vLLM cannot run OUT.")
     return metadata if is_gguf or format == _FOLDER else {}
 
 
@@ -173,5 +178,8 @@ def _write(path: Path, format: str, tensors: Checkpoint, companions: Mapping[str
     copies = {name: file.read_bytes() for name, file in companions.items() if format == _FOLDER}
     save_checkpoint(path, tensors, format=format, metadata=tensors.metadata)
     for name, data in copies.items():
+        # What a link leads to is another model's.
+        if (path / name).is_symlink():
+            (path / name).unlink()
         with replacing(path / name) as file:
             file.write(data)

@@ -176,6 +176,8 @@ def test_autoawqs_first_settings_are_understood(tmp_path):
     ("name", "text", "message"),
     [
         ("config", '{"a": 1,}', "'config.json' .* is not JSON: .* line 1"),
+        ("quantize_config", '{"format": "gptq_v2"}', "quantize_config.json says 'gptq_v2'"),
+        ("config", json.dumps({"quantization_config": SETTINGS | {"group_size": 10**30}}), "2.31"),
         ("config", "[]", "must hold a JSON object"),
         ("config", '{"quantization_config": "gptq"}', "must be an object"),
         (

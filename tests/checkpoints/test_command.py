@@ -125,3 +125,50 @@ def test_an_error_is_one_line_and_leaves_the_files_alone(line, message, run, tmp
         run(line)
     assert sorted(os.listdir()) == ["in", "out.gguf"]
     assert (tmp_path / "out.gguf").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "one one/a.gguf",
+        "one link.gguf",
+        "two/a-00001-of-00002.gguf two/a-00002-of-00002.gguf",
+        "in/model.safetensors.index.json in/model.safetensors",
+        ". in --file in/model.safetensors",
+        "links in",
+    ],
+)
+def test_no_file_of_in_is_replaced_however_it_is_named(line, run, tmp_path):
+    for name in "one/a", "two/a-00001-of-00002", "two/a-00002-of-00002":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        jq.save_checkpoint(f"{name}.gguf", {name: WEIGHTS[DOWN]}, format="gguf")
+    (tmp_path / "link.gguf").symlink_to("one/a.gguf")
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/model.safetensors").symlink_to("../in/model.safetensors")
+    places = dict.fromkeys(WEIGHTS, "model.safetensors")
+    write_json(tmp_path / "in/model.safetensors.index.json", {"weight_map": places})
+    with pytest.raises(SystemExit, match="would replace IN"):
+        run(f"convert {line} --weights q8_0")
+
+
+def test_a_link_in_out_is_not_written_through(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "other").write_text("old")
+    (tmp_path / "out/tokenizer.json").symlink_to("../other")
+    run("convert in out --quiet")
+    assert (tmp_path / "other").read_text() == "old"
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (
+        tmp_path / "in/tokenizer.json"
+    ).read_bytes()
+
+
+def test_the_shared_embedding_of_t5_keeps_its_floats(run):
+    save_file({"shared.weight": WEIGHTS[KEYS], KEYS: WEIGHTS[KEYS]}, "in/model.safetensors")
+    run("convert in out --weights int8 --quiet")
+    assert_same_bits(jq.load_checkpoint("out")["shared.weight"], WEIGHTS[KEYS])
+
+
+def test_a_folder_without_a_config_is_announced(run, capsys):
+    os.remove("in/config.json")
+    main(["convert", "in", "out", "--quiet"])
+    assert "IN has no config" in capsys.readouterr().err

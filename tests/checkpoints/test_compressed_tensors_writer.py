@@ -182,3 +182,40 @@ def test_what_is_not_kept_is_announced(tmp_path):
     with pytest.warns(UserWarning, match="written as the floats"):
         save(tmp_path, {"embed_tokens.weight": q})
     assert_same_bits(jq.load_checkpoint(tmp_path)["embed_tokens.weight"], jq.dequantize(q))
+
+
+def test_a_folders_config_is_not_lost(tmp_path):
+    save(tmp_path, {"x": X}, {"model_type": "llama"})
+    assert config_of(save(tmp_path, jq.load_checkpoint(tmp_path))) == {"model_type": "llama"}
+    with pytest.raises(FileExistsError, match=r"config.json .* would be lost"):
+        save(tmp_path, {"x": X})
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_another_model_is_not_replaced_through_a_link(name, tmp_path):
+    (tmp_path / name).symlink_to(save(tmp_path / "other", {"x": X}) / name)
+    with pytest.raises(FileExistsError, match=f"{name}' is a link"):
+        save(tmp_path, {"x": -X}, {"model_type": "llama"})
+
+
+def test_rotations_stay_in_the_config_and_activations_do_not(tmp_path):
+    rotations = {"config_groups": {"u": {"type": "hadamard"}}}
+    old = {"transform_config": rotations, "config_groups": {"a": {"input_activations": {"b": 8}}}}
+    with pytest.warns(UserWarning, match="activations: 'input_activations'"):
+        save(tmp_path, {"up.weight": zeros("int8")()}, {"quantization_config": old})
+    assert config_of(tmp_path)["quantization_config"]["transform_config"] == rotations
+
+
+def test_the_layers_of_gpt2_are_refused(tmp_path):
+    tensors = {"h.0.mlp.c_fc.weight": zeros("int8")()}
+    save(tmp_path, tensors, {"model_type": "gpt_neo"})
+    with pytest.raises(ValueError, match=r"'h.0.mlp.c_fc', a Conv1D of gpt2"):
+        save(tmp_path, tensors, {"model_type": "gpt2"})
+
+
+def test_zero_points_that_the_config_denies_are_refused(tmp_path):
+    config = config_of(save(tmp_path, {"up.weight": zeros("uint4", zero_point=3)()}))
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["symmetric"] = True
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"`symmetric` .* is not all zeros"):
+        jq.load_checkpoint(tmp_path)

@@ -99,6 +99,11 @@ def test_the_rotations_of_llama_3(tmp_path):
         ({"hidden_act": "gelu"}, "'hidden_act' is 'gelu'"),
         ({"rope_scaling": {"type": "yarn"}}, "'yarn'"),
         ({"vocab_size": None}, "'vocab_size' must be a positive int"),
+        ({"vocab_size": 9}, "'vocab_size' is 9, but .* has the shape"),
+        ({"vocab_size": 10**12}, "may be at most"),
+        ({"rope_scaling": "linear"}, "`rope_scaling` .* must be an object"),
+        ({"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "yarn"}}, "'yarn'"),
+        ({"quantization_config": {"transform_config": {"a": 1}}}, "names rotations"),
         ({"num_key_value_heads": 3}, "do not make heads"),
     ],
 )

@@ -1,11 +1,15 @@
 """The weights of ONNX models, against onnxruntime."""
 
+import shutil
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 from bits import assert_same_bits
 
 import jaxquant as jq
+from jaxquant._checkpoints import folders
 
 onnx = pytest.importorskip("onnx")
 ort = pytest.importorskip("onnxruntime")
@@ -136,7 +140,8 @@ def test_constants_as_nodes_as_lists_and_in_branches(tmp_path):
     helper.set_model_props(model, {"author": "me"})
     checkpoint = loaded(model, tmp_path)
     # The float weight's name is taken.
-    assert (list(checkpoint), checkpoint.metadata) == (["w", "w_quantized"], {"author": "me"})
+    assert list(checkpoint) == ["w", "w_quantized", "w_quantized#2"]
+    assert checkpoint.metadata == {"author": "me"}
     assert_same_bits(jq.dequantize(checkpoint["w_quantized"]), expected)
 
 
@@ -250,3 +255,38 @@ def test_to_matmul_nbits_says_what_it_cannot_hold(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             jq.to_matmul_nbits(q)
+
+
+def test_branches_keep_their_own_constants_of_one_name(tmp_path):
+    def branch(scale):
+        node = helper.make_node("DequantizeLinear", ["w_quantized", "s"], ["y"])
+        return model_of(node, {"w_quantized": np.int8([1, 2]), "s": np.float32(scale)}).graph
+
+    choice = helper.make_node("If", ["c"], ["y"], else_branch=branch(2), then_branch=branch(3))
+    checkpoint = loaded(model_of(choice, {}), tmp_path)
+    values = {name: jq.dequantize(q).tolist() for name, q in checkpoint.items()}
+    assert values == {"w": [2, 4], "w_quantized#2": [3, 6]}
+
+
+def test_codes_that_are_prepacked_for_cuda_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="`weight_prepacked`"):
+        loaded(nbits_model(weight_prepacked=1), tmp_path)
+
+
+def test_external_data_of_any_name_is_downloaded(tmp_path, monkeypatch):
+    remote = with_external_data(tmp_path / "remote").parent
+
+    def fetch(name):
+        return Path(shutil.copy(remote / name, tmp_path))
+
+    hub = folders.Folder("owner/model", ["model.onnx", "data"], fetch)
+    monkeypatch.setattr(folders, "_on_hub", lambda name, revision: hub)
+    assert_same_weights(nbits_model(), jq.load_checkpoint("owner/model")["w"])
+
+
+@pytest.mark.parametrize("name", [b"w_Q4", b"bits"])
+def test_a_name_that_is_no_text_is_refused(name, tmp_path):
+    content = nbits_model().SerializeToString().replace(name, b"\xff" * 4)
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(ValueError, match="is not UTF-8"):
+        jq.load_checkpoint(tmp_path)

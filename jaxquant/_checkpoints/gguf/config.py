@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxquant._checkpoints.gguf.llama import ROPE_FACTORS, check_architecture
 from jaxquant._checkpoints.gguf.tokenizer import tokenizer_metadata
+from jaxquant._checkpoints.safetensors.config import Settings, quantization_of
+from jaxquant._types.groups import Shape
 
 _INTEGERS = {
     "vocab_size": "vocab_size",
@@ -22,19 +24,28 @@ _INTEGERS = {
 }
 # llama.cpp would ignore any other value of these, and compute something else.
 _FIXED = {"hidden_act": "silu", "use_sliding_window": False, "partial_rotary_factor": 1}
+_EMBEDDING = "model.embed_tokens.weight"
+# Lists are made of these lengths, so a slip in one must not take all memory.
+_MOST = {"vocab_size": 1 << 24, "head_dim": 1 << 16}
 
 
 def is_config(metadata: Mapping[str, Any]) -> bool:
     return "model_type" in metadata and "general.architecture" not in metadata
 
 
-def from_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def from_config(
+    config: Mapping[str, Any], shapes: Mapping[str, Shape]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The metadata, and the tensors that only llama.cpp has. GGUF's own keys pass through."""
     architecture = check_architecture(config["model_type"])
     if "tokenizer" not in config:
         raise ValueError(
             '`metadata` is a transformers config without "tokenizer". Add that key, with the '
             "folder that holds tokenizer.json, or with None to write no tokenizer."
+        )
+    if quantization_of(Settings(dict(config), "the config")).get("transform_config"):
+        raise ValueError(
+            "The config's 'transform_config' names rotations, which llama.cpp would not apply."
         )
     settings = _settings(config)
     for key, value in _FIXED.items():
@@ -43,6 +54,11 @@ def from_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np
                 f"The config's {key!r} is {settings[key]!r}, but llama.cpp takes it as {value!r}."
             )
     own: dict[str, Any] = {key: _number(settings, name, int) for key, name in _INTEGERS.items()}
+    if _EMBEDDING in shapes and shapes[_EMBEDDING][:1] != (own["vocab_size"],):
+        raise ValueError(
+            f"The config's 'vocab_size' is {own['vocab_size']}, but {_EMBEDDING!r} has the shape "
+            f"{shapes[_EMBEDDING]}."
+        )
     own["attention.layer_norm_rms_epsilon"] = _number(settings, "rms_norm_eps", float)
     own["rope.freq_base"] = _number(settings, "rope_theta", float)
     tensors = {}
@@ -72,7 +88,11 @@ def from_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config in one level, with transformers' defaults. Its releases nest it differently."""
-    merged = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
+    whole = Settings(dict(config), "the config")
+    new, old = (whole.section(key).values for key in ("rope_parameters", "rope_scaling"))
+    # People lengthen a context by adding the old key to a config that has the new one.
+    theta = new.get("rope_theta", config.get("rope_theta"))
+    merged = {**config, "rope_theta": theta, **(old or new)}
     settings = {key: value for key, value in merged.items() if value is not None}
     heads, width = (_number(settings, key, int) for key in ("num_attention_heads", "hidden_size"))
     head_width = 128 if config["model_type"] == "qwen3" else width // heads
@@ -84,6 +104,8 @@ def _number(settings: Mapping[str, Any], key: str, kind: type) -> Any:
     value = settings.get(key)
     if not isinstance(value, int | kind) or not value > 0:  # type: ignore[operator]
         raise ValueError(f"The config's {key!r} must be a positive {kind.__name__}: {value!r}.")
+    if key in _MOST and kind(value) > _MOST[key]:
+        raise ValueError(f"The config's {key!r} is {value:,}, but may be at most {_MOST[key]:,}.")
     return kind(value)
 
 

@@ -41,7 +41,8 @@ def tokenizer_metadata(folder: Any, size: int, config: Mapping[str, Any]) -> dic
     if (file := path.with_name("chat_template.jinja")).is_file():
         template = file.read_text(encoding="utf-8-sig")
     elif isinstance(template, list):
-        template = next((t["template"] for t in template if t["name"] == "default"), None)
+        named = (item for item in template if isinstance(item, dict))
+        template = next((t.get("template") for t in named if t.get("name") == "default"), None)
     return metadata | ({"tokenizer.chat_template": template} if template else {})
 
 

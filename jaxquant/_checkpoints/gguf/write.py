@@ -32,10 +32,8 @@ _PLAIN_NUMBERS = {dtype: number for number, dtype in PLAIN_TYPES.items()}
 
 def write_gguf(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
     shapes = _shapes(tensors)
-    if not metadata and isinstance(tensors, Checkpoint):
-        metadata = tensors.metadata
     if has_config := is_config(metadata):
-        metadata, derived = from_config(metadata)
+        metadata, derived = from_config(metadata, shapes)
         tensors, shapes = ChainMap(derived, tensors), shapes | _shapes(derived)  # type: ignore[arg-type]
     metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
     renamings = renamings_for_gguf(shapes, metadata, required=has_config)

@@ -41,6 +41,8 @@ def read_matmul_nbits(
     bits = attributes.get("bits", 4)
     if bits not in _TOP_BITS or min(inputs, outputs, block) < 1 or block * bits % 8:
         raise ValueError(f"It needs 2, 4 or 8 bits, K, N and a block_size, but has {attributes}.")
+    if attributes.get("weight_prepacked"):
+        raise ValueError("It has `weight_prepacked`, so its codes lie in a layout of CUDA kernels.")
     shape, groups = (outputs, inputs), (outputs, -(-inputs // block))
     _check("B", b, [np.dtype("u1")], math.prod(groups) * block * bits // 8)
     _check("scales", scales, VALUE_DTYPES, math.prod(groups))

@@ -1,12 +1,15 @@
 """Finds the weights of an ONNX model, by the nodes that take them."""
 
+import itertools
+import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxquant._checkpoints.checkpoint import Entry, entry_for
 from jaxquant._checkpoints.deferred import computed
+from jaxquant._checkpoints.folders import Folder
 from jaxquant._checkpoints.onnx.dequantize_linear import read_dequantize_linear
 from jaxquant._checkpoints.onnx.matmul_nbits import read_matmul_nbits
 from jaxquant._checkpoints.onnx.tensors import Constant, constant_of
@@ -22,8 +25,9 @@ _DOMAINS = "", "ai.onnx", "com.microsoft"
 _SUFFIX = re.compile(r"(_DQ)?_Q\d(G\d+)?$|_quantized$|\.qweight$")
 
 
-def read_onnx(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
-    model = _parsed(path)
+def read_onnx(folder: Folder, file: str) -> tuple[dict[str, Entry], dict[str, Any]]:
+    model = _parsed(path := folder.fetch(file))
+    _rename_apart(model.graph, {}, set())
     graphs = list(_graphs(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
     initializers = {t.name: t for graph in graphs for t in graph.initializer}
@@ -33,6 +37,11 @@ def read_onnx(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
         for attribute in node.attribute
         if (node.op_type, attribute.name) == ("Constant", "value") and node.output
     }
+    # On the Hub, external data must be downloaded first.
+    fields = (field for tensor in tensors.values() for field in tensor.external_data)
+    for location in {posixpath.normpath(f.value) for f in fields if f.key == "location"}:
+        if location in folder.names:
+            folder.fetch(location)
     constants = {
         name: constant_of(name, tensor, path)
         for name, tensor in tensors.items()
@@ -69,16 +78,47 @@ def _parsed(path: Path) -> Any:
         model = None
     if model is None or not model.HasField("graph"):
         raise ValueError(f"{str(path)!r} is truncated, or is no ONNX model.")
+    # protobuf gives bytes for a string that is not UTF-8.
+    if damaged := [name for name in _names(model) if not isinstance(name, str)]:
+        raise ValueError(f"{str(path)!r} is damaged: the name {damaged[0]!r:.80} is not UTF-8.")
     return model
+
+
+def _names(model: Any) -> Iterator[Any]:
+    for graph in _graphs(model.graph):
+        yield from (value.name for value in (*graph.input, *graph.initializer))
+        for node in graph.node:
+            yield from (*node.input, *node.output, *(field.name for field in node.attribute))
 
 
 def _graphs(graph: Any) -> Iterator[Any]:
     """With the branches and the bodies of loops."""
     yield graph
+    for inner in _inner_graphs(graph):
+        yield from _graphs(inner)
+
+
+def _inner_graphs(graph: Any) -> Iterator[Any]:
     for node in graph.node:
         for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _graphs(inner)
+            yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _rename_apart(graph: Any, outer: dict[str, str], taken: set[str]) -> None:
+    """Two branches may each have a value of the same name. The later one gets a number."""
+    own = [value.name for value in (*graph.input, *graph.initializer)]
+    own += [name for node in graph.node for name in node.output if name]
+    scope = dict(outer)
+    for name in dict.fromkeys(own):
+        scope[name] = _first_free(name, taken)
+        taken.add(scope[name])
+    for tensor in graph.initializer:
+        tensor.name = scope[tensor.name]
+    for node in graph.node:
+        for names in node.input, node.output:
+            names[:] = [scope.get(name, name) for name in names]
+    for inner in _inner_graphs(graph):
+        _rename_apart(inner, scope, taken)
 
 
 def _parts_of_weight(node: Any, constants: dict[str, Constant]) -> tuple[str, ...]:
@@ -99,5 +139,9 @@ def _read_weight(node: Any, attributes: dict[str, int], parts: list[Any]) -> QAr
 
 def _free_name(codes: str, taken: dict[str, Entry]) -> str:
     as_float = _SUFFIX.sub(lambda match: ".weight" if match[0] == ".qweight" else "", codes)
-    choices = as_float, codes, *(f"{codes}#{count}" for count in range(2, len(taken) + 3))
-    return next(name for name in choices if name not in taken)
+    return as_float if as_float not in taken else _first_free(codes, taken)
+
+
+def _first_free(name: str, taken: Container[str]) -> str:
+    choices = itertools.chain([name], (f"{name}#{count}" for count in itertools.count(2)))
+    return next(choice for choice in choices if choice not in taken)

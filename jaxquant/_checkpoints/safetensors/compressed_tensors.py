@@ -125,7 +125,7 @@ def _packed_integers(
     scale = parts.take(f"{name}_scale", FLOATS, groups, why)
     zero_point: Deferred | None = None
     if is_symmetric:
-        parts.pop(f"{name}_zero_point", None)
+        _drop_zero_points(parts, name, arguments)
     elif (zeros := parts.get(f"{name}_zero_point")) is not None and zeros.dtype == np.int8:
         # Only those of rows and of groups are packed.
         zero_point = parts.take(f"{name}_zero_point", ("int8",), groups, why).converted(
@@ -156,7 +156,7 @@ def _as_stored(
     scale = scale.viewed(E8M0) if scale.dtype == np.uint8 else scale
     zero_point = tensor_scale = None
     if arguments.choice("symmetric", (True,) if is_float else (True, False), True):
-        parts.pop(f"{name}_zero_point", None)
+        _drop_zero_points(parts, name, arguments)
     else:
         scheme = dataclasses.replace(scheme, symmetric=False)
         zero_point = parts.take_groups(f"{name}_zero_point", ("int8",), scheme, shape)
@@ -169,6 +169,13 @@ def _as_stored(
         data = data.converted(streams.ColumnOrder(sources, bits), data.shape[-1])
     dtype = _float_type(dtype, scale)
     return qarray(scheme, shape, dtype, data, scale, zero_point, tensor_scale, sources)
+
+
+def _drop_zero_points(parts: Parts, name: str, arguments: Settings) -> None:
+    """Old releases saved zeros for symmetric weights."""
+    zeros = parts.pop(f"{name}_zero_point", None)
+    if zeros is not None and zeros.part().any():
+        raise arguments.refusal("symmetric", f"the tensor '{name}_zero_point' is not all zeros")
 
 
 def _sources(parts: Parts, name: str, arguments: Settings, inputs: int) -> np.ndarray | None:

@@ -12,9 +12,9 @@ from jaxquant._types.names import DTYPES, VALUE_DTYPES
 
 # Where older tools kept their settings, and the method that each file implies.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+_SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 # Those on which the values depend.
-_DECISIVE = ("quant_method", "bits", "group_size", "checkpoint_format")
+_DECISIVE = ("quant_method", "bits", "group_size", "checkpoint_format", "version")
 
 
 class Settings(NamedTuple):
@@ -27,8 +27,7 @@ class Settings(NamedTuple):
         return default if self.values.get(key) is None else self.values[key]
 
     def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
-        value = self.get(key, default)
-        value = value.lower() if isinstance(value, str) else value
+        value = _folded(self.get(key, default))
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             raise self.refusal(key, f"only {', '.join(map(repr, choices))} can be read")
         return value
@@ -38,15 +37,16 @@ class Settings(NamedTuple):
         value = self.get(key, default)
         if value == -1 and whole is not None:
             return whole
-        if type(value) is not int or value < 1:
-            raise self.refusal(key, "must be a positive integer")
+        if not _is_size(value):
+            raise self.refusal(key, "must be a positive integer below 2^31")
         return value
 
     def sizes(self, key: str, count: int | None = None) -> tuple[int, ...]:
         values = self.get(key)
         is_list = isinstance(values, list) and values and count in (None, len(values))
-        if not is_list or any(type(value) is not int or value < 1 for value in values):
-            raise self.refusal(key, f"must be a list of {count or 'some'} positive integers")
+        if not is_list or not all(map(_is_size, values)):
+            amount = count or "some"
+            raise self.refusal(key, f"must be a list of {amount} positive integers below 2^31")
         return tuple(values)
 
     def section(self, key: str) -> "Settings":
@@ -75,24 +75,29 @@ def read_config(folder: Folder) -> Config:
     model = Settings({}, "config.json")
     if "config.json" in folder.names:
         model = read_json(folder, "config.json")
-    # A model with several towers may keep these in that of its text.
-    towers = [model, model.section("text_config")]
-    sections = (
-        tower.section(key)
-        for tower in towers
-        for key in ("quantization_config", "compression_config")
-    )
-    quantization = next((found for found in sections if found.values), Settings({}, "config.json"))
+    towers, quantization = _towers(model), quantization_of(model)
     # MLX names no method, and may have converted a model that did.
     if isinstance(mlx := model.get("quantization"), dict) and "group_size" in mlx:
         quantization = Settings(mlx | {"quant_method": "mlx"}, "`quantization` in config.json")
     else:
         for name, method in SIDE_FILES.items():
-            if name in folder.names and quantization.get("quant_method", method) == method:
+            stated = _folded(quantization.get("quant_method", method))
+            if name in folder.names and stated == method:
                 quantization = _merged(quantization, read_json(folder, name), method)
-    stated = [tower.get(key) for tower in towers for key in ("dtype", "torch_dtype")]
-    dtypes = (dtype for dtype in map(float_type, stated) if dtype is not None)
+    names = [tower.get(key) for tower in towers for key in ("dtype", "torch_dtype")]
+    dtypes = (dtype for dtype in map(float_type, names) if dtype is not None)
     return Config(model.values, quantization, next(dtypes, None))
+
+
+def quantization_of(model: Settings) -> Settings:
+    keys = "quantization_config", "compression_config"
+    sections = (tower.section(key) for tower in _towers(model) for key in keys)
+    return next((found for found in sections if found.values), Settings({}, model.origin))
+
+
+def _towers(model: Settings) -> list[Settings]:
+    """A model with several towers may keep its settings in that of its text."""
+    return [model, model.section("text_config")]
 
 
 def float_type(name: Any) -> np.dtype | None:
@@ -116,10 +121,25 @@ def parse_json(text: bytes, origin: str, subject: str) -> Settings:
 
 
 def _merged(main: Settings, side: Settings, method: str) -> Settings:
-    extra = {_OLD_KEYS.get(key, key): value for key, value in side.values.items()}
+    given, extra = _by_usual_keys(main), _by_usual_keys(side)
     for key in _DECISIVE:
-        if None not in (main.get(key), extra.get(key)) and main.get(key) != extra[key]:
+        # Under GPTQ, `version` may be the package's.
+        counts = key != "version" or method == "awq"
+        if counts and key in given and key in extra and _folded(given[key]) != _folded(extra[key]):
+            main = main._replace(values=given)
             raise main.refusal(key, f"{side.origin} says {extra[key]!r}. Correct one of them")
     origin = f"{main.origin} or {side.origin}" if main.values else side.origin
-    given = {key: value for key, value in main.values.items() if value is not None}
     return Settings({"quant_method": method} | extra | given, origin)
+
+
+def _by_usual_keys(settings: Settings) -> dict[str, Any]:
+    given = {key: value for key, value in settings.values.items() if value is not None}
+    return {usual: given[key] for key, usual in _SYNONYMS.items() if key in given} | given
+
+
+def _folded(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 < value < 1 << 31

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from jaxquant._arguments.paths import listed
 from jaxquant._checkpoints.folders import INDEX, on_disk
 from jaxquant._checkpoints.safetensors.compress import compress
 from jaxquant._checkpoints.safetensors.compressed_tensors import is_embedding
+from jaxquant._checkpoints.safetensors.config import Settings, quantization_of, read_json
 from jaxquant._checkpoints.safetensors.container import DTYPE_CODES
 from jaxquant._checkpoints.safetensors.read import shard_names
 from jaxquant._convert.dequantize import dequantize
@@ -26,6 +29,10 @@ SHARD_BYTES = 1 << 30
 _WHOLE, _INDEX = "model.safetensors", f"model{INDEX}"
 _OLD_SETTINGS = ("quantization_config", "compression_config", "quantization")
 _OF_ACTIVATIONS = (".input_scale", ".input_zero_point", ".input_global_scale")
+_WRITTEN = re.compile(r"config\.json|model(-\d{5})?\.safetensors(\.index\.json)?")
+# In these models such modules are no linear layers, and their weights are (in, out).
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
 
 Tensors = dict[str, np.ndarray]
 
@@ -40,6 +47,7 @@ def write_compressed_tensors(
         )
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
+    _check_loses_nothing(folder, metadata)
     old = _weight_files(folder)
     try:
         # No file takes its place until all are written.
@@ -49,6 +57,7 @@ def write_compressed_tensors(
                 file = drafts.enter_context(replacing(folder / name))
                 file.write(content)
                 file.flush()
+                os.fsync(file.fileno())
                 new.add(name)
                 del content
     except BaseException:
@@ -61,6 +70,22 @@ def write_compressed_tensors(
         (folder / name).unlink()
 
 
+def _check_loses_nothing(path: Path, metadata: dict[str, Any]) -> None:
+    folder = on_disk(path)
+    for name in sorted(filter(_WRITTEN.fullmatch, folder.names)):
+        if (path / name).is_symlink():
+            raise FileExistsError(
+                f"{str(path / name)!r} is a link, as in the Hub's cache, and the file that it "
+                f"leads to would be lost. Remove the link, or write to another folder."
+            )
+    has_no_config = not metadata and "config.json" in folder.names
+    if has_no_config and read_json(folder, "config.json").values.keys() - {"dtype", *_OLD_SETTINGS}:
+        raise FileExistsError(
+            f"The config.json of {str(path)!r} would be lost, as no config is given in its place. "
+            f"Pass one as `metadata`, or write to another folder."
+        )
+
+
 class _Config:
     """The model's config, and how each of the modules seen so far is quantized."""
 
@@ -70,19 +95,30 @@ class _Config:
             json.dumps(self.model)
         except (TypeError, ValueError) as error:
             raise TypeError(f"`metadata` becomes config.json, so must be JSON: {error}.") from None
+        old = quantization_of(Settings(metadata, "`metadata`"))
+        # The weights stay rotated, so the model must still rotate their inputs.
+        rotations = old.get("transform_config")
+        self.kept = {"transform_config": rotations} if rotations else {}
+        self.of_activations = _settings_of_activations(old)
         self.groups: dict[str, dict[str, Any]] = {}
         # A head that is tied to the embedding has no tensor.
         self.plain = {"lm_head"}
         self.dtypes: set[str] = set()
 
     def add(self, module: str, format: str, arguments: dict[str, Any], dtype: np.dtype) -> None:
+        if self.model.get("model_type") in _CONV1D_MODELS and module.endswith(_CONV1D_MODULES):
+            raise ValueError(
+                f"compressed-tensors cannot hold {module!r}, a Conv1D of "
+                f"{self.model['model_type']}: it quantizes only linear layers, and transformers "
+                f"would give this one random weights."
+            )
         group = {"format": format, "weights": {**arguments, "dynamic": False}}
         self.groups.setdefault(json.dumps(group), {**group, "targets": []})["targets"] += [module]
         self.plain.discard(module)
         self.dtypes.add(dtype.name)
 
     def complete(self) -> dict[str, Any]:
-        if not self.groups:
+        if not self.groups and not self.kept:
             return self.model
         formats = {group["format"] for group in self.groups.values()}
         settings = {
@@ -91,10 +127,18 @@ class _Config:
             "quantization_status": "compressed",
             "config_groups": {f"group_{i}": group for i, group in enumerate(self.groups.values())},
             "ignore": sorted(self.plain),
+            **self.kept,
         }
         lacks_dtype = len(self.dtypes) == 1 and not {"dtype", "torch_dtype"} & self.model.keys()
         dtype = {"dtype": min(self.dtypes)} if lacks_dtype else {}
         return {**self.model, **dtype, "quantization_config": settings}
+
+
+def _settings_of_activations(settings: Settings) -> list[str]:
+    groups = settings.section("config_groups")
+    places = [settings, *map(groups.section, groups.values)]
+    keys = "input_activations", "output_activations", "kv_cache_scheme", "activation_scheme"
+    return [key for key in keys if any(place.get(key) for place in places)]
 
 
 def _without_old_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +180,7 @@ def _shards(weights: Iterator[Tensors]) -> Iterator[tuple[Tensors, bool]]:
 
 
 def _stored(tensors: Mapping[str, Any], config: _Config) -> Iterator[Tensors]:
-    left_out = []
+    left_out = list(config.of_activations)
     for name in tensors:
         tensor, module = tensors[name], name.removesuffix(".weight")
         if isinstance(tensor, QArray) and is_embedding(module):
