@@ -1,4 +1,4 @@
-"""The rules that the calibration kernel lacks: offsets, signed scales, means, scales of scales.
+"""The rules beyond those of the calibration plan: offsets, signed scales, means, scales of scales.
 
 They cost little, as all but the mean work on one pair of bounds for each group.
 """
@@ -9,15 +9,18 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax import lax
 
+from jaxquant._backends.dispatch import run
 from jaxquant._backends.exact import float32
 from jaxquant._backends.xla.blocks import Blocks
-from jaxquant._backends.xla.calibrate import calibrated_scale
 from jaxquant._convert.decode import plain
 from jaxquant._convert.floats import to_float
 from jaxquant._convert.parameters import quantized_parameter, stored_offset
+from jaxquant._plans.calibrate import CalibrateOperands, CalibratePlan
 from jaxquant._types.formats import largest_value, level_range
 from jaxquant._types.groups import Extents
+from jaxquant._types.names import CODE_FORMATS
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
@@ -98,8 +101,16 @@ def _stored(
     extent: jax.Array, levels: float, scheme: Scheme, negative: jax.Array | bool = False
 ) -> jax.Array | QArray:
     """The scale under which that many `levels` reach that far."""
-    scale = float32.divide(extent, levels)
-    if scheme.scale_scheme:
-        return quantized_parameter(jnp.where(negative, -scale, scale), scheme)
-    scale = to_float(calibrated_scale(scale, float32.order_key(extent) == 0, scheme.scale_dtype))
-    return to_float(jnp.where(negative, -scale, scale), scheme.scale_dtype)
+    dtype = scheme.scale_dtype
+    plan = CalibratePlan(CODE_FORMATS["int8"], (None,), True, float(levels), dtype, "floor")
+    is_blank = float32.order_key(extent) == 0
+    if scheme._lacks_zero:
+        # Under the usual scale of 1, zeros would come back as the nearest entry.
+        extent = jnp.where(is_blank, np.finfo(np.float32).smallest_subnormal, extent)
+    scale = run(plan, CalibrateOperands(extent[..., None]))[0].squeeze(-1)
+    bits = lax.bitcast_convert_type(scale, np.dtype(f"uint{8 * dtype.itemsize}"))
+    signed = jnp.where(negative, bits | bits.dtype.type(1 << (8 * dtype.itemsize - 1)), bits)
+    scale = lax.bitcast_convert_type(signed, dtype)
+    if not scheme.scale_scheme:
+        return scale
+    return quantized_parameter(jnp.where(is_blank, 0, scale), scheme)

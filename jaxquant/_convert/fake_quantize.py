@@ -128,10 +128,13 @@ def _by_plain_parameters(
     offset = stored.zero_point if scheme.offset else None
     stored = replace(stored, zero_point=None) if scheme.offset else stored
     blocks, scales = Blocks(x.shape, extents_of(scheme, x.ndim)), with_float32_scales(scheme)
-    if offset is None:
-        return _fake_quantize(x, stored, key, scales, mode, estimator)
-    y = _fake_quantize(shifted(blocks, x, -offset), stored, key, scales, mode, estimator)
-    return shifted(blocks, y, offset)
+    moved = x if offset is None else shifted(blocks, x, -offset)
+    y = _fake_quantize(moved, stored, key, scales, mode, estimator)
+    if scheme.scale_scheme:
+        # Under a scale that became 0 every value would count as clipped, and never move again.
+        values, passed = blocks.split(y), blocks.split(following(y, moved))
+        y = blocks.join(jnp.where(blocks.split(stored.scale) == 0, passed, values))
+    return y if offset is None else shifted(blocks, y, offset)
 
 
 def _traced_slope(estimator: Callable[..., ArrayLike], x: jax.Array) -> tuple[Jaxpr, list[Any]]:

@@ -183,7 +183,12 @@ class Scheme:
     @property
     def _has_plain_calibration(self) -> bool:
         """Whether one plan finds its parameters."""
-        return self._has_plain_parameters and self.scale_rule in ("floor", "ceil")
+        is_plain = self._has_plain_parameters and self.scale_rule in ("floor", "ceil")
+        return is_plain and (self.scale_dtype == E8M0 or not self._lacks_zero)
+
+    @property
+    def _lacks_zero(self) -> bool:
+        return isinstance(self._code_format, Codebook) and 0 not in self._code_format.values
 
     @property
     def _has_two_levels(self) -> bool:

@@ -173,3 +173,15 @@ def test_an_offset_cannot_pass_for_a_zero_point():
         jq.matmul(q, shifted.T, preferred_element_type=jnp.int32)
     with pytest.raises(ValueError, match="must share"):
         jq.concatenate([q, shifted])
+
+
+@pytest.mark.parametrize("scheme", ["binary", "iq4_nl", jq.Codebook([-1, 0.5, 1])], ids=repr)
+def test_zeros_stay_next_to_zero_under_a_codebook_that_lacks_it(scheme):
+    assert np.abs(jq.dequantize(jq.quantize(np.zeros(32), scheme))).max() <= 2.0**-24
+
+
+def test_values_whose_scale_became_zero_still_learn():
+    scales = Scheme("int4", block_size=2)
+    scheme, x = Scheme("int8", block_size=2, scale_scheme=scales), jnp.array([0, 1e-4, 3, 7 * 127])
+    values, slopes = jax.jvp(lambda x: jq.fake_quantize(x, scheme), (x,), (jnp.ones(4),))
+    assert (values.tolist(), slopes.tolist()) == ([0, 0, 0, 889], [1, 1, 1, 1])

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reference.formats import FLOATS, Int, format_of
+from reference.formats import FLOATS, Int, Table, format_of
 from reference.groups import group_shape, per_group, spread
 from reference.quantization import stored_scale
 
@@ -52,9 +52,13 @@ def params_for_range(low, high, scheme):
         tensor_scale = _usable(overall / np.float32(2688), overall, "float32")
         scale = stored_scale(np.clip(absmax / qmax / tensor_scale, 2**-6, 448), "float8_e4m3fn")
     else:
-        scale = _usable(absmax / qmax, absmax, scheme.scale_dtype.name)
+        scale = _usable(absmax / qmax, absmax + lacks_zero(format), scheme.scale_dtype.name)
     unsigned = isinstance(format, Int) and not format.signed
     return Params(scale, np.full_like(scale, qmax + 1) if unsigned else None, tensor_scale)
+
+
+def lacks_zero(format):
+    return isinstance(format, Table) and 0 not in format.values
 
 
 def _asymmetric(low, high, qmin, qmax, scheme):

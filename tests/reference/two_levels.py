@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from reference.calibration import _usable, calibrate
+from reference.calibration import _usable, calibrate, lacks_zero
 from reference.formats import FLOATS, Int, format_of
 from reference.groups import block_lengths, group_shape, per_group, spread
 from reference.quantization import dequantize, quantize, stored_scale
@@ -66,8 +66,12 @@ def _ends(scheme):
 
 def _scale(extent, levels, sign, scheme):
     if scheme.scale_scheme:
-        return _quantized(F32(extent / levels * sign), scheme)
-    return F32(_usable(extent / levels, extent, scheme.scale_dtype.name) * sign)
+        return _quantized(
+            F32(np.where(extent == 0, 0, _usable(extent / levels, extent, "float32") * sign)),
+            scheme,
+        )
+    size = extent + lacks_zero(format_of(scheme.format))
+    return F32(_usable(extent / levels, size, scheme.scale_dtype.name) * sign)
 
 
 def _quantized(parameter, scheme):

@@ -54,9 +54,7 @@ def _symmetric(
     if plan.scale_dtype == E8M0:
         scale = _power_of_two_ratio(absmax, plan.largest, plan.scale_rule)
     elif tensor_scale is None:
-        scale = calibrated_scale(
-            float32.divide(absmax, plan.largest), _is_zero(absmax), plan.scale_dtype
-        )
+        scale = _stored(float32.divide(absmax, plan.largest), _is_zero(absmax), plan.scale_dtype)
     else:
         ratio = float32.divide(float32.divide(absmax, plan.largest), tensor_scale)
         scale = convert(_normal(ratio, plan.scale_dtype), plan.scale_dtype)
@@ -76,12 +74,12 @@ def _asymmetric(
     if plan.scale_dtype == E8M0:
         scale = _power_of_two_ratio(step, 1.0, "ceil")
     else:
-        scale = calibrated_scale(step, _is_zero(span), plan.scale_dtype)
+        scale = _stored(step, _is_zero(span), plan.scale_dtype)
     offset = float32.add(plan.format.low, float32.divide(under, scale))
     return scale, integer_codes(offset, plan.format)[0].astype(integer_dtype(plan.format))
 
 
-def calibrated_scale(scale: jax.Array, blank: jax.Array, dtype: np.dtype) -> jax.Array:
+def _stored(scale: jax.Array, blank: jax.Array, dtype: np.dtype) -> jax.Array:
     """`scale` as a positive, finite number of `dtype`, or 1 for a group without values."""
     scale = _normal(jnp.where(blank, 1, scale), FLOAT32)
     usable, limits = _normal(scale, dtype), ml_dtypes.finfo(dtype)
