@@ -30,6 +30,12 @@ CHUNK, CHUNKS = 512, 8
 TEXT = " ".join(" ".join(topics.values()).split())[:30_000]
 
 
+def load_tokenizer() -> Any:
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    # From tokenizers 1.0, only a compiled tokenizer encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def output_of(*command: Any) -> str:
     words = list(map(str, command))
     done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
@@ -70,10 +76,7 @@ def main() -> None:
     add("--read", nargs="*", default=["Q8_0", "Q4_K_M"], help="llama-quantize's, for us to run")
     add("--write", nargs="*", default=["q8_0", "q4_k", "q4_0"], help="presets, for both to make")
     arguments = parser.parse_args()
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    # From tokenizers 1.0, only a compiled tokenizer encodes.
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    chunks = np.int32(tokenizer.encode(TEXT).ids[: CHUNKS * CHUNK]).reshape(CHUNKS, CHUNK)
+    chunks = np.int32(load_tokenizer().encode(TEXT).ids[: CHUNKS * CHUNK]).reshape(CHUNKS, CHUNK)
     convert = partial(output_of, sys.executable, "-m", "jaxquant", "convert", REPOSITORY)
     quantize = partial(output_of, arguments.programs / "llama-quantize")
 

@@ -17,10 +17,6 @@ _STARTS = re.compile(r"benchmark \d+/\d+: (prompt|generation) run \d+/")
 
 def write_gguf(path: Path, config: llama.Config, weights: llama.Weights) -> None:
     """A file for timing only, as it has no tokenizer."""
-    # With no "lm_head", the embedding serves as the output layer, as ours does.
-    named = {"embed_tokens": weights["embedding"], "norm": weights["final_norm"]}
-    for index, layer in enumerate(weights["layers"]):
-        named |= {f"layers.{index}.{llama.LAYER_NAMES[name]}": w for name, w in layer.items()}
     metadata = {
         "model_type": "llama",
         "tokenizer": None,
@@ -34,8 +30,7 @@ def write_gguf(path: Path, config: llama.Config, weights: llama.Weights) -> None
         "rope_theta": config.rope_base,
         "rms_norm_eps": config.norm_epsilon,
     }
-    tensors = {f"model.{name}.weight": w for name, w in named.items()}
-    jq.save_checkpoint(path, tensors, format="gguf", metadata=metadata)
+    jq.save_checkpoint(path, llama.as_checkpoint(weights), format="gguf", metadata=metadata)
 
 
 def llama_bench(folder: Path, model: Path, options: Sequence[str], repeats: int) -> Contender:

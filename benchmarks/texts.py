@@ -1,4 +1,4 @@
-"""Prose and code that come with Python and NumPy, for calibration and, from other sources, tests."""
+"""Prose and code that come with Python and NumPy: to calibrate on and, from others, to test on."""
 
 import importlib
 import inspect

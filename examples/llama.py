@@ -76,6 +76,14 @@ def from_checkpoint(config: Config, tensors: Mapping[str, Any]) -> Weights:
     return {"embedding": read("embed_tokens"), "layers": layers, "final_norm": read("norm")}
 
 
+def as_checkpoint(weights: Weights) -> dict[str, Any]:
+    """The other way. With no "lm_head", the embedding serves as the output layer."""
+    named = {"embed_tokens": weights["embedding"], "norm": weights["final_norm"]}
+    for index, layer in enumerate(weights["layers"]):
+        named |= {f"layers.{index}.{LAYER_NAMES[name]}": w for name, w in layer.items()}
+    return {f"model.{name}.weight": w for name, w in named.items()}
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Transposed:
