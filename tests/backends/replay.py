@@ -14,7 +14,7 @@ BUFFER, EXECUTE = 1, 3
 ARRAY, SCALAR, STRING = 1, 3, 4
 ELEMENT_TYPES = {
     **{"bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7},
-    **{"uint32": 8, "float32": 11, "float8_e5m2": 19},
+    **{"uint32": 8, "float16": 10, "float32": 11, "float8_e5m2": 19},
 }
 _kept = []
 
