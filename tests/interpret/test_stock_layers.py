@@ -89,6 +89,7 @@ def in_haiku(dtype):
     return net.apply, jax.tree.map(lambda leaf: leaf.astype(dtype), params), 7
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "weights"), [(jnp.float32, "int4"), (jnp.bfloat16, "int8")])
 @pytest.mark.parametrize("make", [in_linen, in_nnx, in_equinox, in_haiku])
 def test_stock_layers(make, dtype, weights):

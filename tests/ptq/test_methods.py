@@ -62,6 +62,7 @@ def test_the_same_data_gives_the_same_result_from_any_iterable():
     jax.tree.map(assert_same_bits, lists, generator)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("x", "doubt"),
     [

@@ -79,6 +79,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
 def test_moments_are_those_of_the_rows_that_a_matrix_meets(case):
     fn, w, rows = CASES[case]
@@ -89,6 +90,7 @@ def test_moments_are_those_of_the_rows_that_a_matrix_meets(case):
         assert_close(moments.squares, 2 * rows[layer].T @ rows[layer])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("room", [0, 1 << 20], ids=["on disk", "in memory"])
 def test_later_layers_see_the_errors_of_earlier_ones(room):
     batches = [(X,), (X[:4],)]
