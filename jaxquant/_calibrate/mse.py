@@ -46,7 +46,7 @@ def _trials(scheme: Scheme) -> _Trial:
     coarse = np.append(1, _COARSE)
     if scheme.scale_rule == "signed":
         coarse = np.append(coarse, -_MIRRORED)
-    one_end = [] if scheme.symmetric else [(_ONE_END, 1), (1, _ONE_END)]
+    one_end: list[Any] = [] if scheme.symmetric else [(_ONE_END, 1), (1, _ONE_END)]
     rounds = [np.broadcast_arrays(*ends) for ends in [(coarse, coarse), *one_end, (_FINE, _FINE)]]
     low, high = np.concatenate(rounds, axis=1, dtype=np.float32)
     return _Trial(low, high, np.concatenate([np.arange(len(ends)) == 0 for ends, _ in rounds]))

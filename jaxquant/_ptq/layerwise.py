@@ -87,7 +87,7 @@ def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carrie
     }
     weights = [layers.model.array, layers.so_far][: 1 + carries]
     with Spill() as spill:
-        runs = []
+        runs: list[tuple[Staged, list[SpilledDict]]] = []
         for batch in batches:
             program, start = programs.started(batch)
             if not runs:
@@ -146,7 +146,7 @@ class _Programs:
 
     def last_uses(self, program: Staged, state: dict[Any, Any]) -> dict[int, int]:
         """The last stage in which each matrix meets one batch."""
-        stages = {}
+        stages: dict[int, int] = {}
         for index in range(len(program.stages)):
             constants = self.constants(program, index, self._model.array)
             for seen in self.advance(program, index, constants, state):

@@ -43,15 +43,14 @@ def loss_of(loss: str | None, exact: list[jax.Array], outputs: list[jax.Array]) 
 
 
 def probe(loss: str | None, outputs: list[jax.Array], key: jax.Array) -> jax.Array:
-    """A random function of the outputs whose squared slope along a change is, on average, the loss
-    that a small change of that size brings."""
+    """A random function whose squared slope along a small change is, on average, its loss."""
     keys = jax.random.split(key, len(outputs))
     if loss_for(loss, outputs) == "kl":
         logits = outputs[0]
         roots = jnp.sqrt(jax.lax.stop_gradient(jax.nn.softmax(logits)))
         signs = jax.random.rademacher(keys[0], logits.shape, jnp.float32)
-        terms = roots * signs * _finite(jax.nn.log_softmax(logits), logits)
-        return terms.sum() * (2 * logits.size / logits.shape[-1]) ** -0.5
+        by_class = roots * signs * _finite(jax.nn.log_softmax(logits), logits)
+        return by_class.sum() * (2 * logits.size / logits.shape[-1]) ** -0.5
     terms = (
         _finite(y, y) * jax.random.rademacher(own, y.shape, jnp.float32)
         for y, own in zip(outputs, keys, strict=True)

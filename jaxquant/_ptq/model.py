@@ -141,7 +141,7 @@ def _check_method(method: str, percentile: float, data: Any) -> tuple[str, float
 def _check_bits(bits: Any) -> None:
     if bits is not None and (isinstance(bits, bool) or not isinstance(bits, numbers.Real)):
         raise TypeError(f"`bits` must be None or a Python number, but is {bits!r}.")
-    if bits is not None and not 0 < bits < math.inf:
+    if bits is not None and not 0 < float(bits) < math.inf:
         raise ValueError(f"`bits` must be positive and finite, but is {bits}.")
 
 

@@ -55,11 +55,11 @@ def _batches_of_each(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield int(number), (numbers == number).any(1)
 
 
-def _chosen(rows: jax.Array, batches: np.ndarray) -> np.ndarray:
+def _chosen(rows: jax.Array, batches: np.ndarray) -> jax.Array:
     """Padded with zeros to a power of two, since each length is compiled anew."""
     chosen = np.asarray(rows)[batches]
     padding = (1 << (len(chosen) - 1).bit_length()) - len(chosen)
-    return np.pad(chosen, [(0, padding), (0, 0), (0, 0)])
+    return jax.device_put(np.pad(chosen, [(0, padding), (0, 0), (0, 0)]))
 
 
 @partial(jax.jit, static_argnums=2)
