@@ -1,6 +1,9 @@
 """What each method of `quantize_model` loses, as the KL divergence from the float model.
 
 python -m benchmarks.accuracy smollm2 --llama-cpp FOLDER minmax:q4_0 gptq:q4_0 distill:4.35
+
+A recipe is METHOD:WEIGHTS, where WEIGHTS is a scheme's name or a number of bits. `:ACTIVATIONS` may
+follow, and `:spread` after that.
 """
 
 import argparse
@@ -26,6 +29,12 @@ from examples import llama
 TEST_BATCHES = 8
 # llama-quantize's types, and whether each gets an importance matrix.
 THEIRS = ("Q4_0", False), ("Q4_0", True), ("IQ4_NL", True)
+# Besides the presets. As a `Scheme`, "all-int4" holds for a tied embedding too.
+SCHEMES = {
+    "all-int4": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
+    "static": jq.Scheme("int8", symmetric=False),
+    "rows": jq.Scheme("int8", axis=-2),
+}
 
 
 class Subject(NamedTuple):
@@ -66,12 +75,12 @@ SUBJECTS = {subject.__name__: subject for subject in (smollm2, gpt2, resnet18)}
 
 def bits_and_divergence(subject: Subject, small: Any) -> tuple[str, str]:
     @jax.jit
-    def divergence(floats: Any, rounded: Any, x: jax.Array) -> jax.Array:
-        p, q = (jax.nn.log_softmax(subject.fn(params, x)) for params in (floats, rounded))
+    def divergence(floats: Any, small: Any, x: jax.Array) -> jax.Array:
+        p = jax.nn.log_softmax(subject.fn(floats, x))
+        q = jax.nn.log_softmax(jq.quantized(subject.fn)(small, x))
         return (jax.numpy.exp(p) * (p - q)).sum(-1).mean()
 
-    rounded = jq.dequantize_tree(small)
-    mean = np.mean([divergence(subject.params, rounded, x) for x in subject.tests])
+    mean = np.mean([divergence(subject.params, small, x) for x in subject.tests])
     count = sum(leaf.size for leaf in jax.tree.leaves(subject.params))
     return f"{8 * sum(leaf.nbytes for leaf in jax.tree.leaves(small)) / count:.2f}", f"{mean:.4f}"
 
@@ -116,9 +125,11 @@ class LlamaCpp:
 
 
 def by_recipe(subject: Subject, recipe: str) -> Any:
-    method, size = recipe.split(":")
-    options = {"bits": float(size)} if size[0].isdigit() else {"weights": size}
-    if method != "minmax" or "bits" in options:
+    method, size, *inputs = (SCHEMES.get(part, part) for part in recipe.split(":"))
+    options = {"bits": float(size)} if str(size)[0].isdigit() else {"weights": size}
+    if inputs:
+        options |= {"activations": inputs[0], "spread_outliers": inputs[1:] == ["spread"]}
+    if method != "minmax" or "bits" in options or "spread" in inputs or ":static" in recipe:
         options["data"] = subject.data
     fn, params, (example, *_), _ = subject
     return jq.quantize_model(fn, params, example, method=method, **options)
@@ -128,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", choices=SUBJECTS)
-    add("recipes", nargs="*", help="METHOD:PRESET or METHOD:BITS")
+    add("recipes", nargs="*", help="see above")
     add("--batches", type=int, default=32, help="of data: 512 tokens or 8 images each")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="with its programs, for smollm2")
     add("--keep", type=Path, metavar="FOLDER", help="saves each result, and reuses those it finds")

@@ -14,6 +14,7 @@ from traitlets.config import Config
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 SECONDS_A_CELL = 900
+SLOW = ("accuracy",)  # Ten minutes or so.
 
 
 def execute(notebook: nbformat.NotebookNode) -> None:
@@ -55,10 +56,13 @@ def run(path: Path, *, save: bool) -> str | None:
 def main() -> int:
     notebooks = {path.stem: path for path in sorted(FOLDER.glob("*.ipynb"))}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(notebooks)} (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(notebooks)} (default: the quick)"
+    )
     parser.add_argument("--save", action="store_true", help="store the outputs in the notebooks")
     arguments = parser.parse_args()
-    names = [Path(name).stem for name in arguments.names] or list(notebooks)
+    quick = [name for name in notebooks if name not in SLOW]
+    names = [Path(name).stem for name in arguments.names] or quick
     if unknown := [name for name in names if name not in notebooks]:
         parser.error(f"there is no notebook {unknown[0]!r}; the choices are {', '.join(notebooks)}")
 

@@ -10,11 +10,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._arguments.arrays import as_array, as_plain_qarray
 from jaxquant._arguments.dtypes import as_dtype
 from jaxquant._convert.decode import decoded
-from jaxquant._convert.floats import to_values
+from jaxquant._convert.floats import to_float, to_values
+from jaxquant._convert.hadamard import rotated
 from jaxquant._types.checks import check_flag
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
 from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
+from jaxquant._types.rotated import RotatedQArray
 from jaxquant._views.codes import broadcast_to
 
 
@@ -60,6 +62,9 @@ def _dequantize(q: QArray, bias: jax.Array | None, dtype: np.dtype, fused: bool)
         bias = bias.transpose(np.argsort(q._permutation))
     if isinstance(q, PermutedQArray):
         return _dequantize_permuted(q, bias, dtype, fused).transpose(q._permutation)
+    if isinstance(q, RotatedQArray):
+        values = rotated(decoded(q._untransformed, FLOAT32, None, False), q.block) / q.smoothing
+        return to_float(values if bias is None else values + bias, dtype).transpose(q._permutation)
     return decoded(q, dtype, bias, fused).transpose(q._permutation)
 
 

@@ -13,6 +13,7 @@ from jaxquant._types.names import DTYPES
 from jaxquant._types.params import QParams
 from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
+from jaxquant._types.rotated import RotatedQArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import QArrayWithActivations
 
@@ -43,7 +44,7 @@ def _decoded(node: Any) -> Any:
     return node
 
 
-for _type in QArray, PermutedQArray, QArrayWithActivations, QParams, RunningRange:
+for _type in QArray, PermutedQArray, QArrayWithActivations, RotatedQArray, QParams, RunningRange:
     jax.export.register_pytree_node_serialization(
         _type,
         serialized_name=f"jaxquant.{_type.__name__}",

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant._convert.hadamard import LONGEST_BLOCK
 from jaxquant._files.arrays import Node, TensorReader, TensorWriter
 from jaxquant._types.checks import check_choice, check_flag, check_integer
 from jaxquant._types.formats import (
@@ -20,7 +21,9 @@ from jaxquant._types.layout import layout_for, order_of
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.permuted import PermutedQArray, with_sources
 from jaxquant._types.qarray import QArray, checked_shape, fits
+from jaxquant._types.rotated import RotatedQArray, with_rotation
 from jaxquant._types.scheme import Scheme
+from jaxquant._types.transformed import untransformed
 from jaxquant._types.with_activations import QArrayWithActivations, with_activations
 from jaxquant._views.codes import check_stored_codes
 
@@ -34,8 +37,7 @@ _FLOAT_FIELDS = ("exponent_bits", "mantissa_bits", "bias", "specials")
 
 
 def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
-    columns = q.unpermuted if isinstance(q, PermutedQArray) else q
-    stored = dataclasses.replace(columns, _layout=q._layout._replace(order=()))
+    stored = dataclasses.replace(untransformed(q), _layout=q._layout._replace(order=()))
     # Refusing now is kinder than writing a file that `load` would refuse.
     _check_parts(stored)
     parts = {part: getattr(q, part) for part in _PARTS}
@@ -101,7 +103,10 @@ def read_qarray(node: Node, tensors: TensorReader, *, is_parameter: bool = False
     q = QArray(**parts, _layout=layout)
     if "sources" in node:
         return _read_sources(q, node["sources"], tensors)
-    return _read_activations(q, node["activations"], tensors) if "activations" in node else q
+    if (activations := node.get("activations")) is None:
+        return q
+    q = _read_activations(q, activations, tensors)
+    return _read_rotation(q, activations["rotation"], tensors) if "rotation" in activations else q
 
 
 def _read_sources(q: QArray, node: Node, tensors: TensorReader) -> QArray:
@@ -121,10 +126,15 @@ def _write_activations(name: str, q: QArray, tensors: TensorWriter) -> Node:
     for part in _RANGE:
         leaf = getattr(q, part)
         node[part] = None if leaf is None else tensors.add(f"{name}.{part}", leaf)
+    if isinstance(q, RotatedQArray):
+        node["rotation"] = {
+            "block": q.block,
+            "smoothing": tensors.add(f"{name}.smoothing", q.smoothing),
+        }
     return {"activations": node}
 
 
-def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArray:
+def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArrayWithActivations:
     if isinstance(node["scheme"], str):
         setting: Scheme | str = check_choice("scheme", node["scheme"], ("int8",))
     else:
@@ -139,6 +149,16 @@ def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArray:
         raise ValueError("The range of a QArray's inputs must be float32, shaped like a scale.")
     low, high = map(tensors.shared_on_device, (node[part] for part in _RANGE), ends)
     return with_activations(q, setting, low, high)
+
+
+def _read_rotation(q: QArrayWithActivations, node: Node, tensors: TensorReader) -> QArray:
+    smoothing, shape = tensors.read(node["smoothing"]), checked_shape(q)
+    if smoothing.dtype != FLOAT32 or not shape or not fits(smoothing.shape, shape):
+        raise ValueError("The `smoothing` of a QArray must be float32, and fit its codes.")
+    block = check_integer("block", node["block"], minimum=1)
+    if LONGEST_BLOCK % block or shape[-1] % block:
+        raise ValueError(f"The `block` of a rotation must divide {shape[-1]} and {LONGEST_BLOCK}.")
+    return with_rotation(q, tensors.shared_on_device(node["smoothing"], smoothing), block)
 
 
 def describe_scheme(scheme: Scheme) -> Node:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant._convert.decode import with_plain_scales
 from jaxquant._convert.dequantize import dequantize
@@ -98,6 +99,13 @@ class Weight:
         """The table, without these axes of the weight, along which it has length 1."""
         count, *shape = self.array.shape
         return reshape(self.array, (count, *(n for a, n in enumerate(shape) if a not in axes)))
+
+    def of_picked(self, parameter: jax.Array) -> jax.Array:
+        """Cut to one layer of a stack. Experts that run together keep all their entries."""
+        if self.rows is None or self.rows.size > 1:
+            return parameter
+        table_axis = self.array._permutation[0]
+        return lax.dynamic_index_in_dim(parameter, self.rows.reshape(()), table_axis)
 
     def gathered(self) -> "Weight":
         """With its rows copied out of the table."""

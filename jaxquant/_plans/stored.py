@@ -8,8 +8,8 @@ from jaxquant._types.formats import CodeFormat, IntFormat, is_packed, storage_bi
 from jaxquant._types.groups import Extents, Shape
 from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.params import QParams
-from jaxquant._types.permuted import check_not_permuted
 from jaxquant._types.qarray import QArray, checked_shape, stored_params
+from jaxquant._types.transformed import check_untransformed
 
 
 class Stored(NamedTuple):
@@ -62,7 +62,7 @@ def runs_of(parameter: QArray) -> Runs | None:
 
 def stored_operands(q: QArray) -> tuple[Stored, jax.Array, QParams]:
     """What a backend needs to read `q`. Codes that keep a byte each gain an axis of length 1."""
-    check_not_permuted(q)
+    check_untransformed(q)
     layout, shape = q._layout, checked_shape(q)
     data, params, extents = q.data, stored_params(q), layout.extents(len(shape))
     if layout.byte_per_code:

@@ -21,8 +21,8 @@ from jaxquant._types.groups import Shape
 from jaxquant._types.levels import integer_levels
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT_NAMES, NATIVE_FP8
 from jaxquant._types.params import QParams, has_offset, leaves_of
-from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
+from jaxquant._types.transformed import TransformedQArray
 from jaxquant._views.codes import broadcast_to
 
 
@@ -34,7 +34,11 @@ def has_integer_codes(x: Any, bits: int = 32) -> bool:
 
 def has_integer_steps(x: Any, bits: int = 32) -> bool:
     """Whether its values are also just scales times such codes, less their zero points."""
-    return has_integer_codes(x, bits) and type(x) is not PermutedQArray and not has_offset(x.params)
+    return has_integer_codes(x, bits) and _is_scaled_codes(x)
+
+
+def _is_scaled_codes(q: QArray) -> bool:
+    return not (isinstance(q, TransformedQArray) or has_offset(q.params))
 
 
 def weight_operands(q: QArray) -> tuple[jax.Array, QParams]:
@@ -101,7 +105,8 @@ def input_operands(
     if (
         isinstance(x, QArray)
         and _is_native_fp8(x._layout.format, plan.weights.stored.format)
-        and not (summed_block(x, axes) or has_offset(x.params) or type(x) is PermutedQArray)
+        and _is_scaled_codes(x)
+        and not summed_block(x, axes)
     ):
         return as_rows(x.codes, axes), per_block(x, axes, 1)
     values = source_values(x)

@@ -52,6 +52,7 @@ from jaxquant._types.names import FLOAT32, VALUE_DTYPES
 from jaxquant._types.params import QParams
 from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
+from jaxquant._types.rotated import RotatedQArray
 from jaxquant._types.scheme import CONVENTIONS
 from jaxquant._views.codes import assemble
 from jaxquant._views.reshape import reshape, reshapes_in_place
@@ -75,6 +76,9 @@ def times_weights(
     """The product, with the axes (*batch, *free of x, *free of q)."""
     if isinstance(q, PermutedQArray):
         return _times_permuted(x, x_axes, q, q_axes, options)
+    if isinstance(q, RotatedQArray):
+        note_dequantizing("matmul", "its weights are rotated, which `quantized` alone makes up for")
+        return _dense(x, x_axes, q, q_axes, options)
     if isinstance(x, QArray) and _gains_by_swapping(x, x_axes, q, q_axes):
         y = times_weights(broadcast_batch(q, q_axes, x, x_axes), q_axes, x, x_axes, options)
         batch, middle = len(q_axes.batch), len(q_axes.batch) + len(q_axes.free)
@@ -178,8 +182,7 @@ def _times_permuted(
     axis, sources = q._permutation.index(q.ndim - 1), q.sources.ravel()
     if axis in q_axes.batch or len(sources) != q.shape[axis]:
         note_dequantizing("matmul", "its matrices are permuted each in their own way")
-        x = without_integer_kernel(x, x_axes, options.blocks)
-        return dense_product(x, x_axes, q, q_axes, options)
+        return _dense(x, x_axes, q, q_axes, options)
     if axis in q_axes.free:
         y = times_weights(x, x_axes, q.unpermuted, q_axes, options)
         return y.take(jnp.argsort(sources), q_axes.free.index(axis) - len(q_axes.free), mode="clip")
@@ -216,6 +219,12 @@ def _rearranged(
             return times_weights(x, x_axes, *_as_unpacked_matrices(q, q_axes), options)
     else:
         note_dequantizing("matmul", reason)
+    return _dense(x, x_axes, q, q_axes, options)
+
+
+def _dense(
+    x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
+) -> jax.Array:
     x = without_integer_kernel(x, x_axes, options.blocks)
     return dense_product(x, x_axes, broadcast_batch(q, q_axes, x, x_axes), q_axes, options)
 

@@ -44,6 +44,7 @@ def within_budget(
     batches: Sequence[Any],
     loss: str | None,
     by_gptq: bool,
+    other_bytes: int,
 ) -> dict[int, Scheme]:
     sizes = {
         key: [outline(model.array(key), roles[key], scheme).nbytes for scheme in schemes]
@@ -51,7 +52,7 @@ def within_budget(
     }
     floats = {key: x for key in model.keys if holds_floats(x := model.array(key))}
     count = sum(x.size for x in floats.values())
-    spared = sum(x.nbytes for key, x in floats.items() if key not in choices)
+    spared = other_bytes + sum(x.nbytes for key, x in floats.items() if key not in choices)
     least = spared + sum(map(min, sizes.values()))
     if 8 * least > bits * count:
         raise ValueError(

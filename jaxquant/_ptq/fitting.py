@@ -14,7 +14,9 @@ from jaxquant._ptq.gptq import cost_of, gptq
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.outliers import Rotation, with_spread_outliers
 from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, extents_of
 from jaxquant._types.suspect import warn
@@ -31,8 +33,9 @@ def fitted(
     roles: Mapping[int, Roles],
     schemes: Mapping[int, Scheme],
     batches: Iterable[Any],
-    *,
-    by_gptq: bool,
+    rotations: Mapping[int, Rotation],
+    method: str,
+    percentile: float,
 ) -> dict[int, QArray]:
     layers = Layers(model, {key: roles[key] for key in schemes})
     doubts: dict[str, list[str]] = {}
@@ -42,32 +45,38 @@ def fitted(
         name = model.path(matrix.key) + (f"[{matrix.layer}]" if is_stack else "")
         doubts.setdefault(doubt, []).append(name)
 
-    def blindly(matrix: Matrix) -> None:
-        w, scheme = layers.floats(matrix), schemes[matrix.key]
-        layers.done[matrix] = _by_rows(by_importance, w, jnp.ones(w.shape[1], w.dtype), scheme)
+    def rounded(matrix: Matrix, w: jax.Array, moments: Moments | None) -> QArray:
+        scheme = schemes[matrix.key]
+        if method not in ("mse", "gptq"):
+            return calibrate_and_quantize(w, scheme, method, percentile)
+        if moments is None:
+            return _by_rows(by_importance, w, jnp.ones(w.shape[1], w.dtype), scheme)
+        if method == "gptq":
+            return _by_rows(gptq, w, cost_of(moments, roles[matrix.key].is_table), scheme)
+        importance = moments.diagonal / moments.diagonal.mean() + _LEAST_IMPORTANCE
+        return _by_rows(by_importance, w, jnp.nan_to_num(importance), scheme)
 
-    def visit(matrix: Matrix, w: jax.Array, moments: Moments) -> QArray:
-        if not moments.diagonal.all():
+    def visit(matrix: Matrix, w: jax.Array, moments: Moments | None) -> QArray:
+        if moments is not None and not moments.diagonal.all():
             note(
                 "have inputs that were always zero, whose weights are rounded to the nearest",
                 matrix,
             )
-        if not by_gptq:
-            importance = moments.diagonal / moments.diagonal.mean() + _LEAST_IMPORTANCE
-            return _by_rows(by_importance, w, jnp.nan_to_num(importance), schemes[matrix.key])
-        if moments.count < w.shape[1]:
+        if moments is not None and method == "gptq" and moments.count < w.shape[1]:
             note("met fewer rows of data than they have inputs, and so gain less", matrix)
-        return _by_rows(gptq, w, cost_of(moments, roles[matrix.key].is_table), schemes[matrix.key])
+        if rotation := rotations.get(matrix.key):
+            return with_spread_outliers(partial(rounded, matrix), rotation, w, moments)
+        return rounded(matrix, w, moments)
 
     # Tables come first, so that later matrices can make up for their errors.
     for matrix in layers.matrices:
         if not roles[matrix.key].is_multiplied:
-            blindly(matrix)
-    visit_layers(layers, batches, visit, carries=by_gptq)
+            layers.done[matrix] = visit(matrix, layers.floats(matrix), None)
+    visit_layers(layers, batches, visit, carries=method == "gptq")
     for matrix in layers.matrices:
         if matrix not in layers.done:
             note("met no data, and are rounded by their own values alone", matrix)
-            blindly(matrix)
+            layers.done[matrix] = visit(matrix, layers.floats(matrix), None)
     for doubt, names in doubts.items():
         warn(f"The weights at {listed(names)} {doubt}. More `data`, or more varied, would help.")
     return {key: layers.quantized(key) for key in schemes}

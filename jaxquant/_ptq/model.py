@@ -17,15 +17,14 @@ from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.distill import distilled
 from jaxquant._ptq.fitting import fitted
 from jaxquant._ptq.losses import LOSSES
-from jaxquant._ptq.matrices import (
-    quantize_weight,
-)
+from jaxquant._ptq.matrices import quantize_weight
 from jaxquant._ptq.models import Model
+from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import with_static_ranges
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import noting_array
-from jaxquant._types.checks import check_choice
+from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
@@ -41,6 +40,7 @@ def quantize_model(
     weights: Choice | Mapping[str, Choice | None] | None = None,
     bits: float | None = None,
     activations: SchemeLike | None = None,
+    spread_outliers: bool = False,
     method: str = "minmax",
     percentile: float = 99.99,
     data: Iterable[Any] | None = None,
@@ -60,6 +60,8 @@ def quantize_model(
       bits: The most bits a value that all float arrays may take, scales included. Each weight gets
         the scheme that serves the model best, of GGUF's types or of a list in `weights`.
       activations: As in `matmul`. It is kept with each weight.
+      spread_outliers: Smooths and rotates the inputs of products before `activations` rounds
+        them, and the weights to match. It needs `data`.
       method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,
         `"gptq"` lets weights and layers make up for each other's errors, and `"distill"` goes on
         to tune the scales against the float model's output.
@@ -80,7 +82,9 @@ def quantize_model(
     _check_bits(bits)
     loss = loss if loss is None else check_choice("loss", loss, LOSSES)
     rules, given = check_weights(weights, has_budget=bits is not None)
-    is_fitted = data is not None and method in ("mse", "gptq", "distill")
+    if check_flag("spread_outliers", spread_outliers) and (data is None or activations is None):
+        raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
+    is_fitted = spread_outliers or (data is not None and method in ("mse", "gptq", "distill"))
     setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
     model = Model(fn, params, example_args)
     roles, choices = find_choices(model, rules, given)
@@ -91,10 +95,14 @@ def quantize_model(
 
     by_gptq = method in ("gptq", "distill")
     schemes = {key: own[0] for key, own in choices.items()}
+    rotations = find_rotations(model, roles, schemes, setting) if spread_outliers else {}
     if bits is not None:
-        schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq)
+        added = sum(rotation.nbytes for rotation in rotations.values())
+        schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
     if is_fitted:
-        results = fitted(model, roles, schemes, batches, by_gptq=by_gptq)
+        results = fitted(
+            model, roles, schemes, batches, rotations, "gptq" if by_gptq else method, percentile
+        )
     else:
         results = _each_by_itself(model, roles, schemes, method, percentile)
     if method == "distill":

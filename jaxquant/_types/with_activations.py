@@ -28,11 +28,12 @@ class QArrayWithActivations(QArray):
 def with_activations(
     q: QArray, activations: Scheme | str, low: Any = None, high: Any = None
 ) -> QArrayWithActivations:
-    fields = vars(without_activations(q))
-    return QArrayWithActivations(**fields, activations=activations, input_low=low, input_high=high)
+    fields = {**vars(q), "activations": activations, "input_low": low, "input_high": high}
+    return (type(q) if isinstance(q, QArrayWithActivations) else QArrayWithActivations)(**fields)
 
 
 def without_activations(q: QArray) -> QArray:
-    if not isinstance(q, QArrayWithActivations):
+    """A rotated array keeps them, as its other fields are part of its values."""
+    if type(q) is not QArrayWithActivations:
         return q
     return QArray(q.data, q.scale, q.zero_point, q.tensor_scale, q._layout)

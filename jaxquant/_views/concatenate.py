@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jaxquant._arguments.arrays import as_plain_qarray
 from jaxquant._convert.decode import plain
-from jaxquant._types.permuted import check_not_permuted
 from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._types.transformed import check_untransformed
 from jaxquant._views.leaves import groups_of, layout_like, map_parameters, packed, unpacked
 from jaxquant._views.transpose import check_axis, stored_as, stored_axes
 
@@ -67,7 +67,7 @@ def _check_alike(parts: Sequence[QArray]) -> None:
         return type(q), layout.format, q.scale.dtype, q.dtype, layout.extents(q.ndim), formula
 
     for q in parts:
-        check_not_permuted(q)
+        check_untransformed(q)
         if kind(q) != kind(parts[0]):
             raise ValueError(
                 f"`arrays` must share a dtype, a format, a scale type and their blocks, but hold "

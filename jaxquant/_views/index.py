@@ -14,6 +14,7 @@ from jaxquant._arguments.arrays import as_array, as_plain_qarray, saturated_int3
 from jaxquant._arguments.shardings import sharding_for, spec_of
 from jaxquant._types.formats import storage_bits
 from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._types.transformed import TransformedQArray
 from jaxquant._views.leaves import group_sizes, groups_of, layout_like, moved_data, rebuilt
 from jaxquant._views.reshape import reshape
 from jaxquant._views.transpose import check_axis, stored_as, transpose
@@ -66,7 +67,8 @@ def indexed(q: QArray, index: Any) -> QArray:
         place = place_of_picks(index, items)
         q = transpose(q, [*order[:place], *range(first, first + count), *order[place:]])
     # Rows are stored as rows, so that they can be mapped and scanned over.
-    return stored_as(q, range(q.ndim)) if 0 in picks else q
+    can_move = not isinstance(q, TransformedQArray)
+    return stored_as(q, range(q.ndim)) if 0 in picks and can_move else q
 
 
 def take(q: QArray, indices: Any, axis: Any) -> QArray:

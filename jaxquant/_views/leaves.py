@@ -15,9 +15,9 @@ from jaxquant._plans.stored import stored_operands
 from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import Layout, order_of
-from jaxquant._types.permuted import check_not_permuted
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import with_groups
+from jaxquant._types.transformed import TransformedQArray, check_untransformed, untransformed
 
 Move = Callable[[jax.Array], jax.Array]
 
@@ -49,8 +49,8 @@ def rebuilt(
 
     Quantized scales become float32 unless `move_quantized` keeps their own groups whole.
     """
-    if along in (None, q.ndim - 1):
-        check_not_permuted(q)
+    if not _keeps_transform(q, along):
+        check_untransformed(q)
 
     def move(parameter: Any) -> Any:
         if isinstance(parameter, QArray) and move_quantized:
@@ -61,9 +61,16 @@ def rebuilt(
     return dataclasses.replace(map_parameters(move, q), data=data, _layout=layout)
 
 
+def _keeps_transform(q: QArray, along: int | None) -> bool:
+    """Whether a move along that axis can treat a transform's leaf as one more parameter."""
+    if not isinstance(q, TransformedQArray) or along is None or along == q.ndim - 1:
+        return False
+    return q._per_column.shape[along] == 1 or groups_of(q).get(along) == 1
+
+
 def groups_of(q: QArray) -> dict[int, int]:
     """The block size along each axis that the scheme names, or along which a parameter varies."""
-    leaves, blocks = parameters(q), q._layout.blocks
+    leaves, blocks = parameters(untransformed(q)), q._layout.blocks
     return {
         axis: blocks.get(axis - q.ndim, 1)
         for axis in range(q.ndim)
@@ -73,7 +80,7 @@ def groups_of(q: QArray) -> dict[int, int]:
 
 def group_sizes(q: QArray) -> Shape:
     """How many neighbours along each axis share all their parameters."""
-    leaves, blocks = parameters(q), q._layout.extents(q.ndim)
+    leaves, blocks = parameters(untransformed(q)), q._layout.extents(q.ndim)
     return tuple(
         block if any(leaf.shape[axis] != 1 for leaf in leaves) else max(length, 1)
         for axis, (length, block) in enumerate(zip(checked_shape(q), blocks, strict=True))

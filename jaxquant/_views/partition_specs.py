@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._arguments.paths import is_qarray, leaves_with_keys, path_of, with_leaves
-from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
+from jaxquant._types.transformed import TransformedQArray
 from jaxquant._views.leaves import map_parameters
 
 
@@ -88,8 +88,10 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
         spec = like_given([None if n == 1 or n % shards(entry) else entry for entry, n in pairs])
         return _spec_for(f"{path}.scale", part, spec)
 
-    if isinstance(leaf, PermutedQArray) and shards(stored[-1]) > 1:
-        raise ValueError(f"`specs` cuts the permuted axis of {where}. Shard another axis.")
+    if isinstance(leaf, TransformedQArray) and shards(stored[-1]) > 1:
+        raise ValueError(
+            f"`specs` cuts the columns of {where}, which are {leaf._transform}. Shard another axis."
+        )
     return dataclasses.replace(map_parameters(for_part, leaf), data=like_given(stored))
 
 

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._arguments.arrays import as_array
-from jaxquant._types.permuted import PermutedQArray, check_not_permuted, with_sources
+from jaxquant._types.permuted import PermutedQArray, with_sources
 from jaxquant._types.qarray import QArray
+from jaxquant._types.transformed import check_untransformed
 from jaxquant._types.with_activations import QArrayWithActivations
 
 
 def permuted(q: QArray, positions: Any) -> PermutedQArray:
-    check_not_permuted(q)
+    check_untransformed(q)
     if isinstance(q, QArrayWithActivations):
         raise ValueError(f"{q} would lose its activations. Permute it before they are set.")
     if not q.ndim or q._permutation[-1] != q.ndim - 1:

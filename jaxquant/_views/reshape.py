@@ -13,6 +13,7 @@ from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
 from jaxquant._types.permuted import PermutedQArray, with_sources
 from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._types.rotated import RotatedQArray, with_rotation
 from jaxquant._views.leaves import (
     group_sizes,
     groups_of,
@@ -62,6 +63,9 @@ def reshape(q: QArray, shape: Shape) -> QArray:
     if isinstance(q, PermutedQArray) and _keeps_columns(q, shape):
         sources = q.sources.reshape(*[1] * (len(shape) - 1), -1)
         return with_sources(reshape(q.unpermuted, shape), sources)
+    if isinstance(q, RotatedQArray) and (lengths := _smoothing_shape(q, shape)):
+        stored: Any = reshape(q._untransformed, shape)
+        return with_rotation(stored, q.smoothing.reshape(lengths), q.block)
     if 0 in shape:
         layout = layout_like(q, shape, {}, range(len(shape)))
         data = jnp.zeros(data_shape(layout.format, shape), q.data.dtype)
@@ -114,6 +118,19 @@ def _keeps_columns(q: PermutedQArray, shape: Shape) -> bool:
         return False
     old, new = _as_stored(q, runs, shape)[-1]
     return old == [q.ndim - 1] and shape[new[-1]] == q.sources.shape[-1] == q.sources.size
+
+
+def _smoothing_shape(q: RotatedQArray, shape: Shape) -> list[int] | None:
+    """None unless the rotated blocks stay whole and are stored last, and no factor is repeated."""
+    if 0 in shape or not _lie_together(q, runs := runs_of(q.shape, shape)):
+        return None
+    lengths = []
+    for old, new in _as_stored(q, runs, shape):
+        varies = {q.smoothing.shape[axis] != 1 for axis in old}
+        if len(varies) > 1:
+            return None
+        lengths += [shape[axis] if True in varies else 1 for axis in new]
+    return lengths if lengths[-1] > 1 and lengths[-1] % q.block == 0 else None
 
 
 def _cuts_groups(q: QArray, shape: Shape) -> ValueError:

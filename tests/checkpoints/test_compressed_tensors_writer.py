@@ -136,7 +136,7 @@ def zeros(scheme, shape=X.shape, scale=1.0, zero_point=None):
         (loaded("bnb_nf4", UP), "no such codes"),
         (loaded("mlx_affine_4bit", UP), "no float offsets"),
         (loaded("mlx_layouts", "experts"), "no matrix"),
-        (loaded("gptq_layouts", "ordered4"), "permuted inputs"),
+        (loaded("gptq_layouts", "ordered4"), "stored in another order"),
         (zeros(Scheme("int4", block_size=48), scale=np.ones((12, 2))), "do not divide its 64"),
         (zeros("float4_e2m1fn"), "no such scales"),
         (zeros("nvfp4", scale=jq.QParams(np.ones((12, 4)), None, 3.0)), "a reciprocal"),

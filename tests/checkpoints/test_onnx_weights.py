@@ -249,7 +249,7 @@ def test_to_matmul_nbits_says_what_it_cannot_hold(tmp_path):
 
     for q, message in [
         (weight(nbits_model()).T, "blocks must run along axis 0"),
-        (weight(nbits_model(zero_points="float")), "no permutation, offset"),
+        (weight(nbits_model(zero_points="float")), "rotation, offset"),
         (weight(linear_model("float8_e4m3fn", (), False)), "integer codes"),
         (weight(linear_model("int8", (), False, shape=(4,))), "a matrix"),
     ]:

@@ -13,9 +13,9 @@ from jaxquant._checkpoints.streams import unpack
 from jaxquant._types.formats import IntFormat, level_range, storage_bits
 from jaxquant._types.groups import Shape
 from jaxquant._types.params import has_offset
-from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray, checked_shape, stored_params
 from jaxquant._types.scheme import Scheme, extents_of, spelled
+from jaxquant._types.transformed import TransformedQArray
 
 
 class _MisfitError(Exception):
@@ -57,8 +57,8 @@ def _has_room(q: QArray, scheme: Scheme) -> bool:
 
 
 def _fields(q: QArray, kind: BlockType) -> Fields:
-    if isinstance(q, PermutedQArray):
-        raise _MisfitError("its inputs are permuted, so its groups are not runs of neighbours")
+    if isinstance(q, TransformedQArray):
+        raise _MisfitError(f"its columns are {q._transform}, for which GGUF has no field")
     if not q.ndim or q.shape[-1] % kind.length:
         raise _MisfitError(f"its rows must be a multiple of {kind.length} long")
     if not q.size:

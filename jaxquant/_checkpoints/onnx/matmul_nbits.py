@@ -21,9 +21,10 @@ from jaxquant._types.formats import IntFormat, data_dtype, data_shape
 from jaxquant._types.layout import layout_for
 from jaxquant._types.names import FLOAT32, VALUE_DTYPES
 from jaxquant._types.params import has_offset
-from jaxquant._types.permuted import PermutedQArray, with_sources
+from jaxquant._types.permuted import with_sources
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
+from jaxquant._types.transformed import TransformedQArray
 
 # For each width, the top bit of every code in a byte. Flipping it subtracts half the range.
 _TOP_BITS = {2: 0xAA, 4: 0x88, 8: 0x80}
@@ -157,8 +158,8 @@ def _check_holds(q: Any) -> tuple[IntFormat, int]:
         reason = "it takes a matrix that is not empty"
     elif not isinstance(format, IntFormat) or format.bits > 8:
         reason = "it takes integer codes of up to 8 bits"
-    elif isinstance(q, PermutedQArray) or has_offset(q.params) or q.tensor_scale is not None:
-        reason = "it takes no permutation, offset or tensor scale"
+    elif isinstance(q, TransformedQArray) or has_offset(q.params) or q.tensor_scale is not None:
+        reason = "it takes no permutation, rotation, offset or tensor scale"
     else:
         is_whole = all(p is None or p.shape[0] == 1 for p in (q.params.scale, q.params.zero_point))
         block = 128 if is_whole else math.gcd(_extents(q)[0], _LONGEST_BLOCK)

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.inputs import observed, show_convolution, show_product, show_ragged
+from jaxquant._interpret.rules.rotations import in_stored_basis
 from jaxquant._interpret.rules.tables import from_table
 from jaxquant._interpret.weight import Value, Weight, long_axes
 from jaxquant._products.activations import Activations, check_activations
@@ -46,7 +47,7 @@ def _dot_general(
     (w, w_axes), (x, x_axes) = ((a, a_axes), (b, b_axes))[:: 1 if is_left else -1]
     if site.interpreter.settings.observe:
         return observed(site, partial(show_product, x, x_axes, w, w_axes), a, b)
-    x = _input(site, x, w)
+    x, w = in_stored_basis(_input(site, x, w), x_axes, w, w_axes)
     a, b = (w, x) if is_left else (x, w)
     activations = _activations(site, x, w, w_axes.summed)
     if picks := from_table(_operand(x), w, how._replace(a_axes=x_axes, b_axes=w_axes), activations):
@@ -146,7 +147,7 @@ def _activations(site: Site, x: Value, w: Weight, summed: Sequence[int]) -> Acti
         if q.input_low is not None and q.input_high is not None:
             if isinstance(x, Weight) or not _sums_inputs(w, summed):
                 return Activations()
-            low, high = (_of_picked(end, w) for end in (q.input_low, q.input_high))
+            low, high = map(w.of_picked, (q.input_low, q.input_high))
             if watch:
                 watch(low, x)
                 return Activations()
@@ -159,13 +160,6 @@ def _sums_inputs(w: Weight, summed: Sequence[int]) -> bool:
     q = w.array
     last = max(long_axes(q.shape), key=q._permutation.__getitem__, default=None)
     return any(axis + (w.rows is not None) == last for axis in summed)
-
-
-def _of_picked(parameter: jax.Array, w: Weight) -> jax.Array:
-    """One layer of a stack has its own range. Experts that run together share one."""
-    if w.rows is None or w.rows.size > 1:
-        return parameter
-    return lax.dynamic_index_in_dim(parameter, w.rows.reshape(()), w.array._permutation[0])
 
 
 def _report(

@@ -1,0 +1,97 @@
+"""Spreads the outliers of a matrix's inputs, so that few bits serve them.
+
+Smoothing moves half of each input's excess size into its weights (Xiao et al., "SmoothQuant",
+2022). A block Hadamard rotation then shares what is left among neighbours (Ashkboos et al.,
+"QuaRot", 2024).
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._convert.hadamard import block_for, rotated
+from jaxquant._ptq.matrices import as_matrices, from_matrices, quantize_weight
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.roles import Roles
+from jaxquant._types.qarray import QArray
+from jaxquant._types.rotated import with_rotation
+from jaxquant._types.scheme import Scheme
+from jaxquant._types.with_activations import with_activations
+
+# The share of the median that each square counts at least, so that a dead input stays in reach.
+_FLOOR = 0.01
+
+
+class Rotation(NamedTuple):
+    block: int
+    activations: Any
+    nbytes: int  # That it adds to its weight.
+
+
+def find_rotations(
+    model: Model, roles: Mapping[int, Roles], schemes: Mapping[int, Scheme], activations: Any
+) -> dict[int, Rotation]:
+    """For the weights whose every product can turn its input instead."""
+    blocks = {
+        key: block_for(model.array(key).shape[roles[key].inputs[-1]])
+        for key in schemes
+        if roles[key].is_multiplied
+    }
+    outlines = {
+        key: _trial.eval_shape(model.array(key), roles[key], schemes[key], block)
+        for key, block in blocks.items()
+    }
+    return {
+        key: Rotation(blocks[key], activations, 4 * outlines[key].smoothing.size)
+        for key, uses in model.uses(outlines).items()
+        if all(use.kind != "dequantized" for use in uses)
+    }
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _trial(x: jax.Array, roles: Roles, scheme: Scheme, block: int) -> QArray:
+    q = as_matrices(quantize_weight(x, roles, scheme), roles)
+    smoothing = jnp.ones((*q.shape[:-2], 1, q.shape[-1]), jnp.float32)
+    return from_matrices(
+        with_rotation(with_activations(q, "int8"), smoothing, block), x.shape, roles
+    )
+
+
+def with_spread_outliers(
+    quantize: Callable[[jax.Array, Any], QArray], rotation: Rotation, w: jax.Array, moments: Any
+) -> QArray:
+    """`quantize(w, moments)` in the turned basis. `moments` is None if the matrix met no data."""
+    smoothing = jnp.ones_like(w[:1])
+    if moments is not None:
+        smoothing = _smoothing(w, moments)
+        moments = _turned(moments, smoothing, rotation.block)
+    q = quantize(rotated(w * smoothing, rotation.block), moments)
+    return with_rotation(with_activations(q, rotation.activations), smoothing, rotation.block)
+
+
+@jax.jit
+def _smoothing(w: jax.Array, moments: Moments) -> jax.Array:
+    def logarithms(squares: jax.Array) -> jax.Array:
+        squares = jnp.nan_to_num(squares)
+        median = jnp.nanmedian(jnp.where(squares > 0, squares, jnp.nan))
+        return jnp.log(jnp.maximum(squares, jnp.nan_to_num(_FLOOR * median) + 1e-30))
+
+    exponents = (logarithms(moments.diagonal) - logarithms(jnp.square(w).sum(0))) / 4
+    return jnp.exp(exponents - exponents.mean())[None]
+
+
+@partial(jax.jit, static_argnums=2)
+def _turned(moments: Moments, smoothing: jax.Array, block: int) -> Moments:
+    if moments.drift is None:
+        # Taken as uncorrelated, the inputs of a block end up equally large.
+        means = (moments.squares / jnp.square(smoothing[0])).reshape(-1, block).mean(1)
+        return moments._replace(squares=jnp.repeat(means, block))
+
+    def on_both_sides(sums: jax.Array) -> jax.Array:
+        return rotated(rotated(sums / smoothing / smoothing.T, block), block, 0)
+
+    return Moments(moments.count, on_both_sides(moments.squares), on_both_sides(moments.drift))
