@@ -9,7 +9,7 @@ With H the second moments of the inputs, the error e of a row costs e H eᵀ.
 3. The scales are fitted to the codes, and the codes to the scales, in turns.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -141,30 +141,39 @@ def _refitted(
     steps = levels if scheme.offset else jnp.where(grid.step == 0, 0, values / grid.step)
     slopes = [steps, jnp.ones_like(steps)][: 1 + scheme.offset]
 
-    def moved(changes: list[jax.Array], slopes: list[jax.Array] = slopes) -> jax.Array:
-        parts = (
-            for_each_value(c, scheme, target.shape) * s
-            for c, s in zip(changes, slopes, strict=True)
-        )
-        return sum(parts, jnp.zeros_like(target))
-
-    def gathered(per_value: jax.Array, slopes: list[jax.Array] = slopes) -> list[jax.Array]:
-        return jax.vjp(partial(moved, slopes=slopes), [old.step] * len(slopes))[1](per_value)[0]
-
-    places = jnp.argsort(cost.order)
-    squares = cost.squares[places][:, places]
-    curvatures = gathered(
-        jnp.ones_like(target) * jnp.diagonal(squares)[None], [s * s for s in slopes]
-    )
-    changes, _ = cg(
-        lambda changes: gathered(_times(moved(changes), squares)),
-        gathered(_times(target - values, squares)),
-        M=lambda r: [jnp.where(c > 0, x / c, 0) for x, c in zip(r, curvatures, strict=True)],
-        maxiter=_FITTING_STEPS,
-    )
+    changes = _best_changes(target - values, slopes, old.step, scheme, cost)
     zero_point = old.shift + changes[1] if scheme.offset else params.zero_point
     fitted = rounded_params(QParams(old.step + changes[0], zero_point), scheme)
     grid = _grid(fitted, scheme, target)
     new = levels * grid.step + grid.shift
     gains = cost.of(target - new) < cost.of(target - values)
     return jax.tree.map(partial(jnp.where, gains), (fitted, new), (params, values))
+
+
+def _best_changes(
+    errors: jax.Array, slopes: list[jax.Array], like: jax.Array, scheme: Scheme, cost: Cost
+) -> list[jax.Array]:
+    """A few steps of least squares, for parameters that move each value by these `slopes`."""
+    places = jnp.argsort(cost.order)
+    squares = cost.squares[places][:, places]
+
+    def spread(per_group: jax.Array) -> jax.Array:
+        return for_each_value(per_group, scheme, errors.shape)
+
+    def group_sums(per_value: jax.Array) -> jax.Array:
+        return jax.vjp(spread, like)[1](per_value)[0]
+
+    def gradient(errors: jax.Array) -> list[jax.Array]:
+        weighted = _times(errors, squares)
+        return [group_sums(weighted * slope) for slope in slopes]
+
+    def moved(changes: list[jax.Array]) -> jax.Array:
+        return reduce(jnp.add, map(jnp.multiply, map(spread, changes), slopes))
+
+    curvatures = [group_sums(jnp.diagonal(squares)[None] * slope * slope) for slope in slopes]
+    return cg(
+        lambda changes: gradient(moved(changes)),
+        gradient(errors),
+        M=lambda r: [jnp.where(c > 0, x / c, 0) for x, c in zip(r, curvatures, strict=True)],
+        maxiter=_FITTING_STEPS,
+    )[0]

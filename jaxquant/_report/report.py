@@ -174,7 +174,8 @@ def _is_array(value: Any) -> bool:
     return isinstance(from_torch(value), jax.Array | np.ndarray) or _is_numbers(value)
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: Any, axes_left: int = 64) -> bool:
+    """NumPy's limit on axes also stops at a list that contains itself."""
     if isinstance(value, list | tuple):
-        return all(map(_is_numbers, value))
+        return axes_left > 0 and all(_is_numbers(item, axes_left - 1) for item in value)
     return isinstance(value, numbers.Real | np.generic)
