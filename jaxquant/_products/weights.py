@@ -226,7 +226,8 @@ def _dense(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
 ) -> jax.Array:
     x = without_integer_kernel(x, x_axes, options.blocks)
-    return dense_product(x, x_axes, broadcast_batch(q, q_axes, x, x_axes), q_axes, options)
+    w = q if options.dtype == np.int32 else source_values(q)
+    return dense_product(x, x_axes, broadcast_batch(w, q_axes, x, x_axes), q_axes, options)
 
 
 def _without_short_free_axes(q: QArray, axes: Axes) -> tuple[QArray, Axes] | None:

@@ -24,11 +24,11 @@ def check_weights(weights: Any, has_budget: bool) -> tuple[list[Rule], dict[str,
         weights = _DEFAULT_CHOICES if has_budget else "int8"
     given = dict(weights) if isinstance(weights, Mapping) else {"*": weights}
     lists = {key: value for key, value in given.items() if isinstance(value, list | tuple)}
-    if bool(lists) != has_budget or not all(lists.values()):
-        error = ValueError if has_budget else TypeError
-        raise error(
-            f"`weights` must hold a list of schemes to choose from if `bits` is given, and only "
-            f"then, but is {weights!r}."
+    if lists and not has_budget:
+        raise TypeError(f"`weights` may hold a list of schemes only with `bits`: {weights!r}.")
+    if has_budget and not (lists and all(lists.values())):
+        raise ValueError(
+            f"With `bits`, `weights` must hold a list of schemes to choose from: {weights!r}."
         )
     firsts = {key: value[0] for key, value in lists.items()}
     return check_rules("weights", given | firsts, for_matrices), given

@@ -20,7 +20,7 @@ from jaxquant._types.suspect import warn
 _HELD_OUT = 8  # One batch in so many.
 _MOST_PASSES, _CHECKS_IN_A_PASS, _PATIENCE = 3, 2, 2
 # Adam's, on the logarithm of each parameter.
-_RATE, _MOMENTUM, _SMOOTHING = 1e-3, 0.9, 0.99
+_RATE, _MOMENTUM, _DECAY = 1e-3, 0.9, 0.99
 
 Weights = Mapping[int, QArray]
 
@@ -86,8 +86,8 @@ def _rounded_like(tuned: jax.Array, old: jax.Array) -> jax.Array:
 def _stepped(state: _Adam, gradient: Any, step: int, steps: int) -> _Adam:
     gradient = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), gradient)
     means = jax.tree.map(lambda m, g: m + (1 - _MOMENTUM) * (g - m), state.means, gradient)
-    squares = jax.tree.map(lambda v, g: v + (1 - _SMOOTHING) * (g * g - v), state.squares, gradient)
-    rate = _RATE * (1 - (step - 1) / steps) * jnp.sqrt(1 - _SMOOTHING**step) / (1 - _MOMENTUM**step)
+    squares = jax.tree.map(lambda v, g: v + (1 - _DECAY) * (g * g - v), state.squares, gradient)
+    rate = _RATE * (1 - (step - 1) / steps) * jnp.sqrt(1 - _DECAY**step) / (1 - _MOMENTUM**step)
 
     def moved(x: jax.Array, mean: jax.Array, square: jax.Array) -> jax.Array:
         return x - rate * jnp.where(square > 0, mean / jnp.sqrt(square), 0)

@@ -1,5 +1,6 @@
 """The methods that choose each matrix's codes by the inputs that it meets."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -42,7 +43,7 @@ def fitted(
 
     def note(doubt: str, matrix: Matrix) -> None:
         is_stack = Matrix(matrix.key, 1) in layers.matrices
-        name = model.path(matrix.key) + (f"[{matrix.layer}]" if is_stack else "")
+        name = (model.path(matrix.key) or "params") + (f"[{matrix.layer}]" if is_stack else "")
         doubts.setdefault(doubt, []).append(name)
 
     def rounded(matrix: Matrix, w: jax.Array, moments: Moments | None) -> QArray:
@@ -93,10 +94,10 @@ def _by_rows(method: Callable[..., QArray], w: jax.Array, cost: Any, scheme: Sch
     rows = max(_MOST_VALUES // w.shape[1], 1)
     if len(w) <= rows or extents_of(scheme, 2)[0] != 1 or scheme._has_two_levels:
         return method(w, cost, scheme)
-    rows = -(-len(w) // -(-len(w) // rows))
-    # The last part overlaps the one before, so that all have the same shape.
-    parts = [
-        method(w[min(start, len(w) - rows) :][:rows], cost, scheme)[max(start + rows - len(w), 0) :]
-        for start in range(0, len(w), rows)
-    ]
+    count = math.ceil(len(w) / rows)
+    rows = math.ceil(len(w) / count)
+    parts = []
+    for start in range(0, len(w), rows):
+        overlap = max(start + rows - len(w), 0)  # So that the last part has the same shape.
+        parts.append(method(w[start - overlap :][:rows], cost, scheme)[overlap:])
     return concatenate(parts)

@@ -60,14 +60,16 @@ class Layers:
             else self.floats(Matrix(key, layer))
             for layer in range(math.prod(self.stacks[key]))
         ]
-        return from_matrices(jnp.stack(layers), x.shape, self.roles[key]).astype(x.dtype)
+        return from_matrices(jnp.stack(layers), x.shape, self.roles[key]).astype(
+            self.model.dtype(key)
+        )
 
     def quantized(self, key: int) -> QArray:
         """A weight, once all its matrices are."""
         x, stack = self.model.array(key), self.stacks[key]
         layers = [self.done[Matrix(key, layer)] for layer in range(math.prod(stack))]
         q = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
-        return from_matrices(q, x.shape, self.roles[key]).astype(x.dtype)
+        return from_matrices(q, x.shape, self.roles[key]).astype(self.model.dtype(key))
 
 
 @partial(jax.jit, static_argnums=1)
@@ -85,7 +87,7 @@ def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carrie
     widths = {
         n: programs.width_of(m) for n, m in enumerate(layers.matrices) if m not in layers.done
     }
-    weights = [layers.model.array, layers.so_far][: 1 + carries]
+    weights = [layers.model.array, layers.so_far] if carries else [layers.model.array]
     with Spill() as spill:
         runs: list[tuple[Staged, list[SpilledDict]]] = []
         for batch in batches:
@@ -102,10 +104,10 @@ def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carrie
                     continue
                 if program not in constants:
                     constants[program] = [programs.constants(program, index, w) for w in weights]
-                seen = list(
-                    map(partial(programs.advance, program, index), constants[program], states)
-                )
-                add_moments(totals, widths, seen[-1], seen[0] if carries else None)
+                advance = partial(programs.advance, program, index)
+                in_floats, *quantized = map(advance, constants[program], states)
+                seen = quantized[0] if carries else in_floats
+                add_moments(totals, widths, seen, in_floats if carries else None)
             for number in [n for n in totals if last_uses.get(n, index) <= index]:
                 if (moments := totals.pop(number)).count:
                     matrix = layers.matrices[number]

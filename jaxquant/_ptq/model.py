@@ -1,5 +1,6 @@
 """`quantize_model`."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,7 +22,7 @@ from jaxquant._ptq.matrices import quantize_weight
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
-from jaxquant._ptq.ranges import with_static_ranges
+from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import noting_array
 from jaxquant._types.checks import check_choice, check_flag
@@ -90,14 +91,19 @@ def quantize_model(
     roles, choices = find_choices(model, rules, given)
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
+    batches = itertools.chain([first := next(batches)], batches)
     if bits is not None or method == "distill" or (is_fitted and is_static):
         batches = list(batches)
 
     by_gptq = method in ("gptq", "distill")
     schemes = {key: own[0] for key, own in choices.items()}
-    rotations = find_rotations(model, roles, schemes, setting) if spread_outliers else {}
+    rotations = {}
+    if spread_outliers:
+        # In an example of one token, an expert would pass for a layer of a stack.
+        rotations = find_rotations(Model(fn, params, tuple(first)), roles, schemes, setting)
     if bits is not None:
         added = sum(rotation.nbytes for rotation in rotations.values())
+        added += is_static * bytes_of_ranges(model, {key: roles[key] for key in schemes})
         schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
     if is_fitted:
         results = fitted(

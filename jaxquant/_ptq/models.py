@@ -41,6 +41,9 @@ class Model:
     def array(self, key: int) -> Any:
         return self.leaves[key][1]
 
+    def dtype(self, key: int) -> np.dtype:
+        return np.dtype(jax.dtypes.canonicalize_dtype(self.array(key).dtype))
+
     def path(self, key: int) -> str:
         return self.leaves[key][0]
 
@@ -52,7 +55,7 @@ class Model:
                 raise TypeError(
                     "`data` must be run, so it cannot be used under `jit` or `eval_shape`."
                 )
-            yield _as_arguments(batch, self._example_args)
+            yield _copied(_as_arguments(batch, self._example_args))
         if batch is None:
             raise ValueError("`data` is empty, but must hold at least one batch.")
 
@@ -150,6 +153,12 @@ def _as_arguments(batch: Any, example_args: tuple[Any, ...]) -> Sequence[Any]:
             f"{len(example_args)}, but one holds {len(arguments)}."
         )
     return arguments
+
+
+def _copied(arguments: Sequence[Any]) -> Sequence[Any]:
+    """Batches are held for a while, and a loader may fill the same host arrays again."""
+    leaves = [x.copy() if isinstance(x, np.ndarray) else x for _, x in leaves_with_paths(arguments)]
+    return with_leaves_and_ties(arguments, leaves)
 
 
 def _nothing(*_: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant._convert.hadamard import block_for, rotated
 from jaxquant._ptq.matrices import as_matrices, from_matrices, quantize_weight
@@ -22,8 +23,8 @@ from jaxquant._types.rotated import with_rotation
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import with_activations
 
-# The share of the median that each square counts at least, so that a dead input stays in reach.
-_FLOOR = 0.01
+# Each square counts at least this share of this quantile, as a dead input may come to life.
+_FLOOR, _QUANTILE = 0.01, 0.9
 
 
 class Rotation(NamedTuple):
@@ -65,9 +66,10 @@ def with_spread_outliers(
     quantize: Callable[[jax.Array, Any], QArray], rotation: Rotation, w: jax.Array, moments: Any
 ) -> QArray:
     """`quantize(w, moments)` in the turned basis. `moments` is None if the matrix met no data."""
-    smoothing = jnp.ones_like(w[:1])
+    # Without random signs, a mean that the inputs share would gather in one of each block.
+    smoothing = jnp.asarray(np.random.RandomState(0).choice([-1, 1], (1, w.shape[1])), jnp.float32)
     if moments is not None:
-        smoothing = _smoothing(w, moments)
+        smoothing *= _smoothing(w, moments)
         moments = _turned(moments, smoothing, rotation.block)
     q = quantize(rotated(w * smoothing, rotation.block), moments)
     return with_rotation(with_activations(q, rotation.activations), smoothing, rotation.block)
@@ -77,8 +79,8 @@ def with_spread_outliers(
 def _smoothing(w: jax.Array, moments: Moments) -> jax.Array:
     def logarithms(squares: jax.Array) -> jax.Array:
         squares = jnp.nan_to_num(squares)
-        median = jnp.nanmedian(jnp.where(squares > 0, squares, jnp.nan))
-        return jnp.log(jnp.maximum(squares, jnp.nan_to_num(_FLOOR * median) + 1e-30))
+        usual = jnp.nanquantile(jnp.where(squares > 0, squares, jnp.nan), _QUANTILE)
+        return jnp.log(jnp.maximum(squares, jnp.nan_to_num(_FLOOR * usual) + 1e-30))
 
     exponents = (logarithms(moments.diagonal) - logarithms(jnp.square(w).sum(0))) / 4
     return jnp.exp(exponents - exponents.mean())[None]

@@ -1,6 +1,7 @@
 """Static ranges for the inputs of products, from runs on data."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from jaxquant._interpret.interpreter import Interpreter, Settings
 from jaxquant._interpret.tracing import Call
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.roles import Roles
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import with_activations
@@ -45,6 +48,11 @@ def with_static_ranges(
         return dataclasses.replace(numbered[key], input_low=ends[0], input_high=ends[1])
 
     return {key: ranged(key) for key in weights}
+
+
+def bytes_of_ranges(model: Model, roles: Mapping[int, Roles]) -> int:
+    stacks = (r.as_matrices(model.array(k).shape)[:-2] for k, r in roles.items() if r.is_multiplied)
+    return 8 * sum(map(math.prod, stacks))
 
 
 def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -55,6 +55,8 @@ def _roles(uses: list[Use]) -> Roles | None:
     for use in sorted(uses, key=lambda use: use.kind != "product"):
         shape = use.leaf.shape
         inputs = _long(use.inputs, shape)
+        if use.primitive != "conv_general_dilated":
+            inputs = tuple(sorted(inputs))  # `einsum` lists them by their letters.
         outputs = _long((axis for axis in use.outputs if axis not in inputs), shape)
         if use.kind != "dequantized" and inputs and outputs:
             stack = tuple(axis for axis in range(len(shape)) if axis not in inputs + outputs)

@@ -90,7 +90,8 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
 
     if isinstance(leaf, TransformedQArray) and shards(stored[-1]) > 1:
         raise ValueError(
-            f"`specs` cuts the columns of {where}, which are {leaf._transform}. Shard another axis."
+            f"`specs` cuts axis {leaf._permutation.index(leaf.ndim - 1)} of {where}, which is "
+            f"{leaf._transform}. Shard another axis."
         )
     return dataclasses.replace(map_parameters(for_part, leaf), data=like_given(stored))
 

@@ -103,5 +103,5 @@ def test_shardings_that_do_not_fit_are_refused_by_name(mesh):
         load("x")
     with pytest.raises(ValueError, match=r"'bits2.weight', which does not divide"):
         load(NamedSharding(mesh, P(None, None, "x")))
-    with pytest.raises(ValueError, match=r"columns of the QArray at 'ordered4.weight'"):
+    with pytest.raises(ValueError, match=r"axis 1 of the QArray at 'ordered4.weight'"):
         load(NamedSharding(mesh, P(None, "x")))["ordered4.weight"]

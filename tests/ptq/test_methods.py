@@ -58,8 +58,18 @@ def test_gptq_serves_every_kind_of_scheme(weights):
 
 
 def test_the_same_data_gives_the_same_result_from_any_iterable():
-    lists, generator = quantize(method="gptq"), quantize(data=(x for (x,) in DATA), method="gptq")
-    jax.tree.map(assert_same_bits, lists, generator)
+    def refilled(buffer):
+        for (x,) in DATA:
+            buffer[:] = x
+            yield buffer
+
+    generator = refilled(np.empty_like(DATA[0][0]))
+    jax.tree.map(assert_same_bits, quantize(method="gptq"), quantize(data=generator, method="gptq"))
+
+
+def test_float64_parameters_count_as_float32():
+    wide = jax.tree.map(np.float64, PARAMS)
+    jax.tree.map(assert_same_bits, quantize(method="mse"), quantize(params=wide, method="mse"))
 
 
 @pytest.mark.sampled

@@ -1,6 +1,7 @@
 """`quantize_model(spread_outliers=True)`, and the rotated weights that it makes."""
 
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -112,12 +113,13 @@ def test_weights_whose_inputs_cannot_be_turned_stay_plain():
     )
 
 
-def test_the_budget_counts_the_smoothing():
+@pytest.mark.parametrize(("bits", "formats"), [(10.6, ["int4", "int4"]), (10.7, ["int4", "int8"])])
+def test_the_budget_counts_smoothing_and_ranges(bits, formats):
     params = {"a": floats(64, 8), "b": floats(64, 8, seed=1)}
-    options = {"weights": ["int4", "int8"], "activations": "int8", "bits": 11}
+    options = {"weights": ["int4", "int8"], "bits": bits}
     small = quantize(lambda p, x: x @ p["a"] * (x @ p["b"]), params, floats(9, 64), **options)
-    assert sorted(q.scheme.format for q in small.values()) == ["int4", "int8"]
-    assert 8 * sum(q.nbytes for q in small.values()) <= 11 * 1024
+    assert sorted(q.scheme.format for q in small.values()) == formats
+    assert 8 * sum(q.nbytes for q in small.values()) <= bits * 1024
 
 
 def test_dead_inputs_and_zero_weights_stay_finite():
@@ -125,6 +127,54 @@ def test_dead_inputs_and_zero_weights_stay_finite():
     with pytest.warns(UserWarning, match="always zero"):
         small = quantize(lambda w, x: x @ w, w, x)
     np.testing.assert_allclose(jq.dequantize(small), w, atol=0.1)
+
+
+def times(w, x):
+    return x @ w
+
+
+def relative_error(fn, w, small, x):
+    exact = fn(w, x)
+    return float(jnp.linalg.norm(jq.quantized(fn)(small, x) - exact) / jnp.linalg.norm(exact))
+
+
+def test_a_common_mean_does_not_become_an_outlier():
+    w, x = floats(64, 8), np.abs(floats(96, 64))
+    small = quantize(times, w, x, activations=jq.Scheme("int4", axis=0))
+    assert relative_error(times, w, small, x) < 0.15
+
+
+def test_a_nearly_dead_input_may_come_to_life():
+    w, x = floats(64, 8), floats(96, 64)
+    small = quantize(times, w, x * np.float32(np.where(TOKENS[:64] < 40, 1e-4, 1)), weights="int4")
+    assert jnp.linalg.norm(jq.dequantize(small) - w) < 0.3 * np.linalg.norm(w)
+
+
+def test_other_products_take_its_values_and_not_its_range():
+    def convolve(w, x):
+        numbers = "NWC", "WIO", "NWC"
+        return lax.conv_general_dilated(x[None], w[None], (1,), "SAME", dimension_numbers=numbers)
+
+    w, x = floats(64, 8), floats(96, 64) * GAINS
+    small = quantize(times, w, x)
+    assert relative_error(convolve, w, small, x) < 0.02
+    np.testing.assert_allclose(
+        x.reshape(2, 48, 64) @ small.reshape(1, 64, 8), (x @ small).reshape(2, 48, 8), atol=1e-3
+    )
+
+
+def test_the_letters_of_an_einsum_do_not_choose_the_rotated_axis():
+    fn, w, x = partial(jnp.einsum, "hdo,thd->to"), floats(3, 64, 8), floats(9, 3, 64)
+    assert quantize(fn, w, x, activations="int8").block == 64
+
+
+def test_experts_are_known_by_the_data_though_the_example_has_one_token():
+    def model(experts, x):
+        return jnp.einsum("ti,tio->to", x, experts[x[:, :2].argmax(-1)])
+
+    x = floats(96, 64)
+    small = quantize(model, floats(2, 64, 8), x[:1], data=[(x,)], activations="int8")
+    assert "rotated" not in repr(small)
 
 
 @pytest.mark.parametrize("lack", ["data", "activations"])

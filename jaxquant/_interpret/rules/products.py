@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.inputs import observed, show_convolution, show_product, show_ragged
-from jaxquant._interpret.rules.rotations import in_stored_basis
+from jaxquant._interpret.rules.rotations import check_not_rotated, in_stored_basis
 from jaxquant._interpret.rules.tables import from_table
 from jaxquant._interpret.weight import Value, Weight, long_axes
 from jaxquant._products.activations import Activations, check_activations
@@ -79,6 +79,7 @@ def _ragged_dot(
     w_axes = axes_from(numbers.rhs_group_dimensions, w_summed, w.ndim)
     if not isinstance(w, Weight) or batch or x_axes.free or not w_axes.batch or not sizes.size:
         raise ValueError("it is not a stack of matrices that groups of rows meet")
+    check_not_rotated(w)
     how = Contraction(x_axes, w_axes, _result_dtype(site), precision or "default", out_sharding)
     if site.interpreter.settings.observe:
         return observed(site, partial(show_ragged, x, x_axes, w, w_axes, sizes), x, w, sizes)
@@ -108,6 +109,7 @@ def _convolution(
 ) -> jax.Array:
     if not isinstance(w, Weight):
         raise ValueError("it is convolved with float filters")
+    check_not_rotated(w)
     geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     groups = feature_group_count, batch_group_count
     how = Convolution(*geometry, *groups, precision or "default", _result_dtype(site), out_sharding)

@@ -16,18 +16,22 @@ def in_stored_basis(x: Value, x_axes: Axes, w: Weight, w_axes: Axes) -> tuple[Va
     q = w.array
     if not isinstance(q, RotatedQArray):
         return x, w
-    smoothing = w.of_picked(q.smoothing).transpose(q._permutation)
-    last = q._permutation.index(q.ndim - 1) - (w.rows is not None)
-    pairs = dict(zip(w_axes.summed, x_axes.summed, strict=True))
-    varying = [axis - (w.rows is not None) for axis in long_axes(smoothing.shape)]
+    smoothing = w.of_picked(q.smoothing)
+    varying = [w.axis_stored_at(stored) for stored in long_axes(smoothing.shape)]
+    last, pairs = w.axis_stored_at(q.ndim - 1), dict(zip(w_axes.summed, x_axes.summed, strict=True))
     if isinstance(x, Weight) or not {last, *varying} <= pairs.keys():
         raise ValueError("it is rotated, and the product does not sum one matrix's inputs")
-    factors = _along(smoothing.squeeze(), [pairs[axis] for axis in varying], jnp.ndim(x))
+    factors = _along(smoothing, [pairs[axis] for axis in varying], jnp.ndim(x))
     x = rotated(jnp.asarray(x, jnp.float32) / factors, q.block, pairs[last])
     return x, dataclasses.replace(w, array=q._untransformed)
 
 
+def check_not_rotated(w: Weight) -> None:
+    if isinstance(w.array, RotatedQArray):
+        raise ValueError("it is rotated, which only `dot_general` makes up for")
+
+
 def _along(values: jax.Array, axes: list[int], ndim: int) -> jax.Array:
-    """With its axes at these places among others of length 1."""
-    padded = values.reshape(*values.shape, *[1] * (ndim - values.ndim))
+    """With its long axes at these places, among others of length 1."""
+    padded = jnp.expand_dims(values.squeeze(), range(len(axes), ndim))
     return jnp.moveaxis(padded, range(len(axes)), axes)
