@@ -130,7 +130,7 @@ def by_recipe(subject: Subject, recipe: str) -> Any:
     if inputs:
         options |= {"activations": inputs[0], "spread_outliers": inputs[1:] == ["spread"]}
     if method != "minmax" or "bits" in options or "spread" in inputs or ":static" in recipe:
-        options["data"] = subject.data
+        options["data"] = list(subject.data)
     fn, params, (example, *_), _ = subject
     return jq.quantize_model(fn, params, example, method=method, **options)
 

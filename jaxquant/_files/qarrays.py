@@ -158,7 +158,8 @@ def _read_rotation(q: QArrayWithActivations, node: Node, tensors: TensorReader) 
     block = check_integer("block", node["block"], minimum=1)
     if LONGEST_BLOCK % block or shape[-1] % block:
         raise ValueError(f"The `block` of a rotation must divide {shape[-1]} and {LONGEST_BLOCK}.")
-    return with_rotation(q, tensors.shared_on_device(node["smoothing"], smoothing), block)
+    on_device: Any = tensors.shared_on_device(node["smoothing"], smoothing)
+    return with_rotation(q, on_device, block)
 
 
 def describe_scheme(scheme: Scheme) -> Node:

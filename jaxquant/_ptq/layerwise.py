@@ -60,9 +60,8 @@ class Layers:
             else self.floats(Matrix(key, layer))
             for layer in range(math.prod(self.stacks[key]))
         ]
-        return from_matrices(jnp.stack(layers), x.shape, self.roles[key]).astype(
-            self.model.dtype(key)
-        )
+        values = from_matrices(jnp.stack(layers), x.shape, self.roles[key])
+        return values.astype(self.model.dtype(key))
 
     def quantized(self, key: int) -> QArray:
         """A weight, once all its matrices are."""

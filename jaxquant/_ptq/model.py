@@ -91,7 +91,6 @@ def quantize_model(
     roles, choices = find_choices(model, rules, given)
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
-    batches = itertools.chain([first := next(batches)], batches)
     if bits is not None or method == "distill" or (is_fitted and is_static):
         batches = list(batches)
 
@@ -99,6 +98,8 @@ def quantize_model(
     schemes = {key: own[0] for key, own in choices.items()}
     rotations = {}
     if spread_outliers:
+        first = next(rest := iter(batches))
+        batches = batches if isinstance(batches, list) else itertools.chain([first], rest)
         # In an example of one token, an expert would pass for a layer of a stack.
         rotations = find_rotations(Model(fn, params, tuple(first)), roles, schemes, setting)
     if bits is not None:

@@ -135,7 +135,7 @@ def test_probes_measure_the_curvature_of_the_loss(loss):
         ({"method": "gptq", "data": []}, ValueError, "is empty"),
         ({"method": "awq"}, ValueError, "'gptq', 'distill'"),
         ({"bits": 4}, ValueError, "list of schemes"),
-        ({"weights": ["int4", "int8"]}, TypeError, "if `bits` is given"),
+        ({"weights": ["int4", "int8"]}, TypeError, "only with `bits`"),
         ({"bits": "4", "weights": None}, TypeError, "Python number"),
         ({"bits": float("nan"), "weights": None}, ValueError, "positive and finite"),
         ({"loss": "hinge"}, ValueError, "'kl', 'mse'"),
