@@ -17,13 +17,14 @@ from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments, Seen, add_moments
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.roles import Roles
-from jaxquant._ptq.spill import Spill, SpilledDict
+from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import with_activations
 
 # The interpreter follows QArrays, and these hold a float32 to 2^-31 of the largest one.
 _LOSSLESS = Scheme("int32", scale_dtype="float8_e8m0fnu", scale_rule="ceil")
+_STAGES_BETWEEN_TRIMS = 8
 
 
 class Matrix(NamedTuple):
@@ -113,6 +114,8 @@ def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carrie
                     if (q := visit(matrix, layers.floats(matrix), moments)) is not None:
                         layers.done[matrix] = q
                     del widths[number]
+            if (index + 1) % _STAGES_BETWEEN_TRIMS == 0:
+                return_freed_memory()
 
 
 class _Programs:

@@ -1,7 +1,9 @@
 """Arrays that wait in memory up to a limit, and beyond it in temporary files."""
 
+import ctypes
 import itertools
 import pickle
+import platform
 import tempfile
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
@@ -69,6 +71,12 @@ class SpilledDict(MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self._kept)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the freed blocks that lie between live ones, and these add up to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _size(array: Any) -> int:
