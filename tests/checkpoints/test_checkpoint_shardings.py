@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from bits import assert_same_bits
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 from safetensors_samples import RECORDED, UP, method, write
 
 import jaxquant as jq
@@ -87,7 +87,9 @@ def test_the_ways_to_write_shardings(mesh, tmp_path):
     with jax.set_mesh(mesh):
         assert specs({"*.weight": P("x", "y"), "*": P()}) == [P(), P("x", "y")]
     device = jax.devices("cpu")[2]
-    checkpoint = jq.load_checkpoint(RECORDED / "awq_gemm", shardings=SingleDeviceSharding(device))
+    checkpoint = jq.load_checkpoint(
+        RECORDED / "awq_gemm", shardings=make_single_device_sharding(device)
+    )
     assert {d for leaf in jax.tree.leaves(dict(checkpoint)) for d in leaf.devices()} == {device}
 
 

@@ -193,7 +193,7 @@ def on_host(scheme, shape=(2, 256), scale=1):
         (lambda: on_host(jq.Scheme("q4_0", block_size=16)), "each 32 neighbours"),
         (lambda: on_host(jq.Scheme("q6_k", block_size=32)), "grouped like those of q6_k"),
         (lambda: on_host("int4", scale=0.1), "scales are not exact in float16"),
-        (lambda: on_host("q8_0").permuted(np.arange(256)[::-1]), "permuted"),
+        (lambda: on_host("q8_0").permuted(np.arange(256)[::-1]), "stored in another order"),
         (lambda: np.zeros(3, np.uint8), "'w', which is of uint8"),
         (lambda: np.zeros((1,) * 5), "4 axes"),
     ],

@@ -1,7 +1,7 @@
 """`quantize_model(spread_outliers=True)`, and the rotated weights that it makes."""
 
 import pickle
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ import pytest
 from bits import assert_same_bits
 from jax import lax
 from models import floats
-from scipy.linalg import hadamard
 
 import jaxquant as jq
 
@@ -65,7 +64,8 @@ def test_the_other_methods_work_in_the_turned_basis(method):
 def test_the_values_are_the_stored_ones_turned_back(small):
     q = small["layers"][1].T
     stored = np.array(q.data) * np.array(q.scale, float)
-    expected = stored @ hadamard(64) / 8 / np.array(q.smoothing)
+    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
+    expected = stored @ hadamard / 8 / np.array(q.smoothing)
     np.testing.assert_allclose(jq.dequantize(q), expected, atol=1e-6)
     np.testing.assert_allclose(jq.dequantize(q), PARAMS["layers"][1].T, atol=0.02)
     np.testing.assert_allclose(q @ floats(64), expected @ floats(64), atol=1e-5)
