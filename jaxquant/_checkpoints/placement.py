@@ -51,7 +51,8 @@ def _checked(name: str, shape: Shape, sharding: Any) -> Sharding | None:
         )
     try:
         sharding.shard_shape(shape)
-    except (IndexError, ValueError) as error:
+    # A spec with too many axes gives one of the first two, by the version of JAX.
+    except (AssertionError, IndexError, ValueError) as error:
         raise ValueError(
             f"`shardings` gives {getattr(sharding, 'spec', sharding)} for {name!r}, which does "
             f"not divide its shape {shape}."
