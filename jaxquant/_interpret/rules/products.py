@@ -160,8 +160,8 @@ def _activations(site: Site, x: Value, w: Weight, summed: Sequence[int]) -> Acti
 def _sums_inputs(w: Weight, summed: Sequence[int]) -> bool:
     """They are stored last. A derivative sums the outputs, for which the range does not hold."""
     q = w.array
-    last = max(long_axes(q.shape), key=q._permutation.__getitem__, default=None)
-    return any(axis + (w.rows is not None) == last for axis in summed)
+    stored = [q._permutation[axis] for axis in long_axes(q.shape)]
+    return bool(stored) and w.axis_stored_at(max(stored)) in summed
 
 
 def _report(
