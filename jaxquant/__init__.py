@@ -28,6 +28,19 @@ from jaxquant._report.compare import compare
 from jaxquant._report.comparison import Comparison
 from jaxquant._report.explain import Explanation, explain
 from jaxquant._report.report import Report, analyze
+from jaxquant._training.adapters import add_adapters, merge_adapters
+from jaxquant._training.amax_history import AmaxHistory
+from jaxquant._training.apply_updates import apply_updates
+from jaxquant._training.compress_state import compress_state
+from jaxquant._training.fake_quantized import fake_quantized
+from jaxquant._training.learned.trees import (
+    add_quantizers,
+    fake_quantize_tree,
+    merge_quantizers,
+    rounding_penalty,
+)
+from jaxquant._training.psum import psum
+from jaxquant._training.recipe import Recipe
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
@@ -38,6 +51,7 @@ from jaxquant._views.partition_specs import partition_specs
 __version__ = "0.1.0"
 
 __all__ = [
+    "AmaxHistory",
     "Checkpoint",
     "Codebook",
     "Comparison",
@@ -45,15 +59,20 @@ __all__ = [
     "FloatFormat",
     "QArray",
     "QParams",
+    "Recipe",
     "Report",
     "RunningRange",
     "Scheme",
+    "add_adapters",
+    "add_quantizers",
     "analyze",
+    "apply_updates",
     "available_backends",
     "calibrate",
     "cast",
     "compare",
     "compat",
+    "compress_state",
     "concatenate",
     "conv_general_dilated",
     "dequantize",
@@ -62,11 +81,16 @@ __all__ = [
     "einsum",
     "explain",
     "fake_quantize",
+    "fake_quantize_tree",
+    "fake_quantized",
     "fixed_point_multiplier",
     "load",
     "load_checkpoint",
     "matmul",
+    "merge_adapters",
+    "merge_quantizers",
     "partition_specs",
+    "psum",
     "quantize",
     "quantize_gradient",
     "quantize_model",
@@ -74,6 +98,7 @@ __all__ = [
     "quantized",
     "ragged_dot",
     "requantize",
+    "rounding_penalty",
     "save",
     "save_checkpoint",
     "to_matmul_nbits",

@@ -15,6 +15,7 @@ MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob(
 FLOORS = [
     ("compat", "_command"),
     ("_files", "_checkpoints", "_report"),
+    ("_training",),
     ("_ptq",),
     ("_interpret",),
     ("_products", "_views", "_convert", "_calibrate"),
@@ -28,6 +29,8 @@ FLOORS = [
     ("_types", "_extras"),
 ]
 OPERATIONS = 4
+# Their operators import their operations when they are called.
+WITH_OPERATORS = "_types/qarray.py", "_types/adapted.py"
 ABOVE_ALL = "__init__.py", "__main__.py", "_command/status.py"
 
 
@@ -53,8 +56,7 @@ def parse(module):
 
 @pytest.mark.parametrize("module", [m for m in MODULES if m not in ABOVE_ALL])
 def test_imports_point_down(module):
-    # The operators of a QArray import their operations when they are called.
-    nodes = parse(module).body if module == "_types/qarray.py" else ast.walk(parse(module))
+    nodes = parse(module).body if module in WITH_OPERATORS else ast.walk(parse(module))
     own = floor_of(module)
     for name in imports(nodes):
         if name.startswith("jaxquant"):

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
+from jaxquant._types.adapted import Adapted
 from jaxquant._types.qarray import QArray
 
 Keys = tuple[Hashable, ...]
@@ -21,8 +22,22 @@ def is_qarray(node: Any) -> bool:
     return isinstance(node, QArray)
 
 
+def is_adapted(node: Any) -> bool:
+    return isinstance(node, Adapted)
+
+
+def is_quantized(node: Any) -> bool:
+    """Whether it is a weight that only `quantized` can hand to a model."""
+    return isinstance(node, QArray | Adapted)
+
+
 def is_leaf(node: Any) -> bool:
-    return is_qarray(node) or jax.tree_util.all_leaves([node])
+    return is_quantized(node) or jax.tree_util.all_leaves([node])
+
+
+def is_stored_leaf(node: Any) -> bool:
+    """A file holds an adapter's factors, and not its base."""
+    return is_leaf(node) and not is_adapted(node)
 
 
 def unboxed(node: Any) -> Any:
@@ -56,7 +71,9 @@ def with_children(node: Any, subtrees: Iterable[Any]) -> Any:
     return items if type(node) is dict else defaultdict(node.default_factory, items)
 
 
-def leaves_with_keys(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def leaves_with_keys(
+    tree: Any, keys: Keys = (), is_leaf: Callable[[Any], bool] = is_leaf
+) -> Iterator[tuple[Keys, Any]]:
     """The leaves in JAX's order, where a `QArray` is one leaf."""
     check_depth(keys)
     tree = unboxed(tree)
@@ -64,12 +81,12 @@ def leaves_with_keys(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
         yield keys, tree
         return
     for key, child in children(tree):
-        yield from leaves_with_keys(child, (*keys, key))
+        yield from leaves_with_keys(child, (*keys, key), is_leaf)
 
 
 def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
     """A tree like `tree`, from leaves in the order of `leaves_with_keys`."""
-    return jax.tree.unflatten(jax.tree.structure(tree, is_leaf=is_qarray), leaves)
+    return jax.tree.unflatten(jax.tree.structure(tree, is_leaf=is_quantized), leaves)
 
 
 def path_of(keys: Keys) -> str:

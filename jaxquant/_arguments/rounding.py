@@ -21,10 +21,14 @@ def check_rounding(rounding: str | None, default: str, key: Any) -> tuple[str, A
         return mode, None
     if key is None:
         raise ValueError("`rounding='stochastic'` needs a `key`, such as `jax.random.key(0)`.")
+    return mode, check_key(key)
+
+
+def check_key(key: Any) -> Any:
     if isinstance(key, AnyArray):
         typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         if key.ndim == 0 if typed else key.ndim == 1 and key.dtype == np.uint32:
-            return mode, key
+            return key
         key = jax.typeof(key)
     raise TypeError(f"`key` must be one key, such as `jax.random.key(0)`, but is {key}.")
 

@@ -11,7 +11,8 @@ from jaxquant._arguments.paths import (
     Keys,
     children,
     is_leaf,
-    is_qarray,
+    is_quantized,
+    is_stored_leaf,
     leaves_with_keys,
     path_of,
     with_children,
@@ -21,7 +22,7 @@ from jaxquant._types.suspect import warn
 
 def identity(array: Any) -> Hashable:
     """Equal for two arrays only if they are one. It holds for as long as the array lives."""
-    if is_qarray(array):
+    if is_quantized(array):
         parts, structure = jax.tree.flatten(array)
         return structure, *map(identity, parts)
     # The tied weights of a torch `state_dict` are two objects over the same memory.
@@ -43,7 +44,10 @@ def once_per_array(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_leaves_and_ties(
-    tree: Any, leaves: Iterable[Any], same: Callable[[Any, Any], bool] = operator.is_
+    tree: Any,
+    leaves: Iterable[Any],
+    same: Callable[[Any, Any], bool] = operator.is_,
+    is_leaf: Callable[[Any], bool] = is_leaf,
 ) -> Any:
     """A tree like `tree`, from leaves in the order of `leaves_with_keys`.
 
@@ -81,4 +85,4 @@ def _is_stateful(node: Any) -> bool:
 
 
 def _leaves(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in leaves_with_keys(tree)]
+    return [leaf for _, leaf in leaves_with_keys(tree, is_leaf=is_stored_leaf)]

@@ -14,6 +14,7 @@ from jax import lax
 from jaxquant._backends.dispatch import run
 from jaxquant._backends.exact import float32
 from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._backends.xla.calibrate import block_scale
 from jaxquant._convert.decode import plain
 from jaxquant._convert.floats import to_float
 from jaxquant._convert.parameters import quantized_parameter, stored_offset
@@ -93,8 +94,7 @@ def _with_divisor(absmax: jax.Array, scheme: Scheme, divisor: jax.Array | None) 
         divisor = float32.divide(largest * float(limits.max), float32.from_order_key(peak))
         divisor = jnp.where(peak == 0, 1, jnp.minimum(divisor, _LARGEST))
     scale = float32.multiply(float32.divide(absmax, largest), divisor)
-    scale = jnp.clip(scale, float(limits.smallest_normal), float(limits.max))
-    return QParams(to_float(scale, scheme.scale_dtype), None, divisor)
+    return QParams(block_scale(scale, scheme.scale_dtype, scheme.scale_rule), None, divisor)
 
 
 def _stored(

@@ -13,11 +13,15 @@ def block_for(length: int) -> int:
     return math.gcd(length, LONGEST_BLOCK)
 
 
-def rotated(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
-    """Turns each run of `block` float32 values along `axis`. `block` is a power of two."""
+def hadamard_matrix(block: int) -> np.ndarray:
     indices = np.arange(block)
     signs = (-1.0) ** np.bitwise_count(indices[:, None] & indices)
+    return (signs * block**-0.5).astype(np.float32)
+
+
+def rotated(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
+    """Turns each run of `block` float32 values along `axis`. `block` is a power of two."""
     x = jnp.moveaxis(x, axis, -1)
     runs = x.reshape(*x.shape[:-1], x.shape[-1] // block, block)
-    turned = jnp.dot(runs, np.float32(signs * block**-0.5), precision="highest")
+    turned = jnp.dot(runs, hadamard_matrix(block), precision="highest")
     return jnp.moveaxis(turned.reshape(x.shape), -1, axis)

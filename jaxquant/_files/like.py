@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxquant._arguments.paths import Keys, leaves_with_keys, listed, path_of
+from jaxquant._arguments.paths import Keys, is_stored_leaf, leaves_with_keys, listed, path_of
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._files.arrays import host_bits
 from jaxquant._files.callables import holds_arrays, is_function
@@ -15,7 +15,8 @@ OMITTED = object()
 
 
 def fill(like: Any, loaded: Any) -> Any:
-    found, wanted = dict(leaves_with_keys(loaded)), list(leaves_with_keys(like))
+    found = dict(leaves_with_keys(loaded))
+    wanted = list(leaves_with_keys(like, is_leaf=is_stored_leaf))
     expected = {keys for keys, _ in wanted}
     missing = [keys for keys, leaf in wanted if keys not in found and not callable(leaf)]
     extra = [keys for keys, leaf in found.items() if keys not in expected and leaf is not OMITTED]
@@ -26,7 +27,7 @@ def fill(like: Any, loaded: Any) -> Any:
         )
     leaves = [_fitted(keys, own, found.get(keys, OMITTED)) for keys, own in wanted]
     # By their bits, since a file of version 1 has a copy for each use of a layer.
-    return with_leaves_and_ties(like, leaves, same=_have_same_bits)
+    return with_leaves_and_ties(like, leaves, _have_same_bits, is_stored_leaf)
 
 
 def _fitted(keys: Keys, own: Any, stored: Any) -> Any:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxquant._arguments.arrays import from_torch
-from jaxquant._arguments.paths import Keys, check_depth, children, is_leaf, path_of, unboxed
+from jaxquant._arguments.paths import Keys, check_depth, children, is_stored_leaf, path_of, unboxed
 from jaxquant._files.arrays import Node, TensorReader, TensorWriter, is_key, on_device
 from jaxquant._files.callables import check_can_be_omitted
 from jaxquant._files.qarrays import read_qarray, write_qarray
@@ -19,7 +19,7 @@ from jaxquant._types.suspect import warn
 def write_tree(tree: Any, tensors: TensorWriter, keys: Keys = ()) -> Any:
     check_depth(keys)
     tree = unboxed(tree)
-    if is_leaf(tree):
+    if is_stored_leaf(tree):
         try:
             return _write_leaf(from_torch(tree), tensors, path_of(keys) or "array")
         except (TypeError, ValueError) as error:

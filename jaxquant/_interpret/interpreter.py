@@ -1,30 +1,46 @@
-"""The one loop that evaluates a jaxpr whose floats may be `Weight`s."""
+"""The one loop that evaluates a jaxpr whose floats may be `Weight`s or `FloatWeight`s."""
 
 import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import jax
 from jax.extend import core, source_info_util
 
 from jaxquant._arguments.shardings import split_leaves
+from jaxquant._interpret.float_weight import (
+    Loop,
+    Place,
+    Swap,
+    derived,
+    has_path,
+    plain,
+)
 from jaxquant._interpret.weight import Leaf, Value, Weight, is_weight
 from jaxquant._products.activations import Activations
 
 # Each takes a `Site`, the primitive's operands and its parameters. A ValueError declines.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+FLOAT_RULES: dict[str, Rule] = {}
 
 
-def rule(*primitives: str) -> Callable[[Rule], Rule]:
+def _register(tables: Sequence[dict[str, Rule]], *primitives: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(primitives, function))
+        for table in tables:
+            table.update(dict.fromkeys(primitives, function))
         return function
 
     return register
+
+
+rule = partial(_register, [RULES])
+float_rule = partial(_register, [FLOAT_RULES])
+# For a primitive that only hands its operands to a jaxpr.
+call_rule = partial(_register, [RULES, FLOAT_RULES])
 
 
 class Use(NamedTuple):
@@ -48,6 +64,8 @@ class Settings(NamedTuple):
     # and whether the rows' order is fixed. Products are then of floats, and calls and loops over
     # layers are written out, so that the program can be cut between them.
     observe: Callable[[jax.Array, jax.Array, bool], None] | None = None
+    # Training: takes over the products of `FloatWeight`s.
+    swap: Swap | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +73,9 @@ class Interpreter:
     settings: Settings
     # In order and without repeats, as JAX may trace the body of a loop twice.
     uses: dict[Use, None] = dataclasses.field(default_factory=dict)
+    # Where a `FloatWeight` could not be followed: its path, the primitive and the reason.
+    lost: dict[tuple[str, str, str], None] = dataclasses.field(default_factory=dict)
+    place: Place = dataclasses.field(default_factory=Place)
 
     def evaluate(self, jaxpr: Any, *arguments: Value) -> list[Value]:
         """`jaxpr` may be closed or not."""
@@ -70,7 +91,7 @@ class Interpreter:
         for eqn in jaxpr.eqns:
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-            site = Site(self, eqn, shared.intersection(_variables(eqn.invars)))
+            site = Site(self._at(eqn), eqn, shared.intersection(_variables(eqn.invars)))
             with source, eqn.ctx.manager:
                 values.update(zip(eqn.outvars, site.apply(*map(read, eqn.invars)), strict=True))
             # Outside `jit`, these hold memory.
@@ -79,9 +100,17 @@ class Interpreter:
                     values.pop(variable, None)
         return list(map(read, jaxpr.outvars))
 
+    def in_loop(self, step: jax.Array, length: int | None) -> "Interpreter":
+        loops = *self.place.loops, Loop(step, length)
+        return dataclasses.replace(self, place=self.place._replace(loops=loops))
+
+    def _at(self, eqn: Any) -> "Interpreter":
+        equations = *self.place.equations, id(eqn)
+        return dataclasses.replace(self, place=self.place._replace(equations=equations))
+
     def dequantized(self, value: Any, primitive: str, reason: str) -> jax.Array:
         if not isinstance(value, Weight):
-            return value
+            return plain(value)
         for leaf, _ in value.origins:
             self.uses[Use(leaf, primitive, "dequantized", reason=reason)] = None
         return value.values()
@@ -100,15 +129,25 @@ class Site(NamedTuple):
         return self.eqn.outvars[0].aval
 
     def apply(self, *operands: Any) -> Sequence[Value]:
-        if not any(map(is_weight, operands)):
-            return self.bind(*operands)
+        name = self.eqn.primitive.name
+        if any(map(is_weight, operands)):
+            rules = RULES
+            if name not in RULES or RULES[name] is not FLOAT_RULES.get(name):
+                operands = tuple(map(plain, operands))
+        elif name in FLOAT_RULES and any(map(has_path, operands)):
+            rules = FLOAT_RULES
+        else:
+            return derived(self.bind(*map(plain, operands)), operands)
         try:
-            return self._by_rule(*operands)
+            return self._by_rule(rules, *operands)
         except Exception as error:
             # JAX does not export this class.
             if not isinstance(error, ValueError) and type(error).__name__ != "ShardingTypeError":
                 raise
             reason = str(error)
+        self.interpreter.lost.update(
+            {(w.path, name, reason): None for w in operands if has_path(w)}
+        )
         return self.bind(*(self.dequantized(operand, reason) for operand in operands))
 
     def bind(self, *operands: Any) -> Sequence[jax.Array]:
@@ -139,12 +178,12 @@ class Site(NamedTuple):
             use = Use(origin.leaf, self.eqn.primitive.name, kind, kernel, reason, *axes)
             self.interpreter.uses[use] = None
 
-    def _by_rule(self, *operands: Any) -> Sequence[Value]:
+    def _by_rule(self, rules: dict[str, Rule], *operands: Any) -> Sequence[Value]:
         name = self.eqn.primitive.name
-        if name not in RULES:
+        if name not in rules:
             raise ValueError(f"`{name}` needs its values")
-        parameters = _parameters_for(RULES[name], self.eqn)
-        results = self._listed(RULES[name](self, *operands, **parameters))
+        parameters = _parameters_for(rules[name], self.eqn)
+        results = self._listed(rules[name](self, *operands, **parameters))
         expected = [variable.aval for variable in self.eqn.outvars]
         if [(a.shape, a.dtype) for a in expected] != [_type_of(result) for result in results]:
             raise ValueError(f"`{name}` gives another type in this version of JAX")
@@ -155,7 +194,7 @@ class Site(NamedTuple):
 
 
 def _type_of(value: Any) -> tuple[Any, Any]:
-    array = value if is_weight(value) else jax.typeof(value)
+    array = value if is_weight(value) else jax.typeof(plain(value))
     return array.shape, array.dtype
 
 

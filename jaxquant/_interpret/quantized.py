@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
 
-from jaxquant._arguments.paths import is_leaf, is_qarray
+from jaxquant._arguments.paths import is_leaf, is_quantized
 from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.tracing import Call, check_function
@@ -41,7 +41,7 @@ def quantized(
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call, interpreter = Call(fn, *args, **kwargs), Interpreter(settings)
-        if not any(map(is_qarray, call.leaves)):
+        if not any(map(is_quantized, call.leaves)):
             if strict or activations is not None:
                 warn(
                     "No argument holds a QArray, so `activations` and `strict` do nothing. A "

@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant._arguments.arrays import as_plain_qarray, from_torch
-from jaxquant._arguments.paths import Keys, is_qarray, leaves_with_keys, path_of
+from jaxquant._arguments.arrays import from_torch
+from jaxquant._arguments.paths import Keys, is_adapted, is_quantized, leaves_with_keys, path_of
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._interpret import rules as _rules  # noqa: F401
+from jaxquant._interpret.float_weight import FloatWeight, plain
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.weight import Value, Weight, is_weight
 
@@ -51,10 +52,9 @@ class Call:
     def run(self, interpreter: Interpreter) -> tuple[Any, dict[int, Any] | None]:
         """The result, and the arrays that the function has replaced, as `carry_back` takes them."""
         leaves = self.leaves
-        paths = _paths({i: self.keys[i] for i, leaf in enumerate(leaves) if is_qarray(leaf)})
+        paths = _paths({i: self.keys[i] for i, leaf in enumerate(leaves) if is_quantized(leaf)})
         values = [
-            Weight.of(as_plain_qarray(leaf), i, paths[i]) if i in paths else leaf
-            for i, leaf in enumerate(leaves)
+            Weight.of(leaf, i, paths[i]) if i in paths else leaf for i, leaf in enumerate(leaves)
         ]
         results: list[Any] = []
         structure: Any = None
@@ -112,11 +112,11 @@ def _as_tree(fn: Any) -> Any:
         opened = jax.tree_util.Partial(fn.__func__, fn.__self__)
     else:
         return fn
-    return opened if any(is_qarray(leaf) for _, leaf in leaves_with_keys(opened)) else fn
+    return opened if any(is_quantized(leaf) for _, leaf in leaves_with_keys(opened)) else fn
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, (*_ARRAYS, Weight)) or is_qarray(leaf)
+    return isinstance(leaf, (*_ARRAYS, Weight, FloatWeight)) or is_quantized(leaf)
 
 
 def _arrays(leaves: Sequence[Any]) -> list[Any]:
@@ -130,7 +130,8 @@ def _replaced(leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
 
 def _stand_in(array: Any) -> Any:
     # This has the sharding too.
-    return jax.eval_shape(dequantize, array) if is_qarray(array) else array
+    array = array.base if is_adapted(array) else array
+    return jax.eval_shape(dequantize, array) if is_quantized(array) else plain(array)
 
 
 def _always(*_: Any) -> bool:

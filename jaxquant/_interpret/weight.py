@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._arguments.arrays import as_plain_qarray
 from jaxquant._convert.decode import with_plain_scales
-from jaxquant._convert.dequantize import dequantize
+from jaxquant._types.adapted import Adapted
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._views.index import take
 from jaxquant._views.leaves import spread
+from jaxquant._views.low_rank import LowRank, with_low_rank
 from jaxquant._views.partition_specs import partition_specs
 from jaxquant._views.reshape import reshape
 
@@ -55,9 +57,15 @@ class Weight:
     rows: jax.Array | None = None
     # Shaped like `rows`. The values of a row that is not found are NaN.
     found: jax.Array | None = None
+    # Added to `array`, whose axes it has.
+    adapter: LowRank | None = None
 
     @staticmethod
-    def of(q: QArray, position: int, path: str) -> "Weight":
+    def of(given: QArray | Adapted, position: int, path: str) -> "Weight":
+        if isinstance(given, Adapted):
+            base = Weight.of(given._base.thaw(), position, path)
+            return dataclasses.replace(base, adapter=LowRank.of(given))
+        q = as_plain_qarray(given)
         leaf = Leaf(position, path, q.shape, 8 * q.nbytes / max(q.size, 1))
         return Weight(q, (Origin(leaf, tuple((axis,) for axis in range(q.ndim))),))
 
@@ -85,15 +93,33 @@ class Weight:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has the shape and the axes of the argument that it came from."""
+        """Whether it is a `QArray` with the shape and the axes of the argument it came from."""
         (leaf, axes), *others = self.origins
         in_place = all(axes[axis] == (axis,) for axis in long_axes(self.shape))
-        return not others and self.shape == leaf.shape and in_place
+        return not (others or self.adapter) and self.shape == leaf.shape and in_place
 
     def with_axes(self, axes: Sequence[Iterable[int]], **fields: Any) -> "Weight":
         """After a move, whose result has these old `axes` in each of its own."""
         origins = tuple(o._replace(axes=tuple(map(o.behind, axes))) for o in self.origins)
         return dataclasses.replace(self, origins=origins, **fields)
+
+    def moved(self, move: Callable[[Any], Any]) -> dict[str, Any]:
+        """The fields that a transpose or a reshape of the array changes."""
+        return {"array": move(self.array), "adapter": self.adapter and move(self.adapter)}
+
+    def cut(self, array: QArray, axis: int, cut: Callable[[jax.Array], jax.Array]) -> "Weight":
+        """With an `array` that has changed along one axis, as floats would under `cut`."""
+        adapter = self.adapter and self.adapter.along(axis, cut)
+        return dataclasses.replace(self, array=array, adapter=adapter)
+
+    @property
+    def own_adapter(self) -> LowRank | None:
+        """With the weight's own axes."""
+        if self.adapter is None or self.rows is None:
+            return self.adapter
+        rows = self.rows[None, ..., None]
+        picks = self.adapter.along(0, lambda x: jnp.take_along_axis(x, rows, 0, mode="clip"))
+        return jax.tree.map(lambda factor: factor[0], picks)
 
     def table_without(self, axes: Sequence[int]) -> QArray:
         """The table, without these axes of the weight, along which it has length 1."""
@@ -121,16 +147,16 @@ class Weight:
         q = q.transpose(np.argsort([*axes, *others]).tolist())
         if self.found is not None:
             q = _nan_unless(self.found, q)
-        return dataclasses.replace(self, array=q, rows=None, found=None)
+        return dataclasses.replace(self, array=q, rows=None, found=None, adapter=self.own_adapter)
 
     def placed(self, place: Callable[[QArray, Any], QArray], sharding: Any) -> "Weight":
         """After `place(array, shardings)`, which gets the shardings of the leaves."""
-        q = self.gathered().array
-        q = place(q, partition_specs(q, sharding))
-        return dataclasses.replace(self, array=q, rows=None, found=None)
+        w = self.gathered()
+        return dataclasses.replace(w, array=place(w.array, partition_specs(w.array, sharding)))
 
     def values(self) -> jax.Array:
-        values = dequantize(dataclasses.replace(self, found=None).gathered().array)
+        w = dataclasses.replace(self, found=None).gathered()
+        values = with_low_rank(w.array, w.adapter, w.dtype)
         return values if self.found is None else jnp.where(self.found, values, jnp.nan)
 
 

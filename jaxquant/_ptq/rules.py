@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant._arguments.paths import is_qarray, listed
 from jaxquant._types.names import is_float
-from jaxquant._types.scheme import Scheme, as_scheme
+from jaxquant._types.scheme import as_scheme
 
 
 def holds_floats(leaf: Any) -> bool:
@@ -18,13 +18,13 @@ def holds_floats(leaf: Any) -> bool:
     return is_qarray(leaf)
 
 
-def is_matrix(leaf: Any, scheme: Scheme) -> bool:
-    return leaf.ndim - scheme.batch_dims >= 2
+def is_matrix(leaf: Any, scheme: Any) -> bool:
+    return leaf.ndim - getattr(scheme, "batch_dims", 0) >= 2
 
 
 class Rule(NamedTuple):
     pattern: str
-    scheme: Scheme | None
+    scheme: Any  # Or what else a weight is given, such as a recipe. None spares it.
 
     @property
     def spares_vectors(self) -> bool:
@@ -39,9 +39,7 @@ class Rule(NamedTuple):
         return holds_floats(leaf) and (not self.spares_vectors or is_matrix(leaf, self.scheme))
 
 
-def check_rules(
-    name: str, rules: Any, as_scheme: Callable[[Any], Scheme] = as_scheme
-) -> list[Rule]:
+def check_rules(name: str, rules: Any, as_scheme: Callable[[Any], Any] = as_scheme) -> list[Rule]:
     if not isinstance(rules, Mapping):
         if rules is None or isinstance(rules, list | tuple):
             raise TypeError(
@@ -75,7 +73,7 @@ def winning_rules(name: str, rules: list[Rule], leaves: list[tuple[str, Any]]) -
 
 def _no_match(name: str, rule: Rule, paths: str) -> ValueError:
     start = f"The pattern {rule.pattern!r} of `{name}` matches no"
-    if name == "weights":
+    if name != "rules":
         return ValueError(f"{start} weight. The paths of the weights are {paths}.")
     kind = " of two or more axes" if rule.spares_vectors else ""
     return ValueError(

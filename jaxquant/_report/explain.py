@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxquant._arguments.paths import is_qarray, path_of
+from jaxquant._arguments.paths import is_qarray, is_quantized, path_of
 from jaxquant._interpret.interpreter import Settings, Use
 from jaxquant._interpret.tracing import Call
 from jaxquant._products.activations import check_activations
@@ -98,7 +98,7 @@ def _note_on_floats(call: Call) -> str:
     floats = {
         path_of(keys[2:]): leaf.size * leaf.dtype.itemsize
         for keys, leaf in leaves.items()
-        if keys[:2] in trees and not is_qarray(leaf) and getattr(leaf, "ndim", 0) > 1
+        if keys[:2] in trees and not is_quantized(leaf) and getattr(leaf, "ndim", 0) > 1
     }
     packed = sum(leaf.nbytes for leaf in call.leaves if is_qarray(leaf))
     if sum(floats.values()) <= packed:

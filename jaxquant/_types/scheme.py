@@ -51,9 +51,10 @@ class Scheme:
         unsigned integers and under an `offset`.
       narrow_range: Drop the lowest integer code.
       scale_dtype: float32 (the default), float16, bfloat16, float8_e4m3fn or float8_e8m0fnu.
-      scale_rule: For e8m0 scales: `"floor"` as in OCP MX, or `"ceil"`, under which nothing clips.
-        For others: `"signed"` maps a group's extreme value to the format's longer side, by the
-        scale's sign, and `"absmean"` takes the group's mean magnitude.
+      scale_rule: Under `"ceil"`, e8m0 scales and those of nvfp4 round up, so that nothing clips.
+        By default they round as OCP MX and NVIDIA have it. For others: `"signed"` maps a group's
+        extreme value to the format's longer side, by the scale's sign, and `"absmean"` takes the
+        group's mean magnitude.
       convention: Whose formula gives the codes: `"onnx"`, `"torch"`, `"fbgemm"` or `"tflite"`.
       batch_dims: Leading axes to treat as `vmap` would. `axis` counts after them.
       offset: In place of a zero point, each group has a float that is added after scaling.
@@ -208,10 +209,10 @@ class Scheme:
                     f"`convention='fbgemm'` is for integer formats. {self.format!r} takes 'onnx', "
                     f"'torch' or 'tflite'."
                 )
-        if self.scale_rule == "ceil" and self.scale_dtype != E8M0:
+        if self.scale_rule == "ceil" and not (self.scale_dtype == E8M0 or self._has_two_levels):
             raise ValueError(
-                f"`scale_rule={self.scale_rule!r}` is for float8_e8m0fnu scales, but `scale_dtype` "
-                f"is {self.scale_dtype.name}."
+                f"`scale_rule={self.scale_rule!r}` is for nvfp4 and for float8_e8m0fnu scales, but "
+                f"`scale_dtype` is {self.scale_dtype.name}."
             )
         if self._has_two_levels and self.scale_dtype.name != "float8_e4m3fn":
             raise ValueError(
@@ -323,6 +324,7 @@ def with_axes(scheme: Scheme, named: dict[int, int]) -> Scheme:
             format=format,
             axis=axes or None,
             block_size=None,
+            scale_rule="floor" if scheme._has_two_levels else scheme.scale_rule,
             batch_dims=0,
             scale_scheme=None,
         )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxquant._arguments.paths import is_qarray, leaves_with_keys, path_of, with_leaves
+from jaxquant._arguments.paths import is_adapted, is_qarray, leaves_with_keys, path_of, with_leaves
 from jaxquant._types.qarray import QArray
 from jaxquant._types.transformed import TransformedQArray
 from jaxquant._views.leaves import map_parameters
@@ -41,6 +41,8 @@ def partition_specs(tree: Any, specs: Any) -> Any:
             "quantized tree, pass `is_leaf=lambda x: isinstance(x, jaxquant.QArray)`."
         )
     leaves = list(leaves_with_keys(tree))
+    if any(is_adapted(leaf) for _, leaf in leaves):
+        raise TypeError("`tree` has adapters, whose bases are no leaves. Shard those beforehand.")
     one_a_leaf: list[Any] = []
 
     def spread(spec: Any, subtree: Any) -> None:

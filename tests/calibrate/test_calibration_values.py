@@ -31,6 +31,7 @@ SCHEMES = [
     Scheme("mxfp8_e5m2"),
     Scheme("mxfp4", scale_rule="ceil"),
     Scheme("nvfp4"),
+    Scheme("nvfp4", scale_rule="ceil"),
     Scheme("nvfp4", batch_dims=1),
     Scheme("nf4"),
 ]
@@ -95,6 +96,20 @@ def test_nothing_clips_under_the_ceil_rule(backend):
     reach = 6 * np.asarray(jq.calibrate(x, Scheme("mxfp4", scale_rule="ceil")).scale)
     peak = np.abs(x).max(axis=1, keepdims=True)
     assert np.all((reach / 2 < peak) & (peak <= reach))
+
+
+def test_nvfp4_scales_that_round_up_leave_stochastic_rounding_unbiased(backend):
+    # Under the tensor scale 1, the second block asks for 1.05, between the scales 1 and 1.125.
+    x = np.float32([2688] + [0] * 15 + [6.3] * 16)
+    keys = jax.random.split(jax.random.key(0), 256)
+
+    def mean(rule):
+        scheme = Scheme("nvfp4", scale_rule=rule)
+        draw = jax.vmap(lambda key: jq.fake_quantize(x, scheme, rounding="stochastic", key=key))
+        return float(draw(keys)[:, 16:].mean())
+
+    assert mean("floor") == 6
+    assert mean("ceil") == pytest.approx(6.3, abs=0.05)
 
 
 @pytest.mark.parametrize(

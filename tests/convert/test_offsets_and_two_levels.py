@@ -24,6 +24,7 @@ SCHEMES = [
     Scheme("q4_k", axis=0),
     Scheme("q3_k", block_size=8, batch_dims=1),
     Scheme("nvfp4", divide_by_tensor_scale=True),
+    Scheme("nvfp4", divide_by_tensor_scale=True, scale_rule="ceil"),
     Scheme("int3", axis=0, offset=True, dense=True, scale_dtype="bfloat16"),
     Scheme("nf4", offset=True),
     Scheme("nf4", scale_scheme=Scheme("uint8", block_size=4, offset=True)),

@@ -50,11 +50,17 @@ def params_for_range(low, high, scheme):
     elif scheme.format == "nvfp4":
         overall = absmax.max(tuple(range(scheme.batch_dims, absmax.ndim)), keepdims=True)
         tensor_scale = _usable(overall / np.float32(2688), overall, "float32")
-        scale = stored_scale(np.clip(absmax / qmax / tensor_scale, 2**-6, 448), "float8_e4m3fn")
+        scale = block_scale(absmax / qmax / tensor_scale, scheme.scale_rule)
     else:
         scale = _usable(absmax / qmax, absmax + lacks_zero(format), scheme.scale_dtype.name)
     unsigned = isinstance(format, Int) and not format.signed
     return Params(scale, np.full_like(scale, qmax + 1) if unsigned else None, tensor_scale)
+
+
+def block_scale(ratio, rule):
+    format, mode = FLOATS["float8_e4m3fn"], "ceil" if rule == "ceil" else "nearest_even"
+    codes = format.encode(np.float64(np.clip(ratio, 2**-6, 448)), mode, "saturate")
+    return np.float32(format.decode(codes))
 
 
 def lacks_zero(format):

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from reference.calibration import _usable, calibrate, lacks_zero
+from reference.calibration import _usable, block_scale, calibrate, lacks_zero
 from reference.formats import FLOATS, Int, format_of
 from reference.groups import block_lengths, group_shape, per_group, spread
-from reference.quantization import dequantize, quantize, stored_scale
+from reference.quantization import dequantize, quantize
 
 F32 = np.float32
 
@@ -40,8 +40,7 @@ def _parameters(x, scheme):
         )
     if scheme.divide_by_tensor_scale:
         divisor = np.nan_to_num(F32(2688) / absmax.max()) if absmax.any() else F32(1)
-        scale = np.clip(absmax / F32(6) * divisor, 2**-6, 448)
-        return stored_scale(scale, "float8_e4m3fn") / divisor, None
+        return block_scale(absmax / F32(6) * divisor, scheme.scale_rule) / divisor, None
     if scheme.scale_rule == "absmean":
         return _scale(_absmean(x, scheme), F32(1), 1, scheme), None
     if scheme.scale_rule == "signed":

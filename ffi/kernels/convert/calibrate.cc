@@ -43,7 +43,10 @@ class Chooser {
     // An unsigned format is centred on the code just past its largest step.
     const I32 centre = splat(int32_t(job_.codes.high / 2 + 1));
     if (type_ == kE8M0) return {power_of_two_ratio(over, job_.largest, job_.round_up), centre};
-    if (tensor_scale) return {nearest_normal(over / job_.largest / tensor_scale.at(i)), centre};
+    if (tensor_scale) {
+      const F32 ratio = over / job_.largest / tensor_scale.at(i);
+      return {job_.round_up ? normal(ratio, Rounding::kCeil) : normal(ratio), centre};
+    }
     return {stored(over == 0 ? splat(1.0f) : over / job_.largest), centre};
   }
 
@@ -63,20 +66,18 @@ class Chooser {
   // overflow.
   JQ_INLINE I32 stored(F32 scale) const {
     const Minifloat& format = scales_.minifloat();
-    const I32 nearest = nearest_normal(scale);
+    const I32 nearest = normal(scale);
     if (type_ == kF32 || type_ == kBF16) return nearest;
     const F32 tiny = min(scale, F32(splat(format.smallest_normal_bits())));
     const I32 steps = to_int(round_up(tiny * (1 / format.smallest_subnormal())));
     return tiny == scale ? max(steps, splat(1)) : nearest;
   }
 
-  JQ_INLINE I32 nearest_normal(F32 scale) const {
+  JQ_INLINE I32 normal(F32 scale, Rounding mode = Rounding::kNearestEven) const {
     const Minifloat& format = scales_.minifloat();
     const I32 bits =
         clamp(I32(scale), splat(format.smallest_normal_bits()), splat(format.largest_bits()));
-    return type_ == kF32
-               ? bits
-               : format.encode(F32(bits), Rounding::kNearestEven, Overflow::kSaturate, U32{});
+    return type_ == kF32 ? bits : format.encode(F32(bits), mode, Overflow::kSaturate, U32{});
   }
 
   const CalibrateJob& job_;

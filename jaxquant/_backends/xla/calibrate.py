@@ -57,7 +57,7 @@ def _symmetric(
         scale = _stored(float32.divide(absmax, plan.largest), _is_zero(absmax), plan.scale_dtype)
     else:
         ratio = float32.divide(float32.divide(absmax, plan.largest), tensor_scale)
-        scale = convert(_normal(ratio, plan.scale_dtype), plan.scale_dtype)
+        scale = block_scale(ratio, plan.scale_dtype, plan.scale_rule)
     if not plan.has_zero_point:
         return scale, None
     return scale, jnp.full_like(absmax, int(plan.largest) + 1, integer_dtype(plan.format))
@@ -77,6 +77,15 @@ def _asymmetric(
         scale = _stored(step, _is_zero(span), plan.scale_dtype)
     offset = float32.add(plan.format.low, float32.divide(under, scale))
     return scale, integer_codes(offset, plan.format)[0].astype(integer_dtype(plan.format))
+
+
+def block_scale(ratio: jax.Array, dtype: np.dtype, rule: str) -> jax.Array:
+    """A scale under a tensor scale, as a normal number of `dtype`."""
+    bits = lax.bitcast_convert_type(_normal(ratio, dtype), jnp.int32)
+    if rule == "ceil":
+        dropped = (1 << (23 - ml_dtypes.finfo(dtype).nmant)) - 1
+        bits = (bits + dropped) & ~dropped
+    return convert(_as_float(bits), dtype)
 
 
 def _stored(scale: jax.Array, blank: jax.Array, dtype: np.dtype) -> jax.Array:

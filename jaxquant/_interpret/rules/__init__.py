@@ -8,5 +8,6 @@ from jaxquant._interpret.rules import (  # noqa: F401
     moves,
     products,
     sharding,
+    swaps,
     updates,
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxquant._interpret.interpreter import Interpreter, Settings, Site, Use, rule
+from jaxquant._interpret.interpreter import Interpreter, Settings, Site, Use, call_rule
 from jaxquant._interpret.rules.sharding import constrained
 from jaxquant._interpret.weight import Value
 
@@ -24,7 +24,7 @@ class _Uses:
     uses: tuple[Use, ...]
 
 
-@rule("jit")
+@call_rule("jit")
 def _jit(
     site: Site,
     *values: Value,
@@ -37,6 +37,10 @@ def _jit(
 ) -> Sequence[Value]:
     if site.interpreter.settings.observe:
         return site.interpreter.evaluate(jaxpr, *values)
+    if site.interpreter.settings.swap:
+        # Each call has its own place, and so its own random bits.
+        results = site.interpreter.evaluate(jaxpr, *map(constrained, values, in_shardings))
+        return list(map(constrained, results, out_shardings))
     donated = tuple(i for i, is_donated in enumerate(donated_invars) if is_donated)
     options = name, site.interpreter.settings, in_shardings, out_shardings, donated
     known = _JITTED.setdefault(jaxpr, {})
@@ -59,12 +63,12 @@ def _jitted(
     return jax.jit(call, donate_argnums=donated)
 
 
-@rule("closed_call")
+@call_rule("closed_call")
 def _call(site: Site, *values: Value, call_jaxpr: Any) -> Sequence[Value]:
     return site.interpreter.evaluate(call_jaxpr, *values)
 
 
-@rule("remat2")
+@call_rule("remat2")
 def _checkpoint(
     site: Site, *values: Value, jaxpr: Any, prevent_cse: Any, policy: Any, differentiated: bool
 ) -> Sequence[Value]:

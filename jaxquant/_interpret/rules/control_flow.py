@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._interpret.interpreter import Interpreter, Site, rule
+from jaxquant._interpret.float_weight import plain
+from jaxquant._interpret.interpreter import Interpreter, Site, call_rule
 from jaxquant._interpret.rules.lookups import picked
 from jaxquant._interpret.weight import Origin, Value, Weight, is_weight
 
@@ -18,7 +19,7 @@ from jaxquant._interpret.weight import Origin, Value, Weight, is_weight
 Round = Callable[[Interpreter, list[Value]], list[Value]]
 
 
-@rule("scan")
+@call_rule("scan")
 def _scan(
     site: Site, *values: Any, jaxpr: Any, length: int, reverse: bool, unroll: Any, **counts: Any
 ) -> list[Value]:
@@ -30,7 +31,7 @@ def _scan(
         # A product reads its layer where it lies in the stack, which `scan` would copy it from.
         pairs = zip(xs, rows, strict=True)
         layer = [picked(x, 0, index) if is_weight(x) else row for x, row in pairs]
-        return interpreter.evaluate(jaxpr, *consts, *carry, *layer)
+        return interpreter.in_loop(index, length).evaluate(jaxpr, *consts, *carry, *layer)
 
     def body(carry: list[Value], inputs: Any) -> tuple[list[Value], list[Value]]:
         results = step(site.interpreter, carry, *inputs)
@@ -49,7 +50,7 @@ def _scan(
     return [*carry, *(_stacked(y) if isinstance(y, Weight) else y for y in ys)]
 
 
-@rule("while")
+@call_rule("while")
 def _while(
     site: Site, *values: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
 ) -> list[Value]:
@@ -60,14 +61,17 @@ def _while(
     def one_round(interpreter: Interpreter, carry: list[Value]) -> list[Value]:
         return interpreter.evaluate(body_jaxpr, *for_body, *carry)
 
-    return lax.while_loop(
-        lambda carry: site.interpreter.evaluate(cond_jaxpr, *for_cond, *carry)[0],
-        lambda carry: _like(site, one_round(site.interpreter, carry), carry),
-        _carried(site, one_round, init),
-    )
+    def goes_on(state: tuple[jax.Array, list[Value]]) -> jax.Array:
+        return plain(site.interpreter.evaluate(cond_jaxpr, *for_cond, *state[1])[0])
+
+    def body(state: tuple[jax.Array, list[Value]]) -> tuple[jax.Array, list[Value]]:
+        step, carry = state
+        return step + 1, _like(site, one_round(site.interpreter.in_loop(step, None), carry), carry)
+
+    return lax.while_loop(goes_on, body, (jnp.int32(0), _carried(site, one_round, init)))[1]
 
 
-@rule("cond")
+@call_rule("cond")
 def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> list[Value]:
     def evaluated(jaxpr: Any, interpreter: Interpreter) -> list[Value]:
         return interpreter.evaluate(jaxpr, *values)
@@ -78,7 +82,7 @@ def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> li
     def branch(jaxpr: Any) -> list[Value]:
         return _like(site, evaluated(jaxpr, site.interpreter), forms)
 
-    return lax.switch(index, [partial(branch, jaxpr) for jaxpr in branches])
+    return lax.switch(plain(index), [partial(branch, jaxpr) for jaxpr in branches])
 
 
 def _written_out(body: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
@@ -110,7 +114,7 @@ def _outline(site: Site, evaluate: Callable[..., list[Value]], *arguments: Any) 
     """The results' shapes and structure, from an interpreter whose uses nobody reads."""
 
     def results(*arguments: Any) -> list[Value]:
-        values = evaluate(Interpreter(site.interpreter.settings), *arguments)
+        values = evaluate(dataclasses.replace(site.interpreter, uses={}, lost={}), *arguments)
         return [value.gathered() if isinstance(value, Weight) else value for value in values]
 
     return jax.eval_shape(results, *arguments)
@@ -118,7 +122,7 @@ def _outline(site: Site, evaluate: Callable[..., list[Value]], *arguments: Any) 
 
 def _carried(site: Site, one_round: Round, init: list[Value]) -> list[Value]:
     """The first carry of a loop. A weight stays packed only if each round gives it back so."""
-    carry = [value.gathered() if isinstance(value, Weight) else value for value in init]
+    carry = [value.gathered() if isinstance(value, Weight) else plain(value) for value in init]
     while any(map(is_weight, carry)):
         results = _outline(site, one_round, carry)
         changed = [i for i, x in enumerate(carry) if is_weight(x) and not _is_alike(x, results[i])]
@@ -131,7 +135,7 @@ def _carried(site: Site, one_round: Round, init: list[Value]) -> list[Value]:
 
 def _is_alike(a: Any, b: Any) -> bool:
     def form(w: Weight) -> Any:
-        leaves, structure = jax.tree.flatten(w.array)
+        leaves, structure = jax.tree.flatten((w.array, w.adapter))
         return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
     return is_weight(a) and is_weight(b) and form(a) == form(b)
@@ -150,7 +154,7 @@ def _like(site: Site, results: Sequence[Value], forms: Sequence[Any]) -> list[Va
 
     def like(result: Any, form: Any) -> Value:
         if is_weight(form):
-            return dataclasses.replace(form, array=result.gathered().array)
+            return dataclasses.replace(result.gathered(), origins=form.origins)
         return site.dequantized(result, "it takes the place of another kind of array")
 
     return list(map(like, results, forms))

@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import math
+import operator
+from functools import partial
 from typing import Any
 
 import jax
@@ -51,8 +53,11 @@ def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> V
     if len(cut) == 1 and slice_sizes[cut[0]] == 1:
         index = jnp.clip(saturated_int32(jnp.asarray(starts[cut[0]])), 0, w.shape[cut[0]] - 1)
         return _as_part(site, w, reshaped(picked(w, cut[0], index), slice_sizes))
-    w = w.gathered()
-    part = dataclasses.replace(w, array=dynamic_slice(w.array, starts, slice_sizes))
+    part = w = w.gathered()
+    array = dynamic_slice(w.array, starts, slice_sizes)
+    for axis in cut:
+        window = {"start_index": jnp.maximum(starts[axis], 0), "slice_size": slice_sizes[axis]}
+        part = part.cut(array, axis, partial(lax.dynamic_slice_in_dim, axis=axis, **window))
     return _as_part(site, w, part)
 
 
@@ -91,9 +96,11 @@ def _gather(
     fills = mode == lax.GatherScatterMode.FILL_OR_DROP
     found = (clamped == indices).all(-1).reshape(of_rows) if fills else None
     rows = clamped[..., numbers.start_index_map.index(axis)].reshape(of_rows)
-    table = w.gathered().array.transpose(axis, *others).reshape(w.shape[axis], *of_table)
+    table = w.gathered().moved(
+        lambda array: array.transpose([axis, *others]).reshape((w.shape[axis], *of_table))
+    )
     axes = [[behind[place]] if place in behind else [] for place in range(len(shape))]
-    part = w.with_axes(axes, array=table, rows=rows, found=found)
+    part = w.with_axes(axes, rows=rows, found=found, **table)
     if len(long_axes(tuple(of_table))) > 1 and (not fills or math.isnan(fill_value)):
         return site.sharded_as_expected(part)
     site.report(w, "lookup", inputs=others, outputs=[axis])
@@ -115,7 +122,8 @@ def _sliced(w: Weight, cuts: dict[int, slice]) -> Weight:
             return reshaped(picked(w, axis, kept[0]), shape)
     w = w.gathered()
     for axis in ranges:
-        w = dataclasses.replace(w, array=sliced(w.array, axis, cuts[axis]))
+        index = (slice(None),) * axis + (cuts[axis],)
+        w = w.cut(sliced(w.array, axis, cuts[axis]), axis, operator.itemgetter(index))
     return w
 
 

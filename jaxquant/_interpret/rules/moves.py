@@ -16,13 +16,14 @@ from jaxquant._types.with_activations import QArrayWithActivations, without_acti
 from jaxquant._views import reshape as reshapes
 from jaxquant._views.concatenate import concatenate
 from jaxquant._views.index import take
+from jaxquant._views.low_rank import joined_low_rank
 
 
 def transposed(w: Weight, axes: Sequence[int]) -> Weight:
     rows, found = jax.tree.map(lambda leaf: leaf.transpose(axes), (w.rows, w.found))
     order = axes if w.rows is None else [0, *(axis + 1 for axis in axes)]
-    array = w.array.transpose(list(order))
-    return w.with_axes([[axis] for axis in axes], array=array, rows=rows, found=found)
+    moved = w.moved(lambda array: array.transpose(list(order)))
+    return w.with_axes([[axis] for axis in axes], rows=rows, found=found, **moved)
 
 
 def reshaped(w: Weight, shape: Shape) -> Weight:
@@ -36,14 +37,14 @@ def reshaped(w: Weight, shape: Shape) -> Weight:
         table = (w.array.shape[0], *(n // rows for n, rows in zip(shape, of_rows, strict=True)))
         if math.prod(of_rows) == w.rows.size and reshapes.reshapes_in_place(w.array, table):
             rows, found = jax.tree.map(lambda leaf: leaf.reshape(of_rows), (w.rows, w.found))
-            return w.with_axes(axes, array=w.array.reshape(table), rows=rows, found=found)
+            return w.with_axes(axes, rows=rows, found=found, **w.moved(lambda a: a.reshape(table)))
     w = w.gathered()
-    return w.with_axes(axes, array=reshapes.reshape(w.array, shape))
+    return w.with_axes(axes, **w.moved(lambda array: array.reshape(shape)))
 
 
 def taken(w: Weight, indices: np.ndarray, axis: int) -> Weight:
     w = w.gathered()
-    return dataclasses.replace(w, array=take(w.array, indices, axis))
+    return w.cut(take(w.array, indices, axis), axis, lambda x: x.take(indices, axis))
 
 
 def joined(weights: Sequence[Value], axis: int) -> Weight:
@@ -51,7 +52,8 @@ def joined(weights: Sequence[Value], axis: int) -> Weight:
     if len(parts) < len(weights):
         raise ValueError("it is joined with a float array")
     origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
-    return Weight(concatenate([part.array for part in parts], axis), origins)
+    adapter = joined_low_rank([w.adapter for w in parts], [w.shape for w in parts], axis)
+    return Weight(concatenate([part.array for part in parts], axis), origins, adapter=adapter)
 
 
 @rule("transpose")

@@ -17,8 +17,9 @@ from jaxquant._interpret.rules.tables import from_table
 from jaxquant._interpret.weight import Value, Weight, long_axes
 from jaxquant._products.activations import Activations, check_activations
 from jaxquant._products.contract import Contraction, Operand, contract
-from jaxquant._products.contraction import axes_from
+from jaxquant._products.contraction import Axes, axes_from
 from jaxquant._products.convolve import Convolution, convolve
+from jaxquant._products.low_rank import ragged_times_low_rank, times_low_rank
 from jaxquant._products.operands import has_integer_codes, has_integer_steps
 from jaxquant._products.ragged_dot import contract_ragged
 from jaxquant._products.route import Route
@@ -47,18 +48,17 @@ def _dot_general(
     (w, w_axes), (x, x_axes) = ((a, a_axes), (b, b_axes))[:: 1 if is_left else -1]
     if site.interpreter.settings.observe:
         return observed(site, partial(show_product, x, x_axes, w, w_axes), a, b)
-    x, w = in_stored_basis(_input(site, x, w), x_axes, w, w_axes)
+    x = _input(site, x, w)
+    added = _times_adapter(x, x_axes, w, w_axes, how)
+    x, w = in_stored_basis(x, x_axes, w, w_axes)
     a, b = (w, x) if is_left else (x, w)
     activations = _activations(site, x, w, w_axes.summed)
     if picks := from_table(_operand(x), w, how._replace(a_axes=x_axes, b_axes=w_axes), activations):
-        y, route = picks
-        if is_left:
-            first, count = len(x_axes.batch), len(x_axes.free)
-            y = jnp.moveaxis(y, range(first, first + count), range(-count, 0))
+        y, route = _in_order(picks[0], x_axes, is_left), picks[1]
     else:
         y, route = contract(_operand(a), _operand(b), how, activations)
     _report(site, route, x, w, w_axes.summed, w_axes.free)
-    return y
+    return y if added is None else y + _in_order(added, x_axes, is_left).astype(y.dtype)
 
 
 @rule("ragged_dot_general")
@@ -86,6 +86,8 @@ def _ragged_dot(
     x = _input(site, x, w)
     activations = _activations(site, x, w, w_axes.summed)
     y, route = contract_ragged(_operand(x), _operand(w), sizes, how, activations)
+    if adapter := w.own_adapter:
+        y += ragged_times_low_rank(x, x_axes, adapter, w_axes, sizes, precision).astype(y.dtype)
     _report(site, route, x, w, w_axes.summed, w_axes.free)
     return y
 
@@ -118,8 +120,23 @@ def _convolution(
     outputs, channels, *window = dimension_numbers.rhs_spec
     x, summed = _input(site, x, w), [*window, channels]
     y, route = convolve(_operand(x), _operand(w), how, _activations(site, x, w, summed))
+    if adapter := w.own_adapter:
+        y += site.bind(x, jnp.broadcast_to(adapter.values(), w.shape).astype(w.dtype))[0]
     _report(site, route, x, w, summed, [outputs])
     return y
+
+
+def _times_adapter(x: Any, x_axes: Axes, w: Weight, w_axes: Axes, how: Contraction) -> Any:
+    """What the adapter of `w` adds, if it has one."""
+    if not (adapter := w.own_adapter):
+        return None
+    return times_low_rank(jnp.asarray(x), x_axes, adapter, w_axes, how.precision)
+
+
+def _in_order(y: jax.Array, x_axes: Axes, is_left: bool) -> jax.Array:
+    """From (*batch, *free of the input, *free of the weight) to the order of the operands."""
+    first, count = len(x_axes.batch), len(x_axes.free)
+    return jnp.moveaxis(y, range(first, first + count), range(-count, 0)) if is_left else y
 
 
 def _result_dtype(site: Site) -> np.dtype:
@@ -136,14 +153,15 @@ def _operand(value: Value) -> Operand:
 
 
 def _input(site: Site, x: Value, w: Weight) -> Value:
-    if isinstance(x, Weight) and not (has_integer_steps(x.array) and has_integer_codes(w.array)):
-        return site.dequantized(x, _AS_INPUT)
-    return x
+    if not isinstance(x, Weight):
+        return x
+    in_integers = has_integer_steps(x.array) and has_integer_codes(w.array)
+    return x if in_integers and not (x.adapter or w.adapter) else site.dequantized(x, _AS_INPUT)
 
 
 def _activations(site: Site, x: Value, w: Weight, summed: Sequence[int]) -> Activations:
     """The weight's own setting, if it has one."""
-    q, (activations, watch, _) = w.array, site.interpreter.settings
+    q, (activations, watch, *_) = w.array, site.interpreter.settings
     if isinstance(q, QArrayWithActivations):
         activations = check_activations(q.activations)
         if q.input_low is not None and q.input_high is not None:

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxquant._interpret.interpreter import Site, rule
+from jaxquant._interpret.interpreter import Site, call_rule, rule
 from jaxquant._interpret.weight import Value, Weight
 from jaxquant._views.partition_specs import partition_specs
 
@@ -40,7 +41,7 @@ def _device_put(site: Site, *values: Value, devices: Sequence[Any], **_: Any) ->
     return list(map(put, values, devices))
 
 
-@rule("shard_map")
+@call_rule("shard_map")
 def _shard_map(
     site: Site,
     *values: Value,
@@ -55,7 +56,9 @@ def _shard_map(
         if not isinstance(value, Weight):
             return spec
         shardings = partition_specs(value.array, jax.NamedSharding(mesh, spec))
-        return dataclasses.replace(value, array=jax.tree.map(lambda s: s.spec, shardings))
+        specs = jax.tree.map(lambda s: s.spec, shardings)
+        adapter = jax.tree.map(partial(_for_factor, spec), value.adapter)
+        return dataclasses.replace(value, array=specs, adapter=adapter)
 
     def on_one_shard(*values: Value) -> tuple[jax.Array, ...]:
         results = site.interpreter.evaluate(jaxpr, *values)
@@ -72,3 +75,7 @@ def _shard_map(
         axis_names=newly_manual_axes,
         check_vma=check_vma,
     )(*values)
+
+
+def _for_factor(spec: jax.P, factor: jax.Array) -> jax.P:
+    return jax.P(*(None if n == 1 else names for names, n in zip(spec, factor.shape, strict=False)))

@@ -78,6 +78,8 @@ def _updated(
 ) -> Weight:
     if not isinstance(w, Weight):
         raise ValueError("it is written into a float array")
+    if w.adapter:
+        raise ValueError("it is written into, and has an adapter")
     w = w.gathered()
     x = jnp.asarray(site.dequantized(update, "it is written into another QArray"))
     result = dataclasses.replace(w, array=write(w.array, x))

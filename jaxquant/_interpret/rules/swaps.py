@@ -1,0 +1,94 @@
+"""What becomes of a `FloatWeight`. Any other primitive takes its values, as in `derived`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._interpret.float_weight import Product, derived, has_path, is_data, plain
+from jaxquant._interpret.interpreter import Site, float_rule
+from jaxquant._interpret.weight import long_axes
+from jaxquant._products.contraction import Axes, axes_from, lengths
+from jaxquant._types.names import FLOAT_NAMES
+
+
+@float_rule("dot_general")
+def _dot_general(site: Site, a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> jax.Array:
+    summed, batch = dimension_numbers
+    a_axes, b_axes = map(axes_from, batch, summed, (jnp.ndim(plain(a)), jnp.ndim(plain(b))))
+    # Of two weights, the smaller is the input.
+    is_left = _matrix_size(a, a_axes) > _matrix_size(b, b_axes)
+    first, middle = len(a_axes.batch), len(a_axes.batch) + len(a_axes.free)
+    of_a, of_b = tuple(range(first, middle)), tuple(range(middle, site.result.ndim))
+    if is_left:
+        product = Product(b_axes, a_axes, Axes(tuple(range(first)), of_b, of_a))
+    else:
+        product = Product(a_axes, b_axes, Axes(tuple(range(first)), of_a, of_b))
+    return _swapped(site, product, a, b, is_left=is_left)
+
+
+@float_rule("ragged_dot_general")
+def _ragged_dot(
+    site: Site, x: Any, w: Any, sizes: Any, *, ragged_dot_dimension_numbers: Any, **_: Any
+) -> jax.Array:
+    numbers = ragged_dot_dimension_numbers
+    (x_summed, w_summed), (batch, _) = numbers.dot_dimension_numbers
+    if batch or not numbers.rhs_group_dimensions:
+        raise ValueError("it is not a stack of matrices that groups of rows meet")
+    x_axes = axes_from((), x_summed, plain(x).ndim)
+    w_axes = axes_from(numbers.rhs_group_dimensions, w_summed, plain(w).ndim)
+    y_axes = axes_from((), range(len(x_axes.free), site.result.ndim), site.result.ndim)
+    return _swapped(site, Product(x_axes, w_axes, y_axes, *_in_float32(site)), x, w, sizes)
+
+
+@float_rule("conv_general_dilated")
+def _convolution(
+    site: Site, x: Any, w: Any, *, dimension_numbers: lax.ConvDimensionNumbers, **_: Any
+) -> jax.Array:
+    (_, channels, *_), (outputs, inputs, *window), (_, features, *_) = dimension_numbers
+    x_axes, y_axes = (axes_from((), [axis], site.result.ndim) for axis in (channels, features))
+    w_axes = Axes((), (outputs,), (inputs,))
+    return _swapped(site, Product(x_axes, w_axes, y_axes, *_in_float32(site), tuple(window)), x, w)
+
+
+@float_rule("gather")
+def _gather(site: Site, w: Any, indices: Any, *, slice_sizes: Any, **_: Any) -> Any:
+    """Experts that the data picks are still weights. Rows of an embedding are not."""
+    results = site.bind(plain(w), plain(indices))
+    return derived(results, [w] if len(long_axes(slice_sizes)) > 1 else [w, indices])[0]
+
+
+@float_rule("custom_jvp_call", "custom_vjp_call")
+def _custom_derivative(site: Site, *values: Any, **_: Any) -> Sequence[Any]:
+    matrices = [w for w in values if has_path(w) and len(long_axes(w.values.shape)) > 1]
+    if matrices and any(map(is_data, values)):
+        raise ValueError("its function has a derivative of its own")
+    return derived(site.bind(*map(plain, values)), values)
+
+
+def _matrix_size(value: Any, axes: Axes, window: Sequence[int] = ()) -> int:
+    """0 unless it is a weight that serves as a matrix."""
+    if not has_path(value):
+        return 0
+    sides = (lengths(value.values.shape, side) for side in (axes.free, (*window, *axes.summed)))
+    return value.values.size * all(map(long_axes, sides))
+
+
+def _in_float32(site: Site) -> tuple[Any, tuple[tuple[str, Any], ...]]:
+    parameters = {**site.eqn.params, "precision": (lax.Precision.HIGHEST,) * 2}
+    parameters |= {"preferred_element_type": None, "out_sharding": None}
+    return site.eqn.primitive, tuple((name, parameters[name]) for name in site.eqn.params)
+
+
+def _swapped(site: Site, product: Product, *values: Any, is_left: bool = False) -> jax.Array:
+    """`values` are the primitive's operands. The weight is the second, unless it `is_left`."""
+    ordered = values[:: -1 if is_left else 1]
+    operands, w, y = [jnp.asarray(plain(value)) for value in ordered], ordered[1], None
+    if _matrix_size(w, product.w, product.window) and operands[0].size and site.result.size:
+        if other := {a.dtype.name for a in (*operands[:2], site.result)} - set(FLOAT_NAMES):
+            raise ValueError(f"its product is one of {min(other)}")
+        swap: Any = site.interpreter.settings.swap
+        y = swap(w.path, site.interpreter.place, product, operands, site.result)
+    return site.bind(*map(plain, values))[0] if y is None else y

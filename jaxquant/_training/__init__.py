@@ -1,0 +1,1 @@
+"""Training in low precision: recipes, learned quantizers, adapters and optimizer state."""

@@ -1,0 +1,91 @@
+"""One operand of one product: seen as matrices, rotated, and quantized along its summed axis."""
+
+import dataclasses
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._calibrate.calibrate import calibrate
+from jaxquant._calibrate.minmax import extremes
+from jaxquant._convert.dequantize import source_values
+from jaxquant._convert.floats import to_values
+from jaxquant._convert.hadamard import hadamard_matrix
+from jaxquant._convert.quantize import quantize
+from jaxquant._products.contraction import Axes, lengths
+from jaxquant._training.recipe import Operand
+from jaxquant._types.groups import Shape
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme, named_axes, with_axes
+
+Matrices = jax.Array | QArray  # (batch, free, summed)
+
+
+class Rounded(NamedTuple):
+    matrices: Matrices
+    amax: jax.Array | None  # Under delayed scaling: the largest finite magnitude.
+
+
+def rounded(x: jax.Array, axes: Axes, operand: Operand, key: Any, past: Any) -> Rounded:
+    """`past` is None, or the window of maxima that a scale for the whole tensor comes from."""
+    # Quantizing down the columns is faster than a copy that makes rows of them.
+    is_flipped = axes.summed[:1] < axes.free[:1]
+    sides = (axes.batch, axes.summed, axes.free) if is_flipped else axes
+    x = x.transpose(sum(sides, ())).reshape([math.prod(lengths(x.shape, side)) for side in sides])
+    if operand.hadamard:
+        x = _rotated(x.astype(jnp.float32), operand.hadamard, is_flipped)
+    result = Rounded(x, None)
+    if operand.scheme:
+        scheme, params, amax = _for_matrices(operand.scheme, is_flipped), None, None
+        if past is not None and is_delayed(operand):
+            low, high = extremes(to_values(x), (None,) * 3)
+            amax = jnp.maximum(jnp.maximum(-low, high), 0).reshape(())
+            # The first step has no past.
+            reach = jnp.where(past.max() > 0, past.max(), amax)
+            params = calibrate(jnp.stack([-reach, reach]), operand.scheme)
+            params = jax.tree.map(jnp.squeeze, params)
+        key = _for_this_shard(key, x) if operand.rounding == "stochastic" else None
+        result = Rounded(quantize(x, scheme, params, rounding=operand.rounding, key=key), amax)
+    return result._replace(matrices=result.matrices.mT) if is_flipped else result
+
+
+def is_delayed(operand: Operand) -> bool:
+    """Whether a history can serve it."""
+    scheme = operand.scheme
+    return scheme is not None and scheme.axis is None and scheme.scale_rule != "absmean"
+
+
+def restored(matrices: Matrices, shape: Shape, axes: Axes) -> jax.Array:
+    """The values in float32, as an array of `shape` again."""
+    order = sum(axes, ())
+    values = source_values(matrices).astype(jnp.float32).reshape(lengths(shape, order))
+    return values.transpose(np.argsort(order))
+
+
+@cache
+def _for_matrices(scheme: Scheme, is_flipped: bool) -> Scheme:
+    named = {-3 - axis if is_flipped else axis: n for axis, n in named_axes(scheme, 2).items()}
+    return dataclasses.replace(with_axes(scheme, named), batch_dims=1)
+
+
+def _rotated(x: jax.Array, block: int, is_flipped: bool) -> jax.Array:
+    """Zeros fill the last block. Both operands of a product get the same rotation."""
+    count, rows, columns = x.shape
+    # The signs keep a constant run from ending up in one value. They need not change.
+    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), block)
+    turn = hadamard_matrix(block) * signs
+    if is_flipped:
+        runs = jnp.pad(x, [(0, 0), (0, -rows % block), (0, 0)]).reshape(count, -1, block, columns)
+        turns = jnp.broadcast_to(turn, (*runs.shape[:2], block, block))
+        return jnp.matmul(turns, runs, precision="highest").reshape(count, -1, columns)
+    runs = jnp.pad(x, [(0, 0), (0, 0), (0, -columns % block)]).reshape(count, rows, -1, block)
+    return jnp.dot(runs, turn.T, precision="highest").reshape(count, rows, -1)
+
+
+def _for_this_shard(key: jax.Array, x: jax.Array) -> jax.Array:
+    names = tuple(sorted(jax.typeof(x).manual_axis_type.varying, key=str))
+    return jax.random.fold_in(key, lax.axis_index(names)) if names else key

@@ -1,0 +1,138 @@
+"""A layer's three products, each on operands that are quantized for it."""
+
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._convert.dequantize import source_values
+from jaxquant._interpret.float_weight import Product
+from jaxquant._products.contraction import Axes
+from jaxquant._products.matmul import dot_general
+from jaxquant._products.operands import has_integer_steps
+from jaxquant._training.operands import Matrices, Rounded, restored, rounded
+from jaxquant._training.recipe import Operand
+from jaxquant._types.groups import Shape
+
+_OVER_LAST_AXES = ((2,), (2,)), ((0,), (0,))
+
+
+class Layer(NamedTuple):
+    product: Product
+    operands: tuple[Operand, ...]  # All six, in the order of a `Recipe`.
+    # Of the input, the weight and the result.
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[np.dtype, ...]
+
+    @property
+    def axes(self) -> tuple[Axes, ...]:
+        """Those of each operand, in its own product."""
+        x, w, y, *_, window = self.product
+        return (
+            x,
+            w._replace(summed=window + w.summed),
+            y,
+            Axes(w.batch, w.summed, window + w.free),
+            Axes(x.batch, x.summed, x.free),
+            Axes(y.batch, y.summed, y.free),
+        )
+
+
+class Extras(NamedTuple):
+    keys: jax.Array | None  # One for each operand.
+    others: tuple[jax.Array, ...]  # The primitive's other operands.
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _in_low_precision(
+    layer: Layer, x: jax.Array, w: jax.Array, history: jax.Array | None, extras: Extras
+) -> jax.Array:
+    """The cotangent of `history`, (6, window), has this step's maxima in its first column."""
+    return _forward_pass(layer, x, w, history, extras)[0]
+
+
+def _forward(layer: Layer, x: jax.Array, w: jax.Array, history: Any, extras: Extras) -> Any:
+    return _forward_pass(layer, *_first_order((x, w)), history, extras)
+
+
+def _forward_pass(layer: Layer, x: jax.Array, w: jax.Array, history: Any, extras: Extras) -> Any:
+    round_as = partial(_rounded, layer, history, extras)
+    a, b, spoiled = round_as(0, x), round_as(1, w), _spoiled(x) + _spoiled(w)
+    y = _multiplied(layer, 0, a, b, extras)
+    kept = (a.amax, b.amax), round_as(3, w), round_as(4, x), spoiled, history, extras
+    return (y + spoiled).astype(layer.dtypes[2]), kept
+
+
+def _backward(layer: Layer, kept: Any, dy: jax.Array) -> Any:
+    # Without it, XLA may find a float copy of an operand in the forward pass, and keep that.
+    (maxima, w, x, spoiled, history, extras), dy = lax.optimization_barrier((kept, dy))
+    dy = _first_order(dy)
+    for_x, for_w = (_rounded(layer, history, extras, index, dy) for index in (2, 5))
+    spoiled += _spoiled(dy)
+    dx = _multiplied(layer, 1, for_x, w, extras) + spoiled
+    dw = _multiplied(layer, 2, x, for_w, extras) + spoiled
+    if history is not None:
+        seen = [*maxima, for_x.amax, w.amax, x.amax, for_w.amax]
+        seen = [np.float32(0) if amax is None else amax for amax in seen]
+        history = jnp.zeros_like(history).at[:, 0].set(jnp.stack(seen))
+    return dx.astype(layer.dtypes[0]), dw.astype(layer.dtypes[1]), history, None
+
+
+_in_low_precision.defvjp(_forward, _backward)
+in_low_precision = jax.jit(_in_low_precision, static_argnums=0)
+
+
+def _rounded(layer: Layer, history: Any, extras: Extras, index: int, x: jax.Array) -> Rounded:
+    key, past = (None if each is None else each[index] for each in (extras.keys, history))
+    return rounded(x, layer.axes[index], layer.operands[index], key, past)
+
+
+def _spoiled(x: jax.Array) -> jax.Array:
+    """0, or NaN if any value is not finite. Codes would hide an overflow from loss scaling."""
+    return x.sum(dtype=jnp.float32) * 0
+
+
+def _multiplied(layer: Layer, which: int, a: Rounded, b: Rounded, extras: Extras) -> jax.Array:
+    """The result, the input's gradient or the weight's, by `which`, in float32."""
+    product, (x_shape, w_shape, y_shape) = layer.product, layer.shapes
+    if product.primitive is None:
+        shape, axes = [(y_shape, product.y), (x_shape, product.x), (w_shape, product.w)][which]
+        # For the weight's gradient, `a` has its summed axes as rows.
+        axes = Axes(axes.batch, axes.summed, axes.free) if which == 2 else axes
+        if axes.summed[:1] < axes.free[:1]:
+            a, b, axes = b, a, Axes(axes.batch, axes.summed, axes.free)
+        return restored(_matmul(a.matrices, b.matrices), shape, axes)
+
+    shapes = [(x_shape, w_shape), (y_shape, w_shape), (x_shape, y_shape)][which]
+    left, right = map(restored, (a.matrices, b.matrices), shapes, layer.axes[2 * which :])
+    if which == 0:
+        return product.bind(left, right, *extras.others)
+    if which == 1:
+        return _transposed(lambda x: product.bind(x, right, *extras.others), x_shape, left)
+    return _transposed(lambda w: product.bind(left, w, *extras.others), w_shape, right)
+
+
+def _matmul(a: Matrices, b: Matrices) -> jax.Array:
+    if not (has_integer_steps(a, bits=8) and has_integer_steps(b, bits=8)):
+        a, b = (source_values(side).astype(jnp.float32) for side in (a, b))
+    return dot_general(a, b, _OVER_LAST_AXES, "highest", jnp.float32)
+
+
+def _transposed(linear: Any, shape: Shape, dy: jax.Array) -> jax.Array:
+    return jax.linear_transpose(linear, jnp.zeros_like(dy, shape=shape))(dy)[0]
+
+
+@jax.custom_jvp
+def _first_order(x: Any) -> Any:
+    return x
+
+
+@_first_order.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise TypeError(
+        "`fake_quantized` has no second derivative, as its gradient is made of codes. "
+        "`fake_quantize` has derivatives of any order."
+    )

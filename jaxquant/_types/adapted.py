@@ -1,0 +1,70 @@
+"""A frozen `QArray` with a low-rank adapter."""
+
+import dataclasses
+import operator
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxquant._types.frozen import Frozen
+from jaxquant._types.groups import Shape
+from jaxquant._types.qarray import QArray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Adapted:
+    """What `add_adapters` makes. It stands for `base + scale * up @ down`.
+
+    With the base's axes in their stored order, (*stack, out, *in), `up` is (*stack, out, rank) and
+    `down` is (*stack, rank, *in). Both are None for a base that is only frozen.
+    """
+
+    down: Any
+    up: Any
+    scale: float = dataclasses.field(metadata={"static": True})
+    _base: Frozen = dataclasses.field(metadata={"static": True})
+
+    __array_ufunc__ = None
+
+    @property
+    def base(self) -> QArray:
+        return self._base.tree
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.base.ndim
+
+    @property
+    def size(self) -> int:
+        return self.base.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.base.dtype
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        from jaxquant._interpret.quantized import quantized
+
+        return quantized(operator.matmul)(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        from jaxquant._interpret.quantized import quantized
+
+        return quantized(operator.matmul)(other, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A weight with an adapter is not an array. Run its model through "
+            "`jaxquant.quantized(fn)`, or use `jaxquant.merge_adapters`."
+        )
+
+    def __repr__(self) -> str:
+        if not hasattr(self.up, "shape"):
+            return f"Adapted({self.base}, down={self.down!r}, up={self.up!r})"
+        return f"Adapted({self.base}, rank={self.up.shape[-1]})"

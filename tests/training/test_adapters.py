@@ -1,0 +1,220 @@
+"""Adapters on quantized models, beside the same models with the sums written out."""
+
+import pickle
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from models import assert_close, floats, temporary_bytes
+
+import jaxquant as jq
+
+KEY = jax.random.key(0)
+X, TOKENS = floats(4, 32), np.int32([2, 0, 5, 2])
+
+
+def trained(params):
+    """With every leaf away from its start."""
+    leaves, structure = jax.tree.flatten(params)
+    return structure.unflatten([floats(*x.shape, seed=i) / 4 for i, x in enumerate(leaves)])
+
+
+def written_out(params, small):
+    def dense(w, q):
+        stored = q.transpose(np.argsort(q._permutation).tolist())
+        down = w.down.reshape(*w.up.shape[:-2], w.up.shape[-1], -1)
+        total = jq.dequantize(stored) + (2 * w.up @ down).reshape(stored.shape)
+        return total.transpose(q._permutation)
+
+    return {name: dense(params[name], q) for name, q in small.items()}
+
+
+def scanned(p, x):
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, p["a"])[0]
+
+
+def on_shards(p, x):
+    mesh = jax.make_mesh((2,), ("o",), (jax.sharding.AxisType.Auto,))
+    columns = jax.P(None, "o")
+    return jax.shard_map(jnp.dot, mesh=mesh, in_specs=(jax.P(), columns), out_specs=columns)(
+        x, p["a"]
+    )
+
+
+def convolved(p, x):
+    numbers = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(
+        x.reshape(1, 2, 2, 32), p["a"], (1, 1), "SAME", None, None, numbers
+    )
+
+
+# The shapes of "a" and perhaps "b", and the model.
+MODELS = {
+    "on the left": ([(6, 32)], lambda p, x: p["a"] @ x.T),
+    "tied": ([(6, 32)], lambda p, x: (p["a"][TOKENS] + x) @ p["a"].T),
+    "heads": ([(32, 2, 8)], lambda p, x: jnp.einsum("ti,ihd->htd", x, p["a"])),
+    "joined heads": ([(2, 16, 40)], lambda p, x: jnp.einsum("thd,hdo->to", x.reshape(4, 2, 16), p["a"])),
+    "split": ([(32, 12)], lambda p, x: [x @ w for w in jnp.split(p["a"], 3, 1)]),
+    "a window": ([(32, 12)], lambda p, x: x @ lax.dynamic_slice_in_dim(p["a"], x.argmin() % 5, 4, 1)),
+    "fused": ([(32, 6), (32, 10)], lambda p, x: x @ jnp.concatenate([p["a"], p["b"]], 1)),
+    "stacked": ([(32, 32)] * 2, lambda p, x: scanned({"a": jnp.stack([p["a"], p["b"]])}, x)),
+    "scan": ([(3, 32, 32)], jax.checkpoint(jax.jit(scanned))),
+    "experts": ([(6, 32, 8)], lambda p, x: jnp.einsum("ti,tio->to", x, p["a"][TOKENS])),
+    "ragged": ([(2, 32, 8)], lambda p, x: lax.ragged_dot(x, p["a"], jnp.array([1, 3]))),
+    "convolution": ([(2, 2, 32, 8)], convolved),
+    "shard_map": ([(32, 8)], on_shards),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_values_and_gradients_are_those_of_the_sum(name):
+    shapes, model = MODELS[name]
+    weights = {
+        key: floats(*shape, seed=ord(key)) / 4 for key, shape in zip("ab", shapes, strict=False)
+    }
+    small = jq.quantize_model(model, weights, X, weights="q4_0")
+    params = trained(jq.add_adapters(small, 2, KEY, alpha=4))
+
+    def loss(model, params, x):
+        return sum(jnp.sum(jnp.sin(y)) for y in jax.tree.leaves(model(params, x)))
+
+    def both(model):
+        return jax.jit(jax.value_and_grad(partial(loss, model), (0, 1)))(params, X)
+
+    expected = both(lambda params, x: model(written_out(params, small), x))
+    assert_close(both(jq.quantized(model, strict=True)), expected, 1e-4)
+    assert_close(jq.merge_adapters(params), written_out(params, small))
+
+
+def two_layers(params, x):
+    return jnp.tanh(x @ params["first"] + params["bias"][None]) @ params["second"]
+
+
+@pytest.fixture(scope="module")
+def small():
+    params = {"first": floats(32, 64), "bias": floats(64), "second": floats(64, 8)}
+    return jq.quantize_model(two_layers, params, X, weights=jq.Scheme("nf4", block_size=32))
+
+
+def contents(q):
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(q)]
+
+
+@jax.numpy_dtype_promotion("standard")  # For optax.
+def test_adamw_lowers_the_loss_and_leaves_the_base_alone(small):
+    params, before = (
+        jq.add_adapters(small, {"second": 4}, KEY),
+        contents([small["first"], small["second"]]),
+    )
+    assert_close(jq.quantized(two_layers)(params, X), jq.quantized(two_layers)(small, X), 0)
+    optimizer = optax.adamw(0.03, weight_decay=0.5)
+    loss = jq.quantized(lambda params: jnp.mean(two_layers(params, X) ** 2))
+
+    @jax.jit
+    def step(params, state):
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    tuned, state = params, optimizer.init(params)
+    for _ in range(20):
+        tuned, state = step(tuned, state)
+    assert loss(tuned) < loss(params) / 2
+    assert contents([tuned["first"].base, tuned["second"].base]) == before
+    assert len(jax.tree.leaves(tuned)) == 3
+    assert isinstance(jq.merge_adapters(tuned)["first"], jq.QArray)
+
+
+@jax.numpy_dtype_promotion("standard")
+def test_nnx_trains_the_adapters_alone():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    small = jq.quantize_model(
+        lambda m, x: m(x), nnx.Linear(32, 8, rngs=nnx.Rngs(0)), X, weights="q4_0"
+    )
+    model = jq.add_adapters(small, 2, KEY)
+    optimizer = nnx.Optimizer(model, optax.adamw(0.03, weight_decay=0.5), wrt=nnx.Param)
+    loss = jq.quantized(lambda model: jnp.mean(model(X) ** 2), strict=True)
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(loss)(model)))
+    for _ in range(5):
+        step(model, optimizer)
+    assert loss(model) < loss(small) and np.any(model.kernel.get_value().up)
+    assert contents(model.kernel.get_value().base) == contents(small.kernel.get_value())
+    assert_close(jq.merge_adapters(model)(X), jq.quantized(model)(X))
+
+
+def test_equinox_filters_find_the_adapters_alone():
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
+    layer = eqx.nn.Linear(32, 8, use_bias=False, key=KEY)
+    model = jq.add_adapters(
+        jq.quantize_model(lambda m, x: m(x), layer, X[0], weights="q4_0"), 2, KEY
+    )
+    gradient = eqx.filter_jit(eqx.filter_grad(lambda m: jax.vmap(m)(X).sum()))(model)
+    assert [x.shape for x in jax.tree.leaves(gradient)] == [(2, 32), (8, 2)]
+    assert np.any(eqx.apply_updates(model, gradient).weight.up)
+
+
+@pytest.mark.parametrize("kind", ["permuted", "rotated", "static ranges"])
+def test_any_kind_of_base(kind):
+    w = floats(8, 32)
+    quantize = partial(jq.quantize_model, lambda w, x: x @ w.T, w, X, data=[(X,)])
+    q = {
+        "permuted": lambda: jq.quantize(w, "q4_0").permuted(np.arange(32)[::-1]),
+        "rotated": lambda: quantize(activations="int8", spread_outliers=True),
+        "static ranges": lambda: quantize(activations="int8"),
+    }[kind]()
+    run = jq.quantized(lambda w, x: x @ w.T, strict=True)
+    adapted = trained(jq.add_adapters(q, 2, KEY))
+    assert_close(run(adapted, X), run(q, X) + X @ (adapted.up @ adapted.down).T)
+
+
+def test_files_and_pickles(small, tmp_path):
+    params = trained(jq.add_adapters(small, 2, KEY))
+    run = jax.jit(jq.quantized(two_layers))
+    jq.save(tmp_path / "adapters", params)
+    assert set(jq.load(tmp_path / "adapters")["first"]) == {"down", "up"}
+    loaded = jq.load(tmp_path / "adapters", like=jq.add_adapters(small, 2, KEY))
+    for copy in loaded, pickle.loads(pickle.dumps(params)):
+        assert jax.tree.structure(copy) == jax.tree.structure(params)
+        assert_close(run(copy, X), run(params, X), 0)
+
+
+def test_a_jitted_function_tells_bases_apart():
+    run = jax.jit(lambda w: X @ w)
+    for seed in 0, 1:
+        q = jq.quantize(floats(32, 8, seed=seed), "int8")
+        assert_close(run(jq.add_adapters(q, 2, KEY)), X @ q)
+
+
+def test_the_backward_pass_is_fused_and_holds_few_float_weights(backend):
+    def model(layers, x):
+        for w in layers:
+            x = jnp.tanh(x @ w.T)
+        return x.sum()
+
+    layers = [jq.quantize(floats(256, 256, seed=i), "nf4") for i in range(12)]
+    params, x = jq.add_adapters(layers, 2, KEY), floats(4, 256)
+    with jq.use_backend(backend, strict=backend != "jax" and "fused"):
+        assert temporary_bytes(jax.grad(jq.quantized(model)), params, x) < 4 * 256 * 256 * 4
+
+
+def test_mistakes_are_named(small):
+    params = jq.add_adapters(small, 2, KEY)
+    stack = jq.add_adapters(jq.quantize(floats(2, 32, 32), jq.Scheme("int8", axis=(0, 1))), 2, KEY)
+    mistakes = {
+        "no quantized matrix": lambda: jq.add_adapters({"w": X}, 2, KEY),
+        "adapters already": lambda: jq.add_adapters(params, 2, KEY),
+        "`rank` must be at least 1": lambda: jq.add_adapters(small, 0, KEY),
+        "matches no weight": lambda: jq.add_adapters(small, {"third": 2}, KEY),
+        "`key` must be one key": lambda: jq.add_adapters(small, 2, 0),
+        "`alpha` must be": lambda: jq.add_adapters(small, 2, KEY, alpha=-1),
+        "has no adapters": lambda: jq.merge_adapters(small),
+        r"quantized\(fn\)": lambda: np.asarray(params["first"]),
+        "scan or map over layers inside": lambda: scanned({"a": stack}, X),
+        "Shard those beforehand": lambda: jq.partition_specs(params, jax.P()),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            mistake()

@@ -1,0 +1,257 @@
+"""Which products of a model are swapped, and what each is given."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from models import assert_close, floats
+
+import jaxquant as jq
+
+KEY = jax.random.key(0)
+# It rounds the weights alone, in the same way for both their products.
+WEIGHTS_ONLY = jq.Recipe(jq.Scheme("int3"))
+X, STACK = floats(8, 16), floats(3, 16, 16) / 4
+
+
+def snapped(w):
+    scheme = jq.Scheme("int3", batch_dims=w.ndim - 2)
+    return jq.fake_quantize(w, scheme, estimator="identity")
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+def scanned(stack, x, layer=layer):
+    return lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0]
+
+
+def on_shards(stack, x):
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P(), jax.P("rows")), "out_specs": jax.P("rows")}
+    return jax.shard_map(scanned, mesh=mesh, **specs)(stack, x)
+
+
+MODELS = {
+    "scan": scanned,
+    "remat and jit": partial(scanned, layer=jax.checkpoint(jax.jit(layer))),
+    "a loop over time": lambda s, x: lax.fori_loop(0, 2, lambda _, x: layer(x, s[1]), x),
+    "cond": lambda s, x: lax.cond(x[0, 0] > 0, layer, lambda x, w: x @ w.T, x, s[0]),
+    "picked by the data": lambda s, x: jnp.einsum("ti,tio->to", x, s[x[:, :3].argmax(1)]),
+    "shard_map": on_shards,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_are_followed_to_their_products(name):
+    def loss(model, stack, x):
+        return jnp.sum(model(stack, x) ** 2)
+
+    both = partial(jax.value_and_grad, argnums=(0, 1))
+    actual = jax.jit(both(jq.fake_quantized(partial(loss, MODELS[name]), WEIGHTS_ONLY)))(STACK, X)
+    expected = jax.jit(both(lambda s, x: loss(MODELS[name], snapped(s), x)))(STACK, X)
+    assert_close(actual, expected)
+
+
+def test_only_products_of_weights_are_swapped():
+    def model(params, tokens, head=lambda w: w, inner=lambda w: w):
+        x = params["table"][tokens] + params["positions"][:4]
+        x = x @ inner(params["w"] * params["gain"][None]) + params["bias"][None]
+        return jax.nn.softmax(x @ x.T) @ x @ head(params["table"].T), x @ params["bias"]
+
+    shapes = {"table": (9, 16), "positions": (6, 16), "w": (16, 16), "gain": (16,), "bias": (16,)}
+    params = {name: jnp.asarray(floats(*shape)) for name, shape in shapes.items()}
+    tokens = np.int32([1, 5, 2, 2])
+    actual = jq.fake_quantized(model, WEIGHTS_ONLY)(params, tokens)
+    assert_close(actual, model(params, tokens, snapped, snapped))
+    spared = jq.fake_quantized(model, {"tab*": None, "*": WEIGHTS_ONLY})(params, tokens)
+    assert_close(spared, model(params, tokens, inner=snapped))
+    alone = jq.fake_quantized(model, jq.Recipe(rules={"table": WEIGHTS_ONLY}))(params, tokens)
+    assert_close(alone, model(params, tokens, head=snapped))
+
+
+def test_where_the_weights_are():
+    w, expected = STACK[0], layer(X, snapped(STACK[0]))
+    calls = [
+        jq.fake_quantized(layer, WEIGHTS_ONLY, argnums=1)(X, w),
+        jq.fake_quantized(partial(lambda w, x: layer(x, w), w), WEIGHTS_ONLY)(X),
+        jq.fake_quantized(partial(lambda n, w, x: layer(x, w), 3, x=X), WEIGHTS_ONLY)(w),
+        jq.fake_quantized(jax.tree_util.Partial(lambda w, x: layer(x, w), w), WEIGHTS_ONLY)(X),
+    ]
+    assert_close(calls, [expected] * 4)
+
+
+def test_a_qarray_beside_float_weights_stays_packed():
+    def model(params, x):
+        return scanned(params["packed"], scanned(params["float"], x))
+
+    q = jq.quantize(STACK, jq.Scheme("int8", axis=(0, 2)))
+    actual = jq.fake_quantized(model, WEIGHTS_ONLY)({"packed": q, "float": STACK}, X)
+    assert_close(actual, model({"packed": jq.dequantize(q), "float": snapped(STACK)}, X))
+
+
+def test_explicitly_sharded_batches_and_weights():
+    def loss(w, x):
+        return jnp.sum(jnp.tanh(x @ w) ** 2)
+
+    step = jax.jit(jax.value_and_grad(jq.fake_quantized(loss, "mxfp8")))
+    x, w = floats(2, 32, 32), floats(32, 64)
+    expected = step(w, x)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)):
+        actual = step(jax.device_put(w, jax.P(None, "b")), jax.device_put(x, jax.P("a")))
+    assert_close(actual, expected)
+
+
+def repeated_in_a_while_loop(f, x):
+    def body(carry):
+        return carry[0] + 1, carry[1].at[carry[0]].set(f(x))
+
+    return lax.while_loop(lambda carry: carry[0] < 4, body, (0, jnp.zeros((4, *x.shape))))[1]
+
+
+def repeated_on_shards(f, x):
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+    run = jax.shard_map(f, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a"))
+    return run(jnp.stack([x] * 4))
+
+
+def in_scan(f, length):
+    return lambda x: lax.scan(lambda *_: (None, f(x)), length=length, init=None)[1]
+
+
+REPEATS = {
+    "in Python": lambda f, x: jnp.stack([f(x) for _ in range(4)]),
+    "one jitted function": lambda f, x: jnp.stack([g(x) for g in [jax.jit(f)] * 4]),
+    "nested scans": lambda f, x: in_scan(in_scan(f, 2), 2)(x).reshape(4, *x.shape),
+    "while": repeated_in_a_while_loop,
+    "shard_map": repeated_on_shards,
+}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+def test_each_product_has_its_own_random_bits(name):
+    recipe = jq.Recipe(activations="int4", rounding={"activations": "stochastic"})
+
+    @jax.jit
+    def run(key):
+        model = jq.fake_quantized(lambda w, x: REPEATS[name](lambda x: x @ w, x), recipe, key=key)
+        return model(np.eye(16, dtype=np.float32), X)
+
+    results = [*run(KEY), *run(jax.random.key(1))]
+    assert len({np.asarray(y).tobytes() for y in results}) == 8
+    assert np.array_equal(run(KEY), results[:4])
+
+
+def test_the_two_uses_of_a_gradient_have_their_own_random_bits():
+    recipe = jq.Recipe(gradients=jq.Scheme("int4"), rounding={"gradients": "stochastic"})
+    eye = np.eye(16, dtype=np.float32)
+    dw, dx = jax.vjp(jq.fake_quantized(lambda w, x: x @ w, recipe, key=KEY), eye, eye)[1](STACK[0])
+    assert 0 < np.abs(dw - dx).max() < np.abs(STACK[0]).max() / 6
+
+
+def test_delayed_scaling_takes_each_scale_from_its_window():
+    def model(stack, x):
+        return lax.scan(lambda _, pair: (None, pair[1] @ pair[0]), None, (stack, x))[1]
+
+    recipe = jq.Recipe(*[jq.Scheme("int8")] * 3)
+    x, dy = floats(3, 8, 16), floats(3, 8, 16, seed=1)
+    history = jq.AmaxHistory.start(model, recipe, STACK, x, window=2)
+    assert history.maxima.shape == (3, 6, 2)
+
+    @jax.jit
+    def step(history, x, dy):
+        def run(stack, history):
+            return jq.fake_quantized(model, recipe, history=history)(stack, x)
+
+        y, back = jax.vjp(run, STACK, history)
+        dw, seen = back(dy)
+        return y, dw, history.update(seen)
+
+    def peaks(a):
+        return np.abs(a).max((1, 2))
+
+    def snap(a, reach):
+        return jq.fake_quantize(a, jq.Scheme("int8", axis=0), reach / np.float32(127))
+
+    # The first step has only itself. Then the window saturates, holds, and forgets.
+    for size, reach in (1, 1), (4, 1), (0.5, 4), (0.25, 4), (0.25, 0.5):
+        now = np.float32(size) * x, np.float32(size) * dy
+        y, dw, history = step(history, *now)
+        xs, dys = (snap(a, np.float32(reach) * peaks(b)) for a, b in zip(now, (x, dy), strict=True))
+        assert_close((y, dw), (xs @ snap(STACK, peaks(STACK)), xs.mT @ dys))
+        operands = now[0], STACK, now[1], STACK, *now
+        assert np.array_equal(history.maxima[..., 0], np.stack(list(map(peaks, operands)), 1))
+
+
+def test_a_history_of_another_model_is_refused():
+    history = jq.AmaxHistory.start(scanned, "fp8", STACK, X)
+    with pytest.raises(ValueError, match="started for other products: 3 of them"):
+        jax.eval_shape(jq.fake_quantized(scanned, "fp8", history=history), STACK[:2], X)
+    with pytest.raises(ValueError, match="one scale for a whole operand"):
+        jq.AmaxHistory.start(scanned, "mxfp8", STACK, X)
+
+
+def test_a_product_that_cannot_be_swapped_is_named():
+    own = jax.custom_jvp(layer)
+    own.defjvp(lambda primals, tangents: jax.jvp(layer, primals, tangents))
+
+    def model(params, x):
+        return own(x @ params["a"], params["b"])
+
+    params = {"a": STACK[0], "b": STACK[1]}
+    with pytest.warns(UserWarning, match="'b' stays float at `custom_jvp_call`"):
+        jq.fake_quantized(model, WEIGHTS_ONLY)(params, X)
+    actual = jq.fake_quantized(model, {"a": WEIGHTS_ONLY})(params, X)
+    assert_close(actual, model(params | {"a": snapped(STACK[0])}, X))
+
+
+def total(w, x):
+    return jnp.sum(layer(x, w))
+
+
+MISTAKES = {
+    "needs a new `key`": lambda: jq.fake_quantized(total, "nvfp4"),
+    "`key` must be one key": lambda: jq.fake_quantized(total, "nvfp4", key=0),
+    "`recipe` must be one of": lambda: jq.fake_quantized(total, "int4"),
+    "`history` must be": lambda: jq.fake_quantized(total, "fp8", history={}),
+    "`argnums` is": lambda: jq.fake_quantized(total, "fp8", argnums=2)(STACK[0], X),
+    "matches no weight": lambda: jq.fake_quantized(total, {"head": None})(STACK[0], X),
+    "No weight reaches": lambda: jq.fake_quantized(lambda x: total(STACK[0], x), "fp8")(X[0]),
+    "no second derivative": lambda: jax.grad(
+        lambda w: jax.grad(jq.fake_quantized(total, "fp8"))(w, X).sum()
+    )(STACK[0]),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MISTAKES[message]()
+
+
+def test_an_nnx_module_updates_its_state():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def build():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Linear(16, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+
+    model, rounded = build(), build()
+    rounded.layers[0].kernel[...] = snapped(rounded.layers[0].kernel[...])
+    loss = lambda model, x: jnp.sum(jnp.sin(model(x)))  # noqa: E731
+    actual = nnx.jit(nnx.grad(jq.fake_quantized(loss, WEIGHTS_ONLY)))(model, X)
+    assert_close(actual.layers[0].kernel[...], nnx.grad(loss)(rounded, X).layers[0].kernel[...])
+    assert_close(model.layers[1].mean[...], rounded.layers[1].mean[...])
+    assert np.any(model.layers[1].mean[...])
+
+
+def test_an_equinox_module_is_its_own_weights():
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
+    model = eqx.nn.MLP(16, 4, 8, 1, key=KEY)
+    rounded = jax.tree.map(lambda x: snapped(x) if getattr(x, "ndim", 0) == 2 else x, model)
+    actual = jax.vmap(jq.fake_quantized(model, WEIGHTS_ONLY))(X)
+    assert_close(actual, jax.vmap(rounded)(X))
