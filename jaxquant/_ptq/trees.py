@@ -8,13 +8,24 @@ from jax.typing import DTypeLike
 
 from jaxquant._arguments.arrays import as_given, from_torch
 from jaxquant._arguments.calibration import warn_of_unused_percentile
-from jaxquant._arguments.paths import is_qarray, leaves_with_keys, listed, path_of
-from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
+from jaxquant._arguments.paths import (
+    Keys,
+    check_depth,
+    children,
+    is_leaf,
+    is_qarray,
+    leaves_with_keys,
+    listed,
+    path_of,
+    unboxed,
+)
+from jaxquant._arguments.ties import identity, once_per_array, with_leaves_and_ties
 from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.nonfinite import hides_nonfinite
 from jaxquant._ptq.rules import check_rules, winning_rules
+from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
@@ -26,6 +37,7 @@ def quantize_tree(
     *,
     method: str = "minmax",
     percentile: float = 99.99,
+    scales: Any = None,
 ) -> Any:
     """`tree` with the float arrays that `rules` pick replaced by `QArray`s.
 
@@ -44,6 +56,9 @@ def quantize_tree(
         One that ends in `*` quantizes only arrays of two or more axes (after the scheme's
         `batch_dims`), and so spares biases and gains. A bare scheme means `{"*": scheme}`.
       method, percentile: As for `calibrate`.
+      scales: Learned parameters, to use in place of calibration: a `QParams` or a scale at an
+        array's path, in a like tree or a dict by path. What has none is calibrated, unless it is
+        tied to an array that has.
 
     >>> model = {"embed": jnp.ones((9, 32)), "head": {"w": jnp.ones((32, 4)), "b": jnp.ones(4)}}
     >>> small = jq.quantize_tree(model, {"embed": None, "*": "int8"})
@@ -54,15 +69,24 @@ def quantize_tree(
     """
     leaves = leaves_with_paths(tree)
     winners = winning_rules("rules", check_rules("rules", rules), leaves)
-    quantized = once_per_array(calibrate_and_quantize)
+    schemes = {i: r.scheme for i, r in winners.items() if r.scheme and not is_qarray(leaves[i][1])}
+    given = _given_scales({"": scales} if is_leaf(tree) else scales, leaves, schemes)
+    # Scales may be unhashable, so they go by their position.
+    quantized = once_per_array(
+        lambda x, scheme, position: (
+            calibrate_and_quantize(x, scheme, method, percentile)
+            if position is None
+            else quantize(x, scheme, given[position])
+        )
+    )
+    sources = _sources_of_scales(given, leaves, schemes)
     results, hidden, bloated = [], [], []
     for i, (path, leaf) in enumerate(leaves):
-        scheme = winners[i].scheme if i in winners else None
-        if scheme is None or is_qarray(leaf):
+        if i not in schemes:
             results.append(leaf)
             continue
         with noting_array(path, leaf):
-            results.append(quantized(as_given(path or "tree", leaf), scheme, method, percentile))
+            results.append(quantized(as_given(path or "tree", leaf), schemes[i], sources[i]))
         if hides_nonfinite(leaf, results[-1]):
             hidden.append(path)
         if _has_costly_blocks(results[-1]):
@@ -114,6 +138,41 @@ def calibrate_and_quantize(x: Any, scheme: Scheme, method: str, percentile: floa
     warn_of_unused_percentile(method, percentile)
     # `quantize` finds the extremes itself, in the same pass over the data.
     return quantize(x, scheme)
+
+
+def scales_with_paths(node: Any, keys: Keys = ()) -> Iterator[tuple[str, Any]]:
+    """The leaves, where a `QParams` is one."""
+    check_depth(keys)
+    node = unboxed(node)
+    if isinstance(node, QParams) or is_leaf(node):
+        yield path_of(keys), node
+        return
+    for key, child in children(node):
+        yield from scales_with_paths(child, (*keys, key))
+
+
+def _given_scales(
+    scales: Any, leaves: list[tuple[str, Any]], schemes: dict[int, Scheme]
+) -> dict[int, Any]:
+    positions = {leaves[i][0]: i for i in sorted(schemes)}
+    by_path = dict(scales_with_paths(scales))
+    if strays := [path for path in by_path if path not in positions]:
+        raise ValueError(
+            f"`scales` has parameters at {listed(strays)}, but the paths of the arrays that "
+            f"`rules` quantizes are {listed(positions)}."
+        )
+    return {positions[path]: own for path, own in by_path.items()}
+
+
+def _sources_of_scales(
+    given: dict[int, Any], leaves: list[tuple[str, Any]], schemes: dict[int, Scheme]
+) -> dict[int, int | None]:
+    """Whose scales each array takes. Tied ones share them, unless each was given others."""
+    ties = {i: (identity(leaves[i][1]), scheme) for i, scheme in schemes.items()}
+    first: dict[Any, int] = {}
+    own = {i: first.setdefault((ties[i], identity(scales)), i) for i, scales in given.items()}
+    shared = {ties[i]: i for i in reversed(first.values())}
+    return {i: own.get(i, shared.get(tie)) for i, tie in ties.items()}
 
 
 def _has_costly_blocks(q: QArray) -> bool:

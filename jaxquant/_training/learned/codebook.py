@@ -1,0 +1,47 @@
+"""A codebook that is learned with the scales, one for each weight."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._convert.arithmetic import exact_sum
+from jaxquant._convert.floats import to_float
+from jaxquant._convert.traced_codebook import exact_product, increasing, through_table
+from jaxquant._training.learned.quantizer import GAIN
+from jaxquant._training.learned.scales import LearnedScales
+from jaxquant._types.formats import Codebook
+from jaxquant._types.qarray import QArray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class LearnedCodebook(LearnedScales):
+    moves: jax.Array  # Of each entry from where the scheme has it, in mean gaps.
+
+    def merged(self) -> QArray:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+            raise TypeError(
+                "`tree` is traced, but a learned codebook must be read back to become a "
+                "`Codebook`. Call `merge_quantizers` outside `jax.jit`."
+            )
+        return self._with_codebook(Codebook(jax.device_get(self._table())))
+
+    @partial(jax.jit, static_argnums=1)
+    def _with_codebook(self, codebook: Codebook) -> QArray:
+        params, scheme = self._params(), dataclasses.replace(self.scheme, format=codebook)
+        codes, _ = through_table(self.as_matrices(self.weight), self._table(), params, scheme)
+        q = QArray.from_codes(codes, scheme, params, dtype=self.weight.dtype)
+        return self.shaped_like(q, self.weight)
+
+    def _round_trip(self, x: jax.Array) -> jax.Array:
+        return to_float(through_table(x, self._table(), self._params(), self.scheme)[1], x.dtype)
+
+    @jax.jit
+    def _table(self) -> jax.Array:
+        start = np.array(self.scheme.values, np.float32)
+        gap = (float(start[-1]) - float(start[0])) / (len(start) - 1)
+        moves = exact_product(self.moves.astype(jnp.float32), jnp.float32(GAIN * gap))
+        return increasing(exact_sum(jnp.asarray(start), moves))

@@ -1,0 +1,109 @@
+"""Learned rounding: AdaRound (Nagel et al., "Up or Down?", 2020)."""
+
+import dataclasses
+from functools import cache, partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._arguments.codes import code_range
+from jaxquant._convert.arithmetic import following
+from jaxquant._convert.dequantize import dequantize
+from jaxquant._convert.floats import to_float
+from jaxquant._ptq.matrices import as_matrices, from_matrices
+from jaxquant._training.learned.frozen import Frozen, freeze, thaw
+from jaxquant._training.learned.quantizer import GAIN, STATIC, Quantizer, outline, roles_of
+from jaxquant._types.formats import FloatFormat
+from jaxquant._types.levels import code_values
+from jaxquant._types.qarray import QArray
+from jaxquant._views.leaves import packed, unpacked
+
+# The paper's rectified sigmoid reaches this far past 0 and 1, and is then clipped.
+_OVERSHOOT = 0.1
+_SURE = 1e-6  # The least size of a logit whose sign says which level is nearest.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class LearnedRounding(Quantizer):
+    """The float weight is gone. Each value keeps the level under it, and may take the next."""
+
+    logits: jax.Array  # Positive for the next level.
+    lower: Frozen  # A QArray.
+    weight_dtype: str = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def starting_at(cls, nearest: QArray, *, weight: jax.Array, **fields: Any) -> Self:
+        roles = roles_of(fields["axes"])
+        x, near = to_float(as_matrices(weight, roles)), _floats(nearest)
+        # Under a negative scale the next level is the smaller value.
+        toward_next = (x - near) * (_floats(_moved(nearest, 1)) - near) > 0
+        lower = _moved(nearest, jnp.where(toward_next, 0, -1))
+        low, high = _floats(lower), _floats(_moved(lower, 1))
+        share = jnp.where(high == low, 0, jnp.clip((x - low) / (high - low), 0, 1))
+        size = jnp.maximum(jnp.abs(jnp.log((_OVERSHOOT + share) / (1 + _OVERSHOOT - share))), _SURE)
+        logits = jnp.where(near == low, -size, size) / GAIN
+        return cls(
+            logits=from_matrices(logits, weight.shape, roles),
+            lower=freeze(lower),
+            weight_dtype=weight.dtype.name,
+            **fields,
+        )
+
+    @property
+    def frozen_leaves(self) -> Frozen:
+        return self.lower
+
+    @property
+    def shares(self) -> jax.Array:
+        """How far each soft value lies toward the next level, from 0 to 1."""
+        sigmoid = jax.nn.sigmoid(GAIN * self.logits.astype(jnp.float32))
+        return jnp.clip(sigmoid * (1 + 2 * _OVERSHOOT) - _OVERSHOOT, 0, 1)
+
+    @partial(jax.jit, static_argnums=(1, 2))
+    def values(self, estimator: str, soft: bool) -> jax.Array:
+        lower = self._lower()
+        low, high = _floats(lower), _floats(_moved(lower, 1))
+        between = low + self.as_matrices(self.shares) * (high - low)
+        # NaN stays, so that a diverged run shows.
+        hard = jnp.where(jnp.isnan(between), between, jnp.where(self._goes_up(), high, low))
+        values = between if soft else following(hard, between)
+        return self.shaped_like(to_float(values, lower.dtype), self.logits)
+
+    @jax.jit
+    def merged(self) -> QArray:
+        return self.shaped_like(_moved(self._lower(), self._goes_up()), self.logits)
+
+    def _goes_up(self) -> jax.Array:
+        return self.as_matrices(self.logits) > 0
+
+    def _lower(self) -> QArray:
+        like = outline(self.as_matrices(self.logits), self.scheme, jnp.dtype(self.weight_dtype))
+        return thaw(self.lower, like)
+
+
+def _floats(q: QArray) -> jax.Array:
+    return dequantize(q, jnp.float32)
+
+
+def _moved(q: QArray, steps: Any) -> QArray:
+    """Each code goes that many levels up, and stops at the ends."""
+    format, old = q._layout.format, unpacked(q)
+    codes, steps = old.astype(jnp.int32), jnp.asarray(steps, jnp.int32)
+    if isinstance(format, FloatFormat):
+        in_order, ranks = map(jnp.asarray, _ranked_codes(format))
+        codes = in_order[jnp.clip(ranks[codes] + steps, 0, len(in_order) - 1)]
+    else:
+        codes = jnp.clip(codes + steps, *code_range(format))
+    return dataclasses.replace(q, data=packed(codes.astype(old.dtype), q._layout))
+
+
+@cache
+def _ranked_codes(format: FloatFormat) -> tuple[np.ndarray, np.ndarray]:
+    """A code for each finite value from the lowest up, and each code's place among those."""
+    values = code_values(format)
+    levels, codes = np.unique(values, return_index=True)
+    finite = np.isfinite(levels)
+    return codes[finite].astype(np.int32), np.searchsorted(levels[finite], values).astype(np.int32)

@@ -1,0 +1,94 @@
+"""Learned scales, zero points and offsets: LSQ (Esser et al., 2020) and LSQ+ (Bhalgat et al.)."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._calibrate.minmax import trainable
+from jaxquant._convert.arithmetic import exact_quotient, exact_sum, following
+from jaxquant._convert.fake_quantize import fake_quantize
+from jaxquant._convert.quantize import quantize
+from jaxquant._convert.traced_codebook import exact_product
+from jaxquant._training.learned.frozen import Frozen, freeze, thaw
+from jaxquant._training.learned.quantizer import GAIN, Quantizer, outline
+from jaxquant._types.formats import level_range
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray, stored_params
+from jaxquant._types.scheme import E8M0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class LearnedScales(Quantizer):
+    """It learns changes that start at 0 and have no unit, so decay leads back to the start."""
+
+    weight: jax.Array
+    stretch: jax.Array  # Of each scale: nearly the logarithm of its ratio to the start.
+    shift: jax.Array | None  # Of each zero point or offset, as a share of the range.
+    start: Frozen  # The calibrated parameters, as they are stored.
+
+    @classmethod
+    def starting_at(cls, q: QArray, **fields: Any) -> Self:
+        start = stored_params(q)
+        stretch = jnp.zeros(q.scale.shape, jnp.float32)
+        shift = None if q.zero_point is None else jnp.zeros(q.zero_point.shape, jnp.float32)
+        return cls(stretch=stretch, shift=shift, start=freeze(start), **fields)
+
+    @property
+    def frozen_leaves(self) -> Frozen:
+        return self.start
+
+    @partial(jax.jit, static_argnums=(1, 2))
+    def values(self, estimator: str, soft: bool) -> jax.Array:
+        x = self.as_matrices(self.weight)
+        if estimator == "clipped":
+            return self.shaped_like(self._round_trip(x), self.weight)
+        # Under `fake_quantize(estimator="identity")`, an offset would get no gradient.
+        y = self._round_trip(lax.stop_gradient(x))
+        return self.shaped_like(following(y, y + x), self.weight)
+
+    def merged(self) -> QArray:
+        return self._with_own_scheme()
+
+    @jax.jit
+    def _with_own_scheme(self) -> QArray:
+        q = quantize(self.as_matrices(self.weight), self.scheme, self._params())
+        return self.shaped_like(q, self.weight)
+
+    def _round_trip(self, x: jax.Array) -> jax.Array:
+        return fake_quantize(x, self.scheme, self._params())
+
+    def _params(self) -> QParams:
+        """All arithmetic is exact, or what `jit` fuses could change a scale and with it a code."""
+        like = outline(self.as_matrices(self.weight), self.scheme, self.weight.dtype)
+        start = trainable(thaw(self.start, stored_params(like)))
+        scale = _stretched(start.scale, GAIN * self.stretch.astype(jnp.float32))
+        if self.scheme.scale_dtype == E8M0:
+            # These round upward, so the least gain would double them. Now they round to nearest.
+            scale = following(exact_product(scale, jnp.float32(math.sqrt(0.5))), scale)
+        zero_point = None if self.shift is None else self._shifted(start, self.shift)
+        # XLA would otherwise repeat all this for each value of a group.
+        return lax.optimization_barrier(QParams(scale, zero_point, start.tensor_scale))
+
+    def _shifted(self, start: QParams, shift: jax.Array) -> jax.Array:
+        low, high = level_range(self.scheme._code_format)
+        steps = exact_product(shift.astype(jnp.float32), jnp.float32(GAIN / 2 * (high - low)))
+        if not self.scheme.offset:
+            return exact_sum(start.zero_point, steps)
+        offset = exact_sum(start.zero_point, exact_product(steps, start.scale))
+        if self.scheme.scale_scheme and not low:
+            # Offsets that share a scale must share a sign.
+            return following(jnp.where(jnp.signbit(offset), offset, 0), offset)
+        return offset
+
+
+def _stretched(scale: jax.Array, amount: jax.Array) -> jax.Array:
+    """Times 1 + a, or over 1 - a. That is near exp(a), whose bits vary between backends."""
+    grows = amount >= 0
+    factor = exact_sum(jnp.ones_like(amount), jnp.where(grows, amount, -amount))
+    return jnp.where(grows, exact_product(scale, factor), exact_quotient(scale, factor))

@@ -1,0 +1,238 @@
+"""`add_quantizers`, `fake_quantize_tree`, `rounding_penalty` and `merge_quantizers`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxquant._arguments.arrays import as_array, as_given
+from jaxquant._arguments.calibration import check_method
+from jaxquant._arguments.paths import Keys, listed, path_of
+from jaxquant._ptq.choices import check_weights, find_choices
+from jaxquant._ptq.matrices import as_matrices
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
+from jaxquant._training.learned.codebook import LearnedCodebook
+from jaxquant._training.learned.frozen import is_intact
+from jaxquant._training.learned.places import quantizers_of, ready_to_train, with_results
+from jaxquant._training.learned.quantizer import Quantizer, Recalibrated
+from jaxquant._training.learned.rounding import LearnedRounding
+from jaxquant._training.learned.scales import LearnedScales
+from jaxquant._types.checks import check_choice, check_flag
+from jaxquant._types.formats import Codebook
+from jaxquant._types.scheme import Scheme, SchemeLike
+from jaxquant._types.suspect import warn
+
+# AdaRound's schedule: the share of the run without a penalty, and the first and last exponent.
+_WARM_UP, _FIRST_POWER, _LAST_POWER = 0.2, 20.0, 2.0
+
+
+def add_quantizers(
+    fn: Callable[..., Any],
+    params: Any,
+    *example_args: Any,
+    weights: SchemeLike | Mapping[str, SchemeLike | None] | None = None,
+    learn: str | None = "scales",
+    method: str = "minmax",
+    percentile: float = 99.99,
+) -> Any:
+    """`params` with a quantizer in place of each weight, to be trained as any tree of floats is.
+
+    The weights and their schemes are those that `quantize_model` chooses, and what was tied stays
+    tied. `fake_quantize_tree` gives the parameters to train with, and `merge_quantizers` those to
+    deploy. A weight that holds NaN or ±inf is an error.
+
+    Args:
+      weights: As for `quantize_model`.
+      learn: `"scales"` learns the weights with their scales, zero points and offsets. `"codebook"`
+        adds the entries of each scheme that has a codebook. `"rounding"` freezes weights and
+        scales, and learns whether each value rounds up or down. None learns the weights alone,
+        and calibrates their scales afresh at each step.
+      method, percentile: As for `calibrate`. They give the scales to start from.
+
+    >>> def model(params, x):
+    ...     return x @ params["w"]
+    >>> params, x = {"w": jax.random.normal(jax.random.key(0), (64, 8))}, jnp.ones((1, 64))
+    >>> tree = jq.add_quantizers(model, params, x, weights="int4")
+    >>> grads = jax.grad(lambda tree: model(jq.fake_quantize_tree(tree), x).sum())(tree)
+    >>> tree = jax.tree.map(lambda leaf, grad: leaf - 1e-3 * grad, tree, grads)
+    >>> jq.merge_quantizers(tree)["w"].scheme
+    Scheme('int4', axis=-2, block_size=32, scale_dtype='float16')
+    """
+    if learn is not None:
+        check_choice("learn", learn, ("scales", "codebook", "rounding"), "None")
+    method, percentile = check_method(method, percentile)
+    if learn is None and method != "minmax":
+        raise ValueError(
+            f"`learn=None` calibrates at each step by the scheme's own rule, so `method` must be "
+            f"'minmax', but is {method!r}."
+        )
+    rules, given = _check_weights(weights)
+    model = Model(fn, params, example_args)
+    roles, choices = find_choices(model, rules, given)
+    model.check_finite(choices)
+    schemes = {key: own[0] for key, own in choices.items()}
+    _check_learnable(learn, schemes, model)
+    quantizers = {}
+    for key, scheme in schemes.items():
+        path, x = model.leaves[key]
+        with noting_array(path, x):
+            weight = as_given(path, x)
+            quantizers[key] = _start(weight, roles[key], scheme, learn, method, percentile)
+    return ready_to_train(model.tree(quantizers))
+
+
+def fake_quantize_tree(tree: Any, *, estimator: str = "identity", soft: bool = False) -> Any:
+    """The float parameters that a tree from `add_quantizers` stands for, with derivatives.
+
+    They have the bits of `dequantize_tree(merge_quantizers(tree))`, but NaN stays NaN.
+
+    Args:
+      estimator: The derivative by a weight. `"identity"` is 1 everywhere. `"clipped"` is 0 where
+        the weight lies outside the range, as the largest of a block can in MX formats and BitNet.
+      soft: Lets values whose rounding is learned lie between their two levels, as AdaRound does
+        while it trains. Those are not the values that are deployed.
+
+    >>> w = jnp.array([[127, 0.7], [0, 0]])
+    >>> tree = jq.add_quantizers(jnp.matmul, w, jnp.ones(2))
+    >>> jq.fake_quantize_tree(tree).tolist()
+    [[127.0, 1.0], [0.0, 0.0]]
+    """
+    estimator = check_choice("estimator", estimator, ("identity", "clipped"))
+    options = estimator, check_flag("soft", soft)
+    values = {keys: q.values(*options) for keys, q in _quantizers(tree).items()}
+    # What an NNX model changes as it runs, such as batch statistics, must reach `tree`.
+    return with_results(tree, values, shares_rest=True)
+
+
+def rounding_penalty(tree: Any, progress: ArrayLike) -> jax.Array:
+    """AdaRound's term for the loss, which drives each soft value to one of its two levels.
+
+    It is the mean of `1 - |2h - 1|^b`, where `h` says how far a value lies toward its upper level.
+    It is 0 for the first fifth of the run, and then `b` falls from 20 to 2.
+
+    Args:
+      tree: From `add_quantizers` with `learn="rounding"`.
+      progress: The share of the run that is done, from 0 to 1. It may be traced.
+
+    >>> w = jnp.array([[127, 0.5], [127, 0.5]])
+    >>> tree = jq.add_quantizers(jnp.matmul, w, jnp.ones(2), learn="rounding")
+    >>> [round(float(jq.rounding_penalty(tree, progress)), 3) for progress in (0.1, 1.0)]
+    [0.0, 0.5]
+    """
+    learned = [q for q in _quantizers(tree).values() if isinstance(q, LearnedRounding)]
+    if not learned:
+        raise ValueError("`tree` learns no rounding. Pass `learn='rounding'` to `add_quantizers`.")
+    done = as_array("progress", progress)
+    if done.ndim or not (isinstance(progress, jax.Array) or 0 <= progress <= 1):  # type: ignore[operator]
+        raise ValueError(f"`progress` must be one number from 0 to 1, but is {progress!r}.")
+    return _penalty(learned, jnp.asarray(done, jnp.float32))
+
+
+def merge_quantizers(tree: Any) -> Any:
+    """A tree from `add_quantizers` with `QArray`s, laid out as `quantize_model` lays them out.
+
+    Their values are those of `fake_quantize_tree(tree)`, bit for bit. NaN or ±inf in a quantizer
+    is an error, except under `jit`. A learned codebook cannot be merged under `jit`.
+
+    >>> tree = jq.add_quantizers(jnp.matmul, jnp.ones((8, 64)), jnp.ones(64), weights="q4_0")
+    >>> jq.merge_quantizers(tree)
+    QArray(float32[8,64], Scheme('q4_0'), 288 bytes)
+    """
+    quantizers = _quantizers(tree)
+    _check_mergeable(quantizers)
+    return with_results(
+        tree, {keys: q.merged() for keys, q in quantizers.items()}, shares_rest=False
+    )
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _start(
+    x: jax.Array, roles: Roles, scheme: Scheme, learn: str | None, method: str, percentile: float
+) -> Quantizer:
+    scheme = dataclasses.replace(scheme, batch_dims=len(roles.stack))
+    axes = roles.stack, roles.outputs, roles.inputs
+    fields: dict[str, Any] = {"weight": x, "scheme": scheme, "axes": axes}
+    if learn is None:
+        return Recalibrated(**fields)
+    q = calibrate_and_quantize(as_matrices(x, roles), scheme, method, percentile)
+    if learn == "rounding":
+        return LearnedRounding.starting_at(q, **fields)
+    if learn == "codebook" and _has_codebook(scheme):
+        moves = jnp.zeros(len(scheme.values), jnp.float32)
+        return LearnedCodebook.starting_at(q, moves=moves, **fields)
+    return LearnedScales.starting_at(q, **fields)
+
+
+@jax.jit
+def _penalty(learned: list[LearnedRounding], progress: jax.Array) -> jax.Array:
+    annealed = jnp.clip((progress - _WARM_UP) / (1 - _WARM_UP), 0, 1)
+    power = _FIRST_POWER + (_LAST_POWER - _FIRST_POWER) * annealed
+    total = sum(jnp.sum(1 - jnp.abs(2 * q.shares - 1) ** power) for q in learned)
+    return jnp.where(progress < _WARM_UP, 0, total / float(sum(q.logits.size for q in learned)))
+
+
+def _has_codebook(scheme: Scheme) -> bool:
+    return isinstance(scheme._code_format, Codebook)
+
+
+def _quantizers(tree: Any) -> dict[Keys, Quantizer]:
+    if not (found := quantizers_of(tree)):
+        raise ValueError(
+            f"`tree` must come from `jaxquant.add_quantizers`, but is a {type(tree).__name__} "
+            f"that holds no quantizer."
+        )
+    return found
+
+
+def _check_weights(weights: Any) -> Any:
+    given = weights.values() if isinstance(weights, Mapping) else [weights]
+    if any(isinstance(scheme, list | tuple) for scheme in given):
+        raise TypeError(
+            f"`weights` must be a scheme or a dict of patterns and schemes, but is {weights!r}."
+        )
+    return check_weights(weights, has_budget=False)
+
+
+def _check_learnable(learn: str | None, schemes: dict[int, Scheme], model: Model) -> None:
+    used = ", ".join(map(str, dict.fromkeys(schemes.values()))) or "none"
+    if learn == "codebook" and not any(map(_has_codebook, schemes.values())):
+        raise ValueError(
+            f"`learn='codebook'` needs `weights` with a table to start from, such as 'nf4' or a "
+            f"`Codebook`, but the weights' schemes are {used}."
+        )
+    if learn == "rounding" and any(scheme._code_format.bits > 16 for scheme in schemes.values()):
+        raise ValueError(
+            f"`learn='rounding'` needs codes of up to 16 bits, but the weights' schemes are {used}."
+        )
+    blank = [model.path(key) for key in schemes if learn and _is_blank(model.array(key))]
+    if blank:
+        warn(
+            f"The weights at {listed(blank)} are all zeros, which give no scale to start from. "
+            f"Pass `learn=None`, or leave them alone with a rule of None in `weights`."
+        )
+
+
+def _is_blank(x: Any) -> bool:
+    has_any = x.any()
+    return not isinstance(has_any, jax.core.Tracer) and not has_any
+
+
+def _check_mergeable(quantizers: dict[Keys, Quantizer]) -> None:
+    for keys, q in quantizers.items():
+        if not all(map(is_all_finite, jax.tree.leaves(q))):
+            raise ValueError(
+                f"The quantizer at {path_of(keys)!r} holds NaN or ±inf, so its training diverged."
+            )
+        intact = is_intact(q.frozen_leaves) if q.frozen_leaves else True
+        if not isinstance(intact, jax.core.Tracer) and not intact:
+            raise ValueError(
+                f"The frozen part of the quantizer at {path_of(keys)!r} has changed. It withstands "
+                f"optimizers and weight decay, but not noise, rounding or a sum of unlike trees."
+            )
