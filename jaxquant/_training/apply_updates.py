@@ -1,0 +1,47 @@
+"""`apply_updates`."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._arguments.rounding import check_rounding
+from jaxquant._convert.cast import cast
+
+
+def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
+    """`params + updates`, rounded stochastically where a parameter is narrower than float32.
+
+    NaN and overflow are as in `cast`. A bfloat16 weight ignores an update of less than 2^-9 of
+    itself under nearest rounding. Here it moves by that much on average. Other parameters get the
+    sum that `optax.apply_updates` gives.
+
+    Args:
+      params: A pytree of arrays.
+      updates: A pytree of the same structure. Where it has None, the parameters stay as they are.
+      key: A new random key at each step, and the same one on all replicas. Each leaf gets its own
+        bits.
+
+    >>> weights = jnp.ones(100_000, jnp.bfloat16)
+    >>> moved = jq.apply_updates(weights, jnp.full(100_000, 0.001), key=jax.random.key(0))
+    >>> round(float(moved.mean(dtype=jnp.float32)), 4)
+    1.001
+    """
+    if key is None:
+        raise TypeError("`key` must be one key, such as `jax.random.key(0)`, but is None.")
+    _, key = check_rounding("stochastic", "stochastic", key)
+    streams = itertools.count()
+
+    def add(update: Any, param: Any) -> Any:
+        if param is None or update is None:
+            return param
+        param, update = jnp.asarray(param), jnp.asarray(update)
+        if not jnp.issubdtype(param.dtype, jnp.floating) or param.dtype.itemsize >= 4:
+            with jax.numpy_dtype_promotion("standard"):
+                return (param + update).astype(param.dtype)
+        total = param.astype(jnp.float32) + update.astype(jnp.float32)
+        own_key = jax.random.fold_in(key, next(streams))
+        return cast(total, param.dtype, rounding="stochastic", key=own_key)
+
+    return jax.tree.map(add, updates, params, is_leaf=lambda node: node is None)

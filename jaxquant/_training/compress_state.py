@@ -1,0 +1,131 @@
+"""`compress_state`."""
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._arguments.paths import listed, path_of, unboxed
+from jaxquant._training.find_moments import find_moments, is_float_array, leaf_keys
+from jaxquant._training.moment import Moment
+from jaxquant._types.checks import check_integer
+
+
+class Optimizer(NamedTuple):
+    init: Callable[..., Any]
+    update: Callable[..., Any]
+
+
+def compress_state(optimizer: Any, *, min_size: int = 4096, keep: str | None = None) -> Any:
+    """An optax optimizer that stores its moments in 8 bits between steps.
+
+    NaN and ±inf in a moment come back as NaN, in the same place. Zero stays zero, and nothing else
+    becomes zero in a moment that has no negative values. Rounding is dithered, so slow averages
+    keep moving. Counts, hyperparameters, copies of parameters and preconditioners are not changed.
+
+    The state has the structure of the optimizer's own, with a node in place of each moment, whose
+    `.dequantize()` gives its values. Narrower gradients and parameters are widened to float32 for
+    the optimizer, so their updates are float32. No derivative passes through a stored moment.
+
+    Args:
+      optimizer: Anything with optax's `init` and `update`. Extra arguments are passed on.
+      min_size: Moments with fewer values stay floats.
+      keep: A regular expression. Moments stay floats if it is found in their path within the
+        state, such as `"0/nu/embedding"`.
+
+    >>> import optax
+    >>> optimizer = jq.compress_state(optax.adam(1e-3))
+    >>> params = {"w": jnp.ones((64, 64))}
+    >>> updates, state = optimizer.update(params, optimizer.init(params))
+    >>> state[0].nu["w"].codes.dtype
+    dtype('uint8')
+    """
+    if not all(callable(getattr(optimizer, name, None)) for name in Optimizer._fields):
+        raise TypeError(
+            f"`optimizer` must have the functions `init` and `update`, as `optax.adam(1e-3)` does, "
+            f"but is {optimizer!r}."
+        )
+    min_size = check_integer("min_size", min_size, minimum=1)
+    pattern = _check_pattern(keep)
+
+    def init(params: Any) -> Any:
+        params = _widened(params)
+        state = optimizer.init(params)
+        leaves = jax.tree.leaves(state)
+        moments = find_moments(optimizer, params, state)
+        if pattern is not None:
+            moments -= _matching(pattern, state)
+        chosen = {i for i in moments if leaves[i].ndim and leaves[i].size >= min_size}
+        positions = itertools.count()
+
+        def start(node: Any) -> Any:
+            return Moment.start(node) if next(positions) in chosen else node
+
+        return jax.tree.map(start, state, is_leaf=_is_boxed_array)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        floats = jax.tree.map(_restored, state, is_leaf=_is_moment)
+        updates, floats = optimizer.update(
+            _widened(updates), floats, _widened(params), **extra_args
+        )
+        streams = itertools.count(1)
+
+        def store(old: Any, new: Any) -> Any:
+            return old.replaced(new, next(streams)) if _is_moment(old) else new
+
+        # An optimizer may fill in a None at its first step.
+        return updates, jax.tree.map(
+            store, state, floats, is_leaf=lambda node: node is None or _is_moment(node)
+        )
+
+    # By its type, optax knows whether to pass extra arguments.
+    if getattr(optimizer, "_fields", None) == Optimizer._fields:
+        return type(optimizer)(init, update)
+    return Optimizer(init, update)
+
+
+def _check_pattern(keep: Any) -> re.Pattern[str] | None:
+    if keep is None:
+        return None
+    message = f"`keep` must be a regular expression or None, but is {keep!r}."
+    if not isinstance(keep, str):
+        raise TypeError(message)
+    try:
+        return re.compile(keep)
+    except re.error as error:
+        raise ValueError(message) from error
+
+
+def _matching(pattern: re.Pattern[str], state: Any) -> set[int]:
+    paths = list(map(path_of, leaf_keys(state)))
+    if not (found := {i for i, path in enumerate(paths) if pattern.search(path)}):
+        raise ValueError(
+            f"`keep` is {pattern.pattern!r}, which is in none of the state's paths: "
+            f"{listed(paths)}."
+        )
+    return found
+
+
+def _widened(tree: Any) -> Any:
+    """In bfloat16, `0.999 * nu` is `nu`."""
+
+    def widen(leaf: Any) -> Any:
+        return leaf.astype(jnp.float32) if is_float_array(leaf) and leaf.itemsize < 4 else leaf
+
+    return jax.tree.map(widen, tree)
+
+
+def _is_boxed_array(node: Any) -> bool:
+    """Flax puts back only arrays into a box, so the box goes inside the `Moment`."""
+    return is_float_array(unboxed(node))
+
+
+def _is_moment(node: Any) -> bool:
+    return isinstance(node, Moment)
+
+
+def _restored(node: Any) -> Any:
+    return node.dequantize() if _is_moment(node) else node
