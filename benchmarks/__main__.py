@@ -21,6 +21,7 @@ from benchmarks.suites import (
     model,
     one_row,
     overhead,
+    recipes,
     training,
     unchanged,
 )
@@ -33,6 +34,7 @@ SUITES = {
         casts,
         formats,
         training,
+        recipes,
         matmul,
         one_row,
         model,

@@ -61,4 +61,4 @@ def test_the_api_page_has_every_signature():
     assert {name.partition(".")[0] for name in listed} | results == set(jq.__all__)
     for name, arguments in listed.items():
         parameters = inspect.signature(attrgetter(name)(jq)).parameters
-        assert re.findall(r"(?:^|, )\*?(\w+)", arguments) == list(parameters), name
+        assert re.findall(r"(?:^|, )\*{0,2}(\w+)", arguments) == list(parameters), name

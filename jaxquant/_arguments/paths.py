@@ -53,6 +53,11 @@ def unboxed(node: Any) -> Any:
     raise _too_deep(("value",) * _DEEPEST)
 
 
+def is_variable(node: Any) -> bool:
+    """Whether it is a box of Flax NNX, whose optimizer takes only arrays for their values."""
+    return hasattr(type(node), "get_metadata") and unboxed(node) is not node
+
+
 def check_depth(keys: Keys) -> None:
     if len(keys) > _DEEPEST:
         raise _too_deep(keys)

@@ -62,7 +62,8 @@ class Call:
         def traced(*stand_ins: jax.Array) -> Any:
             nonlocal results, structure
             given = _replaced(leaves, stand_ins)
-            fn, args, kwargs = tree = with_leaves_and_ties(self.tree, given, _always)
+            boxed = map(_boxed, leaves, given)
+            fn, args, kwargs = tree = with_leaves_and_ties(self.tree, boxed, _always)
             result = fn(*args, **kwargs)
             changes = _changes(given, jax.tree.leaves(tree))
             results, structure = jax.tree.flatten(result)
@@ -132,6 +133,10 @@ def _stand_in(array: Any) -> Any:
     # This has the sharding too.
     array = array.base if is_adapted(array) else array
     return jax.eval_shape(dequantize, array) if is_quantized(array) else plain(array)
+
+
+def _boxed(leaf: Any, stand_in: Any) -> Any:
+    return leaf._boxed(stand_in) if is_adapted(leaf) else stand_in
 
 
 def _always(*_: Any) -> bool:

@@ -9,7 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._arguments.paths import is_adapted, is_qarray
+from jaxquant._arguments.paths import (
+    is_adapted,
+    is_leaf,
+    is_qarray,
+    is_variable,
+    unboxed,
+    with_children,
+)
 from jaxquant._arguments.rounding import check_key
 from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
 from jaxquant._interpret.weight import long_axes
@@ -59,14 +66,22 @@ def add_adapters(
     counter = itertools.count()
 
     @once_per_array
-    def adapted(q: QArray, rank: int | None) -> Adapted:
+    def adapted(node: Any, rank: int | None) -> Any:
+        q, is_boxed = unboxed(node), is_variable(node)
         if rank is None:
-            return Adapted(None, None, 1.0, Frozen(q))
-        down, up = _factors(q, rank, jax.random.fold_in(key, next(counter)))
-        return Adapted(down, up, 1.0 if alpha is None else float(alpha) / rank, Frozen(q))
+            frozen = Adapted(None, None, 1.0, Frozen(q))
+            return with_children(node, [frozen]) if is_boxed else frozen
+        factors = _factors(q, rank, jax.random.fold_in(key, next(counter)))
+        down, up = map(type(node), factors) if is_boxed else factors
+        box = jax.tree.structure(node, is_leaf=is_qarray) if is_boxed else None
+        return Adapted(down, up, 1.0 if alpha is None else float(alpha) / rank, Frozen(q), box)
 
-    results = [adapted(x, ranks.get(i)) if is_qarray(x) else x for i, (_, x) in enumerate(leaves)]
-    return with_leaves_and_ties(params, results)
+    def is_replaced(node: Any) -> bool:
+        return is_leaf(node) or (is_variable(node) and is_qarray(unboxed(node)))
+
+    nodes = enumerate(jax.tree.leaves(params, is_leaf=is_replaced))
+    results = [adapted(x, ranks.get(i)) if is_qarray(unboxed(x)) else x for i, x in nodes]
+    return with_leaves_and_ties(params, results, is_leaf=is_replaced)
 
 
 def merge_adapters(params: Any) -> Any:
@@ -82,7 +97,7 @@ def merge_adapters(params: Any) -> Any:
     leaves = [x for _, x in leaves_with_paths(params)]
     if not any(map(is_adapted, leaves)):
         raise ValueError("`params` has no adapters. `add_adapters` makes them.")
-    plain = once_per_array(lambda w: w.base if w.up is None else merged(w, w.dtype))
+    plain = once_per_array(lambda w: w.base if w.up is None else w._boxed(merged(w, w.dtype)))
     return with_leaves_and_ties(params, [plain(x) if is_adapted(x) else x for x in leaves])
 
 

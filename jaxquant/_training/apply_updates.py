@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._arguments.rounding import check_rounding
+from jaxquant._arguments.rounding import check_key
 from jaxquant._convert.cast import cast
 
 
@@ -28,9 +28,7 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
     >>> round(float(moved.mean(dtype=jnp.float32)), 4)
     1.001
     """
-    if key is None:
-        raise TypeError("`key` must be one key, such as `jax.random.key(0)`, but is None.")
-    _, key = check_rounding("stochastic", "stochastic", key)
+    check_key(key)
     streams = itertools.count()
 
     def add(update: Any, param: Any) -> Any:

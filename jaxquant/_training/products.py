@@ -1,23 +1,20 @@
 """A layer's three products, each on operands that are quantized for it."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxquant._convert.dequantize import source_values
 from jaxquant._interpret.float_weight import Product
 from jaxquant._products.contraction import Axes
-from jaxquant._products.matmul import dot_general
-from jaxquant._products.operands import has_integer_steps
+from jaxquant._training.matmul import matmul
 from jaxquant._training.operands import Matrices, Rounded, restored, rounded
 from jaxquant._training.recipe import Operand
 from jaxquant._types.groups import Shape
-
-_OVER_LAST_AXES = ((2,), (2,)), ((0,), (0,))
+from jaxquant._types.qarray import QArray
 
 
 class Layer(NamedTuple):
@@ -60,20 +57,18 @@ def _forward(layer: Layer, x: jax.Array, w: jax.Array, history: Any, extras: Ext
 
 def _forward_pass(layer: Layer, x: jax.Array, w: jax.Array, history: Any, extras: Extras) -> Any:
     round_as = partial(_rounded, layer, history, extras)
-    a, b, spoiled = round_as(0, x), round_as(1, w), _spoiled(x) + _spoiled(w)
-    y = _multiplied(layer, 0, a, b, extras)
-    kept = (a.amax, b.amax), round_as(3, w), round_as(4, x), spoiled, history, extras
-    return (y + spoiled).astype(layer.dtypes[2]), kept
+    a, b, flag = round_as(0, x), round_as(1, w), _nan_if_nonfinite(x) + _nan_if_nonfinite(w)
+    y = _multiplied(layer, 0, a.matrices, _flagged(b.matrices, flag), extras)
+    kept = (a.amax, b.amax), round_as(3, w), round_as(4, x), flag, history, extras
+    return y.astype(layer.dtypes[2]), kept
 
 
 def _backward(layer: Layer, kept: Any, dy: jax.Array) -> Any:
-    # Without it, XLA may find a float copy of an operand in the forward pass, and keep that.
-    (maxima, w, x, spoiled, history, extras), dy = lax.optimization_barrier((kept, dy))
-    dy = _first_order(dy)
+    (maxima, w, x, flag, history, extras), dy = kept, _first_order(dy)
     for_x, for_w = (_rounded(layer, history, extras, index, dy) for index in (2, 5))
-    spoiled += _spoiled(dy)
-    dx = _multiplied(layer, 1, for_x, w, extras) + spoiled
-    dw = _multiplied(layer, 2, x, for_w, extras) + spoiled
+    flag += _nan_if_nonfinite(dy)
+    dx = _multiplied(layer, 1, for_x.matrices, _flagged(w.matrices, flag), extras)
+    dw = _multiplied(layer, 2, _flagged(x.matrices, flag), for_w.matrices, extras)
     if history is not None:
         seen = [*maxima, for_x.amax, w.amax, x.amax, for_w.amax]
         seen = [np.float32(0) if amax is None else amax for amax in seen]
@@ -90,12 +85,20 @@ def _rounded(layer: Layer, history: Any, extras: Extras, index: int, x: jax.Arra
     return rounded(x, layer.axes[index], layer.operands[index], key, past)
 
 
-def _spoiled(x: jax.Array) -> jax.Array:
-    """0, or NaN if any value is not finite. Codes would hide an overflow from loss scaling."""
+def _nan_if_nonfinite(x: jax.Array) -> jax.Array:
+    """Otherwise 0. Codes would hide an overflow from loss scaling."""
     return x.sum(dtype=jnp.float32) * 0
 
 
-def _multiplied(layer: Layer, which: int, a: Rounded, b: Rounded, extras: Extras) -> jax.Array:
+def _flagged(matrices: Matrices, flag: jax.Array) -> Matrices:
+    """All NaN if `flag` is. As it waits for `flag`, XLA cannot decode it early and keep floats."""
+    if not isinstance(matrices, QArray):
+        return matrices.astype(jnp.float32) + flag
+    factor = 1 if matrices.tensor_scale is None else matrices.tensor_scale
+    return dataclasses.replace(matrices, tensor_scale=factor + flag.reshape(1, 1, 1))
+
+
+def _multiplied(layer: Layer, which: int, a: Matrices, b: Matrices, extras: Extras) -> jax.Array:
     """The result, the input's gradient or the weight's, by `which`, in float32."""
     product, (x_shape, w_shape, y_shape) = layer.product, layer.shapes
     if product.primitive is None:
@@ -104,21 +107,15 @@ def _multiplied(layer: Layer, which: int, a: Rounded, b: Rounded, extras: Extras
         axes = Axes(axes.batch, axes.summed, axes.free) if which == 2 else axes
         if axes.summed[:1] < axes.free[:1]:
             a, b, axes = b, a, Axes(axes.batch, axes.summed, axes.free)
-        return restored(_matmul(a.matrices, b.matrices), shape, axes)
+        return restored(matmul(a, b), shape, axes)
 
     shapes = [(x_shape, w_shape), (y_shape, w_shape), (x_shape, y_shape)][which]
-    left, right = map(restored, (a.matrices, b.matrices), shapes, layer.axes[2 * which :])
+    left, right = map(restored, (a, b), shapes, layer.axes[2 * which :])
     if which == 0:
         return product.bind(left, right, *extras.others)
     if which == 1:
         return _transposed(lambda x: product.bind(x, right, *extras.others), x_shape, left)
     return _transposed(lambda w: product.bind(left, w, *extras.others), w_shape, right)
-
-
-def _matmul(a: Matrices, b: Matrices) -> jax.Array:
-    if not (has_integer_steps(a, bits=8) and has_integer_steps(b, bits=8)):
-        a, b = (source_values(side).astype(jnp.float32) for side in (a, b))
-    return dot_general(a, b, _OVER_LAST_AXES, "highest", jnp.float32)
 
 
 def _transposed(linear: Any, shape: Shape, dy: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxquant._arguments.arrays import as_array
 from jaxquant._arguments.paths import is_qarray
-from jaxquant._arguments.rounding import check_rounding
+from jaxquant._arguments.rounding import check_key
 from jaxquant._convert.arithmetic import exact_sum
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
@@ -64,7 +64,7 @@ def psum(
             f"`axis_name` must name axes of an enclosing `shard_map`, but is {axis_name!r}."
         ) from None
     if key is not None:
-        _, key = check_rounding("stochastic", "stochastic", key)
+        check_key(key)
 
     def total(position: int, leaf: Any) -> jax.Array:
         leaf = jnp.asarray(as_array("x", leaf))

@@ -25,6 +25,8 @@ class Adapted:
     up: Any
     scale: float = dataclasses.field(metadata={"static": True})
     _base: Frozen = dataclasses.field(metadata={"static": True})
+    # The structure of the Flax `Variable` whose place this takes. Each factor then has its own.
+    _box: Any = dataclasses.field(default=None, metadata={"static": True})
 
     __array_ufunc__ = None
 
@@ -47,6 +49,10 @@ class Adapted:
     @property
     def dtype(self) -> np.dtype:
         return self.base.dtype
+
+    def _boxed(self, weight: Any) -> Any:
+        """What the model expects in this place."""
+        return weight if self._box is None else self._box.unflatten([weight])
 
     def __matmul__(self, other: Any) -> jax.Array:
         from jaxquant._interpret.quantized import quantized

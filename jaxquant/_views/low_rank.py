@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._arguments.paths import unboxed
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._types.adapted import Adapted
 from jaxquant._types.groups import Shape
@@ -29,7 +30,7 @@ class LowRank:
 
     @staticmethod
     def of(adapted: Adapted) -> "LowRank | None":
-        q, up, down = adapted.base, adapted.up, adapted.down
+        q, up, down = adapted.base, unboxed(adapted.up), unboxed(adapted.down)
         if up is None and down is None:
             return None
         stored, stack = q._layout.stored_shape(q.data.shape), jnp.ndim(up) - 2

@@ -57,9 +57,9 @@ MODELS = {
     "on the left": ([(6, 32)], lambda p, x: p["a"] @ x.T),
     "tied": ([(6, 32)], lambda p, x: (p["a"][TOKENS] + x) @ p["a"].T),
     "heads": ([(32, 2, 8)], lambda p, x: jnp.einsum("ti,ihd->htd", x, p["a"])),
-    "joined heads": ([(2, 16, 40)], lambda p, x: jnp.einsum("thd,hdo->to", x.reshape(4, 2, 16), p["a"])),
+    "joined heads": ([(2, 16, 40)], lambda p, x: jnp.tensordot(x.reshape(4, 2, 16), p["a"])),
     "split": ([(32, 12)], lambda p, x: [x @ w for w in jnp.split(p["a"], 3, 1)]),
-    "a window": ([(32, 12)], lambda p, x: x @ lax.dynamic_slice_in_dim(p["a"], x.argmin() % 5, 4, 1)),
+    "a window": ([(32, 12)], lambda p, x: x @ lax.dynamic_slice(p["a"], (0, x.argmin()), (32, 4))),
     "fused": ([(32, 6), (32, 10)], lambda p, x: x @ jnp.concatenate([p["a"], p["b"]], 1)),
     "stacked": ([(32, 32)] * 2, lambda p, x: scanned({"a": jnp.stack([p["a"], p["b"]])}, x)),
     "scan": ([(3, 32, 32)], jax.checkpoint(jax.jit(scanned))),
@@ -131,18 +131,22 @@ def test_adamw_lowers_the_loss_and_leaves_the_base_alone(small):
 @jax.numpy_dtype_promotion("standard")
 def test_nnx_trains_the_adapters_alone():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    small = jq.quantize_model(
-        lambda m, x: m(x), nnx.Linear(32, 8, rngs=nnx.Rngs(0)), X, weights="q4_0"
-    )
-    model = jq.add_adapters(small, 2, KEY)
+    rngs = nnx.Rngs(0)
+    layers = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.Linear(32, 8, rngs=rngs))
+    small = jq.quantize_model(lambda m, x: m(x), layers, X, weights="q4_0")
+    model = jq.add_adapters(small, {"layers/1/*": 2}, KEY)
     optimizer = nnx.Optimizer(model, optax.adamw(0.03, weight_decay=0.5), wrt=nnx.Param)
     loss = jq.quantized(lambda model: jnp.mean(model(X) ** 2), strict=True)
     step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(loss)(model)))
     for _ in range(5):
         step(model, optimizer)
-    assert loss(model) < loss(small) and np.any(model.kernel.get_value().up)
-    assert contents(model.kernel.get_value().base) == contents(small.kernel.get_value())
-    assert_close(jq.merge_adapters(model)(X), jq.quantized(model)(X))
+    kernel, merged = model.layers[1].kernel, jq.merge_adapters(model)
+    assert loss(model) < loss(small) and np.any(kernel.up[...])
+    assert contents([merged.layers[0].kernel, kernel.base]) == contents(
+        [layer.kernel for layer in small.layers]
+    )
+    assert isinstance(merged.layers[1].kernel, nnx.Param)
+    assert_close(jq.quantized(merged)(X), jq.quantized(model)(X))
 
 
 def test_equinox_filters_find_the_adapters_alone():
@@ -197,7 +201,8 @@ def test_the_backward_pass_is_fused_and_holds_few_float_weights(backend):
     layers = [jq.quantize(floats(256, 256, seed=i), "nf4") for i in range(12)]
     params, x = jq.add_adapters(layers, 2, KEY), floats(4, 256)
     with jq.use_backend(backend, strict=backend != "jax" and "fused"):
-        assert temporary_bytes(jax.grad(jq.quantized(model)), params, x) < 4 * 256 * 256 * 4
+        assert temporary_bytes(jax.grad(jq.quantized(model)), params, x) < 2 * 256 * 256 * 4
+        assert temporary_bytes(jq.quantized(model), layers, x) < 2 * 256 * 256 * 4
 
 
 def test_mistakes_are_named(small):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from models import assert_close, floats
+from models import assert_close, floats, temporary_bytes
 
 import jaxquant as jq
 from jaxquant import Recipe, Scheme
@@ -123,11 +123,25 @@ def test_blocks_follow_the_summed_axis_in_any_layout(layout):
     assert_close(actual, written_out(X, W, DY, *PUBLISHED[name]))
 
 
-def test_each_expert_has_its_own_scales():
+FP4 = "float4_e2m1fn"
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "schemes",
+    [
+        PUBLISHED["fp8"],
+        PUBLISHED["nvfp4"],
+        (Scheme(FP4), Scheme(FP4, axis=0), Scheme(FP4, axis=1)),
+        (Scheme("uint4", block_size=8), Scheme("mxfp4", block_size=(2, 4)), Scheme("int8")),
+        (Scheme("q4_k"), Scheme("nvfp4", divide_by_tensor_scale=True), Scheme("ternary")),
+    ],
+)
+def test_each_expert_has_its_own_scales(schemes):
     x, w, dy = floats(2, 8, 32), floats(2, 32, 6) * np.float32([[[1]], [[1e4]]]), floats(2, 8, 6)
-    actual = three(dense, "fp8", x, w, dy)
+    actual = three(dense, Recipe(*schemes), x, w, dy)
     for i in range(2):
-        expected = written_out(x[i], w[i], dy[i], *PUBLISHED["fp8"])
+        expected = written_out(x[i], w[i], dy[i], *schemes)
         assert_close(tuple(a[i] for a in actual), expected)
 
 
@@ -201,6 +215,17 @@ def test_the_backward_pass_keeps_codes_alone(name):
     arrays = [leaf for leaf in jax.tree.leaves(kept) if leaf.ndim > 1]
     share = sum(a.size * a.dtype.itemsize for a in arrays) / (4 * (x.size + w.size))
     assert share < (0.15 if "fp4" in name else 0.26)
+
+
+def test_xla_keeps_no_float_copy_of_them():
+    def chain(weights, x):
+        return jnp.sum(reduce(jnp.matmul, weights, x) ** 2)
+
+    arguments = [floats(32, 32)] * 16, floats(2048, 32)
+    low, full = (
+        temporary_bytes(jax.grad(f), *arguments) for f in (jq.fake_quantized(chain, "fp8"), chain)
+    )
+    assert low < full / 2
 
 
 @pytest.mark.parametrize("name", ["int8", "fp8", "nvfp4"])

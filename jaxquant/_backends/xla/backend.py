@@ -14,6 +14,7 @@ from jaxquant._backends.xla.picks import with_picks
 from jaxquant._backends.xla.quantize import quantize
 from jaxquant._backends.xla.requantize import requantize
 from jaxquant._backends.xla.tangent import tangent
+from jaxquant._backends.xla.weights import after_input
 from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._plans.convert import (
     CastPlan,
@@ -28,6 +29,7 @@ from jaxquant._plans.products import (
     ConvolutionPlan,
     IntegerMatmulPlan,
     MatmulPlan,
+    ProductPlan,
 )
 
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
@@ -51,7 +53,13 @@ class XlaBackend:
         return IMPLEMENTATIONS[type(plan)](plan, *operands)
 
     def lower(self, site: Site) -> Sequence[Any]:
-        return site.trace(lambda operands: self.evaluate(site.plan, operands))
+        def evaluate(operands: Any) -> Sequence[Any]:
+            if isinstance(site.plan, ProductPlan):
+                devices = getattr(site.context.module_context.axis_context, "num_devices", None)
+                operands = after_input(operands, is_whole=devices == 1)
+            return self.evaluate(site.plan, operands)
+
+        return site.trace(evaluate)
 
     def name_for(self, plan: Plan[Any], arrays: Sequence[Any]) -> str:
         return "jax"

@@ -14,7 +14,7 @@ from jax import lax
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.dequantize import look_up
 from jaxquant._backends.xla.packing import unpack
-from jaxquant._plans.products import Weights
+from jaxquant._plans.products import ProductOperands, Weights
 from jaxquant._plans.stored import stored_operands
 from jaxquant._types.formats import IntFormat
 from jaxquant._types.levels import IntegerLevels, code_values
@@ -69,6 +69,19 @@ class Decoder:
         blocks = Blocks(first.shape, self._weights.stored.extents)
         ones = jnp.ones_like(first, parameter.dtype)
         return as_matrices(self._weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))
+
+
+def after_input(operands: ProductOperands, is_whole: bool) -> ProductOperands:
+    """The same operands, with codes that cannot be decoded before the input is there.
+
+    Otherwise XLA decodes all of a model's weights first, and keeps them for the backward pass.
+    """
+    x, data = lax.optimization_barrier((operands.x, operands.data))
+    if is_whole and x.size:
+        # JAX 0.10 drops barriers too early on a CPU. Across devices, this would send a value.
+        first = x[(0,) * x.ndim].astype(FLOAT32)
+        data = jnp.where((first < 1) & (first > 1), 0, data)
+    return operands._replace(x=x, data=data)
 
 
 def unquantized(parameter: Any) -> Any:

@@ -1,0 +1,50 @@
+"""The product of two rounded operands, in integers wherever their levels allow it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._convert.dequantize import source_values
+from jaxquant._products.matmul import dot_general
+from jaxquant._products.operands import has_integer_steps
+from jaxquant._training.operands import Matrices
+from jaxquant._types.formats import FloatFormat
+from jaxquant._types.levels import IntegerLevels, integer_levels
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme
+from jaxquant._views.codes import assemble
+
+
+def matmul(a: Matrices, b: Matrices) -> jax.Array:
+    """(batch, M, K) and (batch, N, K) give (batch, M, N) in float32."""
+    (a, a_summed), (b, b_summed) = map(_as_stored, (a, b))
+    if not all(has_integer_steps(side, bits=8) or _fp4_levels(side) for side in (a, b)):
+        a, b = (source_values(side).astype(jnp.float32) for side in (a, b))
+    elif isinstance(a, QArray) and (levels := _fp4_levels(a)):
+        a = _in_int8(a, levels.unit)
+    return dot_general(a, b, (([a_summed], [b_summed]), ([0], [0])), "highest", jnp.float32)
+
+
+def _as_stored(side: Matrices) -> tuple[Matrices, int]:
+    """With its summed axis. XLA would copy a batch of floats to transpose it."""
+    return (side.mT, 1) if isinstance(side, QArray) and side._permutation[2] == 1 else (side, 2)
+
+
+def _fp4_levels(q: Matrices) -> IntegerLevels | None:
+    """The values of fp4 are whole multiples of a half."""
+    if not isinstance(q, QArray) or not q.scheme._has_plain_parameters:
+        return None
+    format = q._layout.format
+    return integer_levels(format, may_round=False) if isinstance(format, FloatFormat) else None
+
+
+def _in_int8(q: QArray, unit: float) -> QArray:
+    """The same values, in the codes that the kernels take as their input."""
+    per_unit = jnp.full((1, 1, 1), 1 / unit, jnp.float32)
+    codes = source_values(dataclasses.replace(q, scale=per_unit, tensor_scale=None))
+    factor = 1 / per_unit if q.tensor_scale is None else q.tensor_scale * unit
+    own = q.scheme
+    scheme = Scheme("int8", axis=own.axis, block_size=own.block_size, scale_dtype=own.scale_dtype)
+    return assemble(codes.astype(jnp.int8), scheme, QParams(q.scale, None, factor), q.dtype)
