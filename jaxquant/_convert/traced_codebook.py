@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._arguments.shardings import sharding_for, spec_of
 from jaxquant._backends.exact import float32
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._convert.arithmetic import exact_sum, following
@@ -16,6 +17,10 @@ from jaxquant._types.scheme import Scheme, extents_of
 
 def exact_product(a: jax.Array, b: jax.Array) -> jax.Array:
     return following(float32.multiply(*lax.stop_gradient((a, b))), a * b)
+
+
+def looked_up(table: jax.Array, indices: jax.Array) -> jax.Array:
+    return table.at[indices].get(mode="clip", out_sharding=sharding_for(spec_of(indices), indices))
 
 
 def increasing(table: jax.Array) -> jax.Array:
@@ -48,7 +53,7 @@ def through_table(
     ends = 1.5 * entries[0] - entries[1] / 2, 1.5 * entries[-1] - entries[-2] / 2
     inside = (ends[0] <= scaled) & (scaled <= ends[1])
 
-    values = exact_product(table[codes], scale)
+    values = exact_product(looked_up(table, codes), scale)
     values = following(values, values + jnp.where(inside, moved - scaled * scale, 0))
     values = blocks.join(values if offset is None else exact_sum(values, offset))
     return blocks.join(codes), jnp.where(jnp.isnan(x), x, values)

@@ -1,9 +1,9 @@
 """Arrays that no optimizer changes, though they lie among the float leaves that it updates.
 
 `jax.grad` refuses integer leaves, weight decay shrinks float ones, and checkpoints leave static
-fields out. So the bits of each row become hexadecimal digits, which count in a unit at its end:
+fields out. So each number's bits become hexadecimal digits along a new axis, and then their unit:
 
-    | d0 d1 d2 d3 | d0 d1 d2 d3 | ... | 1 | x unit        a row of 16-bit numbers, low digit first
+    | d0 | d1 | d2 | d3 | 1 | x unit        a 16-bit number, with its low digit first
 
 The gradient is zero, and decay shrinks the unit with the digits. What error is left is rounded off.
 """
@@ -42,13 +42,11 @@ def is_intact(frozen: Frozen) -> jax.Array:
 def _as_digits(x: jax.Array) -> jax.Array:
     words = lax.bitcast_convert_type(x, _unsigned(x.dtype))[..., None]
     digits = ((words >> _shifts(words)) & 15).astype(jnp.float32) - _MIDDLE
-    rows = digits.reshape(*x.shape[:-1], -1)
-    return jnp.concatenate([rows, jnp.ones_like(rows[..., :1])], -1) * _UNIT
+    return jnp.concatenate([digits, jnp.ones_like(words, jnp.float32)], -1) * _UNIT
 
 
 def _from_digits(rows: jax.Array, dtype: np.dtype) -> jax.Array:
     digits = (jnp.round(_in_units(rows)) + _MIDDLE).astype(_unsigned(dtype))
-    digits = digits.reshape(*rows.shape[:-1], -1, 8 * dtype.itemsize // _BITS)
     return lax.bitcast_convert_type((digits << _shifts(digits)).sum(-1, digits.dtype), dtype)
 
 

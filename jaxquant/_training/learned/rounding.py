@@ -12,6 +12,7 @@ from jaxquant._arguments.codes import code_range
 from jaxquant._convert.arithmetic import following
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.floats import to_float
+from jaxquant._convert.traced_codebook import looked_up
 from jaxquant._ptq.matrices import as_matrices, from_matrices
 from jaxquant._training.learned.frozen import Frozen, freeze, thaw
 from jaxquant._training.learned.quantizer import GAIN, STATIC, Quantizer, outline, roles_of
@@ -94,7 +95,7 @@ def _moved(q: QArray, steps: Any) -> QArray:
     codes, steps = old.astype(jnp.int32), jnp.asarray(steps, jnp.int32)
     if isinstance(format, FloatFormat):
         in_order, ranks = map(jnp.asarray, _ranked_codes(format))
-        codes = in_order[jnp.clip(ranks[codes] + steps, 0, len(in_order) - 1)]
+        codes = looked_up(in_order, jnp.maximum(looked_up(ranks, codes) + steps, 0))
     else:
         codes = jnp.clip(codes + steps, *code_range(format))
     return dataclasses.replace(q, data=packed(codes.astype(old.dtype), q._layout))

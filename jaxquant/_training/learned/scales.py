@@ -35,9 +35,8 @@ class LearnedScales(Quantizer):
     @classmethod
     def starting_at(cls, q: QArray, **fields: Any) -> Self:
         start = stored_params(q)
-        stretch = jnp.zeros(q.scale.shape, jnp.float32)
-        shift = None if q.zero_point is None else jnp.zeros(q.zero_point.shape, jnp.float32)
-        return cls(stretch=stretch, shift=shift, start=freeze(start), **fields)
+        zeros = jax.tree.map(jnp.zeros_like, trainable(start))
+        return cls(stretch=zeros.scale, shift=zeros.zero_point, start=freeze(start), **fields)
 
     @property
     def frozen_leaves(self) -> Frozen:
