@@ -28,7 +28,7 @@ FLOORS = [
     ("_plans",),
     ("_types", "_extras"),
 ]
-OPERATIONS = 4
+OPERATIONS = 5
 # Their operators import their operations when they are called.
 WITH_OPERATORS = "_types/qarray.py", "_types/adapted.py"
 ABOVE_ALL = "__init__.py", "__main__.py", "_command/status.py"

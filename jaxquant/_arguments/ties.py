@@ -63,7 +63,7 @@ def with_leaves_and_ties(
         if is_leaf(node):
             return next(remaining)
         new = with_children(node, [rebuilt(child, (*keys, key)) for key, child in children(node)])
-        if not _is_stateful(node):
+        if not is_stateful(node):
             return new
         _, first_keys, first = first_seen.setdefault(id(node), (node, keys, new))
         if first is new or all(map(same, _leaves(first), _leaves(new))):
@@ -78,9 +78,9 @@ def with_leaves_and_ties(
     return result
 
 
-def _is_stateful(node: Any) -> bool:
+def is_stateful(node: Any) -> bool:
     """Whether it is an object that changes in place, as in Flax NNX, and not plain structure."""
-    is_frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+    is_frozen = getattr(getattr(type(node), "__dataclass_params__", None), "frozen", False)
     return not (is_frozen or node is None or isinstance(node, dict | list | tuple))
 
 

@@ -24,6 +24,10 @@ def exact_sum(a: jax.Array, b: jax.Array) -> jax.Array:
     return following(float32.add(*lax.stop_gradient((a, b))), a + b)
 
 
+def exact_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return following(float32.multiply(*lax.stop_gradient((a, b))), a * b)
+
+
 def exact_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
     return following(float32.divide(*lax.stop_gradient((a, b))), a / b)
 

@@ -7,16 +7,12 @@ from jax import lax
 from jaxquant._arguments.shardings import sharding_for, spec_of
 from jaxquant._backends.exact import float32
 from jaxquant._backends.xla.blocks import Blocks
-from jaxquant._convert.arithmetic import exact_sum, following
+from jaxquant._convert.arithmetic import exact_product, exact_sum, following
 from jaxquant._convert.decode import plain_params
 from jaxquant._convert.floats import to_float
 from jaxquant._convert.parameters import rounded_params
 from jaxquant._types.params import QParams
 from jaxquant._types.scheme import Scheme, extents_of
-
-
-def exact_product(a: jax.Array, b: jax.Array) -> jax.Array:
-    return following(float32.multiply(*lax.stop_gradient((a, b))), a * b)
 
 
 def looked_up(table: jax.Array, indices: jax.Array) -> jax.Array:

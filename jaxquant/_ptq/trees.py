@@ -9,26 +9,25 @@ from jax.typing import DTypeLike
 from jaxquant._arguments.arrays import as_given, from_torch
 from jaxquant._arguments.calibration import warn_of_unused_percentile
 from jaxquant._arguments.paths import (
-    Keys,
-    check_depth,
-    children,
+    is_adapted,
     is_leaf,
     is_qarray,
+    is_quantized,
     leaves_with_keys,
     listed,
     path_of,
-    unboxed,
 )
-from jaxquant._arguments.ties import identity, once_per_array, with_leaves_and_ties
+from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
 from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.nonfinite import hides_nonfinite
 from jaxquant._ptq.rules import check_rules, winning_rules
-from jaxquant._types.params import QParams
+from jaxquant._ptq.scales import given_scales, sources_of_scales
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
+from jaxquant._views.low_rank import merged
 
 
 def quantize_tree(
@@ -70,7 +69,7 @@ def quantize_tree(
     leaves = leaves_with_paths(tree)
     winners = winning_rules("rules", check_rules("rules", rules), leaves)
     schemes = {i: r.scheme for i, r in winners.items() if r.scheme and not is_qarray(leaves[i][1])}
-    given = _given_scales({"": scales} if is_leaf(tree) else scales, leaves, schemes)
+    given = given_scales({"": scales} if is_leaf(tree) else scales, leaves, schemes)
     # Scales may be unhashable, so they go by their position.
     quantized = once_per_array(
         lambda x, scheme, position: (
@@ -79,7 +78,7 @@ def quantize_tree(
             else quantize(x, scheme, given[position])
         )
     )
-    sources = _sources_of_scales(given, leaves, schemes)
+    sources = sources_of_scales(given, leaves, schemes)
     results, hidden, bloated = [], [], []
     for i, (path, leaf) in enumerate(leaves):
         if i not in schemes:
@@ -107,11 +106,17 @@ def quantize_tree(
 def dequantize_tree(tree: Any, dtype: DTypeLike | None = None) -> Any:
     """`tree` with every `QArray` dequantized, to `dtype` or by default to its own.
 
+    An adapter is added to its base.
+
     >>> jq.dequantize_tree({"w": jq.quantize([1.0, 2.1], "int8", 0.5), "step": 3})
     {'step': 3, 'w': Array([1., 2.], dtype=float32)}
     """
-    dequantized = once_per_array(lambda q: dequantize(q, dtype))
-    leaves = [dequantized(leaf) if is_qarray(leaf) else leaf for _, leaf in leaves_with_keys(tree)]
+
+    @once_per_array
+    def dequantized(q: Any) -> Any:
+        return q._boxed(merged(q, dtype)) if is_adapted(q) else dequantize(q, dtype)
+
+    leaves = [dequantized(x) if is_quantized(x) else x for _, x in leaves_with_keys(tree)]
     return with_leaves_and_ties(tree, leaves)
 
 
@@ -138,41 +143,6 @@ def calibrate_and_quantize(x: Any, scheme: Scheme, method: str, percentile: floa
     warn_of_unused_percentile(method, percentile)
     # `quantize` finds the extremes itself, in the same pass over the data.
     return quantize(x, scheme)
-
-
-def scales_with_paths(node: Any, keys: Keys = ()) -> Iterator[tuple[str, Any]]:
-    """The leaves, where a `QParams` is one."""
-    check_depth(keys)
-    node = unboxed(node)
-    if isinstance(node, QParams) or is_leaf(node):
-        yield path_of(keys), node
-        return
-    for key, child in children(node):
-        yield from scales_with_paths(child, (*keys, key))
-
-
-def _given_scales(
-    scales: Any, leaves: list[tuple[str, Any]], schemes: dict[int, Scheme]
-) -> dict[int, Any]:
-    positions = {leaves[i][0]: i for i in sorted(schemes)}
-    by_path = dict(scales_with_paths(scales))
-    if strays := [path for path in by_path if path not in positions]:
-        raise ValueError(
-            f"`scales` has parameters at {listed(strays)}, but the paths of the arrays that "
-            f"`rules` quantizes are {listed(positions)}."
-        )
-    return {positions[path]: own for path, own in by_path.items()}
-
-
-def _sources_of_scales(
-    given: dict[int, Any], leaves: list[tuple[str, Any]], schemes: dict[int, Scheme]
-) -> dict[int, int | None]:
-    """Whose scales each array takes. Tied ones share them, unless each was given others."""
-    ties = {i: (identity(leaves[i][1]), scheme) for i, scheme in schemes.items()}
-    first: dict[Any, int] = {}
-    own = {i: first.setdefault((ties[i], identity(scales)), i) for i, scales in given.items()}
-    shared = {ties[i]: i for i in reversed(first.values())}
-    return {i: own.get(i, shared.get(tie)) for i, tie in ties.items()}
 
 
 def _has_costly_blocks(q: QArray) -> bool:

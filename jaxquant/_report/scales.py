@@ -1,12 +1,12 @@
 """The `scales` of `analyze`, sorted out by scheme and by path."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from jaxquant._arguments.paths import Keys, check_depth, children, is_leaf, listed, path_of, unboxed
-from jaxquant._types.params import QParams
+from jaxquant._arguments.paths import listed
+from jaxquant._ptq.scales import scales_with_paths
 
 
 def scales_by_scheme(
@@ -23,20 +23,9 @@ def scales_by_scheme(
         )
     given: dict[str, dict[str, Any]] = {name: {} for name in names}
     for name, own in scales.items():
-        given[str(name)] = {"": own} if is_one_array else dict(_with_paths(own))
+        given[str(name)] = {"": own} if is_one_array else dict(scales_with_paths(own))
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given[str(name)])):
             raise TypeError(
                 "`scales` is traced, but is read on the host. Call this outside `jax.jit`."
             )
     return given
-
-
-def _with_paths(node: Any, keys: Keys = ()) -> Iterator[tuple[str, Any]]:
-    """The leaves, where a `QParams` is one."""
-    check_depth(keys)
-    node = unboxed(node)
-    if isinstance(node, QParams) or is_leaf(node):
-        yield path_of(keys), node
-        return
-    for key, child in children(node):
-        yield from _with_paths(child, (*keys, key))

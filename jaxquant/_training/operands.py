@@ -76,7 +76,7 @@ def _rotated(x: jax.Array, block: int, is_flipped: bool) -> jax.Array:
     """Zeros fill the last block. Both operands of a product get the same rotation."""
     count, rows, columns = x.shape
     # The signs keep a constant run from ending up in one value. They need not change.
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), block)
+    signs = np.random.RandomState(0).choice([-1, 1], block).astype(np.float32)
     turn = hadamard_matrix(block) * signs
     if is_flipped:
         runs = jnp.pad(x, [(0, 0), (0, -rows % block), (0, 0)]).reshape(count, -1, block, columns)

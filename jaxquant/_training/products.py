@@ -52,7 +52,7 @@ def _in_low_precision(
 
 
 def _forward(layer: Layer, x: jax.Array, w: jax.Array, history: Any, extras: Extras) -> Any:
-    return _forward_pass(layer, *_first_order((x, w)), history, extras)
+    return _forward_pass(layer, _first_order(x), _first_order(w), history, extras)
 
 
 def _forward_pass(layer: Layer, x: jax.Array, w: jax.Array, history: Any, extras: Extras) -> Any:
@@ -71,8 +71,8 @@ def _backward(layer: Layer, kept: Any, dy: jax.Array) -> Any:
     dw = _multiplied(layer, 2, _flagged(x.matrices, flag), for_w.matrices, extras)
     if history is not None:
         seen = [*maxima, for_x.amax, w.amax, x.amax, for_w.amax]
-        seen = [np.float32(0) if amax is None else amax for amax in seen]
-        history = jnp.zeros_like(history).at[:, 0].set(jnp.stack(seen))
+        newest = jnp.stack([np.float32(0) if amax is None else amax for amax in seen])
+        history = jnp.zeros_like(history).at[:, 0].set(newest)
     return dx.astype(layer.dtypes[0]), dw.astype(layer.dtypes[1]), history, None
 
 

@@ -13,6 +13,7 @@ class Frozen:
     """
 
     def __init__(self, tree: Any) -> None:
+        self._structure: Any
         self._leaves, self._structure = jax.tree.flatten(tree)
 
     @property

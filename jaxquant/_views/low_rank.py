@@ -78,7 +78,7 @@ class LowRank:
 
 def with_low_rank(q: QArray, adapter: LowRank | None, dtype: Any) -> jax.Array:
     """The values of both together, rounded once."""
-    return dequantize(q, dtype, bias=adapter and adapter.values())
+    return dequantize(q, dtype, bias=adapter.values() if adapter else None)
 
 
 def merged(adapted: Adapted, dtype: Any) -> jax.Array:

@@ -126,6 +126,7 @@ def test_adamw_lowers_the_loss_and_leaves_the_base_alone(small):
     assert contents([tuned["first"].base, tuned["second"].base]) == before
     assert len(jax.tree.leaves(tuned)) == 3
     assert isinstance(jq.merge_adapters(tuned)["first"], jq.QArray)
+    assert_close(two_layers(jq.dequantize_tree(tuned), X), jq.quantized(two_layers)(tuned, X))
 
 
 @jax.numpy_dtype_promotion("standard")

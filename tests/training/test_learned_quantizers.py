@@ -12,7 +12,7 @@ from bits import assert_same_bits
 from effort import THOROUGH, thorough_only
 
 import jaxquant as jq
-from jaxquant._training.learned.frozen import freeze, thaw
+from jaxquant._training.learned.digits import freeze, thaw
 from jaxquant._types.presets import PRESETS
 
 BITNET = jq.Scheme("int2", narrow_range=True, scale_rule="absmean")

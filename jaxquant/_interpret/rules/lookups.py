@@ -56,8 +56,9 @@ def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> V
     part = w = w.gathered()
     array = dynamic_slice(w.array, starts, slice_sizes)
     for axis in cut:
-        window = {"start_index": jnp.maximum(starts[axis], 0), "slice_size": slice_sizes[axis]}
-        part = part.cut(array, axis, partial(lax.dynamic_slice_in_dim, axis=axis, **window))
+        start, size = jnp.maximum(starts[axis], 0), slice_sizes[axis]
+        window = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis)
+        part = part.cut(array, axis, window)
     return _as_part(site, w, part)
 
 

@@ -47,8 +47,8 @@ def _ragged_dot(
 def _convolution(
     site: Site, x: Any, w: Any, *, dimension_numbers: lax.ConvDimensionNumbers, **_: Any
 ) -> jax.Array:
-    (_, channels, *_), (outputs, inputs, *window), (_, features, *_) = dimension_numbers
-    x_axes, y_axes = (axes_from((), [axis], site.result.ndim) for axis in (channels, features))
+    images, (outputs, inputs, *window), results = dimension_numbers
+    x_axes, y_axes = (axes_from((), spec[1:2], len(spec)) for spec in (images, results))
     w_axes = Axes((), (outputs,), (inputs,))
     return _swapped(site, Product(x_axes, w_axes, y_axes, *_in_float32(site), tuple(window)), x, w)
 

@@ -15,14 +15,15 @@ from jaxquant._arguments.paths import (
     check_depth,
     children,
     is_leaf,
+    is_variable,
     path_of,
     unboxed,
     with_children,
 )
+from jaxquant._arguments.ties import is_stateful
 from jaxquant._training.learned.quantizer import STATIC, NotAnArray, Quantizer
 from jaxquant._training.learned.variables import (
     as_the_weight_was,
-    is_variable,
     with_variables,
     without_variables,
 )
@@ -116,13 +117,8 @@ def _mapped(
         pairs = [(child, rebuilt(child, (*keys, key))) for key, child in children(node)]
         is_kept = shares_rest and all(old is new for old, new in pairs)
         new = node if is_kept else with_children(node, [new for _, new in pairs])
-        if _changes_in_place(type(node)):
+        if is_stateful(node):
             seen[id(node)] = node, new
         return new
 
     return rebuilt(tree, ())
-
-
-def _changes_in_place(kind: type) -> bool:
-    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
-    return not (is_frozen or issubclass(kind, dict | list | tuple))

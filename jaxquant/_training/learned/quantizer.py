@@ -11,7 +11,7 @@ from jaxquant._convert.fake_quantize import fake_quantize
 from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.matrices import as_matrices, from_matrices
 from jaxquant._ptq.roles import Roles
-from jaxquant._training.learned.frozen import Frozen
+from jaxquant._training.learned.digits import Digits
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
@@ -20,8 +20,6 @@ Axes = tuple[Shape, Shape, Shape]  # Those of the stack, of the outputs and of t
 
 # Learned numbers count this many times over, so that the weights' learning rate suits them too.
 GAIN = 8.0
-
-
 STATIC = {"static": True}
 
 
@@ -57,7 +55,7 @@ class Quantizer(NotAnArray):
     tie: str | None = dataclasses.field(default=None, metadata=STATIC)
 
     @property
-    def frozen_leaves(self) -> Frozen:
+    def frozen_leaves(self) -> Digits:
         return ()
 
     def values(self, estimator: str, soft: bool) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.floats import to_float
 from jaxquant._convert.traced_codebook import looked_up
 from jaxquant._ptq.matrices import as_matrices, from_matrices
-from jaxquant._training.learned.frozen import Frozen, freeze, thaw
+from jaxquant._training.learned.digits import Digits, freeze, thaw
 from jaxquant._training.learned.quantizer import GAIN, STATIC, Quantizer, outline, roles_of
 from jaxquant._types.formats import FloatFormat
 from jaxquant._types.levels import code_values
@@ -32,7 +32,7 @@ class LearnedRounding(Quantizer):
     """The float weight is gone. Each value keeps the level under it, and may take the next."""
 
     logits: jax.Array  # Positive for the next level.
-    lower: Frozen  # A QArray.
+    lower: Digits  # A QArray.
     weight_dtype: str = dataclasses.field(metadata=STATIC)
 
     @classmethod
@@ -54,7 +54,7 @@ class LearnedRounding(Quantizer):
         )
 
     @property
-    def frozen_leaves(self) -> Frozen:
+    def frozen_leaves(self) -> Digits:
         return self.lower
 
     @property

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._calibrate.minmax import trainable
-from jaxquant._convert.arithmetic import exact_quotient, exact_sum, following
+from jaxquant._convert.arithmetic import exact_product, exact_quotient, exact_sum, following
 from jaxquant._convert.fake_quantize import fake_quantize
 from jaxquant._convert.quantize import quantize
-from jaxquant._convert.traced_codebook import exact_product
-from jaxquant._training.learned.frozen import Frozen, freeze, thaw
+from jaxquant._training.learned.digits import Digits, freeze, thaw
 from jaxquant._training.learned.quantizer import GAIN, Quantizer, outline
 from jaxquant._types.formats import level_range
 from jaxquant._types.params import QParams
@@ -30,7 +29,7 @@ class LearnedScales(Quantizer):
     weight: jax.Array
     stretch: jax.Array  # Of each scale: nearly the logarithm of its ratio to the start.
     shift: jax.Array | None  # Of each zero point or offset, as a share of the range.
-    start: Frozen  # The calibrated parameters, as they are stored.
+    start: Digits  # The calibrated parameters, as they are stored.
 
     @classmethod
     def starting_at(cls, q: QArray, **fields: Any) -> Self:
@@ -39,7 +38,7 @@ class LearnedScales(Quantizer):
         return cls(stretch=zeros.scale, shift=zeros.zero_point, start=freeze(start), **fields)
 
     @property
-    def frozen_leaves(self) -> Frozen:
+    def frozen_leaves(self) -> Digits:
         return self.start
 
     @partial(jax.jit, static_argnums=(1, 2))

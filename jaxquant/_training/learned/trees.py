@@ -19,7 +19,7 @@ from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
 from jaxquant._training.learned.codebook import LearnedCodebook
-from jaxquant._training.learned.frozen import is_intact
+from jaxquant._training.learned.digits import is_intact
 from jaxquant._training.learned.places import quantizers_of, ready_to_train, with_results
 from jaxquant._training.learned.quantizer import Quantizer, Recalibrated
 from jaxquant._training.learned.rounding import LearnedRounding

@@ -7,11 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxquant._arguments.paths import children, unboxed, with_children
-
-
-def is_variable(node: Any) -> bool:
-    return hasattr(type(node), "get_metadata") and unboxed(node) is not node
+from jaxquant._arguments.paths import children, is_variable, unboxed, with_children
 
 
 def with_variables(quantizer: Any, variable: Any) -> Any:

@@ -15,18 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-Frozen = tuple[jax.Array, ...]
+Digits = tuple[jax.Array, ...]
 
 _BITS, _MIDDLE = 4, 8  # Digits run from -8 to 7, which halves their error.
 # Far above a step that Adam takes without a gradient, as under `add_decayed_weights` before it.
 _UNIT = 4096.0
 
 
-def freeze(tree: Any) -> Frozen:
+def freeze(tree: Any) -> Digits:
     return tuple(map(_as_digits, jax.tree.leaves(tree)))
 
 
-def thaw(frozen: Frozen, like: Any) -> Any:
+def thaw(frozen: Digits, like: Any) -> Any:
     """`like` has the structure and dtypes of the tree that was frozen."""
     leaves, structure = jax.tree.flatten(like)
     arrays = [_from_digits(rows, leaf.dtype) for rows, leaf in zip(frozen, leaves, strict=True)]
@@ -34,7 +34,7 @@ def thaw(frozen: Frozen, like: Any) -> Any:
 
 
 @jax.jit
-def is_intact(frozen: Frozen) -> jax.Array:
+def is_intact(frozen: Digits) -> jax.Array:
     errors = [jnp.abs(digits - jnp.round(digits)).max() for digits in map(_in_units, frozen)]
     return jnp.all(jnp.stack(errors) < 0.4)
 
