@@ -1,6 +1,6 @@
 """Under explicit sharding and `shard_map`, an array's type says how it is split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,16 @@ def sharding_for(spec: Sequence[Any], *arrays: Any) -> jax.NamedSharding | None:
     """`spec` on the mesh of those `arrays` that are split, or None if none is."""
     split = split_leaves(*arrays)
     return jax.NamedSharding(jax.typeof(split[0]).sharding.mesh, jax.P(*spec)) if split else None
+
+
+def with_automatic_axes(function: Callable[..., Any], shardings: Any, *arrays: Any) -> Any:
+    """`function(*arrays)` with results of these `shardings`, and XLA left to cut all else."""
+    mesh = jax.tree.leaves(shardings)[0].mesh if shardings else None
+    if mesh is None or not mesh.explicit_axes:
+        return function(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        axes = mesh.explicit_axes
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*arrays)
 
 
 def split_like(x: jax.Array, like: jax.Array) -> jax.Array:

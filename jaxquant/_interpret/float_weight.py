@@ -13,23 +13,31 @@ from jaxquant._products.contraction import Axes
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FloatWeight:
-    """An array that is made of a model's parameters and of scalars alone."""
+    """An array that is made of a model's parameters, of scalars and of masks."""
 
     values: jax.Array
-    # Of the matrix that it comes from. A gain or a bias has none.
-    path: str | None = dataclasses.field(metadata={"static": True})
+    # Of the matrices that it comes from: several once they are joined, and none for a gain.
+    paths: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    # Whether a broadcast or a gather has made more of it, as of learned queries for a batch.
+    is_repeated: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-class Loop(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Loop:
     step: jax.Array
-    length: int | None  # None for `while`.
+    length: int | None = dataclasses.field(metadata={"static": True})  # None for `while`.
 
 
-class Place(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Place:
     """Tells apart all the times that the equations of a program run."""
 
-    equations: tuple[int, ...] = ()  # Their ids, from the outermost call inwards.
+    # Their ids, from the outermost call inwards.
+    equations: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
     loops: tuple[Loop, ...] = ()
+    state: Any = None  # The swap's own arrays, since `shard_map` cannot close over them.
 
 
 class Product(NamedTuple):
@@ -47,9 +55,9 @@ class Product(NamedTuple):
         return self.primitive.bind(*operands, **dict(self.parameters))
 
 
-# Takes the weight's path, the place, the product, its operands (the input first) and the result's
+# Takes the weight's paths, the place, the product, its operands (the input first) and the result's
 # type. None leaves the product alone.
-Swap = Callable[[str, Place, Product, Sequence[jax.Array], Any], jax.Array | None]
+Swap = Callable[[tuple[str, ...], Place, Product, Sequence[jax.Array], Any], jax.Array | None]
 
 
 def plain(value: Any) -> Any:
@@ -57,7 +65,11 @@ def plain(value: Any) -> Any:
 
 
 def has_path(value: Any) -> bool:
-    return isinstance(value, FloatWeight) and value.path is not None
+    return isinstance(value, FloatWeight) and bool(value.paths)
+
+
+def is_matrix(value: Any) -> bool:
+    return has_path(value) and sum(length > 1 for length in value.values.shape) > 1
 
 
 def is_data(value: Any) -> bool:
@@ -66,8 +78,19 @@ def is_data(value: Any) -> bool:
 
 def derived(results: Sequence[jax.Array], operands: Sequence[Any]) -> Sequence[Any]:
     """The results of a primitive, as weights if no data went into them."""
-    weights = [operand for operand in operands if isinstance(operand, FloatWeight)]
-    if not weights or any(map(is_data, operands)):
+    if any(map(is_data, operands)):
         return results
-    largest = max(weights, key=lambda w: (w.path is not None, w.values.size))
-    return [FloatWeight(result, largest.path) for result in results]
+    sources = [operand for operand in operands if has_path(operand)]
+
+    def weight(result: jax.Array) -> FloatWeight:
+        grows = result.size > sum(w.values.size for w in sources)
+        # A row of stacked gains does not become a matrix by being broadcast.
+        own = list(filter(is_matrix, sources)) if grows else sources
+        if not own:
+            return FloatWeight(result)
+        largest = max(own, key=lambda w: w.values.size)
+        are_joined = result.size == sum(w.values.size for w in own)
+        paths = [path for w in (own if are_joined else [largest]) for path in w.paths]
+        return FloatWeight(result, tuple(dict.fromkeys(paths)), grows or largest.is_repeated)
+
+    return list(map(weight, results))

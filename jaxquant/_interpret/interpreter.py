@@ -101,12 +101,15 @@ class Interpreter:
         return list(map(read, jaxpr.outvars))
 
     def in_loop(self, step: jax.Array, length: int | None) -> "Interpreter":
-        loops = *self.place.loops, Loop(step, length)
-        return dataclasses.replace(self, place=self.place._replace(loops=loops))
+        return self._moved(loops=(*self.place.loops, Loop(step, length)))
 
     def _at(self, eqn: Any) -> "Interpreter":
-        equations = *self.place.equations, id(eqn)
-        return dataclasses.replace(self, place=self.place._replace(equations=equations))
+        return self._moved(equations=(*self.place.equations, id(eqn)))
+
+    def _moved(self, **changes: Any) -> "Interpreter":
+        if not self.settings.swap:
+            return self
+        return dataclasses.replace(self, place=dataclasses.replace(self.place, **changes))
 
     def dequantized(self, value: Any, primitive: str, reason: str) -> jax.Array:
         if not isinstance(value, Weight):
@@ -137,7 +140,8 @@ class Site(NamedTuple):
         elif name in FLOAT_RULES and any(map(has_path, operands)):
             rules = FLOAT_RULES
         else:
-            return derived(self.bind(*map(plain, operands)), operands)
+            results = self.bind(*map(plain, operands))
+            return derived(results, operands) if self.interpreter.settings.swap else results
         try:
             return self._by_rule(rules, *operands)
         except Exception as error:
@@ -146,7 +150,7 @@ class Site(NamedTuple):
                 raise
             reason = str(error)
         self.interpreter.lost.update(
-            {(w.path, name, reason): None for w in operands if has_path(w)}
+            {(path, name, reason): None for w in filter(has_path, operands) for path in w.paths}
         )
         return self.bind(*(self.dequantized(operand, reason) for operand in operands))
 

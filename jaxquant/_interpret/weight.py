@@ -117,9 +117,7 @@ class Weight:
         """With the weight's own axes."""
         if self.adapter is None or self.rows is None:
             return self.adapter
-        rows = self.rows[None, ..., None]
-        picks = self.adapter.along(0, lambda x: jnp.take_along_axis(x, rows, 0, mode="clip"))
-        return jax.tree.map(lambda factor: factor[0], picks)
+        return self.adapter.picked(self.rows)
 
     def table_without(self, axes: Sequence[int]) -> QArray:
         """The table, without these axes of the weight, along which it has length 1."""
@@ -149,10 +147,15 @@ class Weight:
             q = _nan_unless(self.found, q)
         return dataclasses.replace(self, array=q, rows=None, found=None, adapter=self.own_adapter)
 
-    def placed(self, place: Callable[[QArray, Any], QArray], sharding: Any) -> "Weight":
-        """After `place(array, shardings)`, which gets the shardings of the leaves."""
+    def shardings(self, whole: jax.NamedSharding) -> "Weight":
+        """With a sharding in place of each leaf. It must have no `rows`."""
+        adapter = self.adapter and self.adapter.shardings(whole)
+        return dataclasses.replace(self, array=partition_specs(self.array, whole), adapter=adapter)
+
+    def placed(self, place: Callable[[Any, Any], Any], sharding: Any) -> "Weight":
+        """After `place(weight, shardings)`."""
         w = self.gathered()
-        return dataclasses.replace(w, array=place(w.array, partition_specs(w.array, sharding)))
+        return place(w, w.shardings(sharding))
 
     def values(self) -> jax.Array:
         w = dataclasses.replace(self, found=None).gathered()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._arguments.paths import is_qarray, listed
+from jaxquant._arguments.paths import is_adapted, is_qarray, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
@@ -119,6 +119,8 @@ def _check_paths(before: list[str], after: list[str]) -> None:
 
 
 def _check_like(path: str, before: Any, after: Any) -> None:
+    if is_adapted(after):
+        raise ValueError(f"`quantized_params` has an adapter at {path!r}. Use `merge_adapters`.")
     if not holds_floats(after) or after.shape != before.shape:
         found = f"the shape {after.shape}" if holds_floats(after) else "no floats"
         raise ValueError(

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant._training.find_weights import check_argnums
 from jaxquant._training.recipe import RecipeLike, as_recipe
-from jaxquant._training.swap import OPERANDS, Swapper, check_argnums
+from jaxquant._training.swap import OPERANDS, Swapper
 from jaxquant._types.checks import check_integer
 
 

@@ -10,8 +10,9 @@ from jaxquant._arguments.paths import is_leaf
 from jaxquant._arguments.rounding import check_key
 from jaxquant._interpret.tracing import check_function
 from jaxquant._training.amax_history import AmaxHistory
+from jaxquant._training.find_weights import check_argnums
 from jaxquant._training.recipe import RecipeLike, as_recipe
-from jaxquant._training.swap import Swapper, check_argnums
+from jaxquant._training.swap import Swapper
 
 
 def fake_quantized(
@@ -33,7 +34,7 @@ def fake_quantized(
       recipe: A `Recipe`, the name of a preset, or rules on the weights' paths as for `Recipe`.
       key: For stochastic rounding, as in `"mxfp4"` and `"nvfp4"`. Pass a new one at each step.
       history: For delayed scaling.
-      argnums: The arguments that hold the weights. The default is the first with a float matrix in
+      argnums: The arguments that hold the weights. The default is the first with a matrix in
         it. A module counts as an argument before the others, if `fn` is one or a method of one.
 
     >>> def loss(params, x):

@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._arguments.shardings import sharding_for, spec_of
+from jaxquant._arguments.shardings import sharding_for, spec_of, with_automatic_axes
 
 BLOCK = 64
 _TOP_CODE, _NAN_CODE = 254, 255
@@ -99,7 +99,7 @@ def _encode(x: jax.Array, age: jax.Array, stream: jax.Array, axis: int) -> Any:
     spec = list(spec_of(x))
     if sharding.shard_shape(x.shape)[axis] % BLOCK:
         spec[axis] = None
-    return _automatic(encode, (sharding, sharding_for(spec, x)), x, age, stream)
+    return with_automatic_axes(encode, (sharding, sharding_for(spec, x)), x, age, stream)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -107,15 +107,7 @@ def _decode(codes: jax.Array, grids: jax.Array, dtype: str) -> jax.Array:
     def decode(codes: jax.Array, grids: jax.Array) -> jax.Array:
         return _by_block(_values, _stored_axis(codes, grids), grids, codes).astype(dtype)
 
-    sharding = sharding_for(spec_of(codes), codes)
-    return decode(codes, grids) if sharding is None else _automatic(decode, sharding, codes, grids)
-
-
-def _automatic(function: Any, shardings: Any, *arrays: jax.Array) -> Any:
-    mesh = jax.tree.leaves(shardings)[0].mesh
-    with jax.sharding.use_abstract_mesh(mesh):
-        axes = mesh.explicit_axes
-        return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*arrays)
+    return with_automatic_axes(decode, sharding_for(spec_of(codes), codes), codes, grids)
 
 
 def _grids_for(bits: jax.Array, axis: int) -> jax.Array:

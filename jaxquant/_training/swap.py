@@ -1,44 +1,45 @@
-"""One call under a recipe: which arrays are weights, and what each of their products is given."""
+"""One call under a recipe: the schemes, random bits and history of each product."""
 
-import inspect
 import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxquant._arguments.paths import Keys, leaves_with_keys, path_of
-from jaxquant._arguments.shardings import as_varying_as
+from jaxquant._arguments.paths import listed
+from jaxquant._arguments.shardings import as_varying_as, with_automatic_axes
 from jaxquant._interpret.changes import carry_back
-from jaxquant._interpret.float_weight import FloatWeight, Place, Product
+from jaxquant._interpret.float_weight import Place, Product, has_path
 from jaxquant._interpret.interpreter import Interpreter, Settings
-from jaxquant._interpret.tracing import Call, check_function
-from jaxquant._interpret.weight import long_axes
+from jaxquant._interpret.tracing import Call
 from jaxquant._ptq.rules import check_rules, winning_rules
+from jaxquant._training.find_weights import with_float_weights
 from jaxquant._training.operands import is_delayed
 from jaxquant._training.products import Extras, Layer, in_low_precision
 from jaxquant._training.recipe import Recipe
-from jaxquant._types.checks import check_integer
-from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.suspect import warn
 
 OPERANDS = 6
-_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 _logger = logging.getLogger("jaxquant")
+
+
+class _State(NamedTuple):
+    key: jax.Array | None
+    maxima: jax.Array | None
 
 
 class Swapper:
     def __init__(self, recipe: Recipe, key: jax.Array | None, maxima: jax.Array | None) -> None:
-        self._recipe, self._key, self._maxima = recipe, key, maxima
+        self._recipe, self._state = recipe, _State(key, maxima)
         self._recipes: dict[str, Recipe] = {}  # For the weights that are not spared.
+        self._patterns: dict[str, str] = {}  # For those of them that a rule names.
+        self._multiplied: set[str] = set()
         # By place and not by count, as JAX may trace the body of a loop twice.
         self._numbers: dict[tuple[int, ...], int] = {}
         self._first_rows: dict[tuple[int, ...], int] = {}
-        self._has_met_weight = False
         self.paths: list[str] = []  # For each row of a history.
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Any:
@@ -52,118 +53,85 @@ class Swapper:
         jax.eval_shape(lambda *arrays: self._run(call.with_arrays(arrays))[:0], *call.arrays)
 
     def _followed(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Call:
-        check_function(fn)
-        if argnums and max(argnums) >= len(args):
-            raise ValueError(f"`argnums` is {argnums}, but there are {len(args)} arguments.")
-        fn, opened, kwargs = _opened(fn, args, kwargs)
-        call = Call(fn, *opened, **kwargs)
-        holders = argnums and [(1, len(opened) - len(args) + number) for number in argnums]
-        paths = _paths_of_parameters(call, holders)
-        matrices = [
-            (path, call.leaves[i]) for i, path in paths.items() if _is_matrix(call.leaves[i])
-        ]
+        call = with_float_weights(fn, args, kwargs, argnums)
+        matrices = [(w.paths[0], w.values) for w in call.leaves if has_path(w)]
         rules = check_rules("recipe", self._recipe._rules, lambda recipe: recipe)
         winners = winning_rules("recipe", rules, matrices)
         for i, (path, _) in enumerate(matrices):
             recipe = winners[i].scheme if i in winners else self._recipe
             if recipe and any(operand.scheme for operand in recipe._operands):
                 self._recipes[path] = recipe
-        return call.with_leaves(
-            [
-                FloatWeight(x, paths[i] if _is_matrix(x) else None) if i in paths else x
-                for i, x in enumerate(call.leaves)
-            ]
-        )
+                self._patterns |= {path: winners[i].pattern} if i in winners else {}
+        return call
 
     def _run(self, call: Call) -> tuple[Any, Any]:
-        interpreter = Interpreter(Settings(swap=self._swap))
+        interpreter = Interpreter(Settings(swap=self._swap), place=Place(state=self._state))
         outcome = call.run(interpreter)
-        lost = [entry for entry in interpreter.lost if entry[0] in self._recipes]
-        if lost:
+        used = {self._patterns.get(path) for path in self._multiplied}
+        if lost := [entry for entry in interpreter.lost if entry[0] in self._recipes]:
             path, primitive, reason = lost[0]
             warn(
                 f"The weight {path!r} stays float at `{primitive}`, since {reason}. That is the "
                 f"first of {len(lost)} such uses. A rule of None spares a weight silently."
             )
-        elif not self._has_met_weight:
+        elif not self._multiplied:
             raise ValueError(
-                "No weight reaches a product or a convolution. The weights are the float matrices "
+                "No float weight reaches a product or a convolution. The weights are the matrices "
                 "of the first argument that has any, or of `argnums`. Those that the function "
-                "closes over are not seen."
+                "closes over are not seen, and QArrays need `jaxquant.quantized`."
             )
+        elif idle := sorted(set(self._patterns.values()) - used - {"*"}):
+            warn(f"The rules for {listed(idle)} do nothing, as no product has such a weight.")
         return outcome
 
+    def _recipe_for(self, paths: Sequence[str]) -> Recipe | None:
+        self._multiplied.update(paths)
+        recipes = list(dict.fromkeys(map(self._recipes.get, paths)))
+        if len(recipes) > 1:
+            warn(
+                f"The weights {listed(paths)} are joined for one product, so all follow the first "
+                f"recipe among them. Give them the same rule."
+            )
+        return next(filter(None, recipes), None)
+
     def _swap(
-        self, path: str, place: Place, product: Product, operands: Sequence[jax.Array], result: Any
+        self,
+        paths: tuple[str, ...],
+        place: Place,
+        product: Product,
+        operands: Sequence[jax.Array],
+        result: Any,
     ) -> jax.Array | None:
-        self._has_met_weight = True
-        if path not in self._recipes:
+        if not (recipe := self._recipe_for(paths)):
             return None
-        recipe, (x, w, *others) = self._recipes[path], operands
-        _logger.debug("%s of shape %s follows %s", path, w.shape, recipe)
+        x, w, *others = operands
+        _logger.debug("%s of shape %s follows %s", ", ".join(paths), w.shape, recipe)
         # A rotation cancels only in a plain sum, not across windows or groups of rows.
         six = [o._replace(hadamard=None) if product.primitive else o for o in recipe._operands]
         arrays = x, w, result
         layer = Layer(product, tuple(six), *zip(*((a.shape, a.dtype) for a in arrays), strict=True))
         keys = self._keys(place) if any(o.rounding == "stochastic" for o in six) else None
-        history = self._history(path, place) if any(map(is_delayed, six)) else None
+        history = self._history(paths[0], place) if any(map(is_delayed, six)) else None
         history = history if history is None else as_varying_as(history, x)
-        run = partial(in_low_precision, layer)
-        if axes := result.sharding.mesh.explicit_axes:
-            run = jax.sharding.auto_axes(run, axes=axes, out_sharding=result.sharding)
-        return run(x, w, history, Extras(keys, tuple(others)))
+        arguments = x, w, history, Extras(keys, tuple(others))
+        return with_automatic_axes(partial(in_low_precision, layer), result.sharding, *arguments)
 
     def _keys(self, place: Place) -> jax.Array:
-        assert self._key is not None
-        key = jax.random.fold_in(
-            self._key, self._numbers.setdefault(place.equations, len(self._numbers))
-        )
+        key, number = place.state.key, self._numbers.setdefault(place.equations, len(self._numbers))
+        key = jax.random.fold_in(key, number)
         for loop in place.loops:
             key = jax.random.fold_in(key, loop.step)
         return jax.random.split(key, OPERANDS)
 
     def _history(self, path: str, place: Place) -> jax.Array | None:
         """Each step has its own row, since the cotangents of a shared one would be added up."""
-        loops = [(step, length) for step, length in place.loops if length]
+        loops = [(loop.step, loop.length) for loop in place.loops if loop.length]
         if place.equations not in self._first_rows:
             self._first_rows[place.equations] = len(self.paths)
             self.paths += [path] * math.prod(length for _, length in loops)
-        if self._maxima is None:
+        if place.state.maxima is None:
             return None
         row: Any = 0
         for step, length in loops:
             row = row * length + step
-        return jnp.take(self._maxima, self._first_rows[place.equations] + row, 0, mode="clip")
-
-
-def check_argnums(argnums: Any) -> tuple[int, ...] | None:
-    if argnums is None:
-        return None
-    numbers = argnums if isinstance(argnums, tuple | list) else [argnums]
-    return tuple(check_integer("argnums", number, minimum=0) for number in numbers)
-
-
-def _opened(fn: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any, Sequence[Any], Any]:
-    """The same call, with what a partial application or a method holds among its arguments."""
-    if isinstance(fn, partial):
-        return _opened(fn.func, (*fn.args, *args), fn.keywords | kwargs)
-    if inspect.ismethod(fn) and any(_is_matrix(x) for _, x in leaves_with_keys(fn.__self__)):
-        return fn.__func__, (fn.__self__, *args), kwargs
-    return fn, args, kwargs
-
-
-def _paths_of_parameters(call: Call, holders: Sequence[Keys] | None) -> dict[int, str]:
-    """By their position. Paths start with the argument's number only if several hold weights."""
-    places = [keys[: 1 if keys[0] == 0 else 2] for keys in call.keys]
-    if not holders:
-        weighty = (p for p, x in zip(places, call.leaves, strict=True) if _is_matrix(x))
-        holders = [next(weighty, ())]
-    return {
-        i: path_of(keys[len(place) - (len(holders) > 1) :])
-        for i, (keys, place, x) in enumerate(zip(call.keys, places, call.leaves, strict=True))
-        if place in holders and isinstance(x, _ARRAYS)
-    }
-
-
-def _is_matrix(x: Any) -> bool:
-    return isinstance(x, _ARRAYS) and x.dtype.name in FLOAT_NAMES and len(long_axes(x.shape)) > 1
+        return jnp.take(place.state.maxima, self._first_rows[place.equations] + row, 0, mode="clip")

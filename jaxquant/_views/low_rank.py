@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._arguments.paths import unboxed
+from jaxquant._arguments.shardings import sharding_for, spec_of, with_automatic_axes
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._types.adapted import Adapted
 from jaxquant._types.groups import Shape
@@ -49,10 +51,11 @@ class LowRank:
     def shape(self) -> Shape:
         return jnp.broadcast_shapes(self.up.shape, self.down.shape)[:-1]
 
-    def values(self) -> jax.Array:
+    def values(self, sharding: Any = None) -> jax.Array:
         """In float32."""
         up, down = (factor.astype(jnp.float32) for factor in (self.up, self.down))
-        return jnp.einsum("...r,...r->...", up, down, precision="highest")
+        product = partial(jnp.einsum, "...r,...r->...", precision="highest")
+        return with_automatic_axes(product, sharding, up, down)
 
     def transpose(self, axes: Sequence[int]) -> "LowRank":
         return jax.tree.map(lambda factor: factor.transpose(*axes, len(axes)), self)
@@ -70,6 +73,25 @@ class LowRank:
 
         return jax.tree.map(reshaped, self)
 
+    def picked(self, rows: jax.Array) -> "LowRank":
+        """From a table along the first axis. `rows` has the rank of the result."""
+        sharding = sharding_for((*spec_of(rows), None), rows)
+
+        def pick(factor: jax.Array) -> jax.Array:
+            places = np.ix_(*map(range, factor.shape[1:-1]))
+            return factor.at[rows, *places].get(mode="clip", out_sharding=sharding)
+
+        return jax.tree.map(lambda x: pick(x) if len(x) == self.shape[0] else x[0], self)
+
+    def shardings(self, whole: jax.NamedSharding) -> "LowRank":
+        """Those of the factors, from that of the weight."""
+
+        def for_factor(factor: jax.Array) -> jax.NamedSharding:
+            pairs = zip(whole.spec, factor.shape, strict=False)
+            return whole.update(spec=jax.P(*(None if n == 1 else names for names, n in pairs)))
+
+        return jax.tree.map(for_factor, self)
+
     def along(self, axis: int, cut: Callable[[jax.Array], jax.Array]) -> "LowRank":
         """After a move that changes one axis. A factor that is constant along it stays as it is."""
         length = self.shape[axis]
@@ -78,7 +100,8 @@ class LowRank:
 
 def with_low_rank(q: QArray, adapter: LowRank | None, dtype: Any) -> jax.Array:
     """The values of both together, rounded once."""
-    return dequantize(q, dtype, bias=adapter.values() if adapter else None)
+    bias = adapter.values(sharding_for(spec_of(q), q)) if adapter else None
+    return dequantize(q, dtype, bias=bias)
 
 
 def merged(adapted: Adapted, dtype: Any) -> jax.Array:

@@ -90,6 +90,23 @@ def test_values_and_gradients_are_those_of_the_sum(name):
     assert_close(jq.merge_adapters(params), written_out(params, small))
 
 
+def test_explicit_sharding():
+    def model(w, tokens):
+        rows = w.at[tokens].get(out_sharding=jax.P("a"))
+        return jnp.sum(jnp.sin(jnp.dot(rows, w.T, out_sharding=jax.P("a"))))
+
+    def results(q, tokens):
+        adapted = trained(jq.add_adapters(q, 2, KEY))
+        step = jax.jit(jax.value_and_grad(jq.quantized(model, strict=True)))
+        return jax.tree.leaves((step(adapted, tokens), jq.merge_adapters(adapted)))
+
+    w, scheme = floats(8, 32) / 4, jq.Scheme("int8", axis=0)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Explicit,))):
+        expected = results(jq.quantize(w, scheme), TOKENS)
+        split = partial(jax.device_put, device=jax.P("a"))
+        assert_close(results(jq.quantize(split(w), scheme), split(TOKENS)), expected)
+
+
 def two_layers(params, x):
     return jnp.tanh(x @ params["first"] + params["bias"][None]) @ params["second"]
 
@@ -219,6 +236,7 @@ def test_mistakes_are_named(small):
         "has no adapters": lambda: jq.merge_adapters(small),
         r"quantized\(fn\)": lambda: np.asarray(params["first"]),
         "scan or map over layers inside": lambda: scanned({"a": stack}, X),
+        "has an adapter at": lambda: jq.compare(two_layers, jq.dequantize_tree(small), params, [X]),
         "Shard those beforehand": lambda: jq.partition_specs(params, jax.P()),
     }
     for message, mistake in mistakes.items():

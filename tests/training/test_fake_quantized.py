@@ -1,6 +1,6 @@
 """Which products of a model are swapped, and what each is given."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,12 @@ def on_shards(stack, x):
     return jax.shard_map(scanned, mesh=mesh, **specs)(stack, x)
 
 
+def all_gathered(w):
+    mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,))
+    gather = partial(lax.all_gather, axis_name="a", tiled=True, to="invarying")
+    return jax.shard_map(gather, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P())(w)
+
+
 MODELS = {
     "scan": scanned,
     "remat and jit": partial(scanned, layer=jax.checkpoint(jax.jit(layer))),
@@ -43,6 +49,11 @@ MODELS = {
     "cond": lambda s, x: lax.cond(x[0, 0] > 0, layer, lambda x, w: x @ w.T, x, s[0]),
     "picked by the data": lambda s, x: jnp.einsum("ti,tio->to", x, s[x[:, :3].argmax(1)]),
     "shard_map": on_shards,
+    "gathered from shards": lambda s, x: layer(x, all_gathered(s[0])),
+    "chosen by cond": lambda s, x: layer(x, lax.cond(x[0, 0] > 0, lambda: s[0], lambda: s[1].T)),
+    "carried": lambda s, x: lax.scan(
+        lambda carry, _: ((carry[0].T, layer(carry[1], carry[0])), None), (s[0], x), length=2
+    )[0][1],
 }
 
 
@@ -55,6 +66,41 @@ def test_weights_are_followed_to_their_products(name):
     actual = jax.jit(both(jq.fake_quantized(partial(loss, MODELS[name]), WEIGHTS_ONLY)))(STACK, X)
     expected = jax.jit(both(lambda s, x: loss(MODELS[name], snapped(s), x)))(STACK, X)
     assert_close(actual, expected)
+
+
+MADE_OF_WEIGHTS = {
+    "standardized": lambda p: (p["w"] - p["w"].mean(0, keepdims=True)) / p["w"].std(0)[None],
+    "triangular": lambda p: jnp.tril(p["w"]),
+    "pruned": lambda p: jnp.where(STACK[1] > 0, p["w"], 0) * np.float32(STACK[2] > -0.2),
+    "with an adapter": lambda p: p["w"] + p["up"] @ p["up"].T,
+}
+
+
+@pytest.mark.parametrize("name", MADE_OF_WEIGHTS)
+def test_arithmetic_without_data_leaves_a_weight(name):
+    params, weight = {"w": STACK[0], "up": floats(16, 2)}, MADE_OF_WEIGHTS[name]
+    actual = jq.fake_quantized(lambda p, x: x @ weight(p), {"w": WEIGHTS_ONLY})(params, X)
+    assert_close(actual, X @ snapped(weight(params)))
+
+
+def test_learned_queries_for_a_batch_are_the_input():
+    def model(params):
+        return jnp.broadcast_to(params["queries"], (4, 8, 16)) @ params["w"]
+
+    params = {"queries": X, "w": STACK[0]}
+    actual = jq.fake_quantized(model, WEIGHTS_ONLY)(params)
+    assert_close(actual, model(params | {"w": snapped(STACK[0])}))
+    with pytest.warns(UserWarning, match="The rules for 'queries' do nothing"):
+        jq.fake_quantized(model, {"queries": "fp8"})(params)
+
+
+def test_joined_weights_share_a_recipe():
+    def model(params, x):
+        return x @ jnp.concatenate(params, 1)
+
+    with pytest.warns(UserWarning, match="'0', '1' are joined"):
+        actual = jq.fake_quantized(model, {"1": WEIGHTS_ONLY})(list(STACK[:2]), X)
+    assert_close(actual, X @ snapped(np.concatenate(STACK[:2], 1)))
 
 
 def test_only_products_of_weights_are_swapped():
@@ -104,6 +150,21 @@ def test_explicitly_sharded_batches_and_weights():
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)):
         actual = step(jax.device_put(w, jax.P(None, "b")), jax.device_put(x, jax.P("a")))
     assert_close(actual, expected)
+
+
+def test_a_key_and_a_history_enter_a_shard_map_over_explicit_axes():
+    def model(w, x):
+        return jax.shard_map(jnp.matmul, out_specs=jax.P("a"))(x, w).sum()
+
+    def loss(history, w, x, key):
+        recipe = jq.Recipe.preset("fp8", rounding={"gradients": "stochastic"})
+        return jq.fake_quantized(model, recipe, key=key, history=history)(w, x)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Explicit,))):
+        w, x = jax.device_put((STACK[0], X), (jax.P(), jax.P("a")))
+        history = jq.AmaxHistory.start(model, "fp8", w, x)
+        seen = jax.jit(jax.grad(loss))(history, w, x, jax.random.key(0))
+    assert np.asarray(seen.maxima)[0, 0, 0] == np.abs(X[:4]).max() + np.abs(X[4:]).max()
 
 
 def repeated_in_a_while_loop(f, x):
@@ -213,6 +274,10 @@ def total(w, x):
     return jnp.sum(layer(x, w))
 
 
+def reduce_layers(x, weights):
+    return reduce(layer, weights, x)
+
+
 MISTAKES = {
     "needs a new `key`": lambda: jq.fake_quantized(total, "nvfp4"),
     "`key` must be one key": lambda: jq.fake_quantized(total, "nvfp4", key=0),
@@ -220,7 +285,10 @@ MISTAKES = {
     "`history` must be": lambda: jq.fake_quantized(total, "fp8", history={}),
     "`argnums` is": lambda: jq.fake_quantized(total, "fp8", argnums=2)(STACK[0], X),
     "matches no weight": lambda: jq.fake_quantized(total, {"head": None})(STACK[0], X),
-    "No weight reaches": lambda: jq.fake_quantized(lambda x: total(STACK[0], x), "fp8")(X[0]),
+    "not clear which are": lambda: jq.fake_quantized(total, "fp8")(w=STACK[0], x=X),
+    "name them in `argnums`": lambda: jq.fake_quantized(reduce_layers, "fp8")(X, list(STACK)),
+    "QArrays need": lambda: jq.fake_quantized(total, "fp8")(jq.quantize(STACK[0], "int8"), X),
+    "No float weight reaches": lambda: jq.fake_quantized(lambda x: total(STACK[0], x), "fp8")(X[0]),
     "no second derivative": lambda: jax.grad(
         lambda w: jax.grad(jq.fake_quantized(total, "fp8"))(w, X).sum()
     )(STACK[0]),

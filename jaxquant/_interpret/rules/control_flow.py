@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._interpret.float_weight import plain
+from jaxquant._interpret.float_weight import FloatWeight, has_path, plain
 from jaxquant._interpret.interpreter import Interpreter, Site, call_rule
 from jaxquant._interpret.rules.lookups import picked
 from jaxquant._interpret.weight import Origin, Value, Weight, is_weight
@@ -122,10 +122,11 @@ def _outline(site: Site, evaluate: Callable[..., list[Value]], *arguments: Any) 
 
 def _carried(site: Site, one_round: Round, init: list[Value]) -> list[Value]:
     """The first carry of a loop. A weight stays packed only if each round gives it back so."""
-    carry = [value.gathered() if isinstance(value, Weight) else plain(value) for value in init]
-    while any(map(is_weight, carry)):
+    carry = [value.gathered() if isinstance(value, Weight) else value for value in init]
+    carry = [value if _is_followed(value) else plain(value) for value in carry]
+    while followed := [i for i, value in enumerate(carry) if _is_followed(value)]:
         results = _outline(site, one_round, carry)
-        changed = [i for i, x in enumerate(carry) if is_weight(x) and not _is_alike(x, results[i])]
+        changed = [i for i in followed if not _is_alike(carry[i], results[i])]
         if not changed:
             break
         for i in changed:
@@ -133,18 +134,27 @@ def _carried(site: Site, one_round: Round, init: list[Value]) -> list[Value]:
     return carry
 
 
+def _is_followed(value: Any) -> bool:
+    return is_weight(value) or has_path(value)
+
+
 def _is_alike(a: Any, b: Any) -> bool:
     def form(w: Weight) -> Any:
         leaves, structure = jax.tree.flatten((w.array, w.adapter))
         return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
+    if has_path(a) and has_path(b):
+        return True
     return is_weight(a) and is_weight(b) and form(a) == form(b)
 
 
-def _common_form(results: Sequence[Any]) -> Weight | None:
+def _common_form(results: Sequence[Any]) -> Any:
     """A result of `cond` stays packed if it has the same form from every branch."""
     if not all(_is_alike(results[0], result) for result in results):
         return None
+    if has_path(results[0]):
+        paths = dict.fromkeys(path for result in results for path in result.paths)
+        return dataclasses.replace(results[0], paths=tuple(paths))
     origins = dict.fromkeys(origin for result in results for origin in result.origins)
     return dataclasses.replace(results[0], origins=tuple(origins))
 
@@ -152,7 +162,9 @@ def _common_form(results: Sequence[Any]) -> Weight | None:
 def _like(site: Site, results: Sequence[Value], forms: Sequence[Any]) -> list[Value]:
     """The first `results`: weights where `forms` has weights, and floats elsewhere."""
 
-    def like(result: Any, form: Any) -> Value:
+    def like(result: Any, form: Any) -> Any:
+        if isinstance(form, FloatWeight):
+            return dataclasses.replace(form, values=plain(result))
         if is_weight(form):
             return dataclasses.replace(result.gathered(), origins=form.origins)
         return site.dequantized(result, "it takes the place of another kind of array")

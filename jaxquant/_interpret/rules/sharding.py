@@ -2,15 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
 
+from jaxquant._interpret.float_weight import Place
 from jaxquant._interpret.interpreter import Site, call_rule, rule
-from jaxquant._interpret.weight import Value, Weight
-from jaxquant._views.partition_specs import partition_specs
+from jaxquant._interpret.weight import Value, Weight, is_weight
 
 
 def constrained(value: Value, sharding: Any) -> Value:
@@ -55,27 +54,19 @@ def _shard_map(
     def specs_for(value: Value, spec: jax.P) -> Any:
         if not isinstance(value, Weight):
             return spec
-        shardings = partition_specs(value.array, jax.NamedSharding(mesh, spec))
-        specs = jax.tree.map(lambda s: s.spec, shardings)
-        adapter = jax.tree.map(partial(_for_factor, spec), value.adapter)
-        return dataclasses.replace(value, array=specs, adapter=adapter)
+        return jax.tree.map(lambda s: s.spec, value.shardings(jax.NamedSharding(mesh, spec)))
 
-    def on_one_shard(*values: Value) -> tuple[jax.Array, ...]:
-        results = site.interpreter.evaluate(jaxpr, *values)
-        return tuple(
-            site.dequantized(result, "it is a result of `shard_map`") for result in results
-        )
+    def on_one_shard(place: Place, *values: Value) -> tuple[Any, ...]:
+        results = dataclasses.replace(site.interpreter, place=place).evaluate(jaxpr, *values)
+        reason = "it is a result of `shard_map`"
+        return tuple(site.dequantized(y, reason) if is_weight(y) else y for y in results)
 
     values = tuple(value.gathered() if isinstance(value, Weight) else value for value in values)
     return jax.shard_map(
         on_one_shard,
         mesh=mesh,
-        in_specs=tuple(map(specs_for, values, in_specs)),
+        in_specs=(jax.P(), *map(specs_for, values, in_specs)),
         out_specs=tuple(out_specs),
         axis_names=newly_manual_axes,
         check_vma=check_vma,
-    )(*values)
-
-
-def _for_factor(spec: jax.P, factor: jax.Array) -> jax.P:
-    return jax.P(*(None if n == 1 else names for names, n in zip(spec, factor.shape, strict=False)))
+    )(site.interpreter.place, *values)
