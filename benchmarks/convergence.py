@@ -4,6 +4,7 @@ python -m benchmarks.convergence fp8 nvfp4 adam8 --seeds 3
 """
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +16,9 @@ import jaxquant as jq
 from benchmarks.suites.recipes import RECIPES
 from examples import transformer
 
-WAYS = (*RECIPES, "adam8")
+PRESETS = {name: jq.Recipe.preset(name) for name in RECIPES}
+PRESETS["nvfp4-backward"] = jq.Recipe.preset("nvfp4", forward=(None, None))
+WAYS = (*PRESETS, "adam8")
 HELD_OUT_BATCHES = 64
 
 
@@ -26,9 +29,9 @@ def held_out_losses(
     in_floats, optimizer = partial(transformer.loss, config), transformer.adamw(steps)
 
     def loss_at(key: jax.Array) -> Callable[..., jax.Array]:
-        if way not in RECIPES:
+        if way not in PRESETS:
             return in_floats
-        recipe = jq.Recipe.preset(way, rules=dict.fromkeys(spared))
+        recipe = dataclasses.replace(PRESETS[way], rules=dict.fromkeys(spared))
         return jq.fake_quantized(in_floats, recipe, key=key)
 
     @jax.jit
