@@ -11,8 +11,9 @@ import optax
 from jax import lax
 
 VOCABULARY = 128
-# Python's language reference, which comes with it.
-TEXT = np.frombuffer("\n".join(dict.fromkeys(topics.values())).encode("ascii", "replace"), np.uint8)
+# Python's language reference, which comes with it. A repeated paragraph could not be held out.
+PARAGRAPHS = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+TEXT = np.frombuffer("\n\n".join(PARAGRAPHS).encode("ascii", "replace"), np.uint8)
 
 
 class Config(NamedTuple):
