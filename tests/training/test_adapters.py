@@ -70,6 +70,7 @@ MODELS = {
 }  # fmt: skip
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MODELS)
 def test_values_and_gradients_are_those_of_the_sum(name):
     shapes, model = MODELS[name]
@@ -178,6 +179,7 @@ def test_equinox_filters_find_the_adapters_alone():
     assert np.any(eqx.apply_updates(model, gradient).weight.up)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["permuted", "rotated", "static ranges"])
 def test_any_kind_of_base(kind):
     w = floats(8, 32)

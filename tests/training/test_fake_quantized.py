@@ -57,6 +57,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_are_followed_to_their_products(name):
     def loss(model, stack, x):

@@ -159,6 +159,7 @@ def in_rows(x, rows, scheme):
     return jnp.moveaxis(snapped(matrix, scheme).reshape(moved.shape), range(len(rows)), rows)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_convolution(groups):
     def layer(w, x):
@@ -189,6 +190,7 @@ def test_a_ragged_product():
     assert_close(three(layer, Recipe(*["mxfp4"] * 3), x, w, dy), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
 def test_no_gradient_is_lost_and_stochastic_rounding_is_unbiased(name):
     # The floor rule would clip 7.9 to 6, and the nearest e4m3 scale 6.3 to 6.
@@ -228,6 +230,7 @@ def test_xla_keeps_no_float_copy_of_them():
     assert low < full / 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["int8", "fp8", "nvfp4"])
 def test_an_overflow_shows(name):
     x, w, dy = floats(4, 16), floats(16, 4), floats(4, 4)
