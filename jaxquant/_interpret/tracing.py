@@ -19,7 +19,7 @@ from jaxquant._interpret.float_weight import FloatWeight, plain
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.weight import Value, Weight, is_weight
 
-_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 
 
 class Call:
@@ -117,7 +117,7 @@ def _as_tree(fn: Any) -> Any:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, (*_ARRAYS, Weight, FloatWeight)) or is_quantized(leaf)
+    return isinstance(leaf, (*ARRAYS, Weight, FloatWeight)) or is_quantized(leaf)
 
 
 def _arrays(leaves: Sequence[Any]) -> list[Any]:

@@ -21,6 +21,16 @@ class Axes(NamedTuple):
     free: tuple[int, ...]
     summed: tuple[int, ...]
 
+    @property
+    def other_way(self) -> "Axes":
+        """For a product that sums the free axes instead, as a gradient does."""
+        return Axes(self.batch, self.summed, self.free)
+
+    @property
+    def sums_rows(self) -> bool:
+        """Whether the summed axes come before the free ones."""
+        return self.summed[:1] < self.free[:1]
+
 
 def axes_from(batch: Sequence[int], summed: Sequence[int], ndim: int) -> Axes:
     free = tuple(axis for axis in range(ndim) if axis not in (*batch, *summed))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxquant._arguments.shardings import sharding_for, spec_of, split_like
+from jaxquant._arguments.shardings import sharding_for, spec_of, split_like, with_automatic_axes
 from jaxquant._products.contraction import Axes, lengths
 from jaxquant._products.route import note_dequantizing
 from jaxquant._types.qarray import QArray
@@ -48,6 +48,4 @@ def automatically(
     if sharding.spec.unreduced or sharding.spec.reduced:
         note_dequantizing(name, "its `out_sharding` is reduced or unreduced")
         return dense(*operands)
-    if not (axes := sharding.mesh.explicit_axes):
-        return product(*operands)
-    return jax.sharding.auto_axes(product, axes=axes, out_sharding=sharding)(*operands)
+    return with_automatic_axes(product, sharding, *operands)

@@ -6,17 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxquant._arguments.paths import Keys, is_quantized, leaves_with_keys, path_of
 from jaxquant._interpret.float_weight import FloatWeight
-from jaxquant._interpret.tracing import Call, check_function
+from jaxquant._interpret.tracing import ARRAYS, Call
 from jaxquant._interpret.weight import long_axes
 from jaxquant._types.checks import check_integer
 from jaxquant._types.names import FLOAT_NAMES
 
-_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 # The first key of a leaf of a `Call`.
 _FUNCTION, _POSITIONAL, _KEYWORD = range(3)
 
@@ -35,7 +31,6 @@ def with_float_weights(
 
     Paths start with the argument's number only if there are several.
     """
-    check_function(fn)
     if argnums and max(argnums) >= len(args):
         raise ValueError(f"`argnums` is {argnums}, but there are {len(args)} positional arguments.")
     fn, opened, kwargs = _opened(fn, args, kwargs)
@@ -46,7 +41,7 @@ def with_float_weights(
     holders = numbered or [_first_holder(call)]
 
     def marked(keys: Keys, x: Any) -> Any:
-        if _argument(keys) not in holders or not isinstance(x, _ARRAYS):
+        if _argument(keys) not in holders or not isinstance(x, ARRAYS):
             return x
         path = path_of(keys[len(_argument(keys)) - (len(holders) > 1) :])
         return FloatWeight(x, (path,) if _is_matrix(x) else ())  # type: ignore[arg-type]
@@ -82,5 +77,5 @@ def _argument(keys: Keys) -> Keys:
 
 
 def _is_matrix(x: Any) -> bool:
-    holds_floats = is_quantized(x) or (isinstance(x, _ARRAYS) and x.dtype.name in FLOAT_NAMES)
+    holds_floats = is_quantized(x) or (isinstance(x, ARRAYS) and x.dtype.name in FLOAT_NAMES)
     return holds_floats and len(long_axes(x.shape)) > 1

@@ -33,8 +33,8 @@ class Rounded(NamedTuple):
 def rounded(x: jax.Array, axes: Axes, operand: Operand, key: Any, past: Any) -> Rounded:
     """`past` is None, or the window of maxima that a scale for the whole tensor comes from."""
     # Quantizing down the columns is faster than a copy that makes rows of them.
-    is_flipped = axes.summed[:1] < axes.free[:1]
-    sides = (axes.batch, axes.summed, axes.free) if is_flipped else axes
+    is_flipped = axes.sums_rows
+    sides = axes.other_way if is_flipped else axes
     x = x.transpose(sum(sides, ())).reshape([math.prod(lengths(x.shape, side)) for side in sides])
     if operand.hadamard:
         x = _rotated(x.astype(jnp.float32), operand.hadamard, is_flipped)

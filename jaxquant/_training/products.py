@@ -33,8 +33,8 @@ class Layer(NamedTuple):
             w._replace(summed=window + w.summed),
             y,
             Axes(w.batch, w.summed, window + w.free),
-            Axes(x.batch, x.summed, x.free),
-            Axes(y.batch, y.summed, y.free),
+            x.other_way,
+            y.other_way,
         )
 
 
@@ -102,11 +102,11 @@ def _multiplied(layer: Layer, which: int, a: Matrices, b: Matrices, extras: Extr
     """The result, the input's gradient or the weight's, by `which`, in float32."""
     product, (x_shape, w_shape, y_shape) = layer.product, layer.shapes
     if product.primitive is None:
-        shape, axes = [(y_shape, product.y), (x_shape, product.x), (w_shape, product.w)][which]
-        # For the weight's gradient, `a` has its summed axes as rows.
-        axes = Axes(axes.batch, axes.summed, axes.free) if which == 2 else axes
-        if axes.summed[:1] < axes.free[:1]:
-            a, b, axes = b, a, Axes(axes.batch, axes.summed, axes.free)
+        results = (y_shape, product.y), (x_shape, product.x), (w_shape, product.w.other_way)
+        shape, axes = results[which]
+        # The operands change places where that saves transposing the result.
+        if axes.sums_rows:
+            a, b, axes = b, a, axes.other_way
         return restored(matmul(a, b), shape, axes)
 
     shapes = [(x_shape, w_shape), (y_shape, w_shape), (x_shape, y_shape)][which]
