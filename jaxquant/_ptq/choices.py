@@ -7,10 +7,11 @@ import jax
 
 from jaxquant._convert.quantize import quantize
 from jaxquant._interpret.interpreter import Use
-from jaxquant._ptq.matrices import FALLBACK, for_matrices, outline, scheme_for, suits
+from jaxquant._ptq.matrices import FALLBACK, outline, scheme_for, suits
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.roles import Roles, find_roles, is_minor_table
 from jaxquant._ptq.rules import Rule, check_rules
+from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
@@ -31,7 +32,7 @@ def check_weights(weights: Any, has_budget: bool) -> tuple[list[Rule], dict[str,
             f"With `bits`, `weights` must hold a list of schemes to choose from: {weights!r}."
         )
     firsts = {key: value[0] for key, value in lists.items()}
-    return check_rules("weights", given | firsts, for_matrices), given
+    return check_rules("weights", given | firsts, weight_scheme), given
 
 
 def find_choices(
@@ -51,7 +52,7 @@ def find_choices(
 
     def schemes_of(key: int, pattern: str) -> list[Scheme]:
         if isinstance(given[pattern], list | tuple):
-            return [for_matrices(scheme) for scheme in given[pattern]]
+            return [weight_scheme(scheme) for scheme in given[pattern]]
         return [scheme_for(roles[key], given[pattern], is_default=pattern == "*")]
 
     asked = {

@@ -10,28 +10,11 @@ import numpy as np
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.groups import Shape
+from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, as_scheme, named_axes, with_axes
+from jaxquant._types.scheme import Scheme, as_scheme, named_axes
 
 FALLBACK = Scheme("int8", axis=-2)
-_BLOCKS: dict[str, Any] = {"block_size": 32, "scale_dtype": "float16"}
-
-
-def for_matrices(given: Any, *, in_blocks: bool = False) -> Scheme:
-    """The scheme with its axes counted from the right. A bare format gets groups that suit it."""
-    scheme = as_scheme(given)
-    if scheme.batch_dims:
-        raise ValueError(
-            f"`weights` is written for one (out, in) matrix, and stacks of them are found by "
-            f"their use, so leave `batch_dims` out of {scheme}."
-        )
-    if not isinstance(given, Scheme) and not named_axes(scheme, 2):
-        in_blocks |= scheme._code_format.bits < 8
-        scheme = dataclasses.replace(scheme, **(_BLOCKS if in_blocks else {"axis": -2}))
-    try:
-        return with_axes(scheme, named_axes(scheme, 2))
-    except ValueError as error:
-        raise ValueError(f"`weights` is written for an (out, in) matrix. {error}") from None
 
 
 def scheme_for(roles: Roles, given: Any, is_default: bool) -> Scheme:
@@ -42,7 +25,7 @@ def scheme_for(roles: Roles, given: Any, is_default: bool) -> Scheme:
     is_tied = roles.is_table and roles.is_multiplied
     if is_tied and is_default and not isinstance(given, Scheme):
         given = "int8" if as_scheme(given)._code_format.bits < 8 else given
-    return for_matrices(given, in_blocks=is_tied)
+    return weight_scheme(given, in_blocks=is_tied)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))

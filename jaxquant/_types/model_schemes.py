@@ -1,0 +1,46 @@
+"""What a name such as "int4" means for a model, wherever it is given.
+
+Both functions give a scheme for a matrix whose last axis is contracted, with its axes counted from
+the right. A `Scheme` keeps its own groups.
+"""
+
+import dataclasses
+from typing import Any
+
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes, with_axes
+
+# In longer blocks, an outlier costs more of its neighbours their precision.
+BLOCK = 32
+
+
+def weight_scheme(given: SchemeLike, *, in_blocks: bool = False) -> Scheme:
+    """For (out, in) weights. A bare format has blocks under 8 bits, and else a scale an output."""
+    in_blocks |= as_scheme(given)._code_format.bits < 8
+    groups = {"block_size": BLOCK, "scale_dtype": "float16"} if in_blocks else {"axis": -2}
+    return _for_matrix("weights", "(out, in)", given, groups)
+
+
+def activation_scheme(given: SchemeLike) -> Scheme:
+    """For (rows, in) activations. A bare format has blocks, but an 8-bit float a scale a row."""
+    scheme = as_scheme(given)
+    groups: dict[str, Any] = {"axis": -2}
+    if scheme == Scheme("int8"):
+        groups = {"block_size": BLOCK, "convention": "torch"}
+    elif scheme._code_format.bits < 8 or scheme == Scheme("uint8"):
+        groups = {"block_size": BLOCK}
+    return _for_matrix("activations", "(rows, in)", given, groups)
+
+
+def _for_matrix(argument: str, axes: str, given: SchemeLike, groups: dict[str, Any]) -> Scheme:
+    scheme = as_scheme(given)
+    if scheme.batch_dims:
+        raise ValueError(
+            f"`{argument}` is written for one {axes} matrix, and stacks of them are found by "
+            f"their use, so leave `batch_dims` out of {scheme}."
+        )
+    if not isinstance(given, Scheme) and not named_axes(scheme, 2):
+        scheme = dataclasses.replace(scheme, **groups)
+    try:
+        return with_axes(scheme, named_axes(scheme, 2))
+    except ValueError as error:
+        raise ValueError(f"`{argument}` is written for an {axes} matrix. {error}") from None
