@@ -1,0 +1,62 @@
+"""Text from other people's files: JSON within limits, and values that are safe to print."""
+
+import json
+import reprlib
+from pathlib import Path
+from typing import Any
+
+# A tokenizer.json with 262,144 tokens has a third of the bytes, and a quarter of the values.
+MOST_JSON_BYTES = 100_000_000
+MOST_JSON_VALUES = 8_000_000
+DEEPEST_JSON = 64
+
+_LONGEST_SHOWN = 200
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = _LONGEST_SHOWN, _LONGEST_SHOWN, 2
+
+
+def shown(value: Any) -> str:
+    """`repr(value)` for a message: one short line, with control characters escaped."""
+    text = " ".join(_BRIEF.repr(value).splitlines())
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."
+
+
+def read_json(path: Path, subject: str | None = None) -> dict[str, Any]:
+    """The object in a JSON file. A `ValueError` calls the file `subject`, by default its path."""
+    subject = subject or repr(str(path))
+    _check_size(size := path.stat().st_size, subject)
+    with path.open("rb") as file:
+        return parse_json(file.read(size), subject)
+
+
+def parse_json(text: bytes, subject: str) -> dict[str, Any]:
+    _check_size(len(text), subject)
+    # Parsed, the three bytes of "[]," take seventy. Counting in strings too only errs upward.
+    if sum(map(text.count, b",[{")) > MOST_JSON_VALUES:
+        raise ValueError(f"{subject} has more than the {MOST_JSON_VALUES:,} values JSON may have.")
+    too_deep = ValueError(f"{subject} nests more than the {DEEPEST_JSON} levels JSON may have.")
+    try:
+        # Given bytes, it finds the encoding and skips a BOM.
+        values = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ValueError(f"{subject} is not JSON: {error}.") from None
+    if _depth(values) > DEEPEST_JSON:
+        raise too_deep
+    if not isinstance(values, dict):
+        raise ValueError(f"{subject} must hold a JSON object, but holds {shown(values)}.")
+    return values
+
+
+def _check_size(size: int, subject: str) -> None:
+    if size > MOST_JSON_BYTES:
+        raise ValueError(f"{subject} has {size:,} bytes, and JSON may have {MOST_JSON_BYTES:,}.")
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
+        depth += 1
+    return depth
