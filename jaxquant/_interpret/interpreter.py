@@ -21,6 +21,7 @@ from jaxquant._interpret.float_weight import (
 )
 from jaxquant._interpret.weight import Leaf, Value, Weight, is_weight
 from jaxquant._products.activations import Activations
+from jaxquant._types.declined import DeclinedError
 
 # Each takes a `Site`, the primitive's operands and its parameters. A ValueError declines.
 Rule = Callable[..., Any]
@@ -185,12 +186,12 @@ class Site(NamedTuple):
     def _by_rule(self, rules: dict[str, Rule], *operands: Any) -> Sequence[Value]:
         name = self.eqn.primitive.name
         if name not in rules:
-            raise ValueError(f"`{name}` needs its values")
+            raise DeclinedError(f"`{name}` needs its values")
         parameters = _parameters_for(rules[name], self.eqn)
         results = self._listed(rules[name](self, *operands, **parameters))
         expected = [variable.aval for variable in self.eqn.outvars]
         if [(a.shape, a.dtype) for a in expected] != [_type_of(result) for result in results]:
-            raise ValueError(f"`{name}` gives another type in this version of JAX")
+            raise DeclinedError(f"`{name}` gives another type in this version of JAX")
         return results
 
     def _listed(self, results: Any) -> Sequence[Any]:
@@ -207,7 +208,7 @@ def _parameters_for(function: Rule, eqn: Any) -> dict[str, Any]:
     names, required, takes_any = _keywords(function)
     given = {k: v for k, v in eqn.params.items() if k in names or v is not None}
     if changed := (set() if takes_any else given.keys() - names) | (required - given.keys()):
-        raise ValueError(f"the rule for `{eqn.primitive.name}` does not cover `{min(changed)}`")
+        raise DeclinedError(f"the rule for `{eqn.primitive.name}` does not cover `{min(changed)}`")
     return given
 
 

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import jax
 
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
 
 
@@ -30,6 +31,6 @@ def untransformed(q: QArray) -> QArray:
 
 def check_untransformed(q: QArray) -> None:
     if isinstance(q, TransformedQArray):
-        raise ValueError(
+        raise DeclinedError(
             f"The columns of {q} are {q._transform}, which this operation cannot keep. {q._remedy}"
         )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxquant._arguments.arrays import as_plain_qarray
 from jaxquant._convert.decode import plain
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.transformed import check_untransformed
 from jaxquant._views.leaves import groups_of, layout_like, map_parameters, packed, unpacked
@@ -40,7 +41,7 @@ def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
     stored = first._permutation[axis]
     lengths, block = [q.shape[axis] for q in parts], first._layout.extents(first.ndim)[stored]
     if any(length % block for length in lengths[:-1]):
-        raise ValueError(
+        raise DeclinedError(
             f"Blocks of {block} run along axis {axis}, so each of `arrays` but the last must be a "
             f"multiple of {block} long there. Their lengths are {lengths}."
         )
@@ -69,7 +70,7 @@ def _check_alike(parts: Sequence[QArray]) -> None:
     for q in parts:
         check_untransformed(q)
         if kind(q) != kind(parts[0]):
-            raise ValueError(
+            raise DeclinedError(
                 f"`arrays` must share a dtype, a format, a scale type and their blocks, but hold "
                 f"{parts[0]} and {q}."
             )
@@ -90,7 +91,7 @@ def _joined(leaves: Sequence[Any], axis: int, counts: list[int]) -> jax.Array | 
     if all(
         isinstance(q, QArray) and q.shape[axis] == n for q, n in zip(leaves, counts, strict=True)
     ):
-        with suppress(ValueError):
+        with suppress(DeclinedError):
             return concatenate(leaves, axis)
     leaves = list(map(plain, leaves))
     # Only zero points can differ in type, and int32 holds them all.

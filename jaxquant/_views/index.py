@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxquant._arguments.arrays import as_array, as_plain_qarray, saturated_int32
 from jaxquant._arguments.shardings import sharding_for, spec_of
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.formats import storage_bits
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.transformed import TransformedQArray
@@ -104,16 +105,16 @@ def cuts_of(q: QArray, axis: int, part: slice) -> tuple[slice, slice]:
     start, stop, step = part.indices(length)
     stop = max(start, stop)
     if step != 1:
-        raise ValueError(
+        raise DeclinedError(
             f"The slice {part} must have the step 1, as axis {axis} has blocks or packed bytes."
         )
     if any(cut % unit for cut in {start, stop} - {length}):
-        raise ValueError(
+        raise DeclinedError(
             f"The slice {part} cuts the packed bytes of axis {axis}. It must start and stop "
             f"at multiples of {unit}."
         )
     if start % block and stop > start - start % block + block:
-        raise ValueError(
+        raise DeclinedError(
             f"The slice {part} starts within a block of axis {axis} and runs past its end. "
             f"Slices that span blocks must start at multiples of {block}."
         )

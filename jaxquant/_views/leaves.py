@@ -12,6 +12,7 @@ from jax import lax
 from jaxquant._backends.xla.packing import pack, unpack
 from jaxquant._convert.decode import plain
 from jaxquant._plans.stored import stored_operands
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import Layout, order_of
@@ -54,7 +55,7 @@ def rebuilt(
 
     def move(parameter: Any) -> Any:
         if isinstance(parameter, QArray) and move_quantized:
-            with suppress(ValueError):
+            with suppress(DeclinedError):
                 return move_quantized(parameter)
         return move_parameter(plain(parameter))
 

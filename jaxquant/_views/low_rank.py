@@ -14,6 +14,7 @@ from jaxquant._arguments.paths import unboxed
 from jaxquant._arguments.shardings import sharding_for, spec_of, with_automatic_axes
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._types.adapted import Adapted
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._views.reshape import runs_of
@@ -66,7 +67,7 @@ class LowRank:
         def reshaped(factor: jax.Array) -> jax.Array:
             spans = [{factor.shape[axis] != 1 for axis in run.old} for run in runs]
             if {False, True} in spans:
-                raise ValueError("a reshape joins the inputs of its adapter with its outputs")
+                raise DeclinedError("a reshape joins the inputs of its adapter with its outputs")
             pairs = zip(runs, spans, strict=True)
             new = [shape[axis] if True in span else 1 for run, span in pairs for axis in run.new]
             return factor.reshape(*new, factor.shape[-1])
@@ -130,7 +131,7 @@ def joined_low_rank(
     def side_by_side(*factors: jax.Array) -> jax.Array:
         shape = jnp.broadcast_shapes(*(x.shape[:-1] for x in factors))
         if math.prod(shape) > math.prod(_without(shapes[0], axis)) * max(lengths):
-            raise ValueError("it is joined with a weight whose adapter lies the other way")
+            raise DeclinedError("it is joined with a weight whose adapter lies the other way")
         return jnp.concatenate([jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in factors], -1)
 
     starts = np.cumsum([0, *lengths[:-1]]).tolist()

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._arguments.paths import is_adapted, is_qarray, leaves_with_keys, path_of, with_leaves
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
 from jaxquant._types.transformed import TransformedQArray
 from jaxquant._views.leaves import map_parameters
@@ -91,7 +92,7 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
         return _spec_for(f"{path}.scale", part, spec)
 
     if isinstance(leaf, TransformedQArray) and shards(stored[-1]) > 1:
-        raise ValueError(
+        raise DeclinedError(
             f"`specs` cuts axis {leaf._permutation.index(leaf.ndim - 1)} of {where}, which is "
             f"{leaf._transform}. Shard another axis."
         )
@@ -105,7 +106,7 @@ def _check_shards(where: str, q: QArray, axis: int, shards: int) -> None:
     cuts_blocks = length % block or (each % block and block % each)
     if shards > 1 and (length % (shards * unit) or cuts_blocks):
         or_part = ", or an equal part of a block" if block > 1 else ""
-        raise ValueError(
+        raise DeclinedError(
             f"`specs` cuts axis {axis} of {where}, of length {length}, into {shards} shards. "
             f"Each needs whole blocks and bytes, a multiple of {q._layout.unit(stored_axis)} "
             f"values{or_part}. Shard another axis, or choose another block size."

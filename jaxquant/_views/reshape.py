@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._types.checks import check_integer
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
 from jaxquant._types.permuted import PermutedQArray, with_sources
@@ -133,8 +134,8 @@ def _smoothing_shape(q: RotatedQArray, shape: Shape) -> list[int] | None:
     return lengths if lengths[-1] > 1 and lengths[-1] % q.block == 0 else None
 
 
-def _cuts_groups(q: QArray, shape: Shape) -> ValueError:
-    return ValueError(
+def _cuts_groups(q: QArray, shape: Shape) -> DeclinedError:
+    return DeclinedError(
         f"Reshaping {q} to {shape} would cut its groups. Each must lie along one axis, or "
         f"cover whole axes. Quantize it after the reshape, or choose another block size."
     )

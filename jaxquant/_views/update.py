@@ -12,6 +12,7 @@ from jax import lax
 from jaxquant._arguments.arrays import as_plain_qarray, as_source
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.quantize import quantize
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import with_groups
 from jaxquant._views.index import check_rows, cuts_of, index_items, place_of_picks
@@ -134,7 +135,7 @@ def _check_settable(q: QArray) -> None:
         why = "its codes were quantized one by one, and are not packed"
     else:
         return
-    raise ValueError(f"No part of {q} can be set: {why}.")
+    raise DeclinedError(f"No part of {q} can be set: {why}.")
 
 
 def check_cuttable(q: QArray, axis: int) -> None:
@@ -143,7 +144,7 @@ def check_cuttable(q: QArray, axis: int) -> None:
     if (size := group_sizes(q)[stored]) > 1:
         raise _cuts_groups(q, axis, size)
     if q._layout.byte_unit(stored - q.ndim) > 1:
-        raise ValueError(f"The codes of {q} share bytes along axis {axis}. Set whole bytes.")
+        raise DeclinedError(f"The codes of {q} share bytes along axis {axis}. Set whole bytes.")
 
 
 def _cuts_for(q: QArray, axis: int, item: Any) -> tuple[Any, Any]:
@@ -159,8 +160,8 @@ def _cuts_for(q: QArray, axis: int, item: Any) -> tuple[Any, Any]:
     return cuts_of(q, axis, item)
 
 
-def _cuts_groups(q: QArray, axis: int, size: int) -> ValueError:
-    return ValueError(
+def _cuts_groups(q: QArray, axis: int, size: int) -> DeclinedError:
+    return DeclinedError(
         f"Along axis {axis} of {q}, {size} neighbours share a scale, so none can be set without "
         f"the others. Give each position scales of its own, as blocks along another axis do."
     )

@@ -14,6 +14,7 @@ from jaxquant._interpret.float_weight import FloatWeight, has_path, plain
 from jaxquant._interpret.interpreter import Interpreter, Site, call_rule
 from jaxquant._interpret.rules.lookups import picked
 from jaxquant._interpret.weight import Origin, Value, Weight, is_weight
+from jaxquant._types.declined import DeclinedError
 
 # Evaluates one round of a loop, from the values that it carries.
 Round = Callable[[Interpreter, list[Value]], list[Value]]
@@ -25,7 +26,7 @@ def _scan(
 ) -> list[Value]:
     consts, init, xs = _parts_of_scan(values, **counts)
     if not length:
-        raise ValueError("its loop has no steps")
+        raise DeclinedError("its loop has no steps")
 
     def step(interpreter: Interpreter, carry: list[Value], index: Any, rows: Any) -> list[Value]:
         # A product reads its layer where it lies in the stack, which `scan` would copy it from.
@@ -56,7 +57,7 @@ def _while(
 ) -> list[Value]:
     for_cond, for_body, init = _parts(values, cond_nconsts, body_nconsts)
     if cond_jaxpr.out_avals[0].shape:
-        raise ValueError("its loop is mapped, and ends at different steps")
+        raise DeclinedError("its loop is mapped, and ends at different steps")
 
     def one_round(interpreter: Interpreter, carry: list[Value]) -> list[Value]:
         return interpreter.evaluate(body_jaxpr, *for_body, *carry)
@@ -107,7 +108,7 @@ def _parts_of_scan(values: Sequence[Any], **counts: Any) -> tuple[list[Any], ...
         return _parts(values, *map(len, counts["ft_in"].unpack()[:2]))
     if {"num_consts", "num_carry"} <= counts.keys():
         return _parts(values, counts["num_consts"], counts["num_carry"])
-    raise ValueError("the rule for `scan` does not cover this version of JAX")
+    raise DeclinedError("the rule for `scan` does not cover this version of JAX")
 
 
 def _outline(site: Site, evaluate: Callable[..., list[Value]], *arguments: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._interpret.interpreter import Interpreter, Settings, Site, rule
 from jaxquant._interpret.weight import Value, Weight
+from jaxquant._types.declined import DeclinedError
 
 
 @rule("custom_jvp_call", "custom_vjp_call")
@@ -17,7 +18,7 @@ def _custom_derivative(site: Site, *values: Value, call_jaxpr: Any, **_: Any) ->
     if site.interpreter.settings.observe:
         return [site.dequantized(y, "") for y in site.interpreter.evaluate(call_jaxpr, *values)]
     if site.eqn.effects:
-        raise ValueError("its function has side effects and a derivative of its own")
+        raise DeclinedError("its function has side effects and a derivative of its own")
 
     @jax.custom_jvp
     def call(*values: Value) -> list[jax.Array]:

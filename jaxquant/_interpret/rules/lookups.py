@@ -16,6 +16,7 @@ from jaxquant._arguments.shardings import spec_of
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.moves import reshaped, transposed
 from jaxquant._interpret.weight import Value, Weight, long_axes
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._views.index import dynamic_slice, sliced
 
@@ -80,9 +81,9 @@ def _gather(
     cut = [axis for axis in range(w.ndim) if slice_sizes[axis] != w.shape[axis]]
     cut = cut or [axis for axis in numbers.start_index_map if w.shape[axis] == 1][:1]
     if len(cut) != 1 or slice_sizes[cut[0]] != 1 or cut[0] not in numbers.start_index_map:
-        raise ValueError("it is gathered by more than whole rows along one axis")
+        raise DeclinedError("it is gathered by more than whole rows along one axis")
     if numbers.operand_batching_dims or not math.prod(shape):
-        raise ValueError("it is one of a batch of tables, or the result is empty")
+        raise DeclinedError("it is one of a batch of tables, or the result is empty")
     (axis,), indices = cut, saturated_int32(jnp.asarray(indices))
     others = [other for other in range(w.ndim) if other != axis]
     kept = [other for other in range(w.ndim) if other not in numbers.collapsed_slice_dims]

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.weight import Value, Weight, is_weight
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.with_activations import QArrayWithActivations, without_activations
@@ -28,7 +29,7 @@ def transposed(w: Weight, axes: Sequence[int]) -> Weight:
 
 def reshaped(w: Weight, shape: Shape) -> Weight:
     if not w.size:
-        raise ValueError("it is empty")
+        raise DeclinedError("it is empty")
     runs = reshapes.runs_of(w.shape, shape)
     axes = [run.old if shape[axis] != 1 else [] for run in runs for axis in run.new]
     if w.rows is not None:
@@ -50,7 +51,7 @@ def taken(w: Weight, indices: np.ndarray, axis: int) -> Weight:
 def joined(weights: Sequence[Value], axis: int) -> Weight:
     parts = [w.gathered() for w in weights if isinstance(w, Weight)]
     if len(parts) < len(weights):
-        raise ValueError("it is joined with a float array")
+        raise DeclinedError("it is joined with a float array")
     origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
     adapter = joined_low_rank([w.adapter for w in parts], [w.shape for w in parts], axis)
     return Weight(concatenate([part.array for part in parts], axis), origins, adapter=adapter)
@@ -109,7 +110,7 @@ def _cast(
     site: Site, w: Weight, *, new_dtype: Any, weak_type: bool, sharding: Any = None
 ) -> Weight:
     if np.dtype(new_dtype).name not in FLOAT_NAMES:
-        raise ValueError(f"it is cast to {new_dtype}")
+        raise DeclinedError(f"it is cast to {new_dtype}")
     return site.sharded_as_expected(dataclasses.replace(w, array=w.array.astype(new_dtype)))
 
 

@@ -23,6 +23,7 @@ from jaxquant._products.low_rank import ragged_times_low_rank, times_low_rank
 from jaxquant._products.operands import has_integer_codes, has_integer_steps
 from jaxquant._products.ragged_dot import contract_ragged
 from jaxquant._products.route import Route
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.with_activations import QArrayWithActivations, without_activations
 
@@ -78,7 +79,7 @@ def _ragged_dot(
     x_axes = axes_from(numbers.lhs_ragged_dimensions, x_summed, x.ndim)
     w_axes = axes_from(numbers.rhs_group_dimensions, w_summed, w.ndim)
     if not isinstance(w, Weight) or batch or x_axes.free or not w_axes.batch or not sizes.size:
-        raise ValueError("it is not a stack of matrices that groups of rows meet")
+        raise DeclinedError("it is not a stack of matrices that groups of rows meet")
     check_not_rotated(w)
     how = Contraction(x_axes, w_axes, _result_dtype(site), precision or "default", out_sharding)
     if site.interpreter.settings.observe:
@@ -110,7 +111,7 @@ def _convolution(
     out_sharding: Any = None,
 ) -> jax.Array:
     if not isinstance(w, Weight):
-        raise ValueError("it is convolved with float filters")
+        raise DeclinedError("it is convolved with float filters")
     check_not_rotated(w)
     geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     groups = feature_group_count, batch_group_count
@@ -142,7 +143,7 @@ def _in_order(y: jax.Array, x_axes: Axes, is_left: bool) -> jax.Array:
 def _result_dtype(site: Site) -> np.dtype:
     for atom in (*site.eqn.invars[:2], *site.eqn.outvars):
         if atom.aval.dtype.name not in FLOAT_NAMES:
-            raise ValueError(f"its product is one of {atom.aval.dtype}")
+            raise DeclinedError(f"its product is one of {atom.aval.dtype}")
     return site.result.dtype
 
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.weight import Value, Weight
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
 from jaxquant._views.transpose import as_stored
 from jaxquant._views.update import check_cuttable, update_slice, written
@@ -77,9 +78,9 @@ def _updated(
     site: Site, w: Value, update: Value, write: Callable[[QArray, jax.Array], QArray]
 ) -> Weight:
     if not isinstance(w, Weight):
-        raise ValueError("it is written into a float array")
+        raise DeclinedError("it is written into a float array")
     if w.adapter:
-        raise ValueError("it is written into, and has an adapter")
+        raise DeclinedError("it is written into, and has an adapter")
     w = w.gathered()
     x = jnp.asarray(site.dequantized(update, "it is written into another QArray"))
     result = dataclasses.replace(w, array=write(w.array, x))
