@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from jaxquant._arguments.rounding import ROUNDINGS
 from jaxquant._types.checks import check_choice, check_integer
 from jaxquant._types.formats import Codebook
-from jaxquant._types.scheme import E8M0, Scheme, SchemeLike, as_scheme, named_axes, with_axes
+from jaxquant._types.model_schemes import activation_scheme, weight_scheme
+from jaxquant._types.names import DTYPES
+from jaxquant._types.scheme import E8M0, Scheme, SchemeLike, as_scheme, named_axes
 
 # The two operands of each product. These are `x @ w`, `dy @ w.T` and `x.T @ dy`.
 PRODUCTS = {
@@ -27,7 +29,7 @@ Pair = tuple[SchemeLike | None, SchemeLike | None]
 class Operand(NamedTuple):
     scheme: Scheme | None  # For a matrix whose last axis is summed.
     rounding: str | None
-    hadamard: int | None
+    hadamard: int | None = None
 
 
 def _fp4(name: str, block: int) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def _fp4(name: str, block: int) -> dict[str, Any]:
     rule = "floor" if name == "nvfp4" else "ceil"
     return {
         "weights": Scheme(name, block_size=(block, block), scale_rule=rule),
-        "activations": name,
+        "activations": Scheme(name, scale_rule=rule) if rule == "ceil" else name,
         "gradients": name,
         "rounding": {"gradients": "stochastic"},
         "hadamard": block,
@@ -43,7 +45,7 @@ def _fp4(name: str, block: int) -> dict[str, Any]:
 
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "int8": dict.fromkeys(_TENSORS, "int8"),
+    "int8": dict.fromkeys(_TENSORS, Scheme("int8", axis=0)),
     "fp8": {
         "weights": Scheme("float8_e4m3fn"),
         "activations": Scheme("float8_e4m3fn"),
@@ -65,8 +67,9 @@ class Recipe:
     """The schemes under which `fake_quantized` runs a layer's three products.
 
     A scheme is written for a matrix whose last axis is summed, and is turned to suit each product.
-    A bare format gets a scale for each row. A name such as `"mxfp4"` gets scales that round up, as
-    does `"nvfp4"` under stochastic rounding. A `Scheme` is taken as it is, and None keeps floats.
+    A name means what it does as `weights` or `activations` of `quantize_model`, so the forward pass
+    is that of the deployed model. In the backward pass it has the same groups, and MX scales round
+    up. A `Scheme` is taken as it is, and None keeps floats.
 
     Args:
       weights, activations, gradients: The scheme of `w`, `x` and `dy` in both their products.
@@ -127,7 +130,9 @@ class Recipe:
             size = _check_hadamard(sizes.get(product))
             for tensor, scheme, mode in zip(tensors, schemes, roundings, strict=True):
                 name = tensor if getattr(self, product) is None else product
-                operands.append(_operand(name, scheme, mode, size))
+                operands.append(
+                    _operand(name, scheme, product, tensor, mode)._replace(hadamard=size)
+                )
         return tuple(operands)
 
     @cached_property
@@ -195,22 +200,34 @@ def _check_hadamard(size: Any) -> int | None:
     return size
 
 
-def _operand(name: str, given: Any, mode: str | None, hadamard: int | None) -> Operand:
+def _operand(name: str, given: Any, product: str, tensor: str, mode: str | None) -> Operand:
     mode = mode if mode is None else check_choice("rounding", mode, ROUNDINGS)
     if given is None:
-        return Operand(None, None, hadamard)
+        return Operand(None, None)
     try:
         scheme = as_scheme(given)
-        axes = named_axes(scheme, 2)
+        named_axes(scheme, 2)
     except (TypeError, ValueError) as error:
         raise type(error)(f"`{name}` must be None or a scheme for a matrix. {error}") from None
     if scheme.batch_dims:
         raise ValueError(f"`{name}` is for one matrix, so leave `batch_dims` out of {scheme}.")
     if mode and isinstance(scheme._code_format, Codebook):
         raise ValueError(f"`{name}` is a codebook, which takes no `rounding`, but has {mode!r}.")
-    if not isinstance(given, Scheme):
-        # Clipping a block's largest value would bias every sum that it is in.
-        if scheme.scale_dtype == E8M0 or (scheme._has_two_levels and mode == "stochastic"):
-            scheme = dataclasses.replace(scheme, scale_rule="ceil")
-        axes = axes or {-2: 1}
-    return Operand(with_axes(scheme, axes), mode, hadamard)
+    scheme = weight_scheme(given) if tensor == "weights" else activation_scheme(given)
+    if isinstance(given, Scheme):
+        return Operand(scheme, mode)
+    # Clipping a block's largest value would bias the gradient, and stochastic rounding anywhere.
+    is_stochastic = mode == "stochastic"
+    if (scheme.scale_dtype == E8M0 and (is_stochastic or product != "forward")) or (
+        scheme._has_two_levels and is_stochastic
+    ):
+        scheme = dataclasses.replace(scheme, scale_rule="ceil")
+    return Operand(_without_float16(scheme) if tensor == "gradients" else scheme, mode)
+
+
+def _without_float16(scheme: Scheme) -> Scheme:
+    """The scales of small gradients would underflow."""
+    if scheme.scale_scheme:
+        return dataclasses.replace(scheme, scale_scheme=_without_float16(scheme.scale_scheme))
+    is_narrow = scheme.scale_dtype.name == "float16"
+    return dataclasses.replace(scheme, scale_dtype=DTYPES["float32"]) if is_narrow else scheme

@@ -1,13 +1,13 @@
 """What a name such as "int4" means for a model, wherever it is given.
 
 Both functions give a scheme for a matrix whose last axis is contracted, with its axes counted from
-the right. A `Scheme` keeps its own groups.
+the right. A `Scheme` keeps its own groups and scale rule.
 """
 
 import dataclasses
 from typing import Any
 
-from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes, with_axes
+from jaxquant._types.scheme import E8M0, Scheme, SchemeLike, as_scheme, named_axes, with_axes
 
 # In longer blocks, an outlier costs more of its neighbours their precision.
 BLOCK = 32
@@ -38,8 +38,12 @@ def _for_matrix(argument: str, axes: str, given: SchemeLike, groups: dict[str, A
             f"`{argument}` is written for one {axes} matrix, and stacks of them are found by "
             f"their use, so leave `batch_dims` out of {scheme}."
         )
-    if not isinstance(given, Scheme) and not named_axes(scheme, 2):
+    is_name = not isinstance(given, Scheme)
+    if is_name and not named_axes(scheme, 2):
         scheme = dataclasses.replace(scheme, **groups)
+    # Scales that round down clip a block's largest value. Only fp4 gains more by its finer steps.
+    if is_name and scheme.scale_dtype == E8M0 and scheme._code_format.bits > 4:
+        scheme = dataclasses.replace(scheme, scale_rule="ceil")
     try:
         return with_axes(scheme, named_axes(scheme, 2))
     except ValueError as error:

@@ -67,6 +67,27 @@ def test_a_preset_has_its_published_schemes(name):
     assert_close(three(dense, recipe, X, W, DY), written_out(X, W, DY, *PUBLISHED[name]))
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["int8", "int4", "mxfp4", "mxfp8", "nvfp4", "nf4", E4M3])
+def test_a_name_deploys_as_it_trained(name):
+    x, w = floats(8, 128), floats(128, 16)
+    small = jq.quantize_model(dense, w, x, weights=name)
+    assert_close(jq.fake_quantized(dense, Recipe(name))(w, x), jq.quantized(dense)(small, x))
+
+
+def test_only_the_forward_pass_of_mxfp4_clips():
+    expected = times(X, "mxfp4", W.T, "mxfp4"), *written_out(X, W, DY, *[MXFP4] * 3)[1:]
+    assert_close(three(dense, Recipe(*["mxfp4"] * 3), X, W, DY), expected)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["int4", "q8_0", "q4_k"])
+def test_small_gradients_do_not_underflow_their_scales(name):
+    x, w, dy, tiny = floats(8, 8), floats(8, 256), floats(8, 256), np.float32(2**-40)
+    usual, small = (three(dense, Recipe(gradients=name), x, w, dy * s)[1] for s in (1, tiny))
+    assert_close(small / tiny, usual)
+
+
 def test_all_six_schemes_and_their_rounding():
     a, b, c = Scheme("int4", block_size=16), Scheme("uint8", axis=0), Scheme("q4_1")
     recipe = Recipe(
@@ -79,7 +100,7 @@ def test_all_six_schemes_and_their_rounding():
     expected = (
         snapped(X, a, rounding="floor") @ W,
         times(DY, b, W, "nf4"),
-        snapped(X.T, c) @ snapped(DY.T, Scheme("int3", axis=0), rounding="ceil").T,
+        snapped(X.T, c) @ snapped(DY.T, Scheme("int3", block_size=32), rounding="ceil").T,
     )
     assert_close(three(dense, recipe, X, W, DY), expected)
 
@@ -173,7 +194,7 @@ def test_a_convolution(groups):
         jax.vjp(partial(layer, snap(w, (2,))), x)[1](snap(dy, pixels))[0],
         jax.vjp(lambda w: layer(w, snap(x, (3,))), w)[1](snap(dy, (3,)))[0],
     )
-    assert_close(three(layer, Recipe(*["mxfp4"] * 3, hadamard=16), x, w, dy), expected)
+    assert_close(three(layer, Recipe(*[MXFP4] * 3, hadamard=16), x, w, dy), expected)
 
 
 def test_a_ragged_product():
@@ -187,7 +208,7 @@ def test_a_ragged_product():
         jax.vjp(partial(layer, snap(w, (0, 1))), x)[1](snap(dy, (0,)))[0],
         jax.vjp(lambda w: layer(w, snap(x, (1,))), w)[1](snap(dy, (1,)))[0],
     )
-    assert_close(three(layer, Recipe(*["mxfp4"] * 3), x, w, dy), expected)
+    assert_close(three(layer, Recipe(*[MXFP4] * 3), x, w, dy), expected)
 
 
 @pytest.mark.sampled

@@ -45,7 +45,10 @@ def test_fp8():
 
 @pytest.mark.parametrize(
     ("recipe", "dtype"),
-    [("mxfp8", "float8_e4m3fn"), (jq.Recipe(*["mxfp4"] * 3), "float4_e2m1fn_x2")],
+    [
+        ("mxfp8", "float8_e4m3fn"),
+        (jq.Recipe(*[jq.Scheme("mxfp4", scale_rule="ceil")] * 3), "float4_e2m1fn_x2"),
+    ],
 )
 def test_mx(recipe, dtype):
     torch, config = peer("torch"), peer("torchao.prototype.mx_formats.config")
