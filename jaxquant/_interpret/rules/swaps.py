@@ -18,6 +18,7 @@ from jaxquant._interpret.float_weight import (
 from jaxquant._interpret.interpreter import Site, float_rule
 from jaxquant._interpret.weight import long_axes
 from jaxquant._products.contraction import Axes, axes_from, lengths
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT_NAMES
 
 
@@ -42,7 +43,7 @@ def _ragged_dot(
     numbers = ragged_dot_dimension_numbers
     (x_summed, w_summed), (batch, _) = numbers.dot_dimension_numbers
     if batch or not numbers.rhs_group_dimensions:
-        raise ValueError("it is not a stack of matrices that groups of rows meet")
+        raise DeclinedError("it is not a stack of matrices that groups of rows meet")
     x_axes = axes_from((), x_summed, plain(x).ndim)
     w_axes = axes_from(numbers.rhs_group_dimensions, w_summed, plain(w).ndim)
     y_axes = axes_from((), range(len(x_axes.free), site.result.ndim), site.result.ndim)
@@ -78,7 +79,7 @@ def _masked(site: Site, *values: Any, **_: Any) -> Any:
 @float_rule("custom_jvp_call", "custom_vjp_call")
 def _custom_derivative(site: Site, *values: Any, **_: Any) -> Sequence[Any]:
     if any(map(is_matrix, values)) and any(map(is_data, values)):
-        raise ValueError("its function has a derivative of its own")
+        raise DeclinedError("its function has a derivative of its own")
     return derived(site.bind(*map(plain, values)), values)
 
 
@@ -104,7 +105,7 @@ def _swapped(site: Site, product: Product, *values: Any, is_left: bool = False) 
     operands, w, y = [jnp.asarray(plain(value)) for value in ordered], ordered[1], None
     if _serves_as_matrix(w, product.w, product.window) and operands[0].size and site.result.size:
         if other := {a.dtype.name for a in (*operands[:2], site.result)} - set(FLOAT_NAMES):
-            raise ValueError(f"its product is one of {min(other)}")
+            raise DeclinedError(f"its product is one of {min(other)}")
         swap: Any = site.interpreter.settings.swap
         y = swap(w.paths, site.interpreter.place, product, operands, site.result)
     y = site.bind(*map(plain, values))[0] if y is None else y
