@@ -54,6 +54,8 @@ class CalibratePlan(Plan[CalibrateOperands]):
     scale_dtype: np.dtype
     scale_rule: str
     quantize: QuantizePlan | None = None
+    # Whether a group with NaN or inf gets the scale NaN, and the zero point of a group of zeros.
+    marks_nonfinite: bool = False
 
     @classmethod
     def for_scheme(

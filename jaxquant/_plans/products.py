@@ -92,6 +92,7 @@ class IntegerMatmulPlan(ProductPlan):
     """Sums in integers. If `dtype` is int32 there are no scales, and the result is those sums.
 
     `x` holds integer codes, or values that are first quantized to symmetric int8 by `formula`.
+    A block of those that holds NaN or inf gets the scale NaN.
     """
 
     name = "integer_matmul"

@@ -22,7 +22,7 @@ _INFINITY = 0x7F800000  # As an order key. That of -inf is its complement.
 
 def extremes(plan: ExtremesPlan, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     blocks = Blocks(x.shape, plan.extents)
-    keys = blocks.split(float32.order_key(convert(x, np.float32)), fill=_INFINITY)
+    keys = blocks.split(_order_keys(x), fill=_INFINITY)
     finite = (keys < _INFINITY) & (keys > ~_INFINITY)
     axes = blocks.inner_axes
     low = jnp.min(keys, axes, keepdims=True, where=finite, initial=_INFINITY)
@@ -35,17 +35,35 @@ def extremes(plan: ExtremesPlan, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def calibrate(
     plan: CalibratePlan, x: jax.Array, tensor_scale: jax.Array | None, random: jax.Array | None
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    low, high = map(float32.order_key, extremes(ExtremesPlan(plan.extents), x))
-    # How far the group reaches under and over zero, as the bits of two magnitudes.
-    under, over = jnp.maximum(~low, 0), jnp.maximum(high, 0)
+    under, over = _reach(plan, x)
+    if plan.marks_nonfinite:
+        is_finite = jnp.maximum(under, over) < _INFINITY
+        under, over = jnp.where(is_finite, under, 0), jnp.where(is_finite, over, 0)
     if plan.symmetric:
         scale, zero_point = _symmetric(plan, _as_float(jnp.maximum(under, over)), tensor_scale)
     else:
         scale, zero_point = _asymmetric(plan, _as_float(under), _as_float(over))
+    if plan.marks_nonfinite:
+        scale = jnp.where(is_finite, scale, np.array(np.nan, scale.dtype))
     if plan.quantize is None:
         return scale, zero_point, None
     params = QParams(scale, zero_point, tensor_scale)
     return scale, zero_point, *quantize(plan.quantize, x, params, random)
+
+
+def _order_keys(x: jax.Array) -> jax.Array:
+    return float32.order_key(convert(x, np.float32))
+
+
+def _reach(plan: CalibratePlan, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """How far each group reaches under and over zero, as the bits of two magnitudes."""
+    if not plan.marks_nonfinite:
+        low, high = map(float32.order_key, extremes(ExtremesPlan(plan.extents), x))
+        return jnp.maximum(~low, 0), jnp.maximum(high, 0)
+    blocks = Blocks(x.shape, plan.extents)
+    keys = blocks.split(_order_keys(x))
+    under, over = (jnp.max(k, blocks.inner_axes, keepdims=True, initial=0) for k in (~keys, keys))
+    return blocks.per_group(under), blocks.per_group(over)
 
 
 def _symmetric(

@@ -1,5 +1,6 @@
 """Products with quantized weights, in the narrowest dot that keeps to the error bound."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -114,7 +115,8 @@ def _quantized(plan: IntegerMatmulPlan, x: jax.Array, x_params: QParams) -> tupl
         return x, x_params
     int8, extents = Scheme("int8"), (plan.block,)
     quantize = QuantizePlan(int8._code_format, extents, plan.formula, Rounding(), "codes")
-    scale, _, codes = calibrate(CalibratePlan.for_scheme(int8, extents, quantize), x, None, None)
+    marking = replace(CalibratePlan.for_scheme(int8, extents, quantize), marks_nonfinite=True)
+    scale, _, codes = calibrate(marking, x, None, None)
     return codes, QParams(scale)
 
 
