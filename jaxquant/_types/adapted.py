@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -27,6 +28,8 @@ class Adapted:
     _base: Frozen = dataclasses.field(metadata={"static": True})
     # The structure of the Flax `Variable` whose place this takes. Each factor then has its own.
     _box: Any = dataclasses.field(default=None, metadata={"static": True})
+    # The path of the first of a tied weight's places. The others have no factors of their own.
+    _tie: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     __array_ufunc__ = None
 
@@ -74,3 +77,25 @@ class Adapted:
         if not hasattr(self.up, "shape"):
             return f"Adapted({self.base}, down={self.down!r}, up={self.up!r})"
         return f"Adapted({self.base}, rank={self.up.shape[-1]})"
+
+
+def with_tied_factors(keys: Sequence[tuple[Hashable, ...]], leaves: Iterable[Any]) -> list[Any]:
+    """The leaves of a tree, with the factors of a tied adapter at each of its places."""
+    places = list(zip(keys, leaves, strict=True))
+    tied = [(at, w) for at, w in places if isinstance(w, Adapted) and w._tie is not None]
+
+    def completed(place: tuple[Hashable, ...], w: Any) -> Any:
+        if not isinstance(w, Adapted) or w._tie is None or w.up is not None:
+            return w
+        owners = {at: other for at, other in tied if other._tie == w._tie and other.up is not None}
+        if not owners:
+            return w
+        owner = owners[nearest(owners, place)]
+        return dataclasses.replace(w, down=owner.down, up=owner.up)
+
+    return [completed(*place) for place in places]
+
+
+def nearest(places: Iterable[tuple[Hashable, ...]], to: tuple[Hashable, ...]) -> Any:
+    """A tree may hold two copies of a model, and then a tie means the nearer one."""
+    return max(places, key=lambda at: sum(at[:depth] == to[:depth] for depth in range(1, len(to))))
