@@ -18,6 +18,7 @@ from jaxquant._interpret import rules as _rules  # noqa: F401
 from jaxquant._interpret.float_weight import FloatWeight, plain
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.weight import Value, Weight, is_weight
+from jaxquant._types.adapted import with_tied_factors
 
 ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 
@@ -30,7 +31,7 @@ class Call:
         # A module of Equinox or NNX is a function and a tree at once.
         self.tree = _as_tree(fn), args, kwargs
         self.keys, leaves = zip(*leaves_with_keys(self.tree), strict=True)
-        self.leaves = list(map(from_torch, leaves))
+        self.leaves = with_tied_factors(self.keys, map(from_torch, leaves))
 
     @property
     def arrays(self) -> list[Any]:

@@ -23,6 +23,8 @@ class Layout(NamedTuple):
     order: tuple[int, ...] = ()
     # Packed codes of a 0-d array have no axis to be packed along: each keeps a byte to itself.
     byte_per_code: bool = False
+    # The lengths of a weight's output axes and of its input axes, where its shape would mislead.
+    sides: tuple[Shape, ...] = ()
 
     @property
     def format(self) -> CodeFormat:
