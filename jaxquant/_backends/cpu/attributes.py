@@ -85,6 +85,7 @@ def calibrate(plan: CalibratePlan) -> Attributes:
         "symmetric": np.int64(plan.symmetric),
         "largest": np.array([plan.largest], np.float32),
         "scale_rule": plan.scale_rule,
+        **({"marks_nonfinite": np.int64(1)} if plan.marks_nonfinite else {}),
     }
 
 
