@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from jaxquant._products.contraction import Axes
+
+PRODUCTS = "dot_general", "ragged_dot_general", "conv_general_dilated"
 
 
 @jax.tree_util.register_dataclass
@@ -74,6 +77,21 @@ def is_matrix(value: Any) -> bool:
 
 def is_data(value: Any) -> bool:
     return not isinstance(value, FloatWeight) and jnp.size(value) != 1
+
+
+def is_reparametrization(eqn: Any, operands: Sequence[Any]) -> bool:
+    """Whether a call turns one weight into another of its shape, as a learned quantizer does.
+
+    Such a call is not entered, since the tables and masks within it would be taken for data.
+    """
+    shapes = [operand.values.shape for operand in operands if has_path(operand)]
+    keeps_shape = len(shapes) == 1 and shapes == [result.aval.shape for result in eqn.outvars]
+    return keeps_shape and not any(map(is_data, operands)) and not _has_product(eqn)
+
+
+def _has_product(eqn: Any) -> bool:
+    inner = (each for jaxpr in core.jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
+    return eqn.primitive.name in PRODUCTS or any(map(_has_product, inner))
 
 
 def derived(results: Sequence[jax.Array], operands: Sequence[Any]) -> Sequence[Any]:
