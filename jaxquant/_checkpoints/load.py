@@ -7,6 +7,7 @@ from jaxquant._checkpoints.checkpoint import Checkpoint, Entry
 from jaxquant._checkpoints.folders import INDEX, Folder, locate, shards_of
 from jaxquant._checkpoints.placement import shardings_by_name
 from jaxquant._checkpoints.safetensors.read import read_safetensors
+from jaxquant._checkpoints.text import refusing_in_one_line
 from jaxquant._extras import needs_extra
 from jaxquant._types.checks import check_choice
 
@@ -22,8 +23,9 @@ def load_checkpoint(
     """Opens a model that another tool wrote. Its weights stay packed, and keep their values.
 
     It reads GGUF, ONNX and safetensors: plain, FP8, compressed-tensors, MXFP4, AWQ, GPTQ,
-    bitsandbytes and MLX. Each tensor has the name and shape that it has in the float model, and is
-    read when it is looked up. No code from a file runs. It needs `jaxquant[checkpoints]`.
+    AutoRound, bitsandbytes and MLX. Each tensor has the name and shape that it has in the float
+    model, and is read when it is looked up. An unknown setting is refused by name, as it may change
+    what the tensors mean. No code from a file runs. It needs `jaxquant[checkpoints]`.
 
     Args:
       path: A file, a folder, or the name of a model on the Hugging Face Hub, as in "owner/model".
@@ -45,7 +47,9 @@ def load_checkpoint(
     if names is not None:
         check_choice("names", names, ("transformers",), "None")
     with needs_extra("checkpoints", "`load_checkpoint`"):
-        entries, metadata = _read(*locate(path, file, revision), names)
+        folder, files = locate(path, file, revision)
+        with refusing_in_one_line():
+            entries, metadata = _read(folder, files, names)
     shapes = {name: entry.shape for name, entry in entries.items()}
     return Checkpoint(entries, metadata, shardings_by_name(shardings, shapes))
 

@@ -5,6 +5,7 @@ import math
 import os
 from io import BufferedReader
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,26 @@ _SHORT_ROW_BYTES = 1 << 16
 _PIECE_BYTES = 1 << 20
 
 
+class Version(NamedTuple):
+    """What tells a file from one that has taken its place."""
+
+    size: int
+    inode: int
+    # Archives and copies set the first time as they like, but cannot set the second.
+    written_ns: int
+    changed_ns: int
+
+
+def version_of(status: os.stat_result) -> Version:
+    return Version(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+
+
 @dataclasses.dataclass(frozen=True)
 class Place:
     """Where a tensor starts. No file stays open, as a model may have hundreds."""
 
     path: Path
-    version: tuple[int, int]
+    version: Version
     offset: int
 
     def read(self, shape: Shape, dtype: np.dtype, window: Window) -> np.ndarray:
@@ -30,14 +45,9 @@ class Place:
         with self.path.open("rb") as file:
             if result.size:
                 _read_window(file, self.offset, shape or (1,), window or (slice(0, 1),), result)
-            if version_of(file) != self.version:
+            if version_of(os.fstat(file.fileno())) != self.version:
                 raise OSError(f"{str(self.path)!r} has changed since `load_checkpoint` opened it.")
         return result
-
-
-def version_of(file: BufferedReader) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
 
 
 def _read_window(

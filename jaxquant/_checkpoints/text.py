@@ -1,7 +1,9 @@
 """Text from other people's files: JSON within limits, and values that are safe to print."""
 
+import contextlib
 import json
 import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ MOST_JSON_BYTES = 100_000_000
 MOST_JSON_VALUES = 8_000_000
 DEEPEST_JSON = 64
 
-_LONGEST_SHOWN = 200
+_LONGEST_SHOWN, _LONGEST_MESSAGE = 200, 1800
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = _LONGEST_SHOWN, _LONGEST_SHOWN, 2
 
@@ -21,16 +23,37 @@ def shown(value: Any) -> str:
     return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."
 
 
+@contextlib.contextmanager
+def refusing_in_one_line() -> Iterator[None]:
+    """A file's names get into many messages, other packages' too, and may be anything."""
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        if len(error.args) == 1:
+            error.args = (_one_line(str(error)),)
+        raise
+
+
+def _one_line(text: str) -> str:
+    escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in _shortened(text))
+    return _shortened(escaped)
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[: half - 3]}...{text[-half:]}"
+
+
 def read_json(path: Path, subject: str | None = None) -> dict[str, Any]:
     """The object in a JSON file. A `ValueError` calls the file `subject`, by default its path."""
     subject = subject or repr(str(path))
-    _check_size(size := path.stat().st_size, subject)
+    check_json_size(size := path.stat().st_size, subject)
     with path.open("rb") as file:
         return parse_json(file.read(size), subject)
 
 
 def parse_json(text: bytes, subject: str) -> dict[str, Any]:
-    _check_size(len(text), subject)
+    check_json_size(len(text), subject)
     # Parsed, the three bytes of "[]," take seventy. Counting in strings too only errs upward.
     if sum(map(text.count, b",[{")) > MOST_JSON_VALUES:
         raise ValueError(f"{subject} has more than the {MOST_JSON_VALUES:,} values JSON may have.")
@@ -49,7 +72,7 @@ def parse_json(text: bytes, subject: str) -> dict[str, Any]:
     return values
 
 
-def _check_size(size: int, subject: str) -> None:
+def check_json_size(size: int, subject: str) -> None:
     if size > MOST_JSON_BYTES:
         raise ValueError(f"{subject} has {size:,} bytes, and JSON may have {MOST_JSON_BYTES:,}.")
 

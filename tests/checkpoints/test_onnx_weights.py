@@ -10,6 +10,7 @@ from bits import assert_same_bits
 
 import jaxquant as jq
 from jaxquant._checkpoints import folders
+from jaxquant._types.with_activations import with_activations
 
 onnx = pytest.importorskip("onnx")
 ort = pytest.importorskip("onnxruntime")
@@ -271,6 +272,33 @@ def test_branches_keep_their_own_constants_of_one_name(tmp_path):
 def test_codes_that_are_prepacked_for_cuda_are_refused(tmp_path):
     with pytest.raises(ValueError, match="`weight_prepacked`"):
         loaded(nbits_model(weight_prepacked=1), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nbits_model(interleaved=1), "attribute 'interleaved'"),
+        (lambda: nbits_model(block_size=32.0), "attribute 'block_size', but only the integers"),
+        (lambda: linear_model("int8", (), False, output_dtype=11), "`output_dtype` is 11"),
+    ],
+)
+def test_an_attribute_that_is_not_understood_is_refused(make, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        loaded(make(), tmp_path)
+
+
+def test_a_sparse_initializer_is_not_left_out_in_silence(tmp_path):
+    model = nbits_model(accuracy_level=4)
+    assert "w" in loaded(model, tmp_path)
+    model.graph.sparse_initializer.add().dims.append(3)
+    with pytest.raises(ValueError, match="sparse_initializer"):
+        loaded(model, tmp_path)
+
+
+def test_to_matmul_nbits_drops_no_setting_for_activations():
+    q = with_activations(jq.quantize(np.ones((32, 2), "f4"), jq.Scheme("int8", axis=1)), "int8")
+    with pytest.raises(ValueError, match="no setting for activations"):
+        jq.to_matmul_nbits(q)
 
 
 def test_external_data_of_any_name_is_downloaded(tmp_path, monkeypatch):

@@ -218,10 +218,10 @@ CT = "config_groups/group_0"
 @pytest.mark.parametrize(
     ("folder", "changes", "message"),
     [
-        ("awq_gemm", {"quant_method": "hqq"}, "`quant_method` .* is 'hqq', but only 'awq'"),
+        ("awq_gemm", {"quant_method": "hqq"}, "`quant_method` .* is 'hqq', but only .*'awq'"),
         ("awq_gemm", {"quant_method": None}, "up_proj.q.*no `quant_method`"),
-        ("awq_gemm", {"quant_method": "fp8"}, "up_proj.q.*fp8 has no use for it"),
-        ("awq_gemm", {"quant_method": "gptq"}, r"up_proj.scales' has shape \(2, 32\)"),
+        ("awq_gemm", {"quant_method": "fp8", "zero_point": None}, "up_proj.q.*fp8 has no use"),
+        ("awq_gemm", {"quant_method": "gptq", "zero_point": None}, r"scales' has shape \(2, 32\)"),
         ("awq_gemm", {"version": "GEMV"}, "`version` .* is 'GEMV'"),
         ("awq_gemm", {"group_size": 64}, r"scales' has shape \(2, 32\).*=64.* needs \(4, 32\)"),
         ("gptq_4bit_sym", {"bits": 8}, "up_proj.scales' has shape"),
@@ -278,10 +278,3 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(folder, name, value, mess
     tensors, config = recorded(folder)
     with pytest.raises(ValueError, match=message):
         jq.load_checkpoint(write(tmp_path, tensors | {f"{UP}.{name}": value}, config))
-
-
-def test_rotated_weights_come_with_a_warning(tmp_path):
-    tensors, config = recorded("ct_w4a16_sym")
-    config["quantization_config"]["transform_config"] = {"config_groups": {"R1": {}}}
-    with pytest.warns(UserWarning, match="rotated"):
-        jq.load_checkpoint(write(tmp_path, tensors, config))

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._checkpoints.text import shown
 from jaxquant._types.groups import Shape
 
 _MAGIC, _VERSION = b"GGUF", 3
@@ -29,6 +30,11 @@ _NUMBERS = {
 _NUMBER_TYPES = {dtype: number for number, dtype in _NUMBERS.items()}
 # Nearly all numbers have these types, and become Python's. Others keep theirs as NumPy scalars.
 _PLAIN = ("uint32", "float32", "bool")
+# A vocabulary of 262,144 tokens with its merges takes a fifth of the bytes and of the items.
+MOST_HEADER_BYTES = 100_000_000
+MOST_ITEMS = 4_000_000  # The strings and the arrays in all arrays. Numbers cost only their bytes.
+MOST_KEYS = MOST_TENSORS = 100_000
+LONGEST_NAME = 65_535  # Of a key or a tensor, in bytes.
 _DEEPEST_ARRAY = 8
 MOST_AXES = 4
 # These describe one file of several, and not the model.
@@ -51,7 +57,7 @@ class Header(NamedTuple):
 def alignment_of(metadata: Mapping[str, Any]) -> int:
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int | np.uint32) or int(alignment).bit_count() != 1:
-        raise ValueError(f"'general.alignment' must be a power of two, but is {alignment!r}.")
+        raise ValueError(f"'general.alignment' must be a power of two, but is {shown(alignment)}.")
     return int(alignment)
 
 
@@ -65,21 +71,22 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
         if version and not version % 2**24:
             raise ValueError("It is big-endian, and only little-endian files can be read.")
         raise ValueError(f"It has version {version}, and only 2 and 3 can be read.")
-    tensor_count, key_count = cursor.count("tensors", 24), cursor.count("keys", 13)
+    tensor_count = cursor.count("tensors", 24, MOST_TENSORS)
+    key_count = cursor.count("keys", 13, MOST_KEYS)
     metadata = {}
     for _ in range(key_count):
-        if (key := cursor.string()) in metadata:
-            raise ValueError(f"It has the key {key!r} twice.")
+        if (key := cursor.name()) in metadata:
+            raise ValueError(f"It has the key {shown(key)} twice.")
         metadata[key] = cursor.value(key)
     tensors = [cursor.tensor() for _ in range(tensor_count)]
     return Header(metadata, tensors, cursor.position + -cursor.position % alignment_of(metadata))
 
 
 class _Cursor:
-    """Reads on, and holds each declared size against what is left of the file."""
+    """Reads on, and holds each declared size against what is left of the file, and the limits."""
 
     def __init__(self, data: bytes | mmap.mmap, position: int) -> None:
-        self.data, self.position = data, position
+        self.data, self.position, self.items_left = data, position, MOST_ITEMS
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
@@ -88,46 +95,61 @@ class _Cursor:
                 f"Its header needs {self.position:,} bytes or more, but the file has "
                 f"{len(self.data):,}."
             )
+        if self.position > MOST_HEADER_BYTES:
+            raise ValueError(
+                f"Its header needs {self.position:,} bytes or more, but may have only "
+                f"{MOST_HEADER_BYTES:,}."
+            )
         return self.data[start : self.position]
 
     def integer(self, format: struct.Struct) -> int:
         return format.unpack(self.take(format.size))[0]
 
-    def count(self, things: str, least_size: int) -> int:
+    def count(self, things: str, least_size: int, most: int = MOST_HEADER_BYTES) -> int:
         count = self.integer(_U64)
         if count * least_size > len(self.data) - self.position:
             raise ValueError(
                 f"It declares {count:,} {things}, but has only {len(self.data):,} bytes."
             )
+        if count > most:
+            raise ValueError(f"It declares {count:,} {things}, but may have only {most:,}.")
         return count
 
-    def string(self) -> str:
+    def name(self) -> str:
+        return self.text(self.count("bytes of a name", 1, LONGEST_NAME))
+
+    def text(self, size: int) -> str:
         # Some vocabularies have tokens that are not UTF-8. This keeps their bytes.
-        return self.take(self.integer(_U64)).decode(errors="surrogateescape")
+        return self.take(size).decode(errors="surrogateescape")
 
     def value(self, key: str) -> Any:
         kind = self.integer(_U32)
-        item = self.items(key, kind, 1, depth=0)[0]
+        item = self.items(shown(key), kind, 1, depth=0)[0]
         return item.item() if kind in _NUMBERS and item.dtype.name in _PLAIN else item
 
     def items(self, key: str, kind: int, count: int, depth: int) -> Any:
         if kind in _NUMBERS:
             return np.frombuffer(self.take(count * _NUMBERS[kind].itemsize), _NUMBERS[kind])
+        self.items_left -= count
+        if self.items_left < 0:
+            raise ValueError(f"With the key {key} it has over {MOST_ITEMS:,} strings and arrays.")
         if kind == _STRING:
-            return [self.string() for _ in range(count)]
+            return [self.text(self.integer(_U64)) for _ in range(count)]
         if kind != _ARRAY:
-            raise ValueError(f"The key {key!r} has the unknown type {kind}.")
+            raise ValueError(f"The key {key} has the unknown type {kind}.")
         if depth == _DEEPEST_ARRAY:
-            raise ValueError(f"The key {key!r} nests more than {depth} arrays.")
+            raise ValueError(f"The key {key} nests more than {depth} arrays.")
         return [
-            self.items(key, self.integer(_U32), self.count(f"items in {key!r}", 1), depth + 1)
+            self.items(key, self.integer(_U32), self.count(f"items in {key}", 1), depth + 1)
             for _ in range(count)
         ]
 
     def tensor(self) -> TensorInfo:
-        name, ndim = self.string(), self.integer(_U32)
+        name, ndim = self.name(), self.integer(_U32)
         if ndim > MOST_AXES:
-            raise ValueError(f"The tensor {name!r} has {ndim} axes, and GGUF allows {MOST_AXES}.")
+            raise ValueError(
+                f"The tensor {shown(name)} has {ndim} axes, and GGUF allows {MOST_AXES}."
+            )
         shape = tuple(self.integer(_U64) for _ in range(ndim))[::-1]
         return TensorInfo(name, shape, self.integer(_U32), self.integer(_U64))
 

@@ -14,13 +14,21 @@ from jaxquant._checkpoints.checkpoint import Entry, entry_for
 from jaxquant._checkpoints.deferred import Deferred, computed
 from jaxquant._checkpoints.folders import shards_of
 from jaxquant._checkpoints.gguf.blocks import from_blocks
-from jaxquant._checkpoints.gguf.header import SPLIT_KEYS, Header, TensorInfo, parse_header
+from jaxquant._checkpoints.gguf.header import (
+    SPLIT_KEYS,
+    Header,
+    TensorInfo,
+    alignment_of,
+    parse_header,
+)
 from jaxquant._checkpoints.gguf.llama import Renaming, check_architecture, to_transformers
 from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES
-from jaxquant._checkpoints.place import Place
+from jaxquant._checkpoints.place import Place, Version, version_of
+from jaxquant._checkpoints.text import shown
 from jaxquant._types.names import FLOAT32
 
 _BLOCK_TYPES = {kind.number: kind for kind in BLOCK_TYPES}
+_QUANTIZATION_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +40,14 @@ class Unreadable:
 
     def __call__(self) -> NoReturn:
         raise ValueError(
-            f"The tensor {self.name!r} has the GGUF type {self.type_name}, but of the quantized "
-            f"types only {', '.join(kind.name for kind in BLOCK_TYPES)} can be read."
+            f"The tensor {shown(self.name)} has the GGUF type {self.type_name}, but of the "
+            f"quantized types only {', '.join(kind.name for kind in BLOCK_TYPES)} can be read."
         )
 
 
 class _File(NamedTuple):
     path: Path
-    version: tuple[int, int]  # Its size, and when it was written.
+    version: Version
     header: Header
 
 
@@ -57,6 +65,8 @@ def read_gguf(path: Path, *, names: str | None = None) -> tuple[dict[str, Entry]
             if renaming.name in entries:
                 raise ValueError(f"{str(file.path)!r} repeats the tensor {info.name!r}.")
             entries[renaming.name] = _entry(file, info, size, renaming)
+        _check_offsets(file)
+    _check_meaning(files, metadata)
     return entries, metadata
 
 
@@ -67,7 +77,7 @@ def _open(path: Path) -> _File:
             if not status.st_size:
                 raise ValueError("It is empty.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _File(path, (status.st_size, status.st_mtime_ns), parse_header(data))
+                return _File(path, version_of(status), parse_header(data))
         except ValueError as error:
             raise ValueError(f"{str(path)!r} cannot be read as GGUF. {error}") from None
 
@@ -85,6 +95,51 @@ def _check_parts(files: list[_File]) -> None:
                     f"{str(file.path)!r} has {key} = {declared}, where {value} was expected. The "
                     f"parts of one model must lie together, named as in 'a-00001-of-00002.gguf'."
                 )
+
+
+def _check_offsets(file: _File) -> None:
+    """A gap is refused too, as by llama.cpp: it is all that shows of a wrong type or shape."""
+    alignment, end, is_exact = alignment_of(file.header.metadata), 0, True
+    tensors = [info for info in file.header.tensors if 0 not in info.shape]
+    for info in sorted(tensors, key=lambda info: info.offset):
+        if info.offset % alignment:
+            why = f"that is no multiple of the alignment, {alignment}"
+        elif info.offset < end or (info.offset > end and is_exact):
+            why = f"the tensors before it end at {end:,}"
+        else:
+            # The size of an unknown type is only known to be more than 0.
+            is_exact, end = _size_of(info) > 0, info.offset + max(_size_of(info), 1)
+            end += -end % alignment
+            continue
+        raise ValueError(
+            f"{str(file.path)!r} is damaged. Its tensor {info.name!r} has the offset "
+            f"{info.offset:,}, but {why}."
+        )
+
+
+def _check_meaning(files: list[_File], metadata: dict[str, Any]) -> None:
+    """Any key may be a model's own, so those are refused that are known to change the weights."""
+    label, infos = repr(str(files[0].path)), [i for file in files for i in file.header.tensors]
+    if rotations := [key for key in metadata if ".hadamard." in key]:
+        raise ValueError(
+            f"{label} has the key {rotations[0]!r}, so its weights are right only for inputs that "
+            f"are rotated. Such a file cannot be read."
+        )
+    quantized = {info.name for info in infos if info.type in _BLOCK_TYPES}
+    version = metadata.get("general.quantization_version", _QUANTIZATION_VERSION)
+    if quantized and not np.array_equal(version, _QUANTIZATION_VERSION):
+        raise ValueError(
+            f"{label} has general.quantization_version = {shown(version)}, but only the blocks of "
+            f"version {_QUANTIZATION_VERSION} can be read."
+        )
+    for name, shape, *_ in infos:
+        # Gemma 4 has longer ones, which are the model's own parameters.
+        is_factor = name.startswith("blk.") and name.endswith(".scale") and math.prod(shape) == 1
+        if is_factor and (weight := f"{name.removesuffix('.scale')}.weight") in quantized:
+            raise ValueError(
+                f"{label} has the tensor {name!r}, by which llama.cpp multiplies {weight!r}. "
+                f"Such a second scale cannot be read."
+            )
 
 
 def _entry(file: _File, info: TensorInfo, size: int, renaming: Renaming) -> Entry:
@@ -110,7 +165,7 @@ def _read_rows(place: Place, size: int, renaming: Renaming, rows: np.ndarray) ->
 
 
 def _checked_size(file: _File, info: TensorInfo) -> int:
-    size, available = _size_of(info), file.version[0]
+    size, available = _size_of(info), file.version.size
     if size and (end := file.header.size + info.offset + size) > available:
         raise ValueError(
             f"{str(file.path)!r} is truncated. Its tensor {info.name!r} ends at byte {end:,}, but "

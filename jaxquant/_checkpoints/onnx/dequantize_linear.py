@@ -7,6 +7,7 @@ import numpy as np
 from jaxquant._checkpoints.deferred import computed
 from jaxquant._checkpoints.onnx.tensors import Constant
 from jaxquant._checkpoints.streams import pack
+from jaxquant._checkpoints.text import shown
 from jaxquant._types.formats import data_dtype, data_shape, integer_dtype
 from jaxquant._types.groups import group_shape
 from jaxquant._types.layout import layout_for
@@ -26,6 +27,8 @@ def read_dequantize_linear(
     if zero_point and (zero_point.dtype, zero_point.size) != (x.dtype, scale.size):
         raise ValueError("Its zero points must have the type of its codes, and be one a scale.")
     axis, block_size = attributes.get("axis", 1), attributes.get("block_size") or None
+    if (output := attributes.get("output_dtype", 0)) not in (0, *_OUTPUT_DTYPES):
+        raise ValueError(f"Its `output_dtype` is {output}: not float32, float16 or bfloat16.")
     has_zero_point = zero_point is not None and Scheme(x.dtype)._takes_zero_point
     scheme = Scheme(
         x.dtype,
@@ -42,7 +45,9 @@ def read_dequantize_linear(
 
     def data() -> np.ndarray:
         if zero_point and not has_zero_point and zero_point.values().astype(np.float32).any():
-            raise ValueError(f"{zero_point.name!r} is not 0, as zero points of {x.dtype} must be.")
+            raise ValueError(
+                f"{shown(zero_point.name)} is not 0, as zero points of {x.dtype} must be."
+            )
         if x.shape and x.shape[-1] * x.bits % 8:
             return pack(x.values().view(np.uint8).reshape(-1, x.shape[-1]), x.bits)
         return x.read_bytes().view(data_dtype(format))
@@ -53,5 +58,5 @@ def read_dequantize_linear(
     if zero_point and has_zero_point:
         integers = integer_dtype(format)
         zero_points = computed(groups, integers, lambda: zero_point.values().astype(integers))
-    dtype = _OUTPUT_DTYPES.get(attributes.get("output_dtype", 0), own_dtype)
+    dtype = _OUTPUT_DTYPES.get(output, own_dtype)
     return QArray(codes, scales, zero_points, None, layout_for(scheme, x.shape, dtype))

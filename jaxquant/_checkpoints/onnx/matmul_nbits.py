@@ -16,6 +16,7 @@ import numpy as np
 from jaxquant._checkpoints.deferred import computed
 from jaxquant._checkpoints.onnx.tensors import Constant
 from jaxquant._checkpoints.streams import pack, unpack
+from jaxquant._checkpoints.text import shown
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._types.formats import IntFormat, data_dtype, data_shape
 from jaxquant._types.layout import layout_for
@@ -25,6 +26,7 @@ from jaxquant._types.permuted import with_sources
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.transformed import TransformedQArray
+from jaxquant._types.with_activations import QArrayWithActivations
 
 # For each width, the top bit of every code in a byte. Flipping it subtracts half the range.
 _TOP_BITS = {2: 0xAA, 4: 0x88, 8: 0x80}
@@ -102,7 +104,7 @@ def _sources(g_idx: Constant, inputs: int, block: int) -> np.ndarray:
     groups = g_idx.values().ravel()
     order = np.argsort(groups, kind="stable")
     if (groups[order] != np.arange(inputs) // block).any():
-        raise ValueError(f"{g_idx.name!r} must give each block {block} inputs, but does not.")
+        raise ValueError(f"{shown(g_idx.name)} must give each block {block} inputs, but does not.")
     return order
 
 
@@ -156,6 +158,8 @@ def _check_holds(q: Any) -> tuple[IntFormat, int]:
     format = q._layout.format
     if q.ndim != 2 or not q.size:
         reason = "it takes a matrix that is not empty"
+    elif isinstance(q, QArrayWithActivations):
+        reason = "it has no setting for activations. Quantize the weight without `activations`"
     elif not isinstance(format, IntFormat) or format.bits > 8:
         reason = "it takes integer codes of up to 8 bits"
     elif isinstance(q, TransformedQArray) or has_offset(q.params) or q.tensor_scale is not None:

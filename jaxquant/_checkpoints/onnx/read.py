@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxquant._checkpoints.checkpoint import Entry, entry_for
 from jaxquant._checkpoints.deferred import computed
@@ -15,10 +15,24 @@ from jaxquant._checkpoints.onnx.matmul_nbits import read_matmul_nbits
 from jaxquant._checkpoints.onnx.tensors import Constant, constant_of
 from jaxquant._types.qarray import QArray
 
-# Each operator's reader, and which of its inputs hold the weight.
-_OPERATORS: dict[str, tuple[Callable[..., QArray], slice]] = {
-    "MatMulNBits": (read_matmul_nbits, slice(1, 5)),
-    "DequantizeLinear": (read_dequantize_linear, slice(0, 3)),
+
+class _Operator(NamedTuple):
+    read: Callable[..., QArray]
+    weight: slice  # Which of its inputs hold the weight.
+    most_inputs: int
+    attributes: tuple[str, ...]
+
+
+_OPERATORS = {
+    "MatMulNBits": _Operator(
+        read_matmul_nbits,
+        slice(1, 5),
+        6,
+        ("K", "N", "bits", "block_size", "weight_prepacked", "accuracy_level"),
+    ),
+    "DequantizeLinear": _Operator(
+        read_dequantize_linear, slice(0, 3), 3, ("axis", "block_size", "output_dtype")
+    ),
 }
 _DOMAINS = "", "ai.onnx", "com.microsoft"
 # What onnxruntime's quantizers add to the name of the float weight.
@@ -81,6 +95,8 @@ def _parsed(path: Path) -> Any:
     # protobuf gives bytes for a string that is not UTF-8.
     if damaged := [name for name in _names(model) if not isinstance(name, str)]:
         raise ValueError(f"{str(path)!r} is damaged: the name {damaged[0]!r:.80} is not UTF-8.")
+    if any(graph.sparse_initializer for graph in _graphs(model.graph)):
+        raise ValueError(f"{str(path)!r} has a `sparse_initializer`, which cannot be read.")
     return model
 
 
@@ -125,14 +141,23 @@ def _parts_of_weight(node: Any, constants: dict[str, Constant]) -> tuple[str, ..
     """Their names, with "" for one that is left out. Empty unless all are constants."""
     if node.op_type not in _OPERATORS or node.domain not in _DOMAINS:
         return ()
-    parts = tuple(node.input[_OPERATORS[node.op_type][1]])
+    parts = tuple(node.input[_OPERATORS[node.op_type].weight])
     is_weight = len(parts) > 1 and all(parts[:2]) and all(p in constants for p in parts if p)
     return parts if is_weight else ()
 
 
 def _read_weight(node: Any, attributes: dict[str, int], parts: list[Any]) -> QArray:
+    operator = _OPERATORS[node.op_type]
     try:
-        return _OPERATORS[node.op_type][0](attributes, *parts)
+        for attribute in node.attribute:
+            if attribute.name not in operator.attributes or attribute.type != attribute.INT:
+                raise ValueError(
+                    f"It has the attribute {attribute.name!r}, but only the integers "
+                    f"{', '.join(operator.attributes)} can be read."
+                )
+        if any(node.input[operator.most_inputs :]):
+            raise ValueError(f"It has more than the {operator.most_inputs} inputs that are known.")
+        return operator.read(attributes, *parts)
     except ValueError as error:
         raise ValueError(f"The {node.op_type} of {parts[0].name!r} is refused. {error}") from None
 

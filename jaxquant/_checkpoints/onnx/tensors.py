@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._checkpoints.place import Place
+from jaxquant._checkpoints.place import Place, version_of
 from jaxquant._checkpoints.streams import pack, unpack
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPE_FORMATS
@@ -104,4 +104,4 @@ def _external_place(name: str, fields: dict[str, str], model: Path, size: int) -
             f"{location!r} is truncated. The tensor {name!r} ends at byte {end:,}, but the file "
             f"has {status.st_size:,}."
         )
-    return Place(path, (status.st_size, status.st_mtime_ns), int(offset))
+    return Place(path, version_of(status), int(offset))

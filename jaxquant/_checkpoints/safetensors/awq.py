@@ -8,7 +8,9 @@ scales   float16  [groups, out]
 import numpy as np
 
 from jaxquant._checkpoints import streams
-from jaxquant._checkpoints.safetensors.config import Config
+from jaxquant._checkpoints.safetensors.config import Config, Settings
+from jaxquant._checkpoints.safetensors.modules import in_float_shape
+from jaxquant._checkpoints.safetensors.overrides import settings_by_module
 from jaxquant._checkpoints.safetensors.parts import (
     FLOATS,
     Parts,
@@ -17,31 +19,48 @@ from jaxquant._checkpoints.safetensors.parts import (
     in_groups,
     qarray,
 )
+from jaxquant._types.qarray import QArray
 
 # The nibble of its word in which each output lies.
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+_CHOICES = {
+    **dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",)),
+    "pack_dtype": ("int32",),
+    "data_type": ("int",),
+}
 
 
 def read_awq(parts: Parts, config: Config) -> Weights:
-    settings = config.quantization
+    # Every other backend is a kernel.
+    if config.quantization.get("backend") == "llm-awq":
+        raise config.quantization.refusal("backend", "only the layout 'gemm' can be read")
+    names = parts.stems(".qweight")
+    modules = settings_by_module(config.quantization, names, ("zero_point",), _CHOICES)
+    for module, settings in modules.items():
+        yield f"{module}.weight", in_float_shape(module, _weight(parts, module, settings), config)
+    for module in parts.stems(".scales"):
+        if f"{module}.qzeros" not in parts:
+            raise ValueError(
+                f"AWQ divides the result of {module!r} by the tensor '{module}.scales', which the "
+                f"float model does not do. Without that the next weight is wrong, so such a "
+                f"checkpoint cannot be read."
+            )
+
+
+def _weight(parts: Parts, module: str, settings: Settings) -> QArray:
     settings.choice("bits", (4,), 4)
-    for key in "version", "format", "checkpoint_format":
-        settings.choice(key, ("gemm",), "gemm")
-    settings.choice("backend", ("autoawq", "auto"), "auto")
-    for module in parts.stems(".qweight"):
-        words = parts.take(f"{module}.qweight", ("int32",))
-        *stack, inputs, columns = words.shape
-        if inputs % 2:
-            raise ValueError(f"AWQ needs an even number of inputs, but {module!r} has {inputs}.")
-        shape, size = (*stack, 8 * columns, inputs), settings.size("group_size", 128, whole=inputs)
-        scheme, groups = in_groups("uint4", size, shape), -(-inputs // size)
-        why = described(scheme, shape)
-        scale = parts.take(f"{module}.scales", FLOATS, (*stack, groups, 8 * columns), why)
-        zeros = parts.take(f"{module}.qzeros", ("int32",), (*stack, groups, columns), why)
-        data = words.transposed(_rows, (2, 1), (8, 1), dtype=np.uint8)
-        zero_point = zeros.transposed(_zero_points, (1, 1), (8, 1), dtype=np.uint8)
-        q = qarray(scheme, shape, scale.dtype, data, scale.transposed(), zero_point)
-        yield f"{module}.weight", q
+    words = parts.take(f"{module}.qweight", ("int32",))
+    *stack, inputs, columns = words.shape
+    if inputs % 2:
+        raise ValueError(f"AWQ needs an even number of inputs, but {module!r} has {inputs}.")
+    shape, size = (*stack, 8 * columns, inputs), settings.size("group_size", 128, whole=inputs)
+    scheme, groups = in_groups("uint4", size, shape), -(-inputs // size)
+    why = described(scheme, shape)
+    scale = parts.take(f"{module}.scales", FLOATS, (*stack, groups, 8 * columns), why)
+    zeros = parts.take(f"{module}.qzeros", ("int32",), (*stack, groups, columns), why)
+    data = words.transposed(_rows, (2, 1), (8, 1), dtype=np.uint8)
+    zero_point = zeros.transposed(_zero_points, (1, 1), (8, 1), dtype=np.uint8)
+    return qarray(scheme, shape, scale.dtype, data, scale.transposed(), zero_point)
 
 
 def _rows(words: np.ndarray) -> np.ndarray:

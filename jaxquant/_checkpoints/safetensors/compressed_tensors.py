@@ -9,7 +9,6 @@ stream along the outputs), `weight_g_idx` and `weight_global_scale`, which divid
 """
 
 import dataclasses
-import re
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from jaxquant._checkpoints import streams
 from jaxquant._checkpoints.deferred import Deferred
 from jaxquant._checkpoints.safetensors.config import Config, Settings
 from jaxquant._checkpoints.safetensors.container import Stored
+from jaxquant._checkpoints.safetensors.modules import is_embedding
 from jaxquant._checkpoints.safetensors.parts import (
     FLOATS,
     FP8,
@@ -31,13 +31,20 @@ from jaxquant._checkpoints.safetensors.parts import (
     sources_of,
     zero_points,
 )
+from jaxquant._checkpoints.safetensors.patterns import first_matches
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPES
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import E8M0, Scheme
-from jaxquant._types.suspect import warn
 
-_EMBEDDING = re.compile(r"embed_(tokens|positions|in)\w*|\w*embeddings?|wte|wpe|shared")
+_KNOWN = ("config_groups", "format", "sparsity_config", "moe_sparsity_config", "transform_config")
+_OF_GROUPS = ("targets", "weights", "format")
+_OF_WEIGHTS = (
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"),
+    *("dynamic", "actorder"),
+)
+# The first three regroup the inputs. The others only ordered the calibration.
+_ORDERS = (True, "group", "dynamic", False, "weight", "static")
 _FORMATS = (
     *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
     *("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
@@ -46,18 +53,15 @@ _FORMATS = (
 
 def read_compressed_tensors(parts: Parts, config: Config) -> Weights:
     settings = config.quantization
+    settings.check_known(_KNOWN)
     settings.section("sparsity_config").choice("format", ("dense",), "dense")
-    if settings.get("transform_config"):
-        warn(
-            "The weights of this checkpoint are rotated. The model must apply the transforms that "
-            "`transform_config` of its config names, unless they were folded into other weights."
-        )
-    sections = settings.section("config_groups")
-    groups = [sections.section(key) for key in sections.values]
-    groups = [group for group in groups if group.get("weights")]
+    settings.section("moe_sparsity_config").choice("method", ("prune",), "prune")
+    _check_transforms(settings.section("transform_config").section("config_groups"))
     names = {name for name in parts.stems("_scale") if name in parts or f"{name}_packed" in parts}
-    for name in sorted(names.union(parts.weights_of("int8", *FP8))):
-        group = _group_for(name.removesuffix(".weight"), groups)
+    names.update(parts.weights_of("int8", *FP8))
+    groups = _groups_by_module({name.removesuffix(".weight") for name in names}, settings)
+    for name in sorted(names):
+        group = groups[name.removesuffix(".weight")]
         format = (group if group.get("format") else settings).choice("format", _FORMATS)
         arguments = group.section("weights")
         if format == "pack-quantized":
@@ -67,30 +71,44 @@ def read_compressed_tensors(parts: Parts, config: Config) -> Weights:
         yield name, q
 
 
-def is_embedding(module: str) -> bool:
-    """A file does not record the classes of its modules, so their names must do."""
-    return _EMBEDDING.fullmatch(module.rpartition(".")[2]) is not None
+def _check_transforms(transforms: Settings) -> None:
+    """Those of weights are folded into them. Any other is a step that the float model lacks."""
+    for transform in map(transforms.section, transforms.values):
+        if not isinstance(uses := transform.get("apply", []), list):
+            raise transform.refusal("apply", "must be a list")
+        for use in uses:
+            settings = Settings({"apply": use}, transform.origin).section("apply")
+            if settings.get("location") not in ("weight_input", "weight_output"):
+                why = "only rotations that are folded into the weights can be read"
+                raise settings.refusal("location", why)
 
 
-def _group_for(module: str, groups: list[Settings]) -> Settings:
+def _groups_by_module(modules: set[str], settings: Settings) -> dict[str, Settings]:
     """A target is a module's name, a pattern or a class, and they win in that order."""
-    ranked = []
-    for index, group in enumerate(groups):
-        if not isinstance(targets := group.get("targets"), list):
-            raise group.refusal("targets", "must be a list")
-        if module in targets:
-            return group
-        for target in map(str, targets):
-            if target.startswith("re:"):
-                if group.matches(target.removeprefix("re:"), module):
-                    ranked.append((0, target, index))
-            elif target[:1].isupper() and "." not in target:
-                ranked.append(
-                    (1 + (("Embedding" in target) != is_embedding(module)), target, index)
-                )
-    if not ranked:
-        raise ValueError(f"{module!r} is quantized, but no group of the config targets it.")
-    return groups[min(ranked)[2]]
+    sections, groups = settings.section("config_groups"), dict[str, Settings]()
+    for group in map(sections.section, sections.values):
+        group.check_known(_OF_GROUPS)
+        if group.get("weights"):
+            group.section("weights").check_known(_OF_WEIGHTS)
+            group.section("weights").choice("dynamic", (False,), False)
+            if not isinstance(targets := group.get("targets"), list):
+                raise group.refusal("targets", "must be a list")
+            for target in targets:
+                groups.setdefault(str(target), group)
+    patterns = [target[3:] for target in sorted(groups) if target.startswith("re:")]
+    matches = first_matches(patterns, modules - groups.keys(), sections.origin)
+    classes = sorted(target for target in groups if target[:1].isupper() and "." not in target)
+    of_embeddings = [target for target in classes if "Embedding" in target]
+    of_others = [target for target in classes if "Embedding" not in target]
+
+    def target_of(module: str) -> str:
+        if module in groups or module in matches:
+            return module if module in groups else f"re:{matches[module]}"
+        if not classes:
+            raise ValueError(f"{module!r} is quantized, but no group of the config targets it.")
+        return ((of_embeddings if is_embedding(module) else of_others) or classes)[0]
+
+    return {module: groups[target_of(module)] for module in sorted(modules)}
 
 
 def _scheme(format: Any, arguments: Settings, shape: Shape, **options: Any) -> Scheme:
@@ -145,6 +163,8 @@ def _as_stored(
 ) -> QArray:
     """The formats whose bytes are those of a `QArray`."""
     is_float = arguments.choice("type", ("float",) if is_fp4 else ("int", "float"), "int") != "int"
+    if is_float:
+        arguments.choice("num_bits", (4 if is_fp4 else 8,), 4 if is_fp4 else 8)
     if is_fp4:
         codes = parts.take(f"{name}_packed", ("uint8",))
         shape, format, bits = (*codes.shape[:-1], 2 * codes.shape[-1]), "float4_e2m1fn", 4
@@ -179,7 +199,7 @@ def _drop_zero_points(parts: Parts, name: str, arguments: Settings) -> None:
 
 
 def _sources(parts: Parts, name: str, arguments: Settings, inputs: int) -> np.ndarray | None:
-    if arguments.get("actorder") in ("group", "dynamic") and f"{name}_g_idx" not in parts:
+    if arguments.choice("actorder", _ORDERS, False) in _ORDERS[:3] and f"{name}_g_idx" not in parts:
         raise arguments.refusal("actorder", f"the checkpoint lacks the tensor '{name}_g_idx'")
     size = arguments.size("group_size", -1, whole=inputs)
     return sources_of(parts, f"{name}_g_idx", inputs, size)

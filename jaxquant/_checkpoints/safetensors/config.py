@@ -1,17 +1,19 @@
 """config.json and the files beside it, as people save them."""
 
-import json
-import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._checkpoints import text
 from jaxquant._checkpoints.folders import Folder
+from jaxquant._checkpoints.safetensors.harmless import HARMLESS_SETTINGS
 from jaxquant._types.names import DTYPES, VALUE_DTYPES
 
 # Where older tools kept their settings, and the method that each file implies.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# GPTQModel and AutoAWQ keep their own file beside config.json, under any of these methods.
+_WITH_SIDE_FILES = ("gptq", "awq", "fp8", "bitsandbytes")
 _SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 # Those on which the values depend.
 _DECISIVE = ("quant_method", "bits", "group_size", "checkpoint_format", "version")
@@ -25,6 +27,16 @@ class Settings(NamedTuple):
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if value is not None}
+
+    def check_known(self, known: Collection[str]) -> None:
+        """Refuses a setting that is neither `known`, nor harmless, nor empty."""
+        for key, value in self.given().items():
+            if key not in known and key not in HARMLESS_SETTINGS and value not in ({}, []):
+                why = "such a setting cannot be read, and may change what the tensors mean"
+                raise self.refusal(key, why)
 
     def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
         value = _folded(self.get(key, default))
@@ -54,14 +66,8 @@ class Settings(NamedTuple):
             raise self.refusal(key, "must be an object")
         return Settings(values, f"`{key}` in {self.origin}")
 
-    def matches(self, pattern: str, name: str) -> bool:
-        try:
-            return re.match(pattern, name) is not None
-        except re.error as error:
-            raise ValueError(f"{pattern!r} of {self.origin} is no pattern: {error}.") from None
-
     def refusal(self, key: str, why: str) -> ValueError:
-        found = "missing" if self.get(key) is None else repr(self.values[key])
+        found = "missing" if self.get(key) is None else text.shown(self.values[key])
         return ValueError(f"`{key}` of {self.origin} is {found}, but {why}.")
 
 
@@ -78,12 +84,14 @@ def read_config(folder: Folder) -> Config:
     towers, quantization = _towers(model), quantization_of(model)
     # MLX names no method, and may have converted a model that did.
     if isinstance(mlx := model.get("quantization"), dict) and "group_size" in mlx:
-        quantization = Settings(mlx | {"quant_method": "mlx"}, "`quantization` in config.json")
+        quantization = Settings({"quant_method": "mlx"} | mlx, "`quantization` in config.json")
     else:
         for name, method in SIDE_FILES.items():
             stated = _folded(quantization.get("quant_method", method))
-            if name in folder.names and stated == method:
-                quantization = _merged(quantization, read_json(folder, name), method)
+            if name in folder.names and stated in _WITH_SIDE_FILES:
+                side = read_json(folder, name)
+                if stated in (method, _folded(side.get("quant_method"))):
+                    quantization = _merged(quantization, side, stated)
     names = [tower.get(key) for tower in towers for key in ("dtype", "torch_dtype")]
     dtypes = (dtype for dtype in map(float_type, names) if dtype is not None)
     return Config(model.values, quantization, next(dtypes, None))
@@ -106,35 +114,29 @@ def float_type(name: Any) -> np.dtype | None:
 
 
 def read_json(folder: Folder, name: str) -> Settings:
-    return parse_json(folder.fetch(name).read_bytes(), name, f"{name!r} of {folder.label!r}")
-
-
-def parse_json(text: bytes, origin: str, subject: str) -> Settings:
-    try:
-        # Given bytes, it finds the encoding and skips a BOM.
-        values = json.loads(text)
-    except (RecursionError, ValueError) as error:
-        raise ValueError(f"{subject} is not JSON: {error}.") from None
-    if not isinstance(values, dict):
-        raise ValueError(f"{subject} must hold a JSON object, but holds {values!r:.40}.")
-    return Settings(values, origin)
+    return Settings(text.read_json(folder.fetch(name), f"{name!r} of {folder.label!r}"), name)
 
 
 def _merged(main: Settings, side: Settings, method: str) -> Settings:
-    given, extra = _by_usual_keys(main), _by_usual_keys(side)
+    given, extra = by_usual_keys(main), by_usual_keys(side)
     for key in _DECISIVE:
         # Under GPTQ, `version` may be the package's.
         counts = key != "version" or method == "awq"
         if counts and key in given and key in extra and _folded(given[key]) != _folded(extra[key]):
             main = main._replace(values=given)
-            raise main.refusal(key, f"{side.origin} says {extra[key]!r}. Correct one of them")
+            raise main.refusal(
+                key, f"{side.origin} says {text.shown(extra[key])}. Correct one of them"
+            )
     origin = f"{main.origin} or {side.origin}" if main.values else side.origin
     return Settings({"quant_method": method} | extra | given, origin)
 
 
-def _by_usual_keys(settings: Settings) -> dict[str, Any]:
-    given = {key: value for key, value in settings.values.items() if value is not None}
-    return {usual: given[key] for key, usual in _SYNONYMS.items() if key in given} | given
+def by_usual_keys(settings: Settings) -> dict[str, Any]:
+    given = settings.given()
+    for key, usual in _SYNONYMS.items():
+        if key in given and _folded(given.setdefault(usual, given[key])) != _folded(given[key]):
+            raise settings.refusal(key, f"`{usual}` is {text.shown(given[usual])}")
+    return {key: value for key, value in given.items() if key not in _SYNONYMS}
 
 
 def _folded(value: Any) -> Any:

@@ -4,8 +4,8 @@ The package checks the header. It cannot give NumPy 8-bit floats, so the bytes a
 """
 
 import dataclasses
-import json
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxquant._checkpoints.deferred import Deferred
 from jaxquant._checkpoints.place import Place, version_of
+from jaxquant._checkpoints.text import parse_json, shown
 from jaxquant._files.stream import TENSOR_DTYPES
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPES
@@ -48,6 +49,7 @@ def open_tensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     from safetensors import SafetensorError, safe_open
 
     with path.open("rb") as file:
+        version = version_of(os.fstat(file.fileno()))
         try:
             # It refuses a tensor whose shape disagrees with its bytes, or which overruns the file.
             with safe_open(path, framework="numpy"):
@@ -56,14 +58,14 @@ def open_tensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
             is_pointer = file.read(24) == b"version https://git-lfs."
             cause = "is a Git LFS pointer" if is_pointer else "is truncated"
             raise ValueError(f"{str(path)!r} {cause}, or is no safetensors file: {error}") from None
-        header, version = json.loads(file.read(length)), version_of(file)
+        header = parse_json(file.read(length), f"The header of {str(path)!r}")
     metadata = header.pop("__metadata__", None) or {}
     tensors = {}
     for name, record in header.items():
         if record["dtype"] not in DTYPE_CODES:
             raise ValueError(
-                f"The tensor {name!r} of {str(path)!r} has the type {record['dtype']}, but only "
-                f"{', '.join(DTYPE_CODES)} can be read."
+                f"The tensor {shown(name)} of {str(path)!r} has the type {record['dtype']}, but "
+                f"only {', '.join(DTYPE_CODES)} can be read."
             )
         place = Place(path, version, 8 + length + record["data_offsets"][0])
         tensors[name] = _stored(place, tuple(record["shape"]), DTYPE_CODES[record["dtype"]])

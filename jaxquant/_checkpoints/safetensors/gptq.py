@@ -6,11 +6,15 @@ scales   float16  [groups, out]
 g_idx    int32    [in]                       The group of each input.
 """
 
+import math
+
 import numpy as np
 
 from jaxquant._checkpoints import streams
 from jaxquant._checkpoints.deferred import Deferred
 from jaxquant._checkpoints.safetensors.config import Config, Settings
+from jaxquant._checkpoints.safetensors.modules import in_float_shape, is_input_embedding
+from jaxquant._checkpoints.safetensors.overrides import settings_by_module
 from jaxquant._checkpoints.safetensors.parts import (
     FLOATS,
     Parts,
@@ -25,31 +29,31 @@ from jaxquant._checkpoints.safetensors.parts import (
 from jaxquant._types.qarray import QArray
 
 _VERSIONS = ("gptq", "gptq_v2")
+_CHOICES = {
+    "checkpoint_format": _VERSIONS,
+    "format": _VERSIONS,
+    "pack_dtype": ("int32",),
+    "data_type": ("int",),
+    "is_marlin_format": (False,),
+    "awq_gemm_checkpoint": (False,),
+}
 
 
 def read_gptq(parts: Parts, config: Config) -> Weights:
-    settings = config.quantization
-    settings.choice("is_marlin_format", (False,), False)
-    key = "format" if settings.get("checkpoint_format") is None else "checkpoint_format"
-    is_version_1 = settings.choice(key, _VERSIONS, "gptq") == "gptq"
-    for module in parts.stems(".qweight"):
-        yield f"{module}.weight", _weight(parts, module, _for(module, settings), is_version_1)
+    modules = settings_by_module(config.quantization, parts.stems(".qweight"), (), _CHOICES)
+    for module, settings in modules.items():
+        q = _weight(parts, module, settings)
+        # GPTQModel packs an embedding as the layer whose inputs are the tokens.
+        is_table = is_input_embedding(module, q.shape[-1], config)
+        yield f"{module}.weight", q.mT if is_table else in_float_shape(module, q, config)
 
 
-def _for(module: str, settings: Settings) -> Settings:
-    """Under `dynamic`, the first pattern that matches a module overrides its settings."""
-    dynamic = settings.section("dynamic")
-    for pattern in dynamic.values:
-        if not pattern.startswith("-:") and dynamic.matches(pattern.removeprefix("+:"), module):
-            return Settings(settings.values | dynamic.section(pattern).values, settings.origin)
-    return settings
-
-
-def _weight(parts: Parts, module: str, settings: Settings, is_version_1: bool) -> QArray:
+def _weight(parts: Parts, module: str, settings: Settings) -> QArray:
+    is_version_1 = settings.choice("checkpoint_format", _VERSIONS, "gptq") == "gptq"
     bits = settings.choice("bits", (2, 3, 4, 8))
     words = parts.take(f"{module}.qweight", ("int32",))
     *stack, height, outputs = words.shape
-    shape = (*stack, outputs, inputs := height * 32 // bits)
+    shape = (*stack, outputs, inputs := _inputs(parts, module, height, bits))
     size = settings.size("group_size", -1, whole=inputs)
     scheme, groups = in_groups(f"uint{bits}", size, shape, dense=True), -(-inputs // size)
     why = described(scheme, shape)
@@ -70,6 +74,12 @@ def _weight(parts: Parts, module: str, settings: Settings, is_version_1: bool) -
     stream = words.transposed(_as_rows, (1, 1), (1, 4), dtype=np.uint8)
     data = integer_codes(stream, inputs, scheme, sources)
     return qarray(scheme, shape, scale.dtype, data, scale.transposed(), zero_point, None, sources)
+
+
+def _inputs(parts: Parts, module: str, height: int, bits: int) -> int:
+    """The last word of a column may be padded, as for GPT-2's 50,257 tokens."""
+    count = math.prod(parts[name].shape) if (name := f"{module}.g_idx") in parts else 0
+    return count if streams.words_for(count, bits) == height else height * 32 // bits
 
 
 def _as_rows(words: np.ndarray) -> np.ndarray:

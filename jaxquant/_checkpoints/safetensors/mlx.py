@@ -19,9 +19,12 @@ _FLOAT_MODES = {
     "mxfp8": Scheme("mxfp8"),
     "nvfp4": Scheme("float4_e2m1fn", block_size=16, scale_dtype="float8_e4m3fn"),
 }
+# A `global_scale` is a tensor too, and is refused as one.
+_KNOWN = ("mode", "bits", "group_size", "global_scale")
 
 
 def read_mlx(parts: Parts, config: Config) -> Weights:
+    _check_known(config.quantization, parts)
     packed = [name.removesuffix(".weight") for name in parts.weights_of("uint32")]
     for module in sorted({*packed, *parts.stems(".scales")}):
         settings = config.quantization
@@ -29,6 +32,17 @@ def read_mlx(parts: Parts, config: Config) -> Weights:
         if isinstance(settings.get(module), dict):
             settings = settings.section(module)
         yield f"{module}.weight", _weight(parts, module, settings, config.dtype)
+
+
+def _check_known(settings: Settings, parts: Parts) -> None:
+    """A module's name leads to its own settings, or says whether it was quantized."""
+    modules = set()
+    for key, value in settings.values.items():
+        if value is False or "." in key or key == "lm_head" or f"{key}.weight" in parts:
+            modules.add(key)
+            if not isinstance(value, bool):
+                settings.section(key).check_known(_KNOWN)
+    settings.check_known({*_KNOWN, *modules})
 
 
 def _weight(parts: Parts, module: str, settings: Settings, dtype: np.dtype | None) -> QArray:

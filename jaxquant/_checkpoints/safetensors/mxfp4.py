@@ -4,16 +4,14 @@ down_proj_blocks  uint8  [experts, out, in / 32, 16]    Two e2m1 codes in each b
 down_proj_scales  uint8  [experts, out, in / 32]        e8m0
 """
 
-import dataclasses
-
 from jaxquant._checkpoints.safetensors.config import Config
 from jaxquant._checkpoints.safetensors.parts import Parts, Weights, qarray
-from jaxquant._types.layout import order_of
 from jaxquant._types.names import DTYPES
 from jaxquant._types.scheme import E8M0, Scheme
 
 
 def read_mxfp4(parts: Parts, config: Config) -> Weights:
+    config.quantization.check_known(())
     dtype = DTYPES["bfloat16"] if config.dtype is None else config.dtype
     # transformers joins the names with "_", and OpenAI's own files with ".".
     for joint in "_.":
@@ -24,8 +22,5 @@ def read_mxfp4(parts: Parts, config: Config) -> Weights:
             *rows, count = scale.shape
             data = blocks.viewed(blocks.dtype, (*rows, 16 * count))
             q = qarray(Scheme("mxfp4"), (*rows, 32 * count), dtype, data, scale.viewed(E8M0))
-            if joint == "_":
-                # There the float model's experts are [experts, in, out].
-                order = order_of((*range(q.ndim - 2), q.ndim - 1, q.ndim - 2))
-                q = dataclasses.replace(q, _layout=q._layout._replace(order=order))
-            yield name, q
+            # In transformers the float model's experts are [experts, in, out].
+            yield name, q.mT if joint == "_" else q

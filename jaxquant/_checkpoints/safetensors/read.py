@@ -6,6 +6,7 @@ from typing import Any
 from jaxquant._arguments.paths import listed
 from jaxquant._checkpoints.checkpoint import Entry, entry_for
 from jaxquant._checkpoints.folders import INDEX, Folder
+from jaxquant._checkpoints.safetensors.auto_round import read_auto_round
 from jaxquant._checkpoints.safetensors.awq import read_awq
 from jaxquant._checkpoints.safetensors.bitsandbytes import STATE, read_bitsandbytes
 from jaxquant._checkpoints.safetensors.compressed_tensors import read_compressed_tensors
@@ -16,8 +17,11 @@ from jaxquant._checkpoints.safetensors.gptq import read_gptq
 from jaxquant._checkpoints.safetensors.mlx import read_mlx
 from jaxquant._checkpoints.safetensors.mxfp4 import read_mxfp4
 from jaxquant._checkpoints.safetensors.parts import Parts, Weights
+from jaxquant._checkpoints.safetensors.strays import strays_in
+from jaxquant._checkpoints.text import shown
 
 READERS: dict[str, Callable[[Parts, Config], Weights]] = {
+    "auto-round": read_auto_round,
     "awq": read_awq,
     "bitsandbytes": read_bitsandbytes,
     "compressed-tensors": read_compressed_tensors,
@@ -27,11 +31,7 @@ READERS: dict[str, Callable[[Parts, Config], Weights]] = {
     "mlx": read_mlx,
     "mxfp4": read_mxfp4,
 }
-# Passed on as plain arrays, the tensors of such weights would give wrong numbers in silence.
-_PARTS_OF_WEIGHTS = (
-    *(".qweight", ".qzeros", ".weight_packed", ".weight_scale", "_scale_inv"),
-    *(".weight_global_scale", ".global_scale", ".weight.absmax", ".SCB"),
-)
+LONGEST_NAME = 1000
 
 
 def read_safetensors(folder: Folder, files: list[str]) -> tuple[dict[str, Entry], dict[str, Any]]:
@@ -45,17 +45,17 @@ def read_safetensors(folder: Folder, files: list[str]) -> tuple[dict[str, Entry]
     weights = dict(READERS[method](parts, config)) if method else {}
     if twice := [name for name in weights if name in parts]:
         raise ValueError(f"The checkpoint holds {listed(twice)} both quantized and not.")
-    strays = [name for name in parts if name.endswith(_PARTS_OF_WEIGHTS)]
-    if strays := strays + parts.weights_of("uint32"):
+    if stray := next(strays_in(parts, weights, method is not None), None):
         cause = (
             f"{method} has no use for it. Is a shard missing, or the config another model's?"
             if method
             else "no `quant_method` in a config.json beside it says how to read it."
         )
         raise ValueError(
-            f"The tensor {strays[0]!r} of {folder.label!r} is part of a quantized weight, but "
-            f"{cause}"
+            f"The tensor {stray!r} of {folder.label!r} is part of a quantized weight, but {cause}"
         )
+    if not method and settings.given():
+        raise settings.refusal("quant_method", "only it could say what the other settings mean")
     tensors: dict[str, Any] = {**parts, **weights}
     return {name: entry_for(tensors[name]) for name in sorted(tensors)}, config.model
 
@@ -81,6 +81,11 @@ def _gathered(folder: Folder, files: list[str]) -> Parts:
         if "jaxquant" in metadata:
             raise ValueError(f"`jaxquant.save` wrote {file!r}. Read it with `jaxquant.load`.")
         for name, tensor in tensors.items():
+            if len(name) > LONGEST_NAME:
+                raise ValueError(
+                    f"{file!r} has the tensor {shown(name)}, but a name may have only "
+                    f"{LONGEST_NAME:,} characters."
+                )
             if name in parts and name not in places:
                 raise ValueError(f"Two shards of {folder.label!r} hold the tensor {name!r}.")
             if places.get(name, file) == file:
