@@ -24,7 +24,8 @@ def compress_state(optimizer: Any, *, min_size: int = 4096, keep: str | None = N
 
     NaN and ±inf in a moment come back as NaN, in the same place. Zero stays zero, and nothing else
     becomes zero in a moment that has no negative values. Rounding is dithered, so slow averages
-    keep moving. Counts, hyperparameters, copies of parameters and preconditioners are not changed.
+    keep moving. Counts, hyperparameters, accumulated gradients, copies of parameters and
+    preconditioners are not changed.
 
     The state has the structure of the optimizer's own, with a node in place of each moment, whose
     `.dequantize()` gives its values. Narrower gradients and parameters are widened to float32 for
@@ -54,11 +55,13 @@ def compress_state(optimizer: Any, *, min_size: int = 4096, keep: str | None = N
     def init(params: Any) -> Any:
         params = _widened(params)
         state = optimizer.init(params)
-        leaves = jax.tree.leaves(state)
-        moments = find_moments(optimizer, params, state)
-        if pattern is not None:
-            moments -= _matching(pattern, state)
-        chosen = {i for i in moments if leaves[i].ndim and leaves[i].size >= min_size}
+        large = {
+            i
+            for i, leaf in enumerate(jax.tree.leaves(state))
+            if is_float_array(leaf) and leaf.ndim and leaf.size >= min_size
+        }
+        kept = set() if pattern is None else _matching(pattern, state)
+        chosen = find_moments(optimizer, params, state, large - kept)
         positions = itertools.count()
 
         def start(node: Any) -> Any:

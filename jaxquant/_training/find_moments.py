@@ -1,70 +1,121 @@
-"""Tells an optimizer's moments from the rest of its state, by tracing it. Nothing is computed."""
+"""Tells an optimizer's moments from the rest of its state.
+
+The states of optax are known by name. Any other has to show by its use that it bears rounding.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant._arguments.arrays import AnyArray
-from jaxquant._arguments.paths import Keys, leaves_with_keys
+from jaxquant._arguments.paths import Keys, leaves_with_keys, listed, path_of
+from jaxquant._types.suspect import warn
 
 # States of optax whose arrays look like moments, but do not bear rounding.
 _FRAGILE = {
+    "MultiStepsState",  # These four add up gradients, which stand for those of one large batch.
+    "ApplyEvery",
+    "AccumulateAvgUpdatesState",
+    "PerElementMeanAndSumSqDiffGradsState",
     "EmaState",  # It may be fed parameters in place of gradients.
     "ScaleByLBFGSState",  # It subtracts one step's gradients from the next's.
     "ScaleByBacktrackingLinesearchState",  # These two hold the next step's gradients.
     "ScaleByZoomLinesearchState",
     "ScaleByRStdDevState",  # Centred RMSProp takes the root of `nu - mu**2`.
+    "ScaleByRStdDevWithCountState",
+    "SnapshotState",  # These two hold measurements.
+    "MonitorState",
 }
+# How an optimizer fails that needs more arguments, a mesh's axes, or parameters of one size.
+_REFUSALS = TypeError, ValueError, NameError, KeyError, AssertionError
 
 
-def find_moments(optimizer: Any, params: Any, state: Any) -> set[int]:
-    """Their positions among the leaves of `state`."""
-    found = _like_gradients(optimizer, params, state) - _in_fragile_states(state)
-    # An update cannot be traced here if it needs more arguments, or a mesh's axes.
-    with suppress(Exception):
-        found -= _weight_averages(optimizer, params, state, found)
-    return found
+def find_moments(optimizer: Any, params: Any, state: Any, among: Collection[int]) -> set[int]:
+    """Those of these positions, among the leaves of `state`, that hold moments."""
+    owners = list(_owners(state))
+    found = {i for i in among if owners[i] not in _FRAGILE}
+    found &= _like_gradients(optimizer, params, state) if found else set()
+    foreign = {i for i in found if owners[i] is None}
+    try:
+        # A square matrix has the shape of its preconditioners until it is made wider.
+        moments = found & _like_gradients(optimizer, params, state, stretch=2) if found else set()
+        if unproven := moments & foreign:
+            moments -= _weight_averages(optimizer, params, state, unproven)
+            moments -= unproven & _accumulators(optimizer, params, state)
+    except _REFUSALS as error:
+        if foreign:
+            paths = leaf_keys(state)
+            warn(
+                f"The state at {listed(path_of(paths[i]) for i in sorted(foreign))} stays float, "
+                f"as it is not one of optax's and the optimizer cannot be tried by itself "
+                f"({type(error).__name__}: {error}). Name it in `keep` to accept that."
+            )
+        return found - foreign
+    return moments
 
 
 def is_float_array(leaf: Any) -> bool:
     return isinstance(leaf, AnyArray) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _like_gradients(optimizer: Any, params: Any, state: Any) -> set[int]:
+def _like_gradients(optimizer: Any, params: Any, state: Any, stretch: int = 1) -> set[int]:
     """The floats that take their shape from a parameter, but not their first values."""
     weights = [leaf for leaf in jax.tree.leaves(params) if is_float_array(leaf)]
-    leaves = jax.tree.leaves(state)
-
-    def started_from(shapes: list[tuple[int, ...]]) -> set[int]:
-        stand_ins = [jax.ShapeDtypeStruct(s, w.dtype) for s, w in zip(shapes, weights, strict=True)]
-        results = _dependence(lambda *w: optimizer.init(_with_floats(params, w)), stand_ins)
-        pairs = {(weight.shape, shape) for weight, shape in zip(weights, shapes, strict=True)}
-        return {
-            i
-            for i, (leaf, (shape, is_copy)) in enumerate(zip(leaves, results, strict=True))
-            if is_float_array(leaf) and not is_copy and (leaf.shape, shape) in pairs
-        }
-
     if not weights:
         return set()
-    # A square matrix has the shape of its preconditioners until it is made wider. An optimizer
-    # that was built for one size may refuse that.
-    with suppress(Exception):
-        return started_from([(*w.shape[:-1], *(2 * n for n in w.shape[-1:])) for w in weights])
-    return started_from([weight.shape for weight in weights])
+    shapes = [(*w.shape[:-1], *(stretch * n for n in w.shape[-1:])) for w in weights]
+    stand_ins = [jax.ShapeDtypeStruct(s, w.dtype) for s, w in zip(shapes, weights, strict=True)]
+    results = _dependence(lambda *w: optimizer.init(_with_floats(params, w)), stand_ins)
+    pairs = {(weight.shape, shape) for weight, shape in zip(weights, shapes, strict=True)}
+    return {
+        i
+        for i, (leaf, (shape, is_copy)) in enumerate(
+            zip(jax.tree.leaves(state), results, strict=True)
+        )
+        if is_float_array(leaf) and not is_copy and (leaf.shape, shape) in pairs
+    }
 
 
-def _in_fragile_states(state: Any) -> set[int]:
-    def is_fragile(node: Any) -> bool:
-        return type(node).__name__ in _FRAGILE
+def _owners(state: Any) -> Iterator[str | None]:
+    """For each leaf, the name of the state of optax that it belongs to, if there is one."""
 
-    nodes = jax.tree.leaves(state, is_leaf=is_fragile)
-    flags = [is_fragile(node) for node in nodes for _ in jax.tree.leaves(node)]
-    return {i for i, flag in enumerate(flags) if flag}
+    def is_known(node: Any) -> bool:
+        return type(node).__module__.startswith("optax.") and hasattr(node, "_fields")
+
+    for node in jax.tree.leaves(state, is_leaf=is_known):
+        if not is_known(node):
+            yield None
+            continue
+        for field, value in node._asdict().items():
+            # A wrapper holds another optimizer's state.
+            if field.endswith(("state", "states")):
+                yield from _owners(value)
+            else:
+                yield from (type(node).__name__ for _ in jax.tree.leaves(value))
+
+
+def _accumulators(optimizer: Any, params: Any, state: Any) -> set[int]:
+    """The leaves in which two opposite gradients cancel, as found on tiny parameters."""
+    weights = [leaf for leaf in jax.tree.leaves(params) if is_float_array(leaf)]
+
+    def filled(value: float) -> Any:
+        tiny = [jnp.full([min(n, 2) for n in w.shape], value, w.dtype) for w in weights]
+        return _with_floats(params, tiny)
+
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False):
+        first = optimizer.update(filled(1), optimizer.init(filled(0)), filled(0))[1]
+        second = optimizer.update(filled(-1), first, filled(0))[1]
+    # The paths tell the leaves, since an optimizer may fill in a None at its first step.
+    cancelled = {
+        keys
+        for keys, a, b in zip(leaf_keys(first), *map(jax.tree.leaves, (first, second)), strict=True)
+        if is_float_array(a) and np.asarray(a).any() and not np.asarray(b).any()
+    }
+    return {i for i, keys in enumerate(leaf_keys(state)) if keys in cancelled}
 
 
 def _weight_averages(optimizer: Any, params: Any, state: Any, among: Collection[int]) -> set[int]:

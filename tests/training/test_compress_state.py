@@ -56,6 +56,22 @@ def with_weight_average():
     return optax.GradientTransformation(init, update)
 
 
+def with_accumulator():
+    def update(updates, state, params):
+        is_due = state["count"] % 4 == 3
+        total = optax.tree.add(state["total"], updates)
+        momentum = optax.tree.add_scale(updates, 0.9, state["momentum"])
+        rest = optax.tree.scale(1 - is_due, total)
+        state = {"count": state["count"] + 1, "total": rest, "momentum": momentum}
+        return optax.tree.scale(is_due, optax.tree.add(total, momentum)), state
+
+    def init(params):
+        zeros = optax.tree.zeros_like(params)
+        return {"count": jnp.int32(0), "total": zeros, "momentum": zeros}
+
+    return optax.GradientTransformation(init, update)
+
+
 def with_preconditioners():
     def init(params):
         rows, columns = params["w"].shape
@@ -80,7 +96,10 @@ OPTIMIZERS = {
     "muon": (optax.contrib.muon(1e-2), "mu"),
     "masked": (optax.masked(ADAM, ONLY_W), "mu nu"),
     "several": (optax.multi_transform({True: optax.lion(0.1), False: ADAM}, ONLY_W), "mu"),
-    "multisteps": (optax.MultiSteps(optax.adam(0.1, mu_dtype="float32"), 2), "mu nu acc_grads"),
+    "multisteps": (optax.MultiSteps(optax.adam(0.1, mu_dtype="float32"), 2), "mu nu"),
+    "every other step": (optax.chain(ADAM, optax.apply_every(2)), "mu nu"),
+    "own sum": (with_accumulator(), "momentum"),
+    "centred, corrected": (optax.rmsprop(1e-2, centered=True, bias_correction=True), ""),
     "hyperparams": (optax.inject_hyperparams(optax.adam)(1e-2), "mu nu"),
     "schedule-free": (optax.contrib.schedule_free_adamw(1e-2), "nu"),
     "ema": (optax.ema(0.99), ""),
@@ -115,6 +134,29 @@ def test_extra_arguments_reach_the_optimizer_through_a_chain():
     state = optimizer.init(PARAMS)
     assert compressed_fields(state) == ["trace"]
     assert_same(optimizer.update(PARAMS, state, factor=2.0)[0]["w"], 2 * PARAMS["w"])
+
+
+def test_accumulated_gradients_are_exact():
+    optimizer, gradients = (
+        jq.compress_state(optax.MultiSteps(optax.sgd(1.0), 4)),
+        normal(0, 4, 4096),
+    )
+    state, update = optimizer.init(gradients[0]), jax.jit(optimizer.update)
+    for gradient in gradients:
+        step, state = update(gradient, state)
+    np.testing.assert_allclose(-step, gradients.mean(0), atol=1e-6)
+
+
+def test_a_state_that_cannot_be_tried_stays_float_and_is_named():
+    average = with_weight_average()
+    needy = optax.GradientTransformationExtraArgs(
+        average.init, lambda *args, loss: average.update(*args)
+    )
+    both = optax.chain(optax.trace(0.9), needy)
+    with pytest.warns(UserWarning, match="'1/a/w', '1/b/w' stays float.*'loss'"):
+        assert compressed_fields(jax.eval_shape(jq.compress_state(both).init, PARAMS)) == ["trace"]
+    quiet = jq.compress_state(both, keep="^1/")
+    assert compressed_fields(jax.eval_shape(quiet.init, PARAMS)) == ["trace"]
 
 
 def test_min_size_and_keep():
