@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._arguments.arrays import as_array
-from jaxquant._arguments.paths import is_qarray
+from jaxquant._arguments.paths import is_qarray, leaves_with_keys, path_of
 from jaxquant._arguments.rounding import check_key
 from jaxquant._convert.arithmetic import exact_sum
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
+from jaxquant._training.gradient_schemes import without_clipping, without_float16
 from jaxquant._types.formats import Codebook
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.qarray import QArray
@@ -42,10 +43,10 @@ def psum(
     Derivatives are those of `jax.lax.psum`.
 
     Args:
-      x: A pytree of arrays, inside `shard_map`.
+      x: A pytree of arrays, inside `shard_map`. Floats must vary over the axes.
       axis_name: A mesh axis, or a tuple of them.
       scheme: How a chunk is quantized, as a vector. The default is
-        `Scheme("int8", block_size=128)`.
+        `Scheme("int8", block_size=128)`. A name gets scales that neither clip nor underflow.
       key: Makes both roundings stochastic. Each device and each leaf gets its own bits.
 
     >>> mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
@@ -65,6 +66,7 @@ def psum(
         ) from None
     if key is not None:
         check_key(key)
+    _check_varying(x, axes)
 
     def total(position: int, leaf: Any) -> jax.Array:
         leaf = jnp.asarray(as_array("x", leaf))
@@ -79,8 +81,29 @@ def psum(
     return jax.tree.unflatten(structure, [total(i, leaf) for i, leaf in enumerate(leaves)])
 
 
-def _check_scheme(scheme: SchemeLike | None, key: Any) -> Scheme:
-    scheme = _DEFAULT if scheme is None else as_scheme(scheme)
+def _check_varying(tree: Any, axes: Axes) -> None:
+    """JAX has already summed a gradient that is the same on all devices."""
+
+    def varying(x: jax.Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    # It is empty where JAX does not keep track.
+    tracked = varying(lax.axis_index(axes))
+    for keys, leaf in leaves_with_keys(tree):
+        is_float = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        if is_float and (same := tuple(axis for axis in axes if axis in tracked - varying(leaf))):
+            raise ValueError(
+                f"`x`{f' at {path_of(keys)!r}' if keys else ''} is the same on all devices along "
+                f"{same}, so its sum would be a multiple of it. If it is a gradient, JAX has "
+                f"summed it already: differentiate by `jax.lax.pcast(params, {same}, "
+                f"to='varying')` instead. If you want the multiple, `pcast` `x` itself."
+            )
+
+
+def _check_scheme(given: SchemeLike | None, key: Any) -> Scheme:
+    scheme = _DEFAULT if given is None else as_scheme(given)
+    if not isinstance(given, Scheme):
+        scheme = without_float16(without_clipping(scheme, is_stochastic=key is not None))
     is_vector = scheme.axis is None or (scheme.axis == -1 and scheme.block_size is not None)
     if not is_vector or scheme.batch_dims:
         raise ValueError(

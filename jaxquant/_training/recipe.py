@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxquant._arguments.rounding import ROUNDINGS
+from jaxquant._training.gradient_schemes import without_clipping, without_float16
 from jaxquant._types.checks import check_choice, check_integer
 from jaxquant._types.formats import Codebook
 from jaxquant._types.model_schemes import activation_scheme, weight_scheme
-from jaxquant._types.names import DTYPES
-from jaxquant._types.scheme import E8M0, Scheme, SchemeLike, as_scheme, named_axes
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes
 
 # The two operands of each product. These are `x @ w`, `dy @ w.T` and `x.T @ dy`.
 PRODUCTS = {
@@ -216,18 +216,6 @@ def _operand(name: str, given: Any, product: str, tensor: str, mode: str | None)
     scheme = weight_scheme(given) if tensor == "weights" else activation_scheme(given)
     if isinstance(given, Scheme):
         return Operand(scheme, mode)
-    # Clipping a block's largest value would bias the gradient, and stochastic rounding anywhere.
-    is_stochastic = mode == "stochastic"
-    if (scheme.scale_dtype == E8M0 and (is_stochastic or product != "forward")) or (
-        scheme._has_two_levels and is_stochastic
-    ):
-        scheme = dataclasses.replace(scheme, scale_rule="ceil")
-    return Operand(_without_float16(scheme) if tensor == "gradients" else scheme, mode)
-
-
-def _without_float16(scheme: Scheme) -> Scheme:
-    """The scales of small gradients would underflow."""
-    if scheme.scale_scheme:
-        return dataclasses.replace(scheme, scale_scheme=_without_float16(scheme.scale_scheme))
-    is_narrow = scheme.scale_dtype.name == "float16"
-    return dataclasses.replace(scheme, scale_dtype=DTYPES["float32"]) if is_narrow else scheme
+    if product != "forward" or mode == "stochastic":
+        scheme = without_clipping(scheme, is_stochastic=mode == "stochastic")
+    return Operand(without_float16(scheme) if tensor == "gradients" else scheme, mode)

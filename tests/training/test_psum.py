@@ -87,6 +87,24 @@ def test_stochastic_rounding_is_unbiased_and_each_device_and_leaf_has_its_own_bi
     np.testing.assert_allclose(counts / counts.sum(), [1 / 8, 3 / 8, 3 / 8, 1 / 8], atol=0.01)
 
 
+def test_a_gradient_that_jax_has_summed_is_refused():
+    def gradient(x, axes):
+        params = jax.lax.pcast({"w": jnp.ones(512), "unused": jnp.ones(2)}, axes, to="varying")
+        return jq.psum(jax.grad(lambda params: params["w"] @ x)(params), AXES)["w"]
+
+    x = normal(512)
+    assert error(on_devices(lambda x: gradient(x, AXES))(x), x.sum(0)) < 0.012
+    with pytest.raises(ValueError, match=r"at 'unused' is the same on all devices along \('y',\)"):
+        on_devices(lambda x: gradient(x, "x"))(x)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["q8_0", "mxfp8"])
+def test_a_name_neither_underflows_nor_clips(name):
+    x = np.full((4, 512), 1.98 * 2.0**-30, np.float32)
+    assert error(on_devices(lambda x: jq.psum(x, AXES, name))(x), x.sum(0)) < 0.02
+
+
 def test_derivatives_are_those_of_lax():
     x = normal(512)
     gradient = jax.grad(lambda parts: on_devices(lambda part: jq.psum(part, AXES))(parts) @ x[0])
