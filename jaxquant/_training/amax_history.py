@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxquant._training.find_weights import check_argnums
 from jaxquant._training.recipe import RecipeLike, as_recipe
 from jaxquant._training.swap import OPERANDS, Swapper
+from jaxquant._training.tally import largest
 from jaxquant._types.checks import check_integer
 
 
@@ -22,7 +23,8 @@ class AmaxHistory:
 
     With it, an operand that has one scale takes that from the window's maximum, and larger values
     saturate. A gradient's maximum is only known on the way back. So the new maxima come out as the
-    derivative by the history, and `update` takes that.
+    derivative by the history, in a form that only `update` reads. It finds the maxima in a sum or a
+    mean of such derivatives too, as over micro-batches.
 
     Attributes:
       maxima: (products, 6, window), with the operands in the order of a `Recipe`, newest first.
@@ -66,5 +68,5 @@ class AmaxHistory:
             raise TypeError(
                 f"`seen` must be the derivative by this history, but is a {type(seen).__name__}."
             )
-        maxima = jnp.concatenate([seen.maxima[..., :1], self.maxima[..., :-1]], -1)
+        maxima = jnp.concatenate([largest(seen.maxima), self.maxima[..., :-1]], -1)
         return dataclasses.replace(self, maxima=maxima)

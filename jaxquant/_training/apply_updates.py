@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxquant._arguments.rounding import check_key
 from jaxquant._convert.cast import cast
+from jaxquant._training.amax_history import AmaxHistory
 
 
 def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
@@ -18,7 +19,7 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
     sum that `optax.apply_updates` gives.
 
     Args:
-      params: A pytree of arrays.
+      params: A pytree of arrays. An `AmaxHistory` in it stays as it is.
       updates: A pytree of the same structure. Where it has None, the parameters stay as they are.
       key: A new random key at each step, and the same one on all replicas. Each leaf gets its own
         bits.
@@ -32,7 +33,7 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
     streams = itertools.count()
 
     def add(update: Any, param: Any) -> Any:
-        if param is None or update is None:
+        if param is None or update is None or isinstance(param, AmaxHistory):
             return param
         param, update = jnp.asarray(param), jnp.asarray(update)
         if not jnp.issubdtype(param.dtype, jnp.floating) or param.dtype.itemsize >= 4:
@@ -42,4 +43,4 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
         own_key = jax.random.fold_in(key, next(streams))
         return cast(total, param.dtype, rounding="stochastic", key=own_key)
 
-    return jax.tree.map(add, updates, params, is_leaf=lambda node: node is None)
+    return jax.tree.map(add, updates, params, is_leaf=lambda x: isinstance(x, AmaxHistory | None))

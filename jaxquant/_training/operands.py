@@ -18,6 +18,7 @@ from jaxquant._convert.hadamard import hadamard_matrix
 from jaxquant._convert.quantize import quantize
 from jaxquant._products.contraction import Axes, lengths
 from jaxquant._training.recipe import Operand
+from jaxquant._training.tally import reach
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, named_axes, with_axes
@@ -44,11 +45,10 @@ def rounded(x: jax.Array, axes: Axes, operand: Operand, key: Any, past: Any) -> 
         if past is not None and is_delayed(operand):
             low, high = extremes(to_values(x), (None,) * 3)
             amax = jnp.maximum(jnp.maximum(-low, high), 0).reshape(())
-            # The first step has no past.
-            reach = jnp.where(past.max() > 0, past.max(), amax)
-            params = calibrate(jnp.stack([-reach, reach]), operand.scheme)
+            end = reach(past, amax)
+            params = calibrate(jnp.stack([-end, end]), operand.scheme)
             params = jax.tree.map(jnp.squeeze, params)
-        key = _for_this_shard(key, x) if operand.rounding == "stochastic" else None
+        key = _own_key(key, x) if operand.rounding == "stochastic" else None
         result = Rounded(quantize(x, scheme, params, rounding=operand.rounding, key=key), amax)
     return result._replace(matrices=result.matrices.mT) if is_flipped else result
 
@@ -86,6 +86,20 @@ def _rotated(x: jax.Array, block: int, is_flipped: bool) -> jax.Array:
     return jnp.dot(runs, turn.T, precision="highest").reshape(count, rows, -1)
 
 
-def _for_this_shard(key: jax.Array, x: jax.Array) -> jax.Array:
+def _own_key(key: jax.Array, x: jax.Array) -> jax.Array:
+    """Another for each shard of `x`, and for each example of an outer `vmap`."""
     names = tuple(sorted(jax.typeof(x).manual_axis_type.varying, key=str))
-    return jax.random.fold_in(key, lax.axis_index(names)) if names else key
+    return _for_this_example(jax.random.fold_in(key, lax.axis_index(names)) if names else key, x)
+
+
+@jax.custom_batching.custom_vmap
+def _for_this_example(key: jax.Array, x: jax.Array) -> jax.Array:
+    return key
+
+
+@_for_this_example.def_vmap
+def _(size: int, is_mapped: list[bool], key: jax.Array, x: jax.Array) -> tuple[jax.Array, bool]:
+    if not is_mapped[0]:
+        keys = jax.vmap(lambda key: jax.random.split(key, size), out_axes=1)(key.ravel())
+        key = keys.reshape(size, *key.shape)
+    return _for_this_example(key, x), True

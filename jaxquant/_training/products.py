@@ -13,6 +13,7 @@ from jaxquant._products.contraction import Axes
 from jaxquant._training.matmul import matmul
 from jaxquant._training.operands import Matrices, Rounded, restored, rounded
 from jaxquant._training.recipe import Operand
+from jaxquant._training.tally import over_shards_and_examples, vote
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 
@@ -47,7 +48,7 @@ class Extras(NamedTuple):
 def _in_low_precision(
     layer: Layer, x: jax.Array, w: jax.Array, history: jax.Array | None, extras: Extras
 ) -> jax.Array:
-    """The cotangent of `history`, (6, window), has this step's maxima in its first column."""
+    """The cotangent of `history`, (6, window), has the votes for this step's maxima."""
     return _forward_pass(layer, x, w, history, extras)[0]
 
 
@@ -72,7 +73,7 @@ def _backward(layer: Layer, kept: Any, dy: jax.Array) -> Any:
     if history is not None:
         seen = [*maxima, for_x.amax, w.amax, x.amax, for_w.amax]
         newest = jnp.stack([np.float32(0) if amax is None else amax for amax in seen])
-        history = jnp.zeros_like(history).at[:, 0].set(newest)
+        history = jax.vmap(vote)(over_shards_and_examples(newest, history), history)
     return dx.astype(layer.dtypes[0]), dw.astype(layer.dtypes[1]), history, None
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._arguments.paths import listed
-from jaxquant._arguments.shardings import as_varying_as, with_automatic_axes
+from jaxquant._arguments.shardings import with_automatic_axes
 from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.float_weight import Place, Product, has_path
 from jaxquant._interpret.interpreter import Interpreter, Settings
@@ -112,12 +112,12 @@ class Swapper:
         layer = Layer(product, tuple(six), *zip(*((a.shape, a.dtype) for a in arrays), strict=True))
         keys = self._keys(place) if any(o.rounding == "stochastic" for o in six) else None
         history = self._history(paths[0], place) if any(map(is_delayed, six)) else None
-        history = history if history is None else as_varying_as(history, x)
         arguments = x, w, history, Extras(keys, tuple(others))
         return with_automatic_axes(partial(in_low_precision, layer), result.sharding, *arguments)
 
     def _keys(self, place: Place) -> jax.Array:
         key, number = place.state.key, self._numbers.setdefault(place.equations, len(self._numbers))
+        key = key if key.ndim == 0 else jax.random.wrap_key_data(key)
         key = jax.random.fold_in(key, number)
         for loop in place.loops:
             key = jax.random.fold_in(key, loop.step)

@@ -165,7 +165,8 @@ def test_a_key_and_a_history_enter_a_shard_map_over_explicit_axes():
         w, x = jax.device_put((STACK[0], X), (jax.P(), jax.P("a")))
         history = jq.AmaxHistory.start(model, "fp8", w, x)
         seen = jax.jit(jax.grad(loss))(history, w, x, jax.random.key(0))
-    assert np.asarray(seen.maxima)[0, 0, 0] == np.abs(X[:4]).max() + np.abs(X[4:]).max()
+        newest = history.update(seen).maxima
+    assert np.asarray(newest)[0, 0, 0] == np.abs(X).max()
 
 
 def repeated_in_a_while_loop(f, x):
@@ -206,6 +207,20 @@ def test_each_product_has_its_own_random_bits(name):
     results = [*run(KEY), *run(jax.random.key(1))]
     assert len({np.asarray(y).tobytes() for y in results}) == 8
     assert np.array_equal(run(KEY), results[:4])
+
+
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])
+def test_each_example_of_an_outer_vmap_has_its_own_random_bits(key):
+    rounding = dict.fromkeys(("activations", "gradients"), "stochastic")
+    recipe = jq.Recipe(None, jq.Scheme("int4"), jq.Scheme("int4"), rounding=rounding)
+    model = partial(jq.fake_quantized(lambda w, x: x @ w, recipe, key=key), jnp.eye(16))
+
+    @jax.jit
+    def run(x):
+        y, back = jax.vjp(jax.vmap(jax.vmap(model)), x)
+        return jnp.stack([y, *back(x)]).reshape(8, -1)
+
+    assert len(np.unique(run(np.broadcast_to(X, (2, 2, *X.shape))), axis=0)) == 8
 
 
 def test_the_two_uses_of_a_gradient_have_their_own_random_bits():
