@@ -33,10 +33,11 @@ _LAYER = {
     "input_layernorm.weight": (32,),
     "self_attn.q_proj.weight": (32, 32),
     "self_attn.k_proj.weight": (16, 32),
-    "self_attn.k_proj.bias": (16,),
     "self_attn.v_proj.weight": (16, 32),
     "self_attn.o_proj.weight": (32, 32),
     "post_attention_layernorm.weight": (32,),
+    "mlp.gate_proj.weight": (256, 32),
+    "mlp.up_proj.weight": (256, 32),
     "mlp.down_proj.weight": (32, 256),
 }
 _SHAPES = {

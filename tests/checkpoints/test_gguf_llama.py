@@ -1,15 +1,29 @@
-"""Llama-style models between transformers and GGUF: names, rows, the config and the tokenizer."""
+"""Llama-style models between transformers and GGUF: names, rows, tensors and the config."""
 
 import numpy as np
 import pytest
 from bits import assert_same_bits
-from gguf_models import BYTES, CONFIG, TOKENIZER, WEIGHTS, write_json
+from gguf_models import CONFIG, WEIGHTS
 
 import jaxquant as jq
+from jaxquant._checkpoints.gguf.floats import stays_float
+from jaxquant._types.with_activations import with_activations
 
 gguf = pytest.importorskip("gguf")
 
-KEYS = "model.layers.0.self_attn.k_proj.weight"
+LAYER, EMBEDDING, HEAD = "model.layers.0", "model.embed_tokens.weight", "lm_head.weight"
+KEYS = f"{LAYER}.self_attn.k_proj.weight"
+BIASES = {
+    f"{LAYER}.self_attn.{letter}_proj.bias": np.arange(length, dtype=np.float16)
+    for letter, length in zip("qkvo", (32, 16, 16, 32), strict=True)
+}
+NORMS = {f"{LAYER}.self_attn.{letter}_norm.weight": np.ones(8, np.float16) for letter in "qk"}
+# What each architecture adds to `WEIGHTS` and to `CONFIG`.
+EXTRAS = {
+    "llama": (BIASES, {"attention_bias": True}),
+    "qwen2": (dict(list(BIASES.items())[:3]), {"model_type": "qwen2"}),
+    "qwen3": (NORMS, {"model_type": "qwen3", "head_dim": 8}),
+}
 # Two heads of width 8. llama.cpp rotates neighbours, which transformers keeps half a head apart.
 KEY_ROWS = [0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15]
 
@@ -22,12 +36,23 @@ def saved(folder, tensors=WEIGHTS, **changes):
     return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}, fields
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def without(*names):
+    return {name: weight for name, weight in WEIGHTS.items() if name not in names}
+
+
+def assert_same_tensors(written, expected):
+    assert written.keys() == expected.keys()
+    for name in expected:
+        assert_same_bits(written[name], expected[name])
+
+
+@pytest.mark.parametrize("architecture", EXTRAS)
 def test_names_and_rows_there_and_back(architecture, tmp_path):
     codes = np.arange(16 * 32).reshape(16, 32) % 127
-    tensors = WEIGHTS | {KEYS: jq.QArray.from_codes(codes, "q8_0", np.arange(1, 17)[:, None])}
-    values = WEIGHTS | {KEYS: codes * np.arange(1, 17)[:, None]}
-    written, _ = saved(tmp_path, tensors, model_type=architecture)
+    extra, settings = EXTRAS[architecture]
+    values = WEIGHTS | extra | {KEYS: codes * np.arange(1, 17)[:, None]}
+    tensors = values | {KEYS: jq.QArray.from_codes(codes, "q8_0", np.arange(1, 17)[:, None])}
+    written, _ = saved(tmp_path, tensors, **settings)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 1)
     assert len(written) == len(values)
     for name, expected in values.items():
@@ -92,6 +117,9 @@ def test_the_rotations_of_llama_3(tmp_path):
     np.testing.assert_allclose(written["rope_freqs.weight"], expected, rtol=1e-6)
 
 
+INT4_INPUTS = {"input_activations": {"type": "int", "num_bits": 4, "dynamic": True}}
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -99,12 +127,28 @@ def test_the_rotations_of_llama_3(tmp_path):
         ({"hidden_act": "gelu"}, "'hidden_act' is 'gelu'"),
         ({"rope_scaling": {"type": "yarn"}}, "'yarn'"),
         ({"vocab_size": None}, "'vocab_size' must be a positive int"),
-        ({"vocab_size": 9}, "'vocab_size' is 9, but .* has the shape"),
+        ({"vocab_size": 9}, r"embed_tokens.weight' has the shape \(8, 32\), but .* \(9, 32\)"),
         ({"vocab_size": 10**12}, "may be at most"),
         ({"rope_scaling": "linear"}, "`rope_scaling` .* must be an object"),
         ({"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "yarn"}}, "'yarn'"),
         ({"quantization_config": {"transform_config": {"a": 1}}}, "names rotations"),
-        ({"num_key_value_heads": 3}, "do not make heads"),
+        ({"quantization_config": {"config_groups": {"a": INT4_INPUTS}}}, "round activations"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "have 'full_attention'"),
+        ({"is_causal": False}, "'is_causal' is False"),
+        ({"sliding_window": 8}, "'sliding_window' is 8"),
+        ({"layer_types": ["sliding_attention"]}, "'layer_types' is"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "code of the model's own"),
+        ({"num_key_value_heads": 3}, "4 heads cannot share 3"),
+        ({"num_key_value_heads": 4}, "k_proj.weight' has the shape"),
+        ({"hidden_size": 64}, "embed_tokens.weight' has the shape"),
+        ({"llama.feed_forward_length": 64}, "gate_proj.weight' has the shape"),
+        ({"head_dim": 7}, "even width"),
+        ({"model_type": "qwen2", "head_dim": 16}, "must add up to its width"),
+        ({"num_hidden_layers": 2}, "lacks 'model.layers.1.input_layernorm.weight'"),
+        ({"num_hidden_layers": 10**12}, "llama.cpp takes 512"),
+        ({"mlp_bias": True}, "lacks 'model.layers.0.mlp.gate_proj.bias'"),
+        ({"model_type": "qwen2"}, "lacks 'model.layers.0.self_attn.q_proj.bias'"),
+        ({"model_type": "qwen3", "head_dim": 8}, "lacks '.*q_norm.weight'"),
     ],
 )
 def test_a_config_that_llama_cpp_would_misread_is_refused(changes, message, tmp_path):
@@ -112,48 +156,97 @@ def test_a_config_that_llama_cpp_would_misread_is_refused(changes, message, tmp_
         saved(tmp_path, **changes)
 
 
-def test_a_config_must_say_where_its_tokenizer_is(tmp_path):
-    with pytest.raises(ValueError, match='without "tokenizer"'):
-        jq.save_checkpoint(tmp_path / "a.gguf", WEIGHTS, format="gguf", metadata=CONFIG)
-    with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
-        saved(tmp_path, tokenizer=tmp_path)
+@pytest.mark.parametrize(
+    ("tensors", "changes", "message"),
+    [
+        (without(KEYS), {}, f"lacks {KEYS!r}, which"),
+        (without(EMBEDDING), {}, f"lacks {EMBEDDING!r}"),
+        (without(HEAD), {"tie_word_embeddings": False}, f"lacks {HEAD!r}.*tie_word_embeddings"),
+        (WEIGHTS | {"score.weight": WEIGHTS[HEAD]}, {}, "no place for 'score.weight'"),
+        (WEIGHTS | {KEYS.replace("0", "1"): WEIGHTS[KEYS]}, {}, "no place for 'model.layers.1"),
+        (WEIGHTS | {"rope_freqs.weight": np.ones(4)}, {}, "no place for 'rope_freqs.weight'"),
+        (WEIGHTS | NORMS, {}, "no place for '.*q_norm.weight'"),
+        (WEIGHTS | BIASES, {}, "no place for '.*q_proj.bias'"),
+        (WEIGHTS | BIASES, {"model_type": "qwen2"}, "no place for '[^,]*o_proj.bias'"),
+        (WEIGHTS | {"norm.weight": np.ones(32)}, {}, "name the same tensor"),
+        (WEIGHTS | {KEYS: WEIGHTS[KEYS].T}, {}, r"has the shape \(32, 16\)"),
+        (WEIGHTS | {KEYS: np.ones((16, 32), np.int8)}, {}, "k_proj.weight' is of int8"),
+    ],
+)
+def test_tensors_that_do_not_make_the_model_are_refused(tensors, changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        saved(tmp_path, tensors, **changes)
+    assert not list(tmp_path.iterdir())
 
 
-def test_the_tokenizer_becomes_metadata(tmp_path):
-    digits = {"type": "Digits", "individual_digits": True}
-    template = {"type": "TemplateProcessing", "single": [{"SpecialToken": {}}, {"Sequence": {}}]}
-    stages = {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [digits, BYTES]},
-        "post_processor": {"type": "Sequence", "processors": [BYTES, template]},
-    }
-    write_json(tmp_path / "tokenizer.json", TOKENIZER | stages)
-    options = {"bos_token": {"content": "<think>"}, "pad_token": "b", "chat_template": "{{ x }}"}
-    write_json(tmp_path / "tokenizer_config.json", options)
-    _, fields = saved(tmp_path, tokenizer=tmp_path)
-    keys, kinds = gguf.Keys.Tokenizer, gguf.TokenType
-    expected = {
-        keys.MODEL: "gpt2",
-        keys.PRE: "smollm",
-        keys.LIST: ["<s>", "a", "b", "ab", "é", "<think>", "[PAD6]", "[PAD7]"],
-        keys.TOKEN_TYPE: [kinds.CONTROL, *[1] * 4, kinds.USER_DEFINED, *[kinds.UNUSED] * 2],
-        keys.MERGES: ["a b"],
-        **{keys.BOS_ID: 5, keys.EOS_ID: 0, keys.PAD_ID: 2},
-        **{keys.ADD_BOS: True, keys.ADD_EOS: False, keys.CHAT_TEMPLATE: "{{ x }}"},
-    }
-    assert {key: fields[key] for key in expected} == expected
+def test_tensors_are_held_against_the_keys_of_gguf_too(tmp_path):
+    saved(tmp_path)
+    metadata = jq.load_checkpoint(tmp_path / "a.gguf").metadata
+    with pytest.raises(ValueError, match=f"lacks {KEYS!r}"):
+        jq.save_checkpoint(tmp_path / "b.gguf", without(KEYS), format="gguf", metadata=metadata)
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_a_tied_table_is_written_once_under_whichever_name_it_came(names, tmp_path):
+    expected, _ = saved(tmp_path, without(HEAD))
+    tensors = without(EMBEDDING, HEAD) | {name: WEIGHTS[EMBEDDING].copy() for name in names}
+    assert_same_tensors(saved(tmp_path, tensors, tie_word_embeddings=True)[0], expected)
+
+
+def test_tied_tables_that_differ_stay_two(tmp_path):
+    assert_same_tensors(saved(tmp_path, tie_word_embeddings=True)[0], saved(tmp_path)[0])
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    "tensors",
     [
-        ({"pre_tokenizer": {"type": "Metaspace"}}, "not byte-level BPE"),
-        ({"pre_tokenizer": BYTES | {"add_prefix_space": True}}, "'tokenizer.ggml.pre'"),
-        ({"normalizer": {"type": "Lowercase"}}, "prepares text unlike"),
-        ({"added_tokens": [{"id": 8, "content": "x", "special": True}]}, "the id 8"),
-        ({"model": None}, "not laid out as a tokenizer"),
+        WEIGHTS | {name: np.zeros_like(bias) for name, bias in BIASES.items()},
+        WEIGHTS | {f"model.rotary_emb.{n}inv_freq": np.ones(4) for n in ("", "original_")},
+        WEIGHTS | {f"{LAYER}.self_attn.rotary_emb.inv_freq": np.ones(4)},
+        {name.removeprefix("model."): weight for name, weight in WEIGHTS.items()},
+        {name: weight.astype(np.float64) for name, weight in WEIGHTS.items()},
     ],
+    ids=["zero biases", "rotary buffers", "an old rotary buffer", "a base model", "float64"],
 )
-def test_other_tokenizers_are_refused(changes, message, tmp_path):
-    write_json(tmp_path / "tokenizer.json", TOKENIZER | changes)
+def test_other_spellings_of_a_model_give_the_same_tensors(tensors, tmp_path):
+    assert_same_tensors(saved(tmp_path, tensors)[0], saved(tmp_path)[0])
+
+
+def test_only_the_activations_that_llama_cpp_has_are_taken(tmp_path):
+    q = jq.QArray.from_codes(np.ones((16, 32), np.int8), "q8_0", np.ones((16, 1)))
+    saved(tmp_path, WEIGHTS | {KEYS: with_activations(q, "int8")})
+    for settings in ["int4"], [jq.Scheme("int8"), np.float32([[-1]]), np.float32([[1]])]:
+        with pytest.raises(ValueError, match=f"cannot hold {KEYS!r}, which has .*activations="):
+            saved(tmp_path, WEIGHTS | {KEYS: with_activations(q, *settings)})
+
+
+RWKV = {"general.architecture": "rwkv6", "rwkv6.block_count": 1}
+
+
+def test_what_llama_cpp_reads_as_floats_is_widened_in_any_architecture(tmp_path):
+    q = jq.QArray.from_codes(np.arange(64).reshape(2, 32), "q8_0", np.ones((2, 1)))
+    tensors = {"time_mix_key": q, "time_mix_first": q, "time_mix_ln": np.ones(4, np.float16)}
+    tensors = {f"blk.0.{name}.weight": tensor for name, tensor in tensors.items()}
+    jq.save_checkpoint(tmp_path / "a.gguf", tensors, format="gguf", metadata=RWKV)
+    written = gguf.GGUFReader(tmp_path / "a.gguf").tensors
+    assert [tensor.tensor_type.name for tensor in written] == ["Q8_0", "F32", "F32"]
+    assert written[1].data.ravel().tolist() == list(range(64))
+
+
+def test_which_tensors_of_a_gguf_file_stay_floats():
+    packed = "attn_qkv ffn_gate_exps ssm_in ssm_dt shortconv.in_proj time_mix_gate time_mix_value"
+    floats = "ffn_gate_inp ssm_norm ssm_conv1d_q shortconv.conv time_mix_decay_w1 time_mix_g2"
+    names = f"{packed} {floats}".split()
+    assert [n for n in names if stays_float(f"blk.0.{n}.weight", (64, 64))] == floats.split()
+    assert stays_float("blk.0.ssm_a", (64, 64))
+    assert stays_float("blk.0.time_mix_k_k.weight", (1, 1, 64))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [("é" * 32, {}, "up to 63 bytes"), ("a", {"b": [[1], [2]]}, "no array of arrays")],
+)
+def test_a_model_that_llama_cpp_could_not_open_is_refused(name, keys, message, tmp_path):
+    path, tensors = tmp_path / "a.gguf", {name: WEIGHTS[KEYS]}
     with pytest.raises(ValueError, match=message):
-        saved(tmp_path, tokenizer=tmp_path)
+        jq.save_checkpoint(path, tensors, format="gguf", metadata=RWKV | keys)

@@ -6,11 +6,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._checkpoints.text import shown
 from jaxquant._types.groups import Shape
 
-# For each architecture, whether llama.cpp's rotary embedding pairs neighbouring rows of queries
-# and keys. transformers always pairs the two halves of a head.
-PAIRS_NEIGHBOURS = {"llama": True, "qwen2": False, "qwen3": False}
+ATTENTION, MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+
+
+class Architecture(NamedTuple):
+    """What llama.cpp does for a kind of model."""
+
+    # Whether its rotary embedding pairs neighbouring rows of queries and keys. transformers always
+    # pairs the two halves of a head.
+    pairs_neighbours: bool = False
+    normalizes_heads: bool = False
+    takes_rope_factors: bool = False
+    takes_any_head_width: bool = True
+    biases: tuple[str, ...] = ()  # The modules of a layer that may have one.
+
+
+ARCHITECTURES = {
+    "llama": Architecture(pairs_neighbours=True, takes_rope_factors=True, biases=ATTENTION + MLP),
+    "qwen2": Architecture(takes_any_head_width=False, biases=ATTENTION[:3]),
+    "qwen3": Architecture(normalizes_heads=True),
+}
 # Factors on the rotary wavelengths, which transformers derives from its config.
 ROPE_FACTORS = "rope_freqs.weight"
 
@@ -46,10 +64,10 @@ class Renaming(NamedTuple):
 
 
 def check_architecture(architecture: Any) -> str:
-    if not isinstance(architecture, str) or architecture not in PAIRS_NEIGHBOURS:
+    if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise ValueError(
-            f"The architecture is {architecture!r}, but the mapping between the tensors of "
-            f"llama.cpp and transformers is known only for {', '.join(PAIRS_NEIGHBOURS)}."
+            f"The architecture is {shown(architecture)}, but the mapping between the tensors of "
+            f"llama.cpp and transformers is known only for {', '.join(ARCHITECTURES)}."
         )
     return architecture
 
@@ -59,34 +77,22 @@ def to_transformers(name: str, shape: Shape, metadata: Mapping[str, Any]) -> Ren
     return Renaming(renamed, None if rows is None else np.argsort(rows))
 
 
-def renamings_for_gguf(
-    shapes: Mapping[str, Shape], metadata: Mapping[str, Any], *, required: bool
-) -> dict[str, Renaming]:
-    """For the tensors to write. They keep their names, unless those are transformers'."""
-    architecture = metadata.get("general.architecture")
-    is_known = isinstance(architecture, str) and architecture in PAIRS_NEIGHBOURS
-    if not required and not (is_known and any(name.startswith("model.") for name in shapes)):
-        return {name: Renaming(name) for name in shapes}
-    renamings = {}
-    for name, shape in shapes.items():
-        # Old releases of transformers saved this, which follows from the config.
-        if not name.endswith(".rotary_emb.inv_freq"):
-            renamed = _renamed(name, _GGUF_NAMES, "llama.cpp")
-            renamings[name] = Renaming(renamed, _gguf_rows(renamed, shape, metadata))
-    return renamings
+def to_gguf(name: str, shape: Shape, metadata: Mapping[str, Any]) -> Renaming:
+    renamed = _renamed(name, _GGUF_NAMES, "llama.cpp")
+    return Renaming(renamed, _gguf_rows(renamed, shape, metadata))
 
 
 def _renamed(name: str, table: Mapping[str, str], side: str) -> str:
     module, _, kind = name.rpartition(".")
     layer = "".join(re.findall(r"\d+", module))
     if kind not in ("weight", "bias") or (pattern := re.sub(r"\d+", "#", module)) not in table:
-        raise ValueError(f"The tensor {name!r} has no known counterpart in {side}.")
+        raise ValueError(f"The tensor {shown(name)} has no known counterpart in {side}.")
     return f"{table[pattern].replace('#', layer)}.{kind}"
 
 
 def _gguf_rows(name: str, shape: Shape, metadata: Mapping[str, Any]) -> np.ndarray | None:
     architecture = metadata["general.architecture"]
-    if not PAIRS_NEIGHBOURS[architecture] or not re.search(r"\.attn_[qk]\.", name):
+    if not ARCHITECTURES[architecture].pairs_neighbours or not re.search(r"\.attn_[qk]\.", name):
         return None
     key = f"{architecture}.attention.head_count"
     if ".attn_k." in name and f"{key}_kv" in metadata:
@@ -95,6 +101,6 @@ def _gguf_rows(name: str, shape: Shape, metadata: Mapping[str, Any]) -> np.ndarr
     if not isinstance(heads, int | np.integer) or min(heads, rows) < 1 or rows % (2 * int(heads)):
         raise ValueError(
             f"The tensor {name!r} has the shape {shape}, whose rows do not make heads of an even "
-            f"width, since {key!r} is {heads!r}."
+            f"width, since {key!r} is {shown(heads)}."
         )
     return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()

@@ -13,6 +13,7 @@ from jaxquant._checkpoints.checkpoint import Checkpoint
 from jaxquant._checkpoints.gguf.blocks import to_blocks
 from jaxquant._checkpoints.gguf.choose import choose_type
 from jaxquant._checkpoints.gguf.config import from_config, is_config
+from jaxquant._checkpoints.gguf.floats import needs_float32
 from jaxquant._checkpoints.gguf.header import (
     MOST_AXES,
     SPLIT_KEYS,
@@ -20,32 +21,46 @@ from jaxquant._checkpoints.gguf.header import (
     alignment_of,
     header_bytes,
 )
-from jaxquant._checkpoints.gguf.llama import Renaming, renamings_for_gguf
+from jaxquant._checkpoints.gguf.llama import Renaming
+from jaxquant._checkpoints.gguf.model import checked_renamings, has_names_of_transformers
 from jaxquant._checkpoints.gguf.types import PLAIN_TYPES
+from jaxquant._checkpoints.text import shown
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._files.replace import replacing
 from jaxquant._types.groups import Shape
+from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.qarray import QArray
 
 _PLAIN_NUMBERS = {dtype: number for number, dtype in PLAIN_TYPES.items()}
+_LONGEST_NAME = 63  # In bytes, for llama.cpp.
 
 
 def write_gguf(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
-    shapes = _shapes(tensors)
-    if has_config := is_config(metadata):
-        metadata, derived = from_config(metadata, shapes)
+    shapes, promises = _shapes(tensors), None
+    if is_config(metadata):
+        metadata, derived, promises = from_config(metadata)
         tensors, shapes = ChainMap(derived, tensors), shapes | _shapes(derived)  # type: ignore[arg-type]
     metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
-    renamings = renamings_for_gguf(shapes, metadata, required=has_config)
+
+    def read(name: str) -> Any:
+        return from_torch(tensors[name])
+
+    if is_renamed := promises is not None or has_names_of_transformers(shapes, metadata):
+        renamings = checked_renamings(shapes, read, metadata, promises)
+    else:
+        renamings = {name: Renaming(name) for name in shapes}
+    # Other programs keep their tensors in GGUF too. Each model of llama.cpp's counts its layers.
+    if is_for_llama_cpp := any(key.endswith(".block_count") for key in metadata):
+        _check_llama_cpp_opens([new.name for new in renamings.values()], metadata)
     infos = {name: TensorInfo(new.name, shapes[name], 0, 0) for name, new in renamings.items()}
     alignment, length = alignment_of(metadata), len(header_bytes(metadata, infos.values()))
     with replacing(path) as file:
         # A tensor's type may depend on its values. So the header comes last, into room left for it.
         start = file.seek(length + -length % alignment)
         for name, renaming in renamings.items():
-            tensor = from_torch(tensors[name])
-            if has_config and len(shapes[name]) == 1:
-                tensor = _as_float32(tensor)
+            tensor = _as_weight(name, read(name)) if is_renamed else read(name)
+            if is_for_llama_cpp and needs_float32(renaming.name, shapes[name]):
+                tensor = _widened(tensor)
             number, data = _encoded(name, tensor, renaming)
             infos[name] = infos[name]._replace(type=number, offset=file.tell() - start)
             file.write(data.data)
@@ -74,9 +89,35 @@ def _shape(name: Any, tensor: Any) -> Shape:
     return tensor.shape
 
 
-def _as_float32(vector: Any) -> np.ndarray:
-    """llama.cpp takes gains and biases in no other type."""
-    return np.asarray(dequantize(vector) if isinstance(vector, QArray) else vector, np.float32)
+def _check_llama_cpp_opens(names: list[str], metadata: Mapping[str, Any]) -> None:
+    for name in names:
+        if len(name.encode(errors="surrogateescape")) > _LONGEST_NAME:
+            raise ValueError(
+                f"llama.cpp takes names of up to {_LONGEST_NAME} bytes, but not {shown(name)}."
+            )
+    for key, value in metadata.items():
+        first = value[0] if isinstance(value, list | tuple) and value else None
+        if isinstance(first, list | tuple | np.ndarray):
+            raise ValueError(f"llama.cpp takes no array of arrays, but {shown(key)} is one.")
+
+
+def _as_weight(name: str, tensor: Any) -> Any:
+    """llama.cpp multiplies neither plain integers nor float64."""
+    if isinstance(tensor, QArray) or tensor.dtype in VALUE_DTYPES:
+        return tensor
+    if tensor.dtype == np.float64:
+        return np.asarray(tensor, np.float32)
+    raise ValueError(
+        f"The tensor {name!r} is of {tensor.dtype}, but must be a QArray or of float32, float16 or "
+        f"bfloat16."
+    )
+
+
+def _widened(tensor: Any) -> Any:
+    """The same values in float32."""
+    if isinstance(tensor, QArray):
+        return np.asarray(dequantize(tensor, np.float32))
+    return np.asarray(tensor, np.float32) if tensor.dtype in VALUE_DTYPES else tensor
 
 
 def _encoded(name: str, tensor: Any, renaming: Renaming) -> tuple[int, np.ndarray]:
