@@ -43,7 +43,7 @@ def test_alone_it_shows_versions_and_backends(run):
 def test_inspect(run):
     lines = run("inspect in")
     assert f"{DOWN} [32, 256] bfloat16 16.00 16,384" in lines
-    assert lines[-1] == "(all) 11 11,888 16.00 23,776"
+    assert lines[-1] == "(all) 12 28,256 16.00 56,512"
     assert "model_type = 'llama'" in run("inspect in --metadata")
 
 
@@ -62,7 +62,7 @@ def test_inspect_reads_only_the_header_of_a_saved_tree(run, tmp_path):
 
 
 def test_convert_quantizes_for_llama_cpp(run):
-    lines = run("convert in out.gguf --weights Q4_K --keep *.[qvo]_proj.*")
+    lines = run("convert in out.gguf --weights Q4_K --keep *[qvoep]_proj.*")
     assert lines[0] == f"1 tensor, {KEYS!r}, is q5_0, as its rows are no multiple of 256."
     out = jq.load_checkpoint("out.gguf", names="transformers")
     assert out.metadata["tokenizer.ggml.tokens"][3] == "ab"
