@@ -197,6 +197,16 @@ def test_tied_tables_that_differ_stay_two(tmp_path):
     assert_same_tensors(saved(tmp_path, tie_word_embeddings=True)[0], saved(tmp_path)[0])
 
 
+@pytest.mark.parametrize(("scale", "has_head"), [(1, False), (2, True)])
+def test_quantized_tables_are_one_if_codes_and_scales_agree(scale, has_head, tmp_path):
+    tables = {
+        name: jq.QArray.from_codes(np.ones((8, 32), np.int8), "q8_0", np.full((8, 1), value))
+        for name, value in ((EMBEDDING, 1), (HEAD, scale))
+    }
+    written, _ = saved(tmp_path, WEIGHTS | tables, tie_word_embeddings=True)
+    assert ("output.weight" in written) == has_head
+
+
 @pytest.mark.parametrize(
     "tensors",
     [

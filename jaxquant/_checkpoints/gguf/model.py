@@ -163,6 +163,5 @@ def _is_zero(tensor: Any) -> bool:
 
 
 def _are_same(a: Any, b: Any) -> bool:
-    if jax.tree.structure(a) != jax.tree.structure(b):
-        return False
-    return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
+    structures = set(map(jax.tree.structure, (a, b)))
+    return len(structures) == 1 and all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))

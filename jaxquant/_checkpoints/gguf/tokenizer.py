@@ -123,7 +123,7 @@ def _special_ids(files: _Files, tokens: list[str], config: Mapping[str, Any]) ->
 
     def stated(kind: str) -> list[int]:
         """The ids that the files give a kind of token, the tokenizer's own first."""
-        token = files.options.get(f"{kind}_token")
+        token: Any = files.options.get(f"{kind}_token")
         found = [ids.get(token["content"] if isinstance(token, dict) else token)]
         for source in config, files.generation:
             value = source.get(f"{kind}_token_id")
@@ -175,7 +175,7 @@ def _added_around_a_text(tokenizer: dict[str, Any]) -> tuple[list[str], list[str
             case "RobertaProcessing" | "BertProcessing":
                 before, after = [step["cls"][0], *before], [*after, step["sep"][0]]
             case "TemplateProcessing":
-                pieces = [
+                pieces: list[Any] = [
                     step["special_tokens"][piece["SpecialToken"]["id"]]["tokens"]
                     if "SpecialToken" in piece
                     else None
