@@ -115,8 +115,8 @@ def to_matmul_nbits(q: QArray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     scales are float32, or float16 if both `q.dtype` and its scales are. No value changes.
 
     Args:
-      q: An (in, out) matrix of integer codes of up to 8 bits, without offsets. Along its inputs it
-        has one scale, or blocks that are a multiple of 16 long.
+      q: An (in, out) matrix of integer codes of up to 8 bits, without offsets or a setting for
+        activations. Along its inputs it has one scale, or blocks that are a multiple of 16 long.
 
     >>> q = jq.quantize(jnp.ones((64, 3)), jq.Scheme("int4", axis=0, block_size=32))
     >>> inputs, attributes = jq.to_matmul_nbits(q)
