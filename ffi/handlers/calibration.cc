@@ -181,6 +181,7 @@ void handle_calibrate(Call& call) {
   job.codes = call.code_format();
   job.largest = largest[0];
   job.round_up = call.option<bool>("scale_rule", {"floor", "ceil"});
+  job.marks_nonfinite = call.has("marks_nonfinite");
   job.tensor_scale = parameter_of(tensor_scale, scale.shape, scale.shape);
   if (zero_point || job.rule == Rule::kAsymmetric) zero_point.of_type({kS8, kU8, kS16, kU16});
 

@@ -62,6 +62,7 @@ class Call {
                                   "' is missing or has another type");
     return *value;
   }
+  bool has(std::string_view name) const { return attributes_.contains(name); }
   bool flag(std::string_view name) const { return attribute<int64_t>(name) != 0; }
 
   // `names` are those of the enumerators, in order.

@@ -150,6 +150,7 @@ struct CalibrateJob {
   Format codes;
   float largest;
   bool round_up;           // For power-of-two scales.
+  bool marks_nonfinite;    // Whether a group with NaN or inf gets the scale NaN.
   Parameter tensor_scale;  // Over the groups, not the elements.
 };
 

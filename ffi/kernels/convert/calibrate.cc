@@ -38,7 +38,19 @@ class Chooser {
   JQ_INLINE Chosen choose(I32 low, I32 high, View tensor_scale, int64_t i) const {
     if (job_.rule == Rule::kExtremes) return {I32(from_order_key(low)), I32(from_order_key(high))};
     // How far the groups reach under and over zero.
-    const auto under = F32(max(~low, I32{})), over = F32(max(high, I32{}));
+    const I32 under = max(~low, I32{}), over = max(high, I32{});
+    const I32 is_finite = max(under, over) < kInfinityBits;
+    const Chosen chosen = for_reach(F32(under & is_finite), F32(over & is_finite), tensor_scale, i);
+    return {is_finite ? chosen.scale : splat(nan_code()), chosen.zero_point};
+  }
+
+ private:
+  // In each type of scale, it has all bits but the sign.
+  JQ_INLINE int32_t nan_code() const {
+    return type_ == kE8M0 ? 0xff : INT32_MAX >> (32 - bits_of(type_));
+  }
+
+  JQ_INLINE Chosen for_reach(F32 under, F32 over, View tensor_scale, int64_t i) const {
     if (job_.rule == Rule::kAsymmetric) return asymmetric(under, over);
     // An unsigned format is centred on the code just past its largest step.
     const I32 centre = splat(int32_t(job_.codes.high / 2 + 1));
@@ -50,7 +62,6 @@ class Chooser {
     return {stored(over == 0 ? splat(1.0f) : over / job_.largest), centre};
   }
 
- private:
   JQ_INLINE Chosen asymmetric(F32 under, F32 over) const {
     const auto steps = float(job_.codes.high - job_.codes.low);
     const F32 span = over + under;

@@ -1,4 +1,4 @@
-// The finite extremes of each group.
+// The extremes of each group. NaN and inf are left out, unless the job marks them.
 
 #include "kernels/convert/groups.h"
 #include "kernels/convert/strips.h"
@@ -20,7 +20,9 @@ class Finder {
         data_(job.input.data),
         source_(source),
         symmetric_(symmetric),
-        end_(end) {}
+        end_(end),
+        largest_(job.marks_nonfinite ? INT32_MAX : kInfinityBits - 1),
+        padding_(job.marks_nonfinite ? 0 : kNanBits) {}
 
   JQ_NOINLINE void find(const Grouping& grouping, int64_t start, Extremes extremes) const {
     const Finder self = *this;
@@ -55,8 +57,8 @@ class Finder {
 
   JQ_INLINE void include(Bounds& bounds, F32 v) const {
     const I32 magnitude = magnitude_bits(v), key = key_of(v);
-    bounds.high = magnitude < kInfinityBits ? max(bounds.high, key) : bounds.high;
-    if (!symmetric_) bounds.low = magnitude < kInfinityBits ? min(bounds.low, key) : bounds.low;
+    bounds.high = magnitude > largest_ ? bounds.high : max(bounds.high, key);
+    if (!symmetric_) bounds.low = magnitude > largest_ ? bounds.low : min(bounds.low, key);
   }
 
   JQ_INLINE F32 read(int64_t start) const {
@@ -64,7 +66,7 @@ class Finder {
     return coder_.read(source_, data_, start);
   }
 
-  // Fewer than kLanes values, and NaN after them.
+  // Fewer than kLanes values, and padding after them.
   JQ_INLINE F32 read_some(int64_t start, int64_t count) const {
     const int width = bits_of(source_) / 8;
     const uint8_t* values = data_ + start * width;
@@ -73,7 +75,7 @@ class Finder {
       store(padded, F32{});
       values = static_cast<uint8_t*>(std::memcpy(padded, values, count * width));
     }
-    return lane_numbers() < int32_t(count) ? coder_.read(source_, values, 0) : F32(splat(kNanBits));
+    return lane_numbers() < int32_t(count) ? coder_.read(source_, values, 0) : F32(splat(padding_));
   }
 
   JQ_INLINE Bounds of_run(int64_t start, int64_t count) const {
@@ -175,6 +177,8 @@ class Finder {
   Source source_;
   IsSymmetric symmetric_;
   int64_t end_;
+  int32_t largest_;  // The bits of the largest magnitude that counts.
+  int32_t padding_;  // Changes no result: NaN is left out, and any scale's range holds 0.
 };
 
 }  // namespace

@@ -8,7 +8,8 @@ namespace {
 
 constexpr int64_t kMostCodes = 4 * kSliceWords;  // In a slice or a step.
 
-// One row, as signed bytes. For floats they are the codes of `quantize`, for symmetric int8.
+// One row, as signed bytes. For floats they are the codes of `quantize`, for symmetric int8, but a
+// block with NaN or inf gets the scale NaN, which the row's results then show.
 class Row {
  public:
   Row(const ProductJob& job, const IntegerInputs& prepared, int64_t row)
@@ -87,13 +88,12 @@ class Row {
       I32 highs[kLanes];
       for (I32& high : highs) {
         high = I32{};
-        for (const int64_t stop = min(at + block, end); at < stop; at += kLanes) {
-          const I32 magnitude = magnitude_bits(first_lanes(values_at(type, at), end - at));
-          high = magnitude < kInfinityBits ? max(high, magnitude) : high;
-        }
+        for (const int64_t stop = min(at + block, end); at < stop; at += kLanes)
+          high = max(high, magnitude_bits(first_lanes(values_at(type, at), end - at)));
       }
       const auto absmax = F32(reduce_each(highs, [](I32 a, I32 b) { return max(a, b); }));
-      const F32 scale = absmax == 0 ? splat(1.0f) : max(absmax / 127.0f, splat(0x1p-126f));
+      const F32 usable = absmax == 0 ? splat(1.0f) : max(absmax / 127.0f, splat(0x1p-126f));
+      const F32 scale = I32(absmax) < kInfinityBits ? usable : F32(splat(kNanBits));
       store(scales_ + first, scale);
       store(reciprocals_ + first, 1.0f / scale);
     }
