@@ -50,14 +50,17 @@ def minmax(
     scheme: Scheme,
     quantize: QuantizePlan | None = None,
     random: jax.Array | None = None,
+    marks_nonfinite: bool = False,
 ) -> tuple[QParams, Any]:
     """The stored parameters of `x`, and what `quantize` makes of it in the same pass."""
     x = lax.stop_gradient(x)
     if not scheme._has_plain_calibration:
+        assert not marks_nonfinite
         params = params_by_rule(*bounds(x, scheme), scheme)
         return params, quantize and encode_by(scheme, quantize, x, params, random)
     tensor_scale = _tensor_scale(x, scheme)
     plan = CalibratePlan.for_scheme(scheme, extents_of(scheme, x.ndim), quantize)
+    plan = replace(plan, marks_nonfinite=marks_nonfinite)
     scale, zero_point, output = run(plan, CalibrateOperands(x, tensor_scale, random))
     return QParams(scale, zero_point, tensor_scale), output
 

@@ -58,9 +58,14 @@ def quantize(
     return quantized(as_source("x", x), given_params(scheme, scale, zero_point), key, scheme, mode)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(3, 4, 5))
 def quantized(
-    source: jax.Array | QArray, params: QParams | None, key: Any, scheme: Scheme, mode: str
+    source: jax.Array | QArray,
+    params: QParams | None,
+    key: Any,
+    scheme: Scheme,
+    mode: str,
+    marks_nonfinite: bool = False,
 ) -> QArray:
     dtype = source.dtype if source.dtype.name in FLOAT_NAMES else FLOAT32
     x = to_values(source_values(source))
@@ -75,7 +80,7 @@ def quantized(
 
     plan = QuantizePlan.for_scheme(scheme, x.ndim, "codes", rounding)
     if params is None:
-        params, data = minmax(x, scheme, plan, random)
+        params, data = minmax(x, scheme, plan, random, marks_nonfinite)
     else:
         data = encode_by(scheme, plan, x, params, random)
     q = QArray(data, *leaves_of(params), layout)

@@ -1,4 +1,4 @@
-"""`activations=`: how a product may quantize its float operand."""
+"""`activations=`: how a product quantizes its float operand."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,36 +8,37 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from jaxquant._calibrate.calibrate import calibrate
-from jaxquant._convert.quantize import quantize
 from jaxquant._products.contraction import Axes
 from jaxquant._products.derivatives import straight_through
+from jaxquant._products.inputs import quantized_along_k, quantized_by, spans_rows
+from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.groups import align_extents
+from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, as_scheme, extents_of
+from jaxquant._types.scheme import Scheme, as_scheme, extents_of, with_axes
 
 # What the kernels can quantize by, in blocks of whole vectors.
 _IN_KERNEL = Scheme("int8"), Scheme("int8", convention="torch")
 _BLOCK_MULTIPLE = 16
-# For the bare name. In longer blocks, an outlier costs more of its neighbours their precision.
-_DEFAULT_BLOCK = 32
+
+# A `Scheme` is for the input's own axes. Anything else is a name, which `activation_scheme` reads.
+Rule = Scheme | str | FloatFormat | Codebook
 
 
 class InputBlocks(NamedTuple):
     """Symmetric int8 in blocks along K, which a kernel quantizes within the call."""
 
-    size: int | None  # None for the bare name.
+    size: int
     convention: str
+    # The name "int8" also lets a product round a codebook, and permute its input first.
+    is_named: bool = False
     # If other products take the same input, it is quantized first, by a call that XLA finds to be
     # common to them all.
     is_shared: bool = False
 
     @property
-    def length(self) -> int:
-        return self.size or _DEFAULT_BLOCK
-
-    def scheme_along(self, axis: int) -> Scheme:
-        return Scheme("int8", axis=axis, block_size=self.length, convention=self.convention)
+    def scheme(self) -> Scheme:
+        return Scheme("int8", block_size=self.size, convention=self.convention)
 
 
 @jax.tree_util.register_dataclass
@@ -45,7 +46,7 @@ class InputBlocks(NamedTuple):
 class Activations:
     """A checked `activations=`."""
 
-    rule: InputBlocks | Scheme | None = dataclasses.field(default=None, metadata={"static": True})
+    rule: Rule | None = dataclasses.field(default=None, metadata={"static": True})
     # For a static range: its two ends, from which a `Scheme` gets its parameters.
     bounds: jax.Array | None = None
     # Whether other products take the same input.
@@ -53,63 +54,55 @@ class Activations:
 
 
 def check_activations(activations: Any) -> Activations:
-    if activations is None:
-        return Activations()
+    if activations is None or isinstance(activations, Scheme):
+        return Activations(activations)
     try:
         scheme = as_scheme(activations)
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"`activations` must be None, 'int8' or another scheme. {error}"
         ) from None
-    is_bare_int8 = scheme == Scheme("int8") and not isinstance(activations, Scheme)
-    return Activations(InputBlocks(None, "torch") if is_bare_int8 else scheme)
-
-
-def as_blocks(scheme: Scheme, x: jax.Array, axes: Axes) -> InputBlocks | None:
-    """`scheme` as what a kernel can do within the call, if it is."""
-    extents = align_extents(extents_of(scheme, x.ndim), x.ndim)
-    ungrouped = dataclasses.replace(scheme, axis=None, block_size=None, batch_dims=0)
-    if ungrouped not in _IN_KERNEL or len(axes.summed) != 1:
-        return None
-    (summed,), k = axes.summed, x.shape[axes.summed[0]]
-    spans_rows = any(extents[axis] != 1 and x.shape[axis] != 1 for axis in axes.batch + axes.free)
-    size = min(extents[summed] or k, k)
-    if spans_rows or not size or (size < k and size % _BLOCK_MULTIPLE):
-        return None
-    return InputBlocks(size, scheme.convention)
-
-
-def quantized_by(scheme: Scheme, x: jax.Array, bounds: jax.Array | None = None) -> QArray:
-    params = None if bounds is None else calibrate(bounds, scheme)
-    return quantize(x, scheme, params)
+    # Only its name says what a preset means.
+    return Activations(scheme.format if scheme.block_size is None else activations)
 
 
 def with_activations(
     product: Callable[[InputBlocks | None, Any, Any], jax.Array],
     x: jax.Array | QArray,
+    axes: Axes,
     weights: Any,
     activations: Activations,
-    axes: Axes | None = None,
 ) -> jax.Array:
-    """`product(blocks, x, weights)`, with `x` quantized beforehand or by the kernel in `blocks`.
-
-    `axes` are those of `x`, for a product whose kernel can follow a `Scheme`.
-    """
+    """`product(blocks, x, weights)`, with `x` quantized beforehand or by the kernel in `blocks`."""
     rule, bounds = activations.rule, activations.bounds
     if rule is None or isinstance(x, QArray):
         return product(None, x, weights)
     constant: Any = lax.stop_gradient(x)
-    blocks = rule if isinstance(rule, InputBlocks) else None
-    if isinstance(rule, Scheme):
-        blocks = as_blocks(rule, x, axes) if axes and bounds is None else None
-        if not blocks:
-            constant = quantized_by(rule, constant, lax.stop_gradient(bounds))
-    y = product(blocks and blocks._replace(is_shared=activations.is_shared), constant, weights)
-    return straight_through(partial(product, None), y, x, weights)
+    blocks = _as_blocks(rule, x, axes) if bounds is None else None
+    if blocks:
+        blocks = blocks._replace(is_shared=activations.is_shared)
+    elif isinstance(rule, Scheme):
+        constant = quantized_by(rule, constant, axes, lax.stop_gradient(bounds))
+    else:
+        constant = quantized_along_k(activation_scheme(rule), constant, axes)
+    return straight_through(partial(product, None), product(blocks, constant, weights), x, weights)
 
 
 def without_integer_kernel(x: Any, axes: Axes, blocks: InputBlocks | None) -> jax.Array | QArray:
-    """A scheme is a promise, and is kept. The bare name is only leave, which is then not taken."""
-    if blocks is None or blocks.size is None:
-        return x
-    return quantized_by(blocks.scheme_along(axes.summed[-1]), x)
+    """Which kernel runs must not decide whether an input is rounded."""
+    return quantized_along_k(blocks.scheme, x, axes) if blocks else x
+
+
+def _as_blocks(rule: Rule, x: jax.Array, axes: Axes) -> InputBlocks | None:
+    """`rule` as what a kernel can do within the call, if it is."""
+    if rule == "int8":
+        named: Any = activation_scheme(rule)
+        return InputBlocks(named.block_size, named.convention, is_named=True)
+    if not isinstance(rule, Scheme) or spans_rows(rule, x, axes) or len(axes.summed) != 1:
+        return None
+    is_plain_int8 = not rule.scale_scheme and with_axes(rule, {}) in _IN_KERNEL
+    (summed,), k = axes.summed, x.shape[axes.summed[0]]
+    size = min(align_extents(extents_of(rule, x.ndim), x.ndim)[summed] or k, k)
+    if not is_plain_int8 or not size or (size < k and size % _BLOCK_MULTIPLE):
+        return None
+    return InputBlocks(size, rule.convention)

@@ -13,7 +13,8 @@ from jaxquant._products.activations import (
     with_activations,
     without_integer_kernel,
 )
-from jaxquant._products.contraction import Axes
+from jaxquant._products.carried import in_stored_basis, split_activations
+from jaxquant._products.contraction import Axes, summed_as_stored
 from jaxquant._products.explicit import automatically, product_by_shards
 from jaxquant._products.operands import broadcast_batch, has_integer_steps, summed_block
 from jaxquant._products.route import with_route
@@ -42,18 +43,27 @@ def contract(a: Operand, b: Operand, how: Contraction, activations: Activations)
     if how.dtype == np.int32:
         _check_sums_exist(a, how.a_axes, b, how.b_axes)
     left = weights_are_left(a, how.a_axes, b, how.b_axes)
-    x, q = (b, a) if left else (a, b)
-    x_axes = how.b_axes if left else how.a_axes
-    return with_activations(partial(_product, how, left), x, q, activations, x_axes)
+    (x, x_axes), (q, q_axes) = ((a, how.a_axes), (b, how.b_axes))[:: -1 if left else 1]
+    assert isinstance(q, QArray)
+    x_axes, q_axes = summed_as_stored(x_axes, q, q_axes)
+    x, q = in_stored_basis(x, x_axes, q, q_axes)
+    q, activations = split_activations(q, q_axes.summed, activations)
+    product = partial(_product, how, left, x_axes, q_axes)
+    return with_activations(product, x, x_axes, q, activations)
 
 
 def _product(
-    how: Contraction, left: bool, blocks: InputBlocks | None, x: Operand, q: Any
+    how: Contraction,
+    left: bool,
+    x_axes: Axes,
+    q_axes: Axes,
+    blocks: InputBlocks | None,
+    x: Operand,
+    q: Any,
 ) -> jax.Array:
     """`left` says whether the weights `q` are the operand `a`."""
     assert how.dtype is not None
     options = Options(how.dtype, how.precision, blocks)
-    x_axes, q_axes = (how.b_axes, how.a_axes) if left else (how.a_axes, how.b_axes)
     x = broadcast_batch(x, x_axes, q, q_axes)
 
     def in_order(x: Operand, q: Operand) -> tuple[Operand, Axes, Operand, Axes]:

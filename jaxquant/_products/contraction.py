@@ -102,6 +102,12 @@ def in_stored_order(x: Axes, q: QArray, weights: Axes) -> StoredOrder:
     )
 
 
+def summed_as_stored(x: Axes, q: QArray, weights: Axes) -> tuple[Axes, Axes]:
+    """K runs through several summed axes as the weights store them, and so do an input's blocks."""
+    order = in_stored_order(x, q, weights)
+    return x._replace(summed=order.x.summed), weights._replace(summed=order.weights.summed)
+
+
 def as_matrices(q: QArray, axes: Axes) -> Weights | None:
     """How the codes form matrices where they lie, or None if they would have to be moved."""
     stored, data, _ = stored_operands(q)

@@ -16,15 +16,25 @@ from jaxquant._arguments.shardings import as_varying_as, split_leaves
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.products import NO_PARAMS, ConvolutionPlan, ProductOperands, Window
-from jaxquant._products.activations import Activations, InputBlocks, quantized_by, with_activations
+from jaxquant._products.activations import (
+    Activations,
+    InputBlocks,
+    Rule,
+    with_activations,
+    without_integer_kernel,
+)
+from jaxquant._products.carried import split_activations
 from jaxquant._products.contract import Operand
 from jaxquant._products.contraction import Axes, as_matrices, axes_from
 from jaxquant._products.explicit import automatically
+from jaxquant._products.inputs import spans_rows
 from jaxquant._products.operands import has_integer_steps, per_block, summed_block, weight_operands
 from jaxquant._products.route import note_copy, note_dequantizing, run_fused, with_route
 from jaxquant._products.weights import can_sum_integers
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import align_extents
 from jaxquant._types.levels import integer_levels
+from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
@@ -56,40 +66,71 @@ class Convolution(NamedTuple):
 @partial(jax.jit, static_argnums=2)
 @with_route
 def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations) -> jax.Array:
-    if isinstance(activations.rule, Scheme) and not isinstance(x, QArray):
-        x, how = _with_channels_last(x, how, activations.rule)
-    return with_activations(partial(_on_any_mesh, how), x, q, activations)
+    _, inputs, *taps = how.dimension_numbers.rhs_spec
+    if isinstance(q, QArray):
+        q, activations = split_activations(q, (*taps, inputs), activations)
+    rule = activations.rule
+    if rule is None or isinstance(x, QArray):
+        return _on_any_mesh(how, False, x, q)
+    if _suits_channels_last(rule, x, how):
+        x, how = _with_channels_last(x, how)
+    if rule == "int8":
+        activations = dataclasses.replace(activations, rule=int8_for_pixels(q.shape[inputs]))
+    images, channels, *spatial = how.dimension_numbers.lhs_spec
+    axes = axes_from((), [channels], x.ndim)
+    if isinstance(rule, Scheme) and spans_rows(rule, x, axes):
+        # A scale for each pixel, to carry NaN, would cut a result's one integer sum into parts.
+        axes = Axes((), (images,), (*spatial, channels))
+
+    def product(blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
+        return _on_any_mesh(how, rule == "int8", without_integer_kernel(x, axes, blocks), q)
+
+    return with_activations(product, x, axes, q, activations)
 
 
-def _with_channels_last(
-    x: jax.Array, how: Convolution, scheme: Scheme
-) -> tuple[jax.Array, Convolution]:
+def int8_for_pixels(group_channels: int) -> Scheme | None:
+    """What the name "int8" means for a convolution's (pixels, channels). None keeps floats.
+
+    A block is a whole group of channels. Blocks of 32 would take half as long again.
+    """
+    if group_channels < _FEWEST_NARROWED_CHANNELS:
+        return None
+    return dataclasses.replace(activation_scheme("int8"), block_size=group_channels)
+
+
+def _suits_channels_last(rule: Rule, x: jax.Array, how: Convolution) -> bool:
+    if not isinstance(rule, Scheme):
+        return True
+    images, channels, *spatial = how.dimension_numbers.lhs_spec
+    extents = align_extents(extents_of(rule, x.ndim), x.ndim)
+    return tuple(extents[axis] for axis in (images, *spatial, channels)) == extents
+
+
+def _with_channels_last(x: jax.Array, how: Convolution) -> tuple[jax.Array, Convolution]:
     """Before `x` is quantized, XLA can cancel this against the transposition of the last result."""
     images, channels, *spatial = how.dimension_numbers.lhs_spec
-    order, extents = (images, *spatial, channels), align_extents(extents_of(scheme, x.ndim), x.ndim)
-    if any(extents[axis] != extent for axis, extent in zip(order, extents, strict=True)):
-        return x, how
     numbers = how.dimension_numbers._replace(lhs_spec=(0, x.ndim - 1, *range(1, x.ndim - 1)))
-    return x.transpose(order), how._replace(dimension_numbers=numbers)
+    return x.transpose(images, *spatial, channels), how._replace(dimension_numbers=numbers)
 
 
-def _on_any_mesh(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
+def _on_any_mesh(how: Convolution, may_round: bool, x: Operand, q: Operand) -> jax.Array:
     if how.out_sharding is None and not split_leaves(x, q):
-        return _convolve(how, blocks, x, q)
-    fused = partial(_convolve, how._replace(out_sharding=None), blocks)
+        return _convolve(how, may_round, x, q)
+    fused = partial(_convolve, how._replace(out_sharding=None), may_round)
     return automatically("convolution", fused, partial(_dense, how), x, q)
 
 
-def _convolve(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
+def _convolve(how: Convolution, may_round: bool, x: Operand, q: Operand) -> jax.Array:
+    """`may_round` says whether a codebook may be rounded to int8 levels."""
     (images, channels, *spatial), (outputs, inputs, *taps), result_axes = how.dimension_numbers
     multiplier = q.shape[outputs] // how.feature_group_count
     depthwise = how.feature_group_count > 1 == q.shape[inputs] and multiplier <= _MOST_REPEATS
     groups = 1 if depthwise else how.feature_group_count
     try:
         if not isinstance(q, QArray) or how.batch_group_count > 1 or not taps or not q.size:
-            raise ValueError("it has batch groups or no window, or its filters are no QArray")
+            raise DeclinedError("it has batch groups or no window, or its filters are no QArray")
         filters, axes = _as_matrices(q.transpose(outputs, *taps, inputs), groups)
-    except ValueError as reason:
+    except DeclinedError as reason:
         note_dequantizing("convolution", str(reason))
         return _dense(how, x, q)
 
@@ -101,7 +142,7 @@ def _convolve(how: Convolution, blocks: InputBlocks | None, x: Operand, q: Opera
     x = _by_groups(x.transpose(images, *spatial, channels), groups)
     if depthwise and multiplier > 1:
         x = source_values(x).repeat(multiplier, axis=-1)
-    plan, *given = _with_inputs(plan, x, blocks, filters, axes)
+    plan, *given = _with_inputs(plan, x, may_round, filters, axes)
     pixels, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), given)
     data, params = weight_operands(filters)
     y = run_fused(plan, ProductOperands(pixels, x_params, data, params))
@@ -119,13 +160,13 @@ def _as_matrices(q: QArray, groups: int) -> tuple[QArray, Axes]:
         if not (copies or reshapes_in_place(q, shape)):
             continue
         axes = axes_from(batch, range(len(leading), len(shape)), len(shape))
-        with suppress(ValueError):
+        with suppress(DeclinedError):
             filters = reshape(stored_as(q, range(q.ndim)) if copies else q, shape)
             if as_matrices(filters, axes):
                 if copies:
                     note_copy("the channels are not stored after the window, in whole bytes")
                 return filters, axes
-    raise ValueError("its filters' blocks are cut by its groups or its window")
+    raise DeclinedError("its filters' blocks are cut by its groups or its window")
 
 
 def _by_groups(x: Operand, groups: int) -> Operand:
@@ -135,20 +176,16 @@ def _by_groups(x: Operand, groups: int) -> Operand:
     shape = (*x.shape[:-1], groups, x.shape[-1] // groups)
     try:
         split = x.reshape(shape)
-    except ValueError:
+    except DeclinedError:
         split = source_values(x).reshape(shape)
     return split.transpose(x.ndim - 1, *range(x.ndim - 1), x.ndim)
 
 
 def _with_inputs(
-    plan: ConvolutionPlan, x: Operand, blocks: InputBlocks | None, q: QArray, axes: Axes
+    plan: ConvolutionPlan, x: Operand, may_round: bool, q: QArray, axes: Axes
 ) -> tuple[ConvolutionPlan, jax.Array, QParams]:
     """The plan for sums in integers if it can be, and the inputs as it takes them."""
-    channels, levels = x.shape[-1], integer_levels(q._layout.format, may_round=bool(blocks))
-    gains = not plan.depthwise and channels >= _FEWEST_NARROWED_CHANNELS
-    if blocks and gains and can_sum_integers(q, axes, levels, channels):
-        assert not isinstance(x, QArray)
-        x = quantized_by(blocks._replace(size=channels).scheme_along(-1), x)
+    levels = integer_levels(q._layout.format, may_round=may_round)
     if isinstance(x, QArray) and has_integer_steps(x, bits=8) and not plan.depthwise:
         block, params = _integer_parameters(x, plan.windows)
         if params and can_sum_integers(q, axes, levels, block):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._products.contraction import Axes, lengths
+from jaxquant._types.declined import DeclinedError
 from jaxquant._views.low_rank import LowRank
 
 
@@ -37,7 +38,7 @@ def ragged_times_low_rank(
     flat = adapter.transpose((*axes.batch, *axes.summed, *axes.free)).reshape(tuple(kept))
     first, second = sorted((flat.down, flat.up), key=lambda factor: factor.shape[2])
     if first.shape[2] != 1 or second.shape[1] != 1:
-        raise ValueError("its adapter does not lie as its experts' matrices do")
+        raise DeclinedError("its adapter does not lie as its experts' matrices do")
     y = x.transpose(*x_axes.batch, *x_axes.summed).reshape(-1, kept[1]).astype(jnp.float32)
     for matrices in first.squeeze(2), second.squeeze(1).mT:
         stack = jnp.broadcast_to(matrices, (kept[0], *matrices.shape[1:])).astype(jnp.float32)

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jaxquant._convert.floats import to_float
 from jaxquant._products.activations import Activations, InputBlocks, with_activations
 from jaxquant._products.contract import Contraction, Operand
-from jaxquant._products.contraction import Axes, as_matrices, in_stored_order, lengths
+from jaxquant._products.contraction import (
+    Axes,
+    as_matrices,
+    in_stored_order,
+    lengths,
+    summed_as_stored,
+)
 from jaxquant._products.route import note_copy, run_fused, with_route
 from jaxquant._products.weights import Options, planned
 from jaxquant._types.qarray import QArray
@@ -31,8 +37,12 @@ def contract_picked(
 
     The result is (*picks.shape, *free of x, *free of the stack).
     """
+    axes, _ = summed_as_stored(how.a_axes._replace(batch=()), stack, how.b_axes._replace(batch=()))
+    # Sorted picks are the rows of one ragged matrix, which has one tensor scale.
+    batch = how.a_axes.batch
+    axes = axes._replace(free=batch + axes.free) if is_sorted else axes._replace(batch=batch)
     product = partial(_product, how, is_sorted)
-    return with_activations(product, x, (stack, picks), activations, how.a_axes)
+    return with_activations(product, x, axes, (stack, picks), activations)
 
 
 def lies_as_stack(stack: QArray, axes: Axes) -> bool:

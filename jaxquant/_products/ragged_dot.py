@@ -11,7 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._arguments.arrays import as_array, as_source, saturated_int32
 from jaxquant._arguments.shardings import split_leaves
 from jaxquant._convert.dequantize import source_values
-from jaxquant._products.activations import Activations, check_activations
+from jaxquant._products.activations import (
+    Activations,
+    check_activations,
+)
+from jaxquant._products.carried import in_stored_basis, split_activations
 from jaxquant._products.contract import Contraction, Operand, result_dtype
 from jaxquant._products.contraction import Axes
 from jaxquant._products.explicit import automatically
@@ -72,6 +76,8 @@ def contract_ragged(
     x: Operand, q: QArray, sizes: jax.Array, how: Contraction, activations: Activations
 ) -> tuple[jax.Array, Route]:
     """The one batch axis of `x` is the ragged one, and that of `q` counts the groups."""
+    x, q = in_stored_basis(x, how.a_axes, q, how.b_axes)
+    q, activations = split_activations(q, how.b_axes.summed, activations)
     route = Route(reason="its `out_sharding` is reduced or unreduced")
 
     def fused(x: Operand, q: QArray, sizes: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ from jaxquant._plans.products import (
     ProductPlan,
     Weights,
 )
-from jaxquant._products.activations import InputBlocks, quantized_by, without_integer_kernel
+from jaxquant._products.activations import InputBlocks, without_integer_kernel
 from jaxquant._products.contraction import (
     Axes,
     as_matrices,
@@ -33,6 +33,7 @@ from jaxquant._products.contraction import (
     in_stored_order,
     lengths,
 )
+from jaxquant._products.inputs import quantized_by
 from jaxquant._products.operands import (
     binary_unit,
     broadcast,
@@ -77,7 +78,7 @@ def times_weights(
     if isinstance(q, PermutedQArray):
         return _times_permuted(x, x_axes, q, q_axes, options)
     if isinstance(q, RotatedQArray):
-        note_dequantizing("matmul", "its weights are rotated, which `quantized` alone makes up for")
+        note_dequantizing("matmul", "its weights are rotated, and it does not sum their inputs")
         return _dense(x, x_axes, q, q_axes, options)
     if isinstance(x, QArray) and _gains_by_swapping(x, x_axes, q, q_axes):
         y = times_weights(broadcast_batch(q, q_axes, x, x_axes), q_axes, x, x_axes, options)
@@ -105,8 +106,9 @@ def planned(
         x = without_integer_kernel(x, x_axes, options.blocks)
     elif options.blocks and options.blocks.is_shared and x.size >= _FEWEST_SHARED_INPUTS:
         assert not isinstance(x, QArray)
-        x = quantized_by(options.blocks.scheme_along(-1), as_rows(x, x_axes))
+        x = as_rows(x, x_axes)
         x_axes = axes_from(range(len(x_axes.batch)), [x.ndim - 1], x.ndim)
+        x = quantized_by(options.blocks.scheme, x, x_axes)
     if plan.dtype == np.int32:
         params = QParams(None, params.zero_point)
     # This makes the cotangent of a replicated `x` a sum over the shards.
@@ -146,9 +148,9 @@ def _integer_plan(
     if not (blocks or has_integer_steps(x, bits=8)):
         return None
 
-    levels = integer_levels(q._layout.format, may_round=blocks is not None and blocks.size is None)
+    levels = integer_levels(q._layout.format, may_round=bool(blocks and blocks.is_named))
     if blocks:
-        block, formula = blocks.length, CONVENTIONS[blocks.convention].formula
+        block, formula = blocks.size, CONVENTIONS[blocks.convention].formula
     else:
         assert isinstance(x, QArray)
         block, formula = input_block(x, x_axes) or k, "divide"
@@ -186,7 +188,7 @@ def _times_permuted(
     if axis in q_axes.free:
         y = times_weights(x, x_axes, q.unpermuted, q_axes, options)
         return y.take(jnp.argsort(sources), q_axes.free.index(axis) - len(q_axes.free), mode="clip")
-    if options.blocks and options.blocks.size:
+    if options.blocks and not options.blocks.is_named:
         # A scheme's blocks are those of the input as it is given.
         x, options = (
             without_integer_kernel(x, x_axes, options.blocks),

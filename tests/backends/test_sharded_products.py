@@ -228,7 +228,7 @@ def test_ragged_dot(x_spec, q_spec, shard):
     ("product", "x_shape", "w_shape", "q_spec", "result_spec"),
     [
         (partial(convolve, out_sharding=BY_BOTH), (4, 6, 6, 8), (16, 3, 3, 8), P("j"), BY_BOTH),
-        (partial(convolve, activations="uint8"), (4, 6, 6, 8), (2, 3, 3, 8), P(), P("i")),
+        (partial(convolve, activations=Scheme("uint8")), (4, 6, 6, 8), (2, 3, 3, 8), P(), P("i")),
         (
             lambda x, q: jq.ragged_dot(x, q, [3, 4], out_sharding=P("i")),
             (8, 6),

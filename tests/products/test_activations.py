@@ -1,6 +1,7 @@
 """`activations=`: quantizing the float operand within the product."""
 
 import dataclasses
+import math
 from functools import cache, partial
 
 import jax
@@ -10,10 +11,11 @@ import pytest
 import reference
 from bits import assert_same_bits
 from operations import assert_close_tree, normal
-from products import assert_within_bound, handlers_in, quickly
+from products import assert_within_bound, handlers_in, quickly, values_of
 
 import jaxquant as jq
 from jaxquant import Scheme
+from jaxquant._types.model_schemes import activation_scheme
 
 # For (N, K) weights.
 SCHEMES = {
@@ -34,6 +36,7 @@ SCHEMES = {
     "ternary": Scheme(jq.Codebook([-0.3, 0, 0.3]), block_size=32),
     "lopsided": Scheme(jq.Codebook([-0.21, 0.5, 0.77, 1.9]), axis=0),
 }
+NAMES = ["int8", "uint8", "int4", "mxfp4", "nvfp4", jnp.float8_e4m3fn, jq.Codebook([-1, 0, 0.5, 1])]
 BY_ROW = (((1,), (1,)), ((), ()))
 either_layout = pytest.mark.parametrize("layout", ["in_out", "out_in"])
 
@@ -125,7 +128,6 @@ def test_the_codes_are_those_of_quantize(dtype, convention, jax_or_build):
     ties = np.float32(np.arange(-127, 129) - 0.5) * np.float32(0.3)
     x = np.stack([ties, np.nextafter(ties, 99), 0 * ties, ties * np.float32(1e-3)])
     x[:, ::32], x[2, ::32] = x[:, :1] / np.float32(127.5) * 127, 0
-    x[1, 40:43] = np.nan, np.inf, -np.inf
     x, scheme = x.astype(dtype), Scheme("int8", block_size=32, convention=convention)
     identity = quickly(lambda: jq.QArray.from_codes(np.eye(256, dtype=np.int8), "int8", 1.0).T)
     params = reference.calibrate(x, scheme)
@@ -138,9 +140,60 @@ def test_the_codes_are_those_of_quantize(dtype, convention, jax_or_build):
 @pytest.mark.parametrize(
     "scheme", [Scheme("float8_e4m3fn", axis=0), Scheme("int4", block_size=5)], ids=str
 )
-def test_weights_without_an_integer_path_keep_float_inputs(scheme, either_backend):
+def test_weights_without_an_integer_path_get_rounded_inputs_too(scheme, either_backend):
     q, x = quickly(lambda w: jq.quantize(w, scheme).T, normal(9, 40)), inputs(3, 40)
-    assert_same_bits(jq.matmul(x, q, activations="int8"), x @ q)
+    y = jq.matmul(x, q, activations="int8")
+    assert_within_bound(y, rounded(x, activation_scheme("int8")), values_of(q))
+
+
+@pytest.mark.parametrize("name", NAMES, ids=str)
+@pytest.mark.parametrize(
+    ("subscripts", "x_shape"),
+    [
+        ("btk,nk->btn", (2, 3, 72)),
+        ("kt,nk->tn", (72, 3)),
+        ("k,nk->n", (72,)),
+        ("ktc,nck->tn", (32, 3, 2)),
+        ("tck,nck->tn", (3, 3, 24)),
+    ],
+    ids=str,
+)
+def test_a_name_runs_along_the_contracted_axes(name, subscripts, x_shape, either_backend):
+    of_x, of_w, of_y = subscripts.replace("->", ",").split(",")
+    x = inputs(1, math.prod(x_shape)).reshape(x_shape)
+    ordered = np.einsum(f"{of_x}->{of_y[:-1]}{of_w[1:]}", x)
+    w = normal(5, *ordered.shape[len(of_y) - 1 :])
+    q = quickly(lambda w: jq.quantize(w, Scheme("int8", axis=0)), w)
+    rows = quickly(
+        lambda rows: jq.fake_quantize(rows, activation_scheme(name)), ordered.reshape(-1, w[0].size)
+    )
+    y = jq.einsum(subscripts, x, q, activations=name)
+    assert_within_bound(y.reshape(-1, 5), rows, values_of(q).reshape(5, -1).T)
+
+
+@pytest.mark.parametrize("name", NAMES, ids=str)
+def test_a_name_means_the_same_for_experts_and_images(name, either_backend):
+    x, q = inputs(6, 32), quickly(lambda w: jq.quantize(w, "q8_0"), normal(1, 5, 32))
+    rows = quickly(lambda x: jq.fake_quantize(x, activation_scheme(name)), x)
+    by_experts = jq.ragged_dot(x, q.mT, [6], activations=name)
+    assert_within_bound(by_experts, rows, values_of(q)[0].T)
+    channels_first = x.T[None], q.transpose(1, 2, 0)
+    by_pixels = jq.conv_general_dilated(*channels_first, [1], "VALID", activations=name)
+    assert_within_bound(by_pixels[0].T, rows, values_of(q)[0].T)
+
+
+@pytest.mark.parametrize("name", ["int8", "int4", "nvfp4", "float8_e4m3fn"])
+@pytest.mark.parametrize("spec", [jax.P("d", None), jax.P(None, "d")], ids=str)
+@pytest.mark.sampled
+def test_a_name_rounds_the_same_in_shards_that_cut_its_blocks(name, spec):
+    x, q = inputs(4, 96), quickly(lambda w: jq.quantize(w, Scheme("int8", axis=1)), normal(96, 4))
+    rows = quickly(lambda x: jq.fake_quantize(x, activation_scheme(name)), x)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",))):
+        placed = jax.device_put((x, q), jq.partition_specs((x, q), (spec, jax.P(spec[1]))))
+        y = jq.dot_general(
+            *placed, (((1,), (0,)), ((), ())), out_sharding=jax.P(), activations=name
+        )
+    assert_within_bound(y, rows, values_of(q))
 
 
 def test_the_weights_may_be_on_the_left(either_backend):

@@ -28,6 +28,7 @@ from jaxquant._products.convolve import Convolution, convolve
 LAST = "NHWC", "OHWI", "NHWC"
 PER_OUTPUT = Scheme("int8", axis=0)
 ASYMMETRIC = Scheme("int8", symmetric=False)
+UINT8 = Scheme("uint8")
 
 
 def normal(*shape):
@@ -172,9 +173,9 @@ def test_the_largest_sums_do_not_wrap(build, channels):
         (64, 1, Scheme("int4", block_size=32), True),
         (96, 3, Scheme("uint8", axis=0), True),
         (24, 1, PER_OUTPUT, False),
-        (36, 1, PER_OUTPUT, False),
+        (36, 1, PER_OUTPUT, True),
         (48, 48, PER_OUTPUT, False),
-        (32, 1, Scheme("float8_e4m3fn"), False),
+        (32, 1, Scheme("float8_e4m3fn"), True),
     ],
     ids=str,
 )
@@ -213,7 +214,7 @@ def test_padding_is_zero_under_a_zero_point_that_is_no_code(either_backend, shap
     ],
     ids=str,
 )
-@pytest.mark.parametrize("activations", [None, "int8", "uint8"])
+@pytest.mark.parametrize("activations", [None, "int8", UINT8], ids=str)
 @pytest.mark.sampled
 def test_empty_arrays(x_shape, w_shape, activations):
     x, q = np.ones(x_shape, np.float32), quantized(np.ones(w_shape, np.float32), PER_OUTPUT)
@@ -229,9 +230,7 @@ def test_batch_groups_and_quantized_images_with_float_filters():
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
-@pytest.mark.parametrize(
-    ("groups", "activations"), [(1, None), (1, "uint8"), (2, "uint8"), (16, None)]
-)
+@pytest.mark.parametrize(("groups", "activations"), [(1, None), (1, UINT8), (2, UINT8), (16, None)])
 def test_vmap(either_backend, axes, groups, activations):
     xs, ws = normal(2, 2, 6, 7, 16), normal(2, 16, 3, 3, 16 // groups)
 
@@ -244,9 +243,7 @@ def test_vmap(either_backend, axes, groups, activations):
     check(y[1], x, quantized(ws[1], PER_OUTPUT), groups=groups)
 
 
-@pytest.mark.parametrize(
-    ("groups", "activations"), [(1, None), (1, "uint8"), (2, None), (16, None)]
-)
+@pytest.mark.parametrize(("groups", "activations"), [(1, None), (1, UINT8), (2, None), (16, None)])
 def test_gradients_by_the_input_and_the_scales(either_backend, groups, activations):
     x, q = normal(2, 6, 5, 16), quantized(normal(16, 3, 3, 16 // groups), PER_OUTPUT)
 
@@ -267,7 +264,7 @@ def test_gradients_by_the_input_and_the_scales(either_backend, groups, activatio
         np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("activations", [None, "int8", "uint8"])
+@pytest.mark.parametrize("activations", [None, "int8", UINT8], ids=str)
 def test_neither_patches_nor_float_filters_are_built(on_the_fastest_kernel, activations):
     x, q = normal(1, 16, 16, 64), quantized(normal(128, 3, 3, 64), PER_OUTPUT)
     function = partial(conv, activations=activations)

@@ -68,7 +68,9 @@ def test_any_stack(jax_or_build, seed):
         Scheme(one_of("int4", "uint4", "nf4", "int6"), axis=summed, block_size=32),
         Scheme("int8", block_size=(2, 16, 16)),
     )
-    rule = one_of(None, None, Scheme("int8", block_size=32), Scheme("uint8", axis=0), "uint8")
+    rule = one_of(
+        None, None, Scheme("int8", block_size=32), Scheme("uint8", axis=0), Scheme("uint8")
+    )
     x = normal(m, k).astype(one_of(np.float32, np.float32, jnp.bfloat16))
     q = quantized(normal(count, k, n).transpose(order), scheme).transpose(places)
     codes = quantized(x, rule) if rule else x
