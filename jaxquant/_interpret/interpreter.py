@@ -19,11 +19,12 @@ from jaxquant._interpret.float_weight import (
     has_path,
     plain,
 )
+from jaxquant._interpret.passes import Pass, Phase, phases
 from jaxquant._interpret.weight import Leaf, Value, Weight, is_weight
 from jaxquant._products.activations import Activations
 from jaxquant._types.declined import DeclinedError
 
-# Each takes a `Site`, the primitive's operands and its parameters. A ValueError declines.
+# Each takes a `Site`, the primitive's operands and its parameters. A `DeclinedError` declines.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 FLOAT_RULES: dict[str, Rule] = {}
@@ -77,6 +78,8 @@ class Interpreter:
     # Where a `FloatWeight` could not be followed: its path, the primitive and the reason.
     lost: dict[tuple[str, str, str], None] = dataclasses.field(default_factory=dict)
     place: Place = dataclasses.field(default_factory=Place)
+    within: Pass = Pass.VALUES
+    _traces: dict[Any, "Trace"] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, jaxpr: Any, *arguments: Value) -> list[Value]:
         """`jaxpr` may be closed or not."""
@@ -89,10 +92,11 @@ class Interpreter:
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-        for eqn in jaxpr.eqns:
+        for eqn, phase in zip(jaxpr.eqns, phases(jaxpr.eqns, self.within), strict=True):
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-            site = Site(self._at(eqn), eqn, shared.intersection(_variables(eqn.invars)))
+            interpreter = dataclasses.replace(self._at(eqn), within=phase.within)
+            site = Site(interpreter, eqn, shared.intersection(_variables(eqn.invars)), phase)
             with source, eqn.ctx.manager:
                 values.update(zip(eqn.outvars, site.apply(*map(read, eqn.invars)), strict=True))
             # Outside `jit`, these hold memory.
@@ -100,6 +104,33 @@ class Interpreter:
                 if last_readers[variable] is eqn:
                     values.pop(variable, None)
         return list(map(read, jaxpr.outvars))
+
+    def trace(self, jaxpr: Any, *arguments: Value) -> "Trace":
+        """Shows the form of the results, before anything is run or reported.
+
+        It is made once for each form of the arguments, or nesting would double the work at each
+        level.
+        """
+        leaves, structure = jax.tree.flatten((self.place, arguments))
+        key = jaxpr, self.within, structure, *map(jax.typeof, leaves)
+        if key not in self._traces:
+            own = dataclasses.replace(self, uses={}, lost={})
+
+            def evaluated(place: Place, *arguments: Value) -> list[Value]:
+                results = dataclasses.replace(own, place=place).evaluate(jaxpr, *arguments)
+                return [y.gathered() if isinstance(y, Weight) else y for y in results]
+
+            traced = jax.make_jaxpr(evaluated, return_shape=True)(self.place, *arguments)
+            self._traces[key] = Trace(*traced, own)
+        return self._traces[key]
+
+    def replay(self, jaxpr: Any, *arguments: Value) -> list[Value]:
+        """`evaluate` by way of `trace`, whose results have no `rows`."""
+        closed, results, own = self.trace(jaxpr, *arguments)
+        self.uses.update(own.uses)
+        self.lost.update(own.lost)
+        leaves = core.jaxpr_as_fun(closed)(*jax.tree.leaves((self.place, arguments)))
+        return jax.tree.structure(results).unflatten(leaves)
 
     def in_loop(self, step: jax.Array, length: int | None) -> "Interpreter":
         return self._moved(loops=(*self.place.loops, Loop(step, length)))
@@ -119,6 +150,18 @@ class Interpreter:
             self.uses[Use(leaf, primitive, "dequantized", reason=reason)] = None
         return value.values()
 
+    def returned(self, value: Any) -> Any:
+        """A result, as the caller gets it."""
+        if isinstance(value, Weight) and value.is_whole:
+            return value.gathered().array
+        return self.dequantized(value, "return", "it is returned in another shape")
+
+
+class Trace(NamedTuple):
+    closed: Any
+    results: list[Any]  # With shapes for leaves.
+    interpreter: Interpreter  # It holds their uses.
+
 
 class Site(NamedTuple):
     """One equation, as it is evaluated."""
@@ -126,6 +169,7 @@ class Site(NamedTuple):
     interpreter: Interpreter
     eqn: Any
     shared: set[Any]  # Those of its variables that feed other products too.
+    phase: Phase
 
     @property
     def result(self) -> Any:
@@ -145,10 +189,7 @@ class Site(NamedTuple):
             return derived(results, operands) if self.interpreter.settings.swap else results
         try:
             return self._by_rule(rules, *operands)
-        except Exception as error:
-            # JAX does not export this class.
-            if not isinstance(error, ValueError) and type(error).__name__ != "ShardingTypeError":
-                raise
+        except DeclinedError as error:
             reason = str(error)
         self.interpreter.lost.update(
             {(path, name, reason): None for w in filter(has_path, operands) for path in w.paths}

@@ -17,10 +17,13 @@ from jaxquant._convert.dequantize import dequantize
 from jaxquant._interpret import rules as _rules  # noqa: F401
 from jaxquant._interpret.float_weight import FloatWeight, plain
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
-from jaxquant._interpret.weight import Value, Weight, is_weight
+from jaxquant._interpret.tangents import through_writes
+from jaxquant._interpret.weight import Weight, is_weight
 from jaxquant._types.adapted import with_tied_factors
 
 ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+# Is shown the traced function and its arguments, and gives those to evaluate it on.
+Follow = Callable[[Any, list[Any]], Sequence[Any]]
 
 
 class Call:
@@ -50,7 +53,9 @@ class Call:
     def with_arrays(self, arrays: Sequence[Any]) -> "Call":
         return self.with_leaves(_replaced(self.leaves, arrays))
 
-    def run(self, interpreter: Interpreter) -> tuple[Any, dict[int, Any] | None]:
+    def run(
+        self, interpreter: Interpreter, follow: Follow | None = None
+    ) -> tuple[Any, dict[int, Any] | None]:
         """The result, and the arrays that the function has replaced, as `carry_back` takes them."""
         leaves = self.leaves
         paths = _paths({i: self.keys[i] for i, leaf in enumerate(leaves) if is_quantized(leaf)})
@@ -73,15 +78,16 @@ class Call:
         jaxpr, (_, changed) = jax.make_jaxpr(traced, return_shape=True)(
             *map(_stand_in, self.arrays)
         )
-        outputs = iter(interpreter.evaluate(jaxpr, *_arrays(values)))
-        returned = [_returned(interpreter, next(outputs)) if _is_array(x) else x for x in results]
+        arrays = follow(jaxpr, _arrays(values)) if follow else _arrays(values)
+        outputs = iter(through_writes(interpreter, jaxpr, arrays))
+        returned = [interpreter.returned(next(outputs)) if _is_array(x) else x for x in results]
         result = jax.tree.unflatten(structure, returned)
         if changed is None:
             return result, None
         # A framework's own transforms replace every array, though the weights only pass through.
         updated = {use.leaf.position for use in interpreter.uses if use.kind == "update"}
         return result, {
-            i: _returned(interpreter, value)
+            i: interpreter.returned(value)
             for i, value in zip(changed, outputs, strict=True)
             if i in updated or not is_weight(value)
         }
@@ -142,12 +148,6 @@ def _boxed(leaf: Any, stand_in: Any) -> Any:
 
 def _always(*_: Any) -> bool:
     return True
-
-
-def _returned(interpreter: Interpreter, value: Value) -> Any:
-    if isinstance(value, Weight) and value.is_whole:
-        return value.gathered().array
-    return interpreter.dequantized(value, "return", "it is returned in another shape")
 
 
 def _paths(keys: dict[int, Keys]) -> dict[int, str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +60,8 @@ class Weight:
     found: jax.Array | None = None
     # Added to `array`, whose axes it has.
     adapter: LowRank | None = None
+    # Whether it was cut, joined or written into, so that its shape cannot show that it is the leaf.
+    is_altered: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @staticmethod
     def of(given: QArray | Adapted, position: int, path: str) -> "Weight":
@@ -110,7 +113,7 @@ class Weight:
     def cut(self, array: QArray, axis: int, cut: Callable[[jax.Array], jax.Array]) -> "Weight":
         """With an `array` that has changed along one axis, as floats would under `cut`."""
         adapter = self.adapter and self.adapter.along(axis, cut)
-        return dataclasses.replace(self, array=array, adapter=adapter)
+        return dataclasses.replace(self, array=array, adapter=adapter, is_altered=True)
 
     @property
     def own_adapter(self) -> LowRank | None:
@@ -141,11 +144,15 @@ class Weight:
             return self
         axes = self.row_axes
         others = [axis for axis in range(self.ndim) if axis not in axes]
-        q = take(self.table_without(axes), self.rows.squeeze(others), 0)
-        q = q.transpose(np.argsort([*axes, *others]).tolist())
-        if self.found is not None:
-            q = _nan_unless(self.found, q)
-        return dataclasses.replace(self, array=q, rows=None, found=None, adapter=self.own_adapter)
+        # The mesh's axes may have changed their kind since the rows were picked.
+        mesh = jax.typeof(self.array.data).sharding.mesh
+        with nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
+            q = take(self.table_without(axes), self.rows.squeeze(others), 0)
+            q = q.transpose(np.argsort([*axes, *others]).tolist())
+            if self.found is not None:
+                q = _nan_unless(self.found, q)
+            adapter = self.own_adapter
+        return dataclasses.replace(self, array=q, rows=None, found=None, adapter=adapter)
 
     def shardings(self, whole: jax.NamedSharding) -> "Weight":
         """With a sharding in place of each leaf. It must have no `rows`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -121,10 +120,13 @@ class QArray:
         named = {axis: blocks[stored] for axis, stored in stored_axes.items() if stored in blocks}
         scheme = with_axes(self._layout.scheme, named)
         if isinstance(self.scale, QArray) and self.scale._layout.blocks.keys() == blocks.keys():
+            scales = self.scale._layout.scheme
             # A move can leave the two levels with blocks that no scheme describes.
-            with suppress(ValueError):
-                scales = dataclasses.replace(self.scale._layout.scheme, axis=-1)
-                return dataclasses.replace(scheme, scale_scheme=scales)
+            has_blocks = isinstance(scheme.block_size, int) and isinstance(scales.block_size, int)
+            if has_blocks and (scheme.offset or not scheme._calibrates_zero_point):
+                return dataclasses.replace(
+                    scheme, scale_scheme=dataclasses.replace(scales, axis=-1)
+                )
         return scheme
 
     @property

@@ -13,6 +13,7 @@ from jaxquant._convert.decode import plain
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.transformed import check_untransformed
+from jaxquant._types.with_activations import QArrayWithActivations
 from jaxquant._views.leaves import groups_of, layout_like, map_parameters, packed, unpacked
 from jaxquant._views.transpose import check_axis, stored_as, stored_axes
 
@@ -31,7 +32,7 @@ def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
         raise TypeError("`arrays` must be a list of one or more QArrays, and of nothing else.")
     first = as_plain_qarray(arrays[0])
     axis = check_axis("axis", axis, first.ndim)
-    if len({(q.ndim, q.shape[:axis], q.shape[axis + 1 :]) for q in arrays}) > 1:
+    if not _line_up(arrays, axis):
         raise ValueError(
             f"The shapes of `arrays` may differ only along axis {axis}, but are "
             f"{', '.join(str(q.shape) for q in arrays)}."
@@ -61,18 +62,24 @@ def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
     return dataclasses.replace(joined, data=data)
 
 
+def _line_up(arrays: Sequence[QArray], axis: int) -> bool:
+    return len({(q.ndim, q.shape[:axis], q.shape[axis + 1 :]) for q in arrays}) == 1
+
+
 def _check_alike(parts: Sequence[QArray]) -> None:
     def kind(q: QArray) -> tuple[object, ...]:
         layout, scheme = q._layout, q._layout.scheme
         formula = scheme.offset, scheme.divide_by_tensor_scale
-        return type(q), layout.format, q.scale.dtype, q.dtype, layout.extents(q.ndim), formula
+        inputs = isinstance(q, QArrayWithActivations) and (q.activations, q.input_low is None)
+        types = type(q), layout.format, q.scale.dtype, q.dtype
+        return types, layout.extents(q.ndim), formula, inputs
 
     for q in parts:
         check_untransformed(q)
         if kind(q) != kind(parts[0]):
             raise DeclinedError(
-                f"`arrays` must share a dtype, a format, a scale type and their blocks, but hold "
-                f"{parts[0]} and {q}."
+                f"`arrays` must share a dtype, a format, a scale type, their blocks and their "
+                f"activations, but hold {parts[0]} and {q}."
             )
 
 
@@ -88,9 +95,9 @@ def _completed(parts: list[QArray]) -> list[QArray]:
 
 
 def _joined(leaves: Sequence[Any], axis: int, counts: list[int]) -> jax.Array | QArray:
-    if all(
-        isinstance(q, QArray) and q.shape[axis] == n for q, n in zip(leaves, counts, strict=True)
-    ):
+    pairs = zip(leaves, counts, strict=True)
+    are_whole = all(isinstance(q, QArray) and q.shape[axis] == n for q, n in pairs)
+    if are_whole and _line_up(leaves, axis):
         with suppress(DeclinedError):
             return concatenate(leaves, axis)
     leaves = list(map(plain, leaves))

@@ -100,7 +100,9 @@ def reshape(q: QArray, shape: Shape) -> QArray:
 
     def move_quantized(scales: QArray) -> QArray:
         moved = jax.eval_shape(move_parameter, jax.ShapeDtypeStruct(scales.shape, scales.dtype))
-        return stored_as(reshape(scales, check_shape(moved.shape, scales.shape)), range(len(new)))
+        if moved.size != scales.size:
+            raise DeclinedError("its scales would be repeated")
+        return stored_as(reshape(scales, moved.shape), range(len(new)))
 
     if _keeps_bytes(q, new):
         data = moved_data(q, lambda data: data.reshape(*new[:-1], -1), keeps_bytes=True)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._arguments.arrays import as_plain_qarray, as_source
+from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.quantize import quantize
 from jaxquant._types.declined import DeclinedError
@@ -17,6 +18,7 @@ from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import with_groups
 from jaxquant._views.index import check_rows, cuts_of, index_items, place_of_picks
 from jaxquant._views.leaves import group_sizes, parameters
+from jaxquant._views.lost_tangent import losing_tangent
 from jaxquant._views.transpose import as_stored, stored_axes, transpose
 
 # Puts a part into a leaf. Both have their axes in the order that the user sees.
@@ -41,9 +43,15 @@ class Place:
     _index: Any
 
     def set(self, values: Any) -> QArray:
-        """The array with `values` quantized into this place, each group by its own extremes."""
-        x: Any = as_source("values", values)
-        return _set(as_plain_qarray(self._q), self._index, source_values(x))
+        """The array with `values` quantized into this place, each group by its own extremes.
+
+        A group that is given NaN or ±inf gets the scale NaN. Derivatives by `values` need
+        `quantized`.
+        """
+        given: Any = as_source("values", values)
+        x = source_values(given)
+        q = _set(as_plain_qarray(self._q), self._index, x)
+        return dataclasses.replace(q, scale=losing_tangent(q.scale, jnp.asarray(x, jnp.float32)))
 
 
 def _set(q: QArray, index: Any, x: Any) -> QArray:
@@ -110,7 +118,12 @@ def written(
     order += [axes[axis] for axis in kept]
     groups = dict.fromkeys(range(-x.ndim, 0), 1)
     groups |= {i: sizes[q._permutation[axis]] for i, axis in enumerate(kept, -len(kept))}
-    new = quantize(x.transpose(order), with_groups(q._layout.scheme, groups))
+    x = x.transpose(order)
+    new = quantize(x, with_groups(q._layout.scheme, groups))
+    # Codes cannot hold NaN or inf, so their scale does.
+    blocks = Blocks(x.shape, tuple(groups.values()))
+    is_finite = blocks.split(jnp.isfinite(x), True).all(blocks.inner_axes, keepdims=True)
+    scale = jnp.where(blocks.per_group(is_finite), new.scale, jnp.full_like(new.scale, jnp.nan))
 
     def put(write: Write, leaf: jax.Array, part: jax.Array) -> jax.Array:
         part = part.astype(leaf.dtype).transpose(np.argsort(order))
@@ -120,7 +133,7 @@ def written(
     if zero_point is not None:
         part = jnp.zeros_like(new.scale, int) if new.zero_point is None else new.zero_point
         zero_point = put(write_parameter, zero_point, part)
-    data, scale = put(write_data, q.data, new.data), put(write_parameter, q.scale, new.scale)
+    data, scale = put(write_data, q.data, new.data), put(write_parameter, q.scale, scale)
     return dataclasses.replace(q, data=data, scale=scale, zero_point=zero_point)
 
 

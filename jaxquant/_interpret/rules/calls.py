@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxquant._interpret.float_weight import derived, is_reparametrization, plain
 from jaxquant._interpret.interpreter import Interpreter, Settings, Site, Use, call_rule
+from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.rules.sharding import constrained
 from jaxquant._interpret.weight import Value
 
@@ -38,11 +40,14 @@ def _jit(
     if site.interpreter.settings.observe:
         return site.interpreter.evaluate(jaxpr, *values)
     if site.interpreter.settings.swap:
+        if is_reparametrization(site.eqn, values):
+            return derived(site.bind(*map(plain, values)), values)
         # Each call has its own place, and so its own random bits.
         results = site.interpreter.evaluate(jaxpr, *map(constrained, values, in_shardings))
         return list(map(constrained, results, out_shardings))
     donated = tuple(i for i, is_donated in enumerate(donated_invars) if is_donated)
-    options = name, site.interpreter.settings, in_shardings, out_shardings, donated
+    settings, within = site.interpreter.settings, site.interpreter.within
+    options = name, settings, within, in_shardings, out_shardings, donated
     known = _JITTED.setdefault(jaxpr, {})
     if options not in known:
         known[options] = _jitted(weakref.ref(jaxpr), *options)
@@ -52,10 +57,16 @@ def _jit(
 
 
 def _jitted(
-    jaxpr: weakref.ref, name: str, settings: Settings, ins: Any, outs: Any, donated: tuple[int, ...]
+    jaxpr: weakref.ref,
+    name: str,
+    settings: Settings,
+    within: Pass,
+    ins: Any,
+    outs: Any,
+    donated: tuple[int, ...],
 ) -> Callable[..., tuple[list[Value], _Uses]]:
     def call(*values: Value) -> tuple[list[Value], _Uses]:
-        interpreter = Interpreter(settings)
+        interpreter = Interpreter(settings, within=within)
         results = interpreter.evaluate(jaxpr(), *map(constrained, values, ins))
         return list(map(constrained, results, outs)), _Uses(tuple(interpreter.uses))
 

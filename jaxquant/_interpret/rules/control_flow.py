@@ -11,44 +11,50 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._interpret.float_weight import FloatWeight, has_path, plain
-from jaxquant._interpret.interpreter import Interpreter, Site, call_rule
+from jaxquant._interpret.interpreter import Site, call_rule
 from jaxquant._interpret.rules.lookups import picked
 from jaxquant._interpret.weight import Origin, Value, Weight, is_weight
 from jaxquant._types.declined import DeclinedError
 
-# Evaluates one round of a loop, from the values that it carries.
-Round = Callable[[Interpreter, list[Value]], list[Value]]
+# The form of the results of one round of a loop, from the values that it carries.
+Round = Callable[[list[Value]], list[Any]]
 
 
 @call_rule("scan")
 def _scan(
     site: Site, *values: Any, jaxpr: Any, length: int, reverse: bool, unroll: Any, **counts: Any
 ) -> list[Value]:
-    consts, init, xs = _parts_of_scan(values, **counts)
+    consts, init, xs = parts_of_scan(values, **counts)
     if not length:
         raise DeclinedError("its loop has no steps")
 
-    def step(interpreter: Interpreter, carry: list[Value], index: Any, rows: Any) -> list[Value]:
+    is_written_out = site.interpreter.settings.observe and any(map(is_weight, xs))
+
+    def arguments(carry: list[Value], index: Any, rows: Any) -> list[Value]:
         # A product reads its layer where it lies in the stack, which `scan` would copy it from.
         pairs = zip(xs, rows, strict=True)
         layer = [picked(x, 0, index) if is_weight(x) else row for x, row in pairs]
-        return interpreter.in_loop(index, length).evaluate(jaxpr, *consts, *carry, *layer)
+        return [*consts, *carry, *layer]
 
-    def body(carry: list[Value], inputs: Any) -> tuple[list[Value], list[Value]]:
-        results = step(site.interpreter, carry, *inputs)
+    def body(carry: list[Value], row: Any) -> tuple[list[Value], list[Value]]:
+        interpreter = site.interpreter.in_loop(row[0], length)
+        run = interpreter.evaluate if is_written_out else interpreter.replay
+        results = run(jaxpr, *arguments(carry, *row))
         ys = [y.gathered() if isinstance(y, Weight) else y for y in results[len(carry) :]]
         return _like(site, results, carry), ys
 
-    def first_round(interpreter: Interpreter, carry: list[Value]) -> list[Value]:
-        return step(interpreter, carry, *jax.tree.map(lambda x: x[0], inputs))
+    def first_round(carry: list[Value]) -> list[Any]:
+        row = jax.tree.map(lambda x: x[0], inputs)
+        interpreter = site.interpreter.in_loop(row[0], length)
+        return interpreter.trace(jaxpr, *arguments(carry, *row)).results
 
     inputs = jnp.arange(length, dtype=jnp.int32), [None if is_weight(x) else x for x in xs]
-    init = _carried(site, first_round, init)
-    if site.interpreter.settings.observe and any(map(is_weight, xs)):
+    init, results = _carried(site, first_round, init)
+    if is_written_out:
         carry, ys = _written_out(body, init, inputs[1], length, reverse)
     else:
         carry, ys = lax.scan(body, init, inputs, reverse=reverse, unroll=unroll)
-    return [*carry, *(_stacked(y) if isinstance(y, Weight) else y for y in ys)]
+    return [*_last(carry, results), *(_stacked(y) if isinstance(y, Weight) else y for y in ys)]
 
 
 @call_rule("while")
@@ -59,29 +65,29 @@ def _while(
     if cond_jaxpr.out_avals[0].shape:
         raise DeclinedError("its loop is mapped, and ends at different steps")
 
-    def one_round(interpreter: Interpreter, carry: list[Value]) -> list[Value]:
-        return interpreter.evaluate(body_jaxpr, *for_body, *carry)
+    def first_round(carry: list[Value]) -> list[Any]:
+        interpreter = site.interpreter.in_loop(jnp.int32(0), None)
+        return interpreter.trace(body_jaxpr, *for_body, *carry).results
 
     def goes_on(state: tuple[jax.Array, list[Value]]) -> jax.Array:
-        return plain(site.interpreter.evaluate(cond_jaxpr, *for_cond, *state[1])[0])
+        return plain(site.interpreter.replay(cond_jaxpr, *for_cond, *state[1])[0])
 
     def body(state: tuple[jax.Array, list[Value]]) -> tuple[jax.Array, list[Value]]:
         step, carry = state
-        return step + 1, _like(site, one_round(site.interpreter.in_loop(step, None), carry), carry)
+        results = site.interpreter.in_loop(step, None).replay(body_jaxpr, *for_body, *carry)
+        return step + 1, _like(site, results, carry)
 
-    return lax.while_loop(goes_on, body, (jnp.int32(0), _carried(site, one_round, init)))[1]
+    init, results = _carried(site, first_round, init)
+    return _last(lax.while_loop(goes_on, body, (jnp.int32(0), init))[1], results)
 
 
 @call_rule("cond")
 def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> list[Value]:
-    def evaluated(jaxpr: Any, interpreter: Interpreter) -> list[Value]:
-        return interpreter.evaluate(jaxpr, *values)
-
-    outlines = [_outline(site, partial(evaluated, jaxpr)) for jaxpr in branches]
-    forms = [_common_form(results) for results in zip(*outlines, strict=True)]
+    outcomes = [site.interpreter.trace(jaxpr, *values).results for jaxpr in branches]
+    forms = [_common_form(results) for results in zip(*outcomes, strict=True)]
 
     def branch(jaxpr: Any) -> list[Value]:
-        return _like(site, evaluated(jaxpr, site.interpreter), forms)
+        return _like(site, site.interpreter.replay(jaxpr, *values), forms)
 
     return lax.switch(plain(index), [partial(branch, jaxpr) for jaxpr in branches])
 
@@ -102,7 +108,7 @@ def _parts(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], .
     )
 
 
-def _parts_of_scan(values: Sequence[Any], **counts: Any) -> tuple[list[Any], ...]:
+def parts_of_scan(values: Sequence[Any], **counts: Any) -> tuple[list[Any], ...]:
     """The constants, the carry and the arrays that are scanned over."""
     if "ft_in" in counts:
         return _parts(values, *map(len, counts["ft_in"].unpack()[:2]))
@@ -111,28 +117,34 @@ def _parts_of_scan(values: Sequence[Any], **counts: Any) -> tuple[list[Any], ...
     raise DeclinedError("the rule for `scan` does not cover this version of JAX")
 
 
-def _outline(site: Site, evaluate: Callable[..., list[Value]], *arguments: Any) -> list[Any]:
-    """The results' shapes and structure, from an interpreter whose uses nobody reads."""
+def _carried(site: Site, first_round: Round, init: list[Value]) -> tuple[list[Value], list[Any]]:
+    """The first carry of a loop, and the form in which a round gives it back.
 
-    def results(*arguments: Any) -> list[Value]:
-        values = evaluate(dataclasses.replace(site.interpreter, uses={}, lost={}), *arguments)
-        return [value.gathered() if isinstance(value, Weight) else value for value in values]
-
-    return jax.eval_shape(results, *arguments)
-
-
-def _carried(site: Site, one_round: Round, init: list[Value]) -> list[Value]:
-    """The first carry of a loop. A weight stays packed only if each round gives it back so."""
+    A weight stays packed only if each round gives it back so.
+    """
     carry = [value.gathered() if isinstance(value, Weight) else value for value in init]
     carry = [value if _is_followed(value) else plain(value) for value in carry]
     while followed := [i for i, value in enumerate(carry) if _is_followed(value)]:
-        results = _outline(site, one_round, carry)
+        results = first_round(carry)
         changed = [i for i in followed if not _is_alike(carry[i], results[i])]
         if not changed:
-            break
+            return carry, results[: len(carry)]
         for i in changed:
             carry[i] = site.dequantized(carry[i], "its loop replaces it with another kind of array")
-    return carry
+    return carry, carry
+
+
+def _last(carry: Sequence[Value], results: Sequence[Any]) -> list[Value]:
+    """The last carry of a loop, which may come from what any round gave back."""
+    pairs = zip(carry, results, strict=True)
+    return [_either(last, result) if isinstance(last, Weight) else last for last, result in pairs]
+
+
+def _either(first: Weight, *others: Weight) -> Weight:
+    """`first`, standing for any of them."""
+    origins = dict.fromkeys(origin for w in (first, *others) for origin in w.origins)
+    is_altered = any(w.is_altered for w in (first, *others))
+    return dataclasses.replace(first, origins=tuple(origins), is_altered=is_altered)
 
 
 def _is_followed(value: Any) -> bool:
@@ -156,8 +168,7 @@ def _common_form(results: Sequence[Any]) -> Any:
     if has_path(results[0]):
         paths = dict.fromkeys(path for result in results for path in result.paths)
         return dataclasses.replace(results[0], paths=tuple(paths))
-    origins = dict.fromkeys(origin for result in results for origin in result.origins)
-    return dataclasses.replace(results[0], origins=tuple(origins))
+    return _either(*results)
 
 
 def _like(site: Site, results: Sequence[Value], forms: Sequence[Any]) -> list[Value]:
@@ -167,7 +178,9 @@ def _like(site: Site, results: Sequence[Value], forms: Sequence[Any]) -> list[Va
         if isinstance(form, FloatWeight):
             return dataclasses.replace(form, values=plain(result))
         if is_weight(form):
-            return dataclasses.replace(result.gathered(), origins=form.origins)
+            return dataclasses.replace(
+                result.gathered(), origins=form.origins, is_altered=form.is_altered
+            )
         return site.dequantized(result, "it takes the place of another kind of array")
 
     return list(map(like, results, forms))

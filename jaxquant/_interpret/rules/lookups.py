@@ -14,10 +14,11 @@ from jax import lax
 from jaxquant._arguments.arrays import saturated_int32
 from jaxquant._arguments.shardings import spec_of
 from jaxquant._interpret.interpreter import Site, rule
-from jaxquant._interpret.rules.moves import reshaped, transposed
+from jaxquant._interpret.rules.moves import reshaped, transposed, unless_shards_are_cut
 from jaxquant._interpret.weight import Value, Weight, long_axes
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
+from jaxquant._types.transformed import TransformedQArray
 from jaxquant._views.index import dynamic_slice, sliced
 
 
@@ -26,7 +27,14 @@ def picked(w: Weight, axis: int, index: Any) -> Weight:
     others = [other for other in range(w.ndim) if other != axis]
     w = transposed(w.gathered(), [axis, *others])
     rows = jnp.reshape(saturated_int32(jnp.asarray(index)), [1] * len(others))
-    return w.with_axes([[other] for other in range(1, w.ndim)], rows=rows)
+    return _gatherable(w.with_axes([[other] for other in range(1, w.ndim)], rows=rows))
+
+
+def _gatherable(w: Weight) -> Weight:
+    """Declines now, while the whole table can still be dequantized instead."""
+    if isinstance(w.array, TransformedQArray):
+        jax.eval_shape(Weight.gathered, w)
+    return w
 
 
 @rule("slice")
@@ -102,7 +110,7 @@ def _gather(
         lambda array: array.transpose([axis, *others]).reshape((w.shape[axis], *of_table))
     )
     axes = [[behind[place]] if place in behind else [] for place in range(len(shape))]
-    part = w.with_axes(axes, rows=rows, found=found, **table)
+    part = _gatherable(w.with_axes(axes, rows=rows, found=found, is_altered=True, **table))
     if len(long_axes(tuple(of_table))) > 1 and (not fills or math.isnan(fill_value)):
         return site.sharded_as_expected(part)
     site.report(w, "lookup", inputs=others, outputs=[axis])
@@ -115,6 +123,7 @@ def _gather(
     )
 
 
+@unless_shards_are_cut()
 def _sliced(w: Weight, cuts: dict[int, slice]) -> Weight:
     ranges = {axis: range(w.shape[axis])[cut] for axis, cut in cuts.items()}
     ranges = {axis: kept for axis, kept in ranges.items() if len(kept) != w.shape[axis]}

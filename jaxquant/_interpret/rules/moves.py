@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -20,6 +21,18 @@ from jaxquant._views.index import take
 from jaxquant._views.low_rank import joined_low_rank
 
 
+@contextmanager
+def unless_shards_are_cut() -> Iterator[None]:
+    """Explicit sharding may allow a move of the floats, and refuse that of the codes or scales."""
+    try:
+        yield
+    except Exception as error:
+        # JAX does not export this class.
+        if type(error).__name__ != "ShardingTypeError":
+            raise
+        raise DeclinedError("the move would cut the shards of its codes or scales") from error
+
+
 def transposed(w: Weight, axes: Sequence[int]) -> Weight:
     rows, found = jax.tree.map(lambda leaf: leaf.transpose(axes), (w.rows, w.found))
     order = axes if w.rows is None else [0, *(axis + 1 for axis in axes)]
@@ -27,6 +40,7 @@ def transposed(w: Weight, axes: Sequence[int]) -> Weight:
     return w.with_axes([[axis] for axis in axes], rows=rows, found=found, **moved)
 
 
+@unless_shards_are_cut()
 def reshaped(w: Weight, shape: Shape) -> Weight:
     if not w.size:
         raise DeclinedError("it is empty")
@@ -54,7 +68,8 @@ def joined(weights: Sequence[Value], axis: int) -> Weight:
         raise DeclinedError("it is joined with a float array")
     origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
     adapter = joined_low_rank([w.adapter for w in parts], [w.shape for w in parts], axis)
-    return Weight(concatenate([part.array for part in parts], axis), origins, adapter=adapter)
+    array = concatenate([part.array for part in parts], axis)
+    return Weight(array, origins, adapter=adapter, is_altered=True)
 
 
 @rule("transpose")
@@ -91,7 +106,7 @@ def _reverse(site: Site, w: Weight, *, dimensions: Shape) -> Weight:
         w = dataclasses.replace(w, array=without_activations(w.array))
     for axis in dimensions:
         w = taken(w, np.arange(w.shape[axis])[::-1], axis)
-    return w
+    return site.sharded_as_expected(w)
 
 
 @rule("concatenate")

@@ -53,7 +53,7 @@ def _dot_general(
     added = _times_adapter(x, x_axes, w, w_axes, how)
     x, w = in_stored_basis(x, x_axes, w, w_axes)
     a, b = (w, x) if is_left else (x, w)
-    activations = _activations(site, x, w, w_axes.summed)
+    activations = _activations(site, x, w, w_axes.summed, 0 if is_left else 1)
     if picks := from_table(_operand(x), w, how._replace(a_axes=x_axes, b_axes=w_axes), activations):
         y, route = _in_order(picks[0], x_axes, is_left), picks[1]
     else:
@@ -160,8 +160,12 @@ def _input(site: Site, x: Value, w: Weight) -> Value:
     return x if in_integers and not (x.adapter or w.adapter) else site.dequantized(x, _AS_INPUT)
 
 
-def _activations(site: Site, x: Value, w: Weight, summed: Sequence[int]) -> Activations:
-    """The weight's own setting, if it has one."""
+def _activations(
+    site: Site, x: Value, w: Weight, summed: Sequence[int], position: int = 1
+) -> Activations:
+    """The weight's own setting, if it has one. `position` is its own among the operands."""
+    if position in site.phase.meets_derivative:
+        return Activations()
     q, (activations, watch, *_) = w.array, site.interpreter.settings
     if isinstance(q, QArrayWithActivations):
         activations = check_activations(q.activations)
@@ -177,7 +181,7 @@ def _activations(site: Site, x: Value, w: Weight, summed: Sequence[int]) -> Acti
 
 
 def _sums_inputs(w: Weight, summed: Sequence[int]) -> bool:
-    """They are stored last. A derivative sums the outputs, for which the range does not hold."""
+    """They are stored last. The range does not hold for a product that sums the outputs."""
     q = w.array
     stored = [q._permutation[axis] for axis in long_axes(q.shape)]
     return bool(stored) and w.axis_stored_at(max(stored)) in summed

@@ -10,6 +10,8 @@ from jax import lax
 from jaxquant._interpret.float_weight import Place
 from jaxquant._interpret.interpreter import Site, call_rule, rule
 from jaxquant._interpret.weight import Value, Weight, is_weight
+from jaxquant._types.declined import DeclinedError
+from jaxquant._types.qarray import QArray
 
 
 def constrained(value: Value, sharding: Any) -> Value:
@@ -54,7 +56,9 @@ def _shard_map(
     def specs_for(value: Value, spec: jax.P) -> Any:
         if not isinstance(value, Weight):
             return spec
-        return jax.tree.map(lambda s: s.spec, value.shardings(jax.NamedSharding(mesh, spec)))
+        specs = jax.tree.map(lambda s: s.spec, value.shardings(jax.NamedSharding(mesh, spec)))
+        _check_split_together(value.array, specs.array)
+        return specs
 
     def on_one_shard(place: Place, *values: Value) -> tuple[Any, ...]:
         results = dataclasses.replace(site.interpreter, place=place).evaluate(jaxpr, *values)
@@ -70,3 +74,11 @@ def _shard_map(
         axis_names=newly_manual_axes,
         check_vma=check_vma,
     )(site.interpreter.place, *values)
+
+
+def _check_split_together(q: QArray, specs: Any) -> None:
+    """A shard that gets all the parameters along an axis cannot know which of them are its own."""
+    for leaf, spec in zip(jax.tree.leaves(q), jax.tree.leaves(specs), strict=True):
+        for length, own, of_data in zip(leaf.shape, spec, specs.data, strict=True):
+            if length > 1 and own != of_data:
+                raise DeclinedError("its shards are parts of different blocks")

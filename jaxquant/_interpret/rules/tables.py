@@ -44,7 +44,9 @@ def from_table(
     inner_how = how._replace(a_axes=inner, b_axes=stack_axes, dtype=dtype)
     y, route = contract_picked(x, stack, per_pick(w.rows), inner_how, activations, False)
     if w.found is not None:
-        y = jnp.where(jnp.expand_dims(per_pick(w.found), range(len(picked), y.ndim)), y, jnp.nan)
+        # A factor, so that derivatives are NaN too.
+        factors = jnp.where(per_pick(w.found), 1, jnp.nan).astype(y.dtype)
+        y *= jnp.expand_dims(factors, range(len(picked), y.ndim))
     if late:
         y = y.sum(range(len(w_axes.batch), len(batch))).astype(how.dtype)
     # Its axes are now: batch, the picked free ones of `w`, the free ones of `x`, the rest.

@@ -36,6 +36,9 @@ def _scatter(
     update_consts: Any = (),
     out_sharding: Any = None,
 ) -> Weight:
+    if update_jaxpr is not None:
+        raise DeclinedError("a function is applied to its values")
+
     def scatter(q: QArray, x: jax.Array) -> QArray:
         # By the stored axes, as XLA would copy a transposed array and not update it in place.
         numbers, order = _over_stored_axes(dimension_numbers, q._permutation, x.ndim)
@@ -50,7 +53,7 @@ def _scatter(
 
         return written(as_stored(q), x, axes, write, write).transpose(q._permutation)
 
-    return _updated(site, w, update, scatter)
+    return site.sharded_as_expected(_updated(site, w, update, scatter))
 
 
 def _window_axes(numbers: lax.ScatterDimensionNumbers, ndim: int) -> dict[int, int]:
@@ -81,8 +84,10 @@ def _updated(
         raise DeclinedError("it is written into a float array")
     if w.adapter:
         raise DeclinedError("it is written into, and has an adapter")
+    if site.interpreter.settings.swap:
+        raise DeclinedError("it is written into while it is trained through")
     w = w.gathered()
     x = jnp.asarray(site.dequantized(update, "it is written into another QArray"))
-    result = dataclasses.replace(w, array=write(w.array, x))
+    result = dataclasses.replace(w, array=write(w.array, x), is_altered=True)
     site.report(w, "update")
     return result

@@ -1,0 +1,46 @@
+"""Codes have no tangent, so a derivative by the values that were written into them cannot go on.
+
+It must not pass for zero: reverse mode refuses it, and in forward mode it is NaN.
+"""
+
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def lost_tangent(scale: jax.Array, d_values: jax.Array) -> jax.Array:
+    """The tangent of an array's scales, which stand in for its values."""
+    lost = _lost.bind(d_values.astype(jnp.float32)).sum()
+    return (jnp.zeros_like(scale, jnp.float32) + lost).astype(scale.dtype)
+
+
+@jax.custom_jvp
+def losing_tangent(scale: jax.Array, values: jax.Array) -> jax.Array:
+    """`scale`, of an array into which `values` were written."""
+    return scale
+
+
+losing_tangent.defjvps(lambda d_scale, *_: d_scale, lambda d, scale, *_: lost_tangent(scale, d))
+
+
+def _nan_unless_zero(tangent: jax.Array) -> jax.Array:
+    return jnp.where(tangent == 0, tangent, jnp.nan)
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise TypeError(
+        "A gradient cannot reach the values that were written into a QArray, which holds only "
+        "their codes. Put the write and all that reads it into one `jaxquant.quantized(fn)`, or "
+        "apply `jax.lax.stop_gradient` to the QArray."
+    )
+
+
+_lost = Primitive("jaxquant_lost_tangent")
+_lost.def_impl(_nan_unless_zero)
+_lost.def_abstract_eval(lambda tangent: tangent)
+ad.deflinear2(_lost, _refuse)
+batching.primitive_batchers[_lost] = lambda tangents, axes: (_lost.bind(*tangents), *axes)
+mlir.register_lowering(_lost, mlir.lower_fun(_nan_unless_zero, multiple_results=False))
