@@ -67,7 +67,7 @@ CALLERS = {
     "convolution": lambda: convolve(5, BLOCKS),
     "convolution depthwise": lambda: convolve(16, "int8", groups=16),
     "convolution by pixel": lambda: convolve(6, "uint8", groups=2, activations=BY_PIXEL),
-    "convolution by image": lambda: convolve(5, "int8", activations=Scheme("uint8")),
+    "convolution by image": lambda: convolve(5, "int8", activations=jq.Scheme("uint8")),
 }
 
 
