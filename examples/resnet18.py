@@ -31,6 +31,8 @@ LABELS_REVISION = "34c2154c194f829b11125337b98c8f5f9965ff19"
 # The channels after the stem, and after each block.
 WIDTHS = (64, 64, 64, 128, 128, 256, 256, 512, 512)
 SIDE = 224
+# With data, a scheme that has one scale gives each layer's input a static range.
+STATIC = jq.Scheme("int8", symmetric=False)
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 # These come with scikit-image.
 PHOTOGRAPHS = Path(skimage.data.__file__).parent
@@ -141,7 +143,7 @@ def main() -> None:
     files = arguments.photographs or [PHOTOGRAPHS / name for name in TEST]
     model, labels, batches = load_model(), load_labels(), [views(file) for file in files]
 
-    ranges = {} if arguments.dynamic else {"activations": "int8", "data": calibration_batches()}
+    ranges = {} if arguments.dynamic else {"activations": STATIC, "data": calibration_batches()}
     small = jq.quantize_model(classify, model, batches[0], weights="int8", **ranges)
     print(jq.explain(classify, small, batches[0], activations="int8"), end="\n\n")
     # Strict, so that a weight that would be dequantized is an error.

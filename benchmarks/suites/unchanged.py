@@ -99,11 +99,11 @@ class ResNet:
             self.model, self.data = resnet18.load_model(), resnet18.calibration_batches()
             views = [resnet18.views(resnet18.PHOTOGRAPHS / name) for name in resnet18.TEST]
             self.images = np.concatenate([batch[:2] for batch in views])
-        self.classify = resnet18.classify
+        self.classify, self.static = resnet18.classify, resnet18.STATIC
         self.quantized, self.onnx = cache(self._quantized), cache(self._onnx)
 
     def _quantized(self, ranges: str) -> Any:
-        static = {"activations": "int8", "data": self.data} if ranges == "static" else {}
+        static = {"activations": self.static, "data": self.data} if ranges == "static" else {}
         return jq.quantize_model(self.classify, self.model, self.images, weights="int8", **static)
 
     def _onnx(self, seven_bits: bool) -> bytes:

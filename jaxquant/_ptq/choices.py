@@ -1,19 +1,19 @@
 """From `weights=` to the schemes that each weight of a model may take."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
-from jaxquant._convert.quantize import quantize
+from jaxquant._arguments.paths import listed
 from jaxquant._interpret.interpreter import Use
-from jaxquant._ptq.matrices import FALLBACK, outline, scheme_for, suits
+from jaxquant._ptq.matrices import FALLBACK, outline, scheme_for, suitable
 from jaxquant._ptq.models import Model
-from jaxquant._ptq.roles import Roles, find_roles, is_minor_table
+from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.rules import Rule, check_rules
+from jaxquant._ptq.weights import doubtful_tables, find_weights, missed_weights
 from jaxquant._types.model_schemes import weight_scheme
-from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme
+from jaxquant._types.scheme import Scheme, named_axes
+from jaxquant._types.suspect import warn
 
 # All have fast kernels, and GGUF holds them where their blocks divide the inputs.
 _DEFAULT_CHOICES = ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_0", "q6_k", "q8_0")
@@ -38,55 +38,72 @@ def check_weights(weights: Any, has_budget: bool) -> tuple[list[Rule], dict[str,
 def find_choices(
     model: Model, rules: list[Rule], given: Mapping[str, Any]
 ) -> tuple[dict[int, Roles], dict[int, list[Scheme]]]:
-    arrays = model.matrices()
-    uses = model.uses({key: _int8.eval_shape(x) for key, x in arrays.items()})
-    roles = find_roles(uses)
-    if not roles:
-        raise ValueError(
-            "`fn(params, *example_args)` uses no float array of `params` as a weight. A weight "
-            "must reach a product, a convolution or a gather with no arithmetic done on it, and be "
-            "neither a QArray already nor a shape alone."
-        )
-    total = sum(arrays[key].size for key in roles)
-    minor = {key for key in roles if is_minor_table(arrays[key], roles[key], total)}
-
-    def schemes_of(key: int, pattern: str) -> list[Scheme]:
-        if isinstance(given[pattern], list | tuple):
-            return [weight_scheme(scheme) for scheme in given[pattern]]
-        return [scheme_for(roles[key], given[pattern], is_default=pattern == "*")]
-
-    asked = {
-        key: schemes_of(key, rule.pattern)
-        for key, rule in model.rules_of(roles, rules).items()
-        if rule.scheme and not (rule.spares_vectors and key in minor)
+    """One warning names all the arrays that do not get what their rule asks for."""
+    roles = find_weights(model)
+    tables = doubtful_tables(model, roles)
+    surprises = {
+        key: why
+        for key, why in missed_weights(model, roles).items()
+        if (rule := model.first_rule(key, rules)) and rule.scheme
     }
+    asked = {}
+    for key, rule in model.rules_of(roles, rules).items():
+        if rule.spares_vectors and key in tables:
+            surprises[key] = tables[key]
+        elif isinstance(given[rule.pattern], list | tuple):
+            asked[key] = [weight_scheme(scheme) for scheme in given[rule.pattern]]
+        elif rule.scheme:
+            asked[key] = [scheme_for(roles[key], given[rule.pattern], rule.pattern == "*")]
+            if asked[key][0].format != rule.scheme.format:
+                surprises[key] = "int8, as an embedding that is also the output layer"
     rounds = [
-        _with_fallbacks(model, roles, {k: own[i] for k, own in asked.items() if own[i:]}, uses)
+        _nearest_suitable(model, roles, {k: own[i] for k, own in asked.items() if own[i:]})
         for i in range(max(map(len, asked.values()), default=0))
     ]
-    return roles, {key: [*dict.fromkeys(r[key] for r in rounds if key in r)] for key in asked}
+    choices = {}
+    for key, own in asked.items():
+        found = list(dict.fromkeys(schemes[key] for schemes in rounds if key in schemes))
+        choices[key] = [scheme for scheme in found if scheme in own] or found
+        if choices[key][0] not in own:
+            surprises[key] = _why_other_groups(found)
+    _report(model, surprises)
+    return roles, choices
 
 
-@jax.jit
-def _int8(x: jax.Array) -> QArray:
-    """With one scale, it survives every reshape and slice."""
-    return quantize(x, "int8")
-
-
-def _with_fallbacks(
-    model: Model, roles: dict[int, Roles], asked: dict[int, Scheme], uses: dict[int, list[Use]]
+def _nearest_suitable(
+    model: Model, roles: dict[int, Roles], asked: dict[int, Scheme]
 ) -> dict[int, Scheme]:
     """A scheme does not suit a weight either if the model's moves would cut its groups."""
 
     def dequantizing(own: list[Use]) -> set[str]:
         return {use.primitive for use in own if use.kind == "dequantized"}
 
-    arrays = model.matrices()
-    schemes = {k: s if suits(s, arrays[k], roles[k]) else FALLBACK for k, s in asked.items()}
+    arrays, uses = model.matrices(), model.matrix_uses
+    candidates = {key: suitable(scheme, arrays[key], roles[key]) for key, scheme in asked.items()}
+    schemes = {key: next(own) for key, own in candidates.items()}
     while set(schemes.values()) - {FALLBACK}:
         planned = model.uses({k: outline(arrays[k], roles[k], s) for k, s in schemes.items()})
         cut = [key for key, own in planned.items() if dequantizing(own) - dequantizing(uses[key])]
         if all(schemes[key] == FALLBACK for key in cut):
             break
-        schemes |= dict.fromkeys(cut, FALLBACK)
+        schemes |= {key: next(candidates[key], FALLBACK) for key in cut}
     return schemes
+
+
+def _why_other_groups(schemes: list[Scheme]) -> str:
+    if schemes == [FALLBACK]:
+        return "int8, as the scheme's groups would be cut, too short, or bigger than that"
+    blocks = {named_axes(scheme, 2)[-1] for scheme in schemes if scheme != FALLBACK}
+    return f"blocks of {' or '.join(map(str, sorted(blocks)))}, as longer ones would be cut"
+
+
+def _report(model: Model, surprises: Mapping[int, str]) -> None:
+    paths = defaultdict(list)
+    for key, why in sorted(surprises.items()):
+        paths[why].append(model.path(key) or "params")
+    if paths:
+        lines = "".join(f"  {listed(own)}: {why}.\n" for why, own in paths.items())
+        warn(
+            f"Some arrays do not get what `weights` asks for:\n{lines}A rule in `weights` that "
+            f"ends in an array's name settles it: None for floats, 'int8', or a scheme that fits."
+        )

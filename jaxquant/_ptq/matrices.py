@@ -1,6 +1,8 @@
 """Applies a scheme that is written for an (out, in) matrix to a weight with any axes."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,12 +11,14 @@ import numpy as np
 
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, as_scheme, named_axes
+from jaxquant._types.scheme import Scheme, as_scheme, named_axes, with_axes
 
 FALLBACK = Scheme("int8", axis=-2)
+_FEWEST_INPUTS, _SHORTEST_BLOCK = 16, 8
 
 
 def scheme_for(roles: Roles, given: Any, is_default: bool) -> Scheme:
@@ -47,15 +51,28 @@ def from_matrices(matrices: Any, shape: Shape, roles: Roles) -> Any:
     return stored.transpose(np.argsort(roles.order).tolist())
 
 
-def suits(scheme: Scheme, x: Any, roles: Roles) -> bool:
-    """Whether it fills a block, keeps its blocks whole, and saves bytes if its codes are narrow."""
-    if roles.as_matrices(x.shape)[-1] < named_axes(scheme, 2).get(-1, 1):
-        return False
+def suitable(scheme: Scheme, x: Any, roles: Roles) -> Iterator[Scheme]:
+    """Those that suit the weight, of `scheme`, its format in ever shorter blocks, and int8.
+
+    Blocks must stay whole in the weight's own shape, and narrow codes must save bytes.
+    """
+    groups, is_narrow = named_axes(scheme, 2), scheme._code_format.bits < 8
+    block = groups.get(-1, 1)
+    if roles.as_matrices(x.shape)[-1] >= min(block, _FEWEST_INPUTS):
+        if _fits(x, roles, scheme, outline(x, roles, FALLBACK).nbytes if is_narrow else math.inf):
+            yield scheme
+        while block % 2 == 0 and (block := block // 2) >= _SHORTEST_BLOCK:
+            shorter = with_axes(scheme, groups | {-1: block})
+            if _fits(x, roles, shorter, x.size - 1 if is_narrow else math.inf):
+                yield shorter
+    yield FALLBACK
+
+
+def _fits(x: Any, roles: Roles, scheme: Scheme, most_bytes: float) -> bool:
     try:
-        size = outline(x, roles, scheme).nbytes
-    except ValueError:
+        return outline(x, roles, scheme).nbytes <= most_bytes
+    except DeclinedError:
         return False
-    return scheme._code_format.bits >= 8 or size <= outline(x, roles, FALLBACK).nbytes
 
 
 def outline(x: Any, roles: Roles, scheme: Scheme) -> QArray:

@@ -51,13 +51,15 @@ def quantize_model(
 
     It traces `fn(params, *example_args)`. A weight is an array that reaches a product, a
     convolution or a gather as a matrix or a stack of them. All else passes through, and what was
-    tied stays tied. A weight that holds NaN or ±inf is an error.
+    tied stays tied. A weight that holds NaN or ±inf is an error. One warning names the arrays that
+    do not get what `weights` asks for.
 
     Args:
       weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
         The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
-        each block of 32 inputs. A weight that its scheme does not suit gets `"int8"`. A tied
-        embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its own asks for fewer.
+        each block of 32 inputs. Blocks that would be cut are halved, and a weight that none suit
+        gets `"int8"`. A tied embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its
+        own asks for fewer.
       bits: The most bits a value that all float arrays may take, scales included. Each weight gets
         the scheme that serves the model best, of GGUF's types or of a list in `weights`.
       activations: As in `matmul`. It is kept with each weight.
@@ -67,8 +69,8 @@ def quantize_model(
         `"gptq"` lets weights and layers make up for each other's errors, and `"distill"` goes on
         to tune the scales against the float model's output.
       percentile: As for `calibrate`.
-      data: Tuples like `example_args`. Under `activations` with one scale, the inputs of each
-        matrix get a static range from it. So does `"int8"`, if `data` has no other use.
+      data: Tuples like `example_args`. If `activations` is a `Scheme` with one scale, the inputs
+        of each matrix get a static range from it.
       loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
         `"kl"` if `fn` returns one float array whose last axis is 10 or longer.
 
@@ -162,17 +164,15 @@ def _check_bits(bits: Any) -> None:
 
 def _check_activations(activations: Any, data: Any, has_other_use: bool) -> tuple[Any, bool]:
     """What the weights keep, and whether it takes static ranges from `data`."""
-    rule = check_activations(activations).rule
-    setting = rule if rule is None or isinstance(rule, Scheme) else "int8"
+    setting = check_activations(activations).rule
     if data is None:
         return setting, False
-    if setting == "int8" and not has_other_use:
-        return Scheme("int8", symmetric=False), True
-    if isinstance(rule, Scheme) and rule.axis is None and rule.block_size is None:
-        return rule, True
+    if isinstance(setting, Scheme) and setting.axis is None:
+        return setting, True
     if not has_other_use:
         warn(
             "`data` is not used. It serves `bits`, the methods 'mse', 'gptq' and 'distill', and "
-            "`activations` with one scale for each input."
+            "static ranges, which take a `Scheme` with one scale for `activations`, such as "
+            "`Scheme('int8', symmetric=False)`."
         )
     return setting, False

@@ -2,21 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxquant._arguments.paths import listed
+from jaxquant._arguments.paths import is_quantized, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
+from jaxquant._convert.quantize import quantize
+from jaxquant._interpret.flow import Flows
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
-from jaxquant._interpret.tracing import Call
+from jaxquant._interpret.tracing import ARRAYS, Call
 from jaxquant._ptq.losses import float_outputs
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.rules import Rule, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._types.qarray import QArray
 
 
 class Model:
@@ -26,6 +29,7 @@ class Model:
         self._fn, self._params, self._example_args = fn, params, example_args
         self._call = Call(fn, params, *example_args)
         self.leaves = leaves_with_paths(params)
+        _check_has_arrays([x for _, x in self.leaves])
         first: dict[Any, int] = {}
         self._keys = [first.setdefault(identity(x), i) for i, (_, x) in enumerate(self.leaves)]
         self._start = sum(keys[0] == 0 for keys in self._call.keys)
@@ -121,6 +125,37 @@ class Model:
                 found[key].append(use)
         return dict(sorted(found.items()))
 
+    @cached_property
+    def matrix_uses(self) -> dict[int, list[Use]]:
+        """What the model would do with each of its matrices, if they were all quantized."""
+        return self.uses({key: _int8.eval_shape(x) for key, x in self.matrices().items()})
+
+    @cached_property
+    def flows(self) -> Flows:
+        """Its sources are the `array_keys`, and then the arrays of the example."""
+
+        def run(own: list[Any], arrays: list[Any]) -> list[jax.Array]:
+            call = self.call(dict(zip(keys, own, strict=True)), self._example_args, arrays)
+            result = call.run(Interpreter(Settings()))[0]
+            return [y for y in jax.tree.leaves(result) if isinstance(y, jax.Array)]
+
+        keys, (arrays, _) = self.array_keys, self.arrays_and_form(self._example_args)
+        return Flows(jax.make_jaxpr(run)(list(map(self.array, keys)), arrays), len(keys))
+
+    @property
+    def example_places(self) -> list[int]:
+        """For each array of the example, which of the `example_args` holds it."""
+        return [
+            place
+            for place, argument in enumerate(self._example_args)
+            for _ in jax.tree.leaves(self.arrays_and_form([argument])[0])
+        ]
+
+    def first_rule(self, key: int, rules: list[Rule]) -> Rule | None:
+        """The first that matches any of the array's paths."""
+        paths = [path for (path, _), own in zip(self.leaves, self._keys, strict=True) if own == key]
+        return next((r for r in rules for path in paths if r.matches(path, self.array(key))), None)
+
     def rules_of(self, weights: Container[int], rules: list[Rule]) -> dict[int, Rule]:
         """For each weight, the first rule that matches any of its paths."""
         pairs = zip(self.leaves, self._keys, strict=True)
@@ -141,6 +176,21 @@ class Model:
 
     def _leaves_with(self, new: Mapping[int, Any]) -> list[Any]:
         return [new.get(key, x) for key, (_, x) in zip(self._keys, self.leaves, strict=True)]
+
+
+@jax.jit
+def _int8(x: jax.Array) -> QArray:
+    """With one scale, it survives every reshape and slice."""
+    return quantize(x, "int8")
+
+
+def _check_has_arrays(leaves: list[Any]) -> None:
+    if not any(isinstance(x, ARRAYS) or is_quantized(x) for x in leaves):
+        raise TypeError(
+            f"`params` must be a pytree of arrays, but the types of its leaves are "
+            f"{listed(dict.fromkeys(type(x).__name__ for x in leaves))}. Pass the model's arrays, "
+            f"as in a dict or a list, and a function `fn` that takes them."
+        )
 
 
 def _as_arguments(batch: Any, example_args: tuple[Any, ...]) -> Sequence[Any]:

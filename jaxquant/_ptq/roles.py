@@ -2,15 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
-
-import jax
+from typing import NamedTuple
 
 from jaxquant._interpret.interpreter import Use
 from jaxquant._types.groups import Shape
-
-_MINOR_SHARE, _MINOR_SIZE = 1 / 16, 2**22
-_MASKED = -9_000  # Masks hold -10,000 or less, which bfloat16 rounds up a little.
 
 
 class Roles(NamedTuple):
@@ -36,22 +31,11 @@ def find_roles(uses: Mapping[int, list[Use]]) -> dict[int, Roles]:
     return {key: roles for key, own in uses.items() if (roles := _roles(own))}
 
 
-def is_minor_table(x: Any, roles: Roles, total: int) -> bool:
-    """Whether it may well hold biases, angles or a mask, which use cannot tell from an embedding.
-
-    `total` is the size of all the weights.
-    """
-    if roles.is_multiplied:
-        return False
-    if x.size < min(total * _MINOR_SHARE, _MINOR_SIZE):
-        return True
-    lowest = x.min()
-    return not isinstance(lowest, jax.core.Tracer) and float(lowest) <= _MASKED
-
-
 def _roles(uses: list[Use]) -> Roles | None:
     if any(use.primitive in ("dynamic_update_slice", "scatter") for use in uses):
         return None  # It is state, such as a cache.
+    # A row at a fixed place, as of stacked gains, does not make a table.
+    uses = [use for use in uses if use.primitive != "slice"]
     for use in sorted(uses, key=lambda use: use.kind != "product"):
         shape = use.leaf.shape
         inputs = _long(use.inputs, shape)

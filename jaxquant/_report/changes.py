@@ -10,7 +10,6 @@ import numpy as np
 from jaxquant._arguments.paths import is_adapted, is_qarray, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._convert.dequantize import dequantize
-from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.matrices import as_matrices
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.roles import Roles, find_roles
@@ -66,9 +65,7 @@ def find_changes(model: Model, quantized: Model) -> dict[int, Change]:
     pairs = {key: pair for key, pair in pairs.items() if _differ(*pair)}
     if not pairs:
         raise ValueError("`quantized_params` holds no QArray, and its floats equal `params`.")
-    matrices = {key: x for key, x in model.matrices().items() if key in pairs}
-    # With one scale, a QArray survives every reshape and slice.
-    uses = model.uses({key: _as_int8.eval_shape(x) for key, x in matrices.items()})
+    matrices, uses = model.matrices(), model.matrix_uses
     roles = find_roles(uses)
     changes = {}
     for key, pair in pairs.items():
@@ -83,11 +80,6 @@ def error_of(before: jax.Array, after: Any) -> jax.Array:
     values = dequantize(after, jnp.float32) if is_qarray(after) else after.astype(jnp.float32)
     before = before.astype(jnp.float32)
     return jnp.where(values == before, 0, values - before)
-
-
-@jax.jit
-def _as_int8(x: jax.Array) -> Any:
-    return quantize(x, "int8")
 
 
 @partial(jax.jit, static_argnums=2)

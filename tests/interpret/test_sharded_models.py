@@ -10,6 +10,7 @@ from models import assert_close, floats, temporary_bytes
 import jaxquant as jq
 
 WIDTH, LAYERS = 512, 2
+WEIGHTS = {"embed": "int8", "*": "int4"}
 SPECS = {"embed": P("tensor"), "up": P(None, None, "tensor"), "down": P(None, "tensor")}
 SHAPES = {"embed": (WIDTH, WIDTH), "up": (LAYERS, WIDTH, WIDTH), "down": (LAYERS, WIDTH, WIDTH)}
 TOKENS = jnp.arange(4) * 100
@@ -58,7 +59,7 @@ def by_shards_from_outside(params, tokens):
 )
 def test_no_float_weights_are_built(forward, axis_type, on_the_fastest_kernel):
     params = {name: floats(*shape, seed=len(name)) / 20 for name, shape in SHAPES.items()}
-    small = jq.quantize_model(model, params, TOKENS, weights="int4")
+    small = jq.quantize_model(model, params, TOKENS, weights=WEIGHTS)
     expected = jax.jit(model)(jq.dequantize_tree(small), TOKENS)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "tensor"), (axis_type,) * 2)):
         small = jax.device_put(small, jq.partition_specs(small, SPECS))
@@ -70,9 +71,9 @@ def test_no_float_weights_are_built(forward, axis_type, on_the_fastest_kernel):
 
 def test_explicitly_sharded_floats_are_quantized_where_they_lie():
     params = {name: floats(*shape) for name, shape in SHAPES.items()}
-    expected = jq.quantize_model(model, params, TOKENS, weights="int4")
+    expected = jq.quantize_model(model, params, TOKENS, weights=WEIGHTS)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "tensor"), (AxisType.Explicit,) * 2)):
         placed = jax.device_put((params, TOKENS), (SPECS, P("data")))
-        small = jq.quantize_model(explicit, *placed, weights="int4")
+        small = jq.quantize_model(explicit, *placed, weights=WEIGHTS)
     assert_close(small, expected, 0)
     assert small["up"].data.sharding.spec == P(None, "tensor", None)

@@ -89,6 +89,8 @@ def in_haiku(dtype):
     return net.apply, jax.tree.map(lambda leaf: leaf.astype(dtype), params), 7
 
 
+# Tied embeddings and depthwise filters get int8.
+@pytest.mark.filterwarnings("ignore:Some arrays do not get what `weights` asks for")
 @pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "weights"), [(jnp.float32, "int4"), (jnp.bfloat16, "int8")])
 @pytest.mark.parametrize("make", [in_linen, in_nnx, in_equinox, in_haiku])

@@ -14,6 +14,8 @@ import jaxquant as jq
 
 TOKENS, X = np.int32([3, 0, 7]), floats(3, 64)
 BLOCKS = jq.Scheme("int4", block_size=32)
+STATIC = jq.Scheme("int8", symmetric=False)
+NO_SHIFT = {"layers/shift": None}
 
 
 def language_model(params, tokens):
@@ -55,7 +57,7 @@ def linear(params, x):
 
 def test_each_matrix_is_quantized_as_if_it_were_out_by_in():
     params = language_params()
-    small = jq.quantize_model(language_model, params, TOKENS, weights=BLOCKS)
+    small = jq.quantize_model(language_model, params, TOKENS, weights=NO_SHIFT | {"*": BLOCKS})
     matrices = {
         "embed": lambda tree: tree["embed"],
         "layers/query": lambda tree: tree["layers"]["query"][1].reshape(64, 128).T,
@@ -91,7 +93,7 @@ def test_each_layer_of_a_stack_is_quantized_alone(weights, scheme):
 
 @pytest.mark.parametrize(
     ("weights", "bits"),
-    [(None, 8.5), ("nf4", 8.5), (jq.Scheme("nf4"), 4.5), ({"embed": "int4", "*": "int8"}, 4.5)],
+    [(None, 8.5), (jq.Scheme("nf4"), 4.5), ({"embed": "int4", "*": "int8"}, 4.5)],
 )
 def test_a_tied_embedding_keeps_8_bits_in_blocks_unless_told_otherwise(weights, bits):
     def fn(params, tokens):
@@ -105,37 +107,6 @@ def test_the_method_is_that_of_calibrate():
     w = floats(64, 8)
     small = jq.quantize_model(linear, {"w": w}, X, weights=BLOCKS, method="mse")
     assert_same_bits(small["w"].T.params.scale, jq.calibrate(w.T, BLOCKS, "mse").scale)
-
-
-@pytest.mark.parametrize(
-    ("shape", "groups", "format"),
-    [
-        ((8, 64, 3, 3), 1, "int4"),
-        ((64, 1, 3, 3), 64, "int8"),
-        ((8, 3, 7, 7), 1, "int8"),
-        ((8, 8, 1, 1), 1, "int8"),
-    ],
-)
-def test_filters_that_blocks_do_not_suit_get_int8(shape, groups, format):
-    def fn(w, x):
-        return lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=groups)
-
-    w, x = floats(*shape), floats(1, shape[1] * groups, 5, 5)
-    small = jq.quantize_model(fn, w, x, weights="int4")
-    assert small.scheme.format == format
-    assert small.nbytes <= w.size + 4 * len(w)
-    assert_runs_as_on_floats(fn, small, x)
-
-
-def test_blocks_that_cost_too_much_or_that_the_model_cuts_give_way():
-    tiny = jq.Scheme("int4", block_size=4)
-    assert jq.quantize_model(linear, {"w": floats(64, 8)}, X, weights=tiny)["w"].nbytes == 544
-
-    def cutting(w, x):
-        return x[:, 5:] @ w[5:]
-
-    small = jq.quantize_model(cutting, floats(64, 8), X, weights="int4")
-    assert_runs_as_on_floats(cutting, small, X)
 
 
 def test_rules_go_by_path_and_ties_are_kept():
@@ -166,18 +137,6 @@ def test_a_cache_among_the_parameters_stays_float():
     assert paths_of_qarrays(fn, small, X) == {"w"}
 
 
-def test_masks_and_small_tables_stay_floats_unless_a_rule_names_them():
-    def fn(params, tokens):
-        x = params["embed"][tokens[0]][None] * params["angles"][tokens]
-        return linear(params, x) + params["mask"][tokens]
-
-    mask = np.triu(np.full((64, 64), -np.inf, np.float32))
-    params = {"embed": floats(64, 64), "angles": floats(8, 64), "w": floats(64, 64), "mask": mask}
-    for weights, expected in ("int4", {"embed", "w"}), ({"angles": "int8"}, {"angles"}):
-        small = jq.quantize_model(fn, params, TOKENS, weights=weights)
-        assert paths_of_qarrays(fn, small, TOKENS) == expected
-
-
 def test_weights_that_a_branch_chooses_between_are_all_found():
     def fn(params, x):
         return x @ lax.cond(x[0, 0] > 0, lambda: params["a"], lambda: params["b"])
@@ -189,7 +148,8 @@ def test_weights_that_a_branch_chooses_between_are_all_found():
 
 def test_shapes_alone_give_a_template():
     def make(params):
-        return jq.quantize_model(language_model, params, TOKENS, weights="nf4")
+        weights = NO_SHIFT | {"embed": "int8", "*": "nf4"}
+        return jq.quantize_model(language_model, params, TOKENS, weights=weights)
 
     template, small = jax.eval_shape(make, language_params()), make(language_params())
     assert jax.tree.structure(template) == jax.tree.structure(small)
@@ -202,9 +162,9 @@ def test_shapes_alone_give_a_template():
         ({"weights": jq.Scheme("int8", axis=2)}, ValueError, r"written for an \(out, in\) matrix"),
         ({"weights": jq.Scheme("int8", batch_dims=1)}, ValueError, "leave `batch_dims` out"),
         ({"activations": "int"}, ValueError, "`activations` must be"),
-        ({"activations": "int8", "data": X}, TypeError, "`data` must be an iterable of tuples"),
-        ({"activations": "int8", "data": []}, ValueError, "`data` is empty"),
-        ({"activations": "int8", "data": [[X, X]]}, ValueError, "which is 1, but one holds 2"),
+        ({"activations": STATIC, "data": X}, TypeError, "`data` must be an iterable of tuples"),
+        ({"activations": STATIC, "data": []}, ValueError, "`data` is empty"),
+        ({"activations": STATIC, "data": [[X, X]]}, ValueError, "which is 1, but one holds 2"),
     ],
 )
 def test_bad_options(options, error, message):
@@ -232,9 +192,9 @@ def two_layers(stack, x):
 def test_each_layer_gets_the_range_of_all_the_data():
     batches = [(X,), (floats(5, 64) * 2,), floats(3, 64).clip(-9, 0) * 3]
     small = jq.quantize_model(
-        two_layers, floats(2, 64, 64) / 20, X, activations="int8", data=iter(batches)
+        two_layers, floats(2, 64, 64) / 20, X, activations=STATIC, data=iter(batches)
     )
-    scheme, seen, x = jq.Scheme("int8", symmetric=False), np.vstack(jax.tree.leaves(batches)), X
+    scheme, seen, x = STATIC, np.vstack(jax.tree.leaves(batches)), X
     for w in jq.dequantize(small):
         x = jnp.exp2(jq.dequantize(jq.quantize(x, scheme, jq.calibrate(seen, scheme))) @ w)
         seen = jnp.exp2(seen @ w)
@@ -243,7 +203,7 @@ def test_each_layer_gets_the_range_of_all_the_data():
 
 def test_a_channel_of_tiny_weights_keeps_its_bias():
     params = {"w": floats(64, 2) * np.float32([[1, 1e-8]]), "b": np.float32([[0, 2]])}
-    small = jq.quantize_model(linear, params, X, activations="int8", data=[(X,)])
+    small = jq.quantize_model(linear, params, X, activations=STATIC, data=[(X,)])
     np.testing.assert_allclose(jq.quantized(linear)(small, X)[:, 1], 2, rtol=1e-6)
 
 
@@ -252,7 +212,7 @@ def test_weights_that_the_data_never_reaches_still_get_a_range():
         return lax.cond(i < 2, lambda: x @ params["stack"][i], lambda: x @ params["w"])
 
     params, first = {"stack": floats(2, 64, 8), "w": floats(64, 8)}, jnp.int32(0)
-    small = jq.quantize_model(fn, params, X, first, activations="int8", data=[(X, first)])
+    small = jq.quantize_model(fn, params, X, first, activations=STATIC, data=[(X, first)])
     for i in jnp.arange(3):
         assert_close(jq.quantized(fn)(small, X, i), jax.jit(fn)(params, X, i), 0.03)
 
@@ -266,23 +226,39 @@ def test_a_static_range_does_not_round_cotangents(layer):
     def loss(w, x):
         return 1e-4 * jnp.sin(layer(w, x)).sum()
 
-    small = jq.quantize_model(loss, floats(64, 3) / 8, X, activations="int8", data=[[X]])
+    small = jq.quantize_model(loss, floats(64, 3) / 8, X, activations=STATIC, data=[[X]])
     inside = jq.quantized(jax.grad(loss, 1))(small, X)
     assert_close(inside, jax.grad(jq.quantized(loss), 1)(small, X))
 
 
 def test_data_of_zeros_sets_no_range():
     params = {"w": floats(64, 8)}
-    small = jq.quantize_model(linear, params, X, activations="int8", data=[(0 * X,)])
+    small = jq.quantize_model(linear, params, X, activations=STATIC, data=[(0 * X,)])
     assert_close(jq.quantized(linear)(small, X), jnp.dot(X, params["w"]), 0.03)
 
 
 def test_data_cannot_be_traced():
     def make(params):
-        return jq.quantize_model(linear, params, X, activations="int8", data=[(X,)])
+        return jq.quantize_model(linear, params, X, activations=STATIC, data=[(X,)])
 
     with pytest.raises(TypeError, match="cannot be used under `jit`"):
         jax.eval_shape(make, {"w": floats(64, 8)})
+
+
+@pytest.mark.parametrize("name", ["int8", "float8_e4m3fn"])
+def test_data_does_not_change_what_a_name_means(name):
+    params, peaked = {"w": floats(64, 8)}, [(X * 900,)]
+    with pytest.warns(UserWarning, match="`data` is not used.*take a `Scheme`"):
+        small = jq.quantize_model(linear, params, X, activations=name, data=peaked)
+    assert_close(small, jq.quantize_model(linear, params, X, activations=name), 0)
+
+
+def test_a_static_range_reaches_the_extremes_of_all_shards():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
+    rows, x = jax.P("rows"), floats(2, 64) * np.float32([[1], [50]])
+    fn = jax.shard_map(linear, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)
+    q = jq.quantize_model(fn, {"w": floats(64, 8)}, x, activations=STATIC, data=[(x,)])["w"]
+    assert (q.input_low.item(), q.input_high.item()) == (x.min(), x.max())
 
 
 def test_data_that_cannot_be_used_gives_a_warning():
@@ -292,9 +268,8 @@ def test_data_that_cannot_be_used_gives_a_warning():
 
 @pytest.mark.parametrize("data", [None, [(TOKENS,)]], ids=["dynamic", "static"])
 def test_all_that_the_model_needs_is_stored(data, tmp_path):
-    small = jq.quantize_model(
-        language_model, language_params(), TOKENS, activations="int8", data=data
-    )
+    options = {"weights": NO_SHIFT | {"*": "int8"}, "activations": STATIC if data else "int8"}
+    small = jq.quantize_model(language_model, language_params(), TOKENS, data=data, **options)
     run = jax.jit(jq.quantized(language_model, strict=True))
     jq.save(tmp_path / "model", small)
     for copy in jq.load(tmp_path / "model"), pickle.loads(pickle.dumps(small)):

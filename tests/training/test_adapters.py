@@ -77,7 +77,7 @@ def test_values_and_gradients_are_those_of_the_sum(name):
     weights = {
         key: floats(*shape, seed=ord(key)) / 4 for key, shape in zip("ab", shapes, strict=False)
     }
-    small = jq.quantize_model(model, weights, X, weights="q4_0")
+    small = jq.quantize_model(model, weights, X, weights=jq.Scheme("q4_0"))
     params = trained(jq.add_adapters(small, 2, KEY, alpha=4))
 
     def loss(model, params, x):
@@ -187,7 +187,7 @@ def test_any_kind_of_base(kind):
     q = {
         "permuted": lambda: jq.quantize(w, "q4_0").permuted(np.arange(32)[::-1]),
         "rotated": lambda: quantize(activations="int8", spread_outliers=True),
-        "static ranges": lambda: quantize(activations="int8"),
+        "static ranges": lambda: quantize(activations=jq.Scheme("int8", symmetric=False)),
     }[kind]()
     run = jq.quantized(lambda w, x: x @ w.T, strict=True)
     adapted = trained(jq.add_adapters(q, 2, KEY))

@@ -95,8 +95,9 @@ def test_stacks_and_filters_start_and_end_as_quantize_model_lays_them_out(learn,
         "bias": bfloat16(1, 32),
     }
     images = bfloat16(1, 2, 2, 3)
-    expected = jq.quantize_model(network, params, images, weights="int4")
-    tree = jq.add_quantizers(network, params, images, weights="int4", learn=learn)
+    weights = {"filters": "int8", "*": "int4"}
+    expected = jq.quantize_model(network, params, images, weights=weights)
+    tree = jq.add_quantizers(network, params, images, weights=weights, learn=learn)
     assert tree["bias"] is params["bias"]
     jax.tree.map(assert_same_bits, jq.merge_quantizers(tree), expected)
     merged = assert_merges_as_trained(disturbed(tree))

@@ -1,0 +1,83 @@
+"""Which arrays of a model are weights, and why others that look like weights are not."""
+
+from collections.abc import Mapping
+
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.roles import Roles, find_roles
+
+_MINOR_SHARE, _MINOR_SIZE = 1 / 16, 2**22
+
+
+def find_weights(model: Model) -> dict[int, Roles]:
+    if not (roles := find_roles(model.matrix_uses)):
+        raise ValueError(
+            "`fn(params, *example_args)` uses no float array of `params` as a weight. The weights "
+            "must come first. Each must reach a product, a convolution or a gather with no "
+            "arithmetic done on it, and be neither a QArray already nor a shape alone."
+        )
+    _check_is_no_batch(model)
+    return roles
+
+
+def doubtful_tables(model: Model, roles: Mapping[int, Roles]) -> dict[int, str]:
+    """Of the arrays that are only looked up, those that need a rule of their own, and why.
+
+    The rows of an embedding become the input of a product, or the result. Those of angles, masks
+    and biases meet what a product gave.
+    """
+    flows, keys = model.flows, model.array_keys
+    ends = [*(operand for operand, _ in flows.operands), *flows.results]
+    embeddings = {keys[i] for flow in ends for i in flow.sources if i < len(keys)}
+    minor = min(sum(model.array(key).size for key in roles) * _MINOR_SHARE, _MINOR_SIZE)
+    tables = [key for key in roles if not roles[key].is_multiplied]
+    return {
+        key: "floats, as a table too small to save much"
+        if key in embeddings
+        else "floats, as a table that is not used like an embedding"
+        for key in tables
+        if key not in embeddings or model.array(key).size < minor
+    }
+
+
+def missed_weights(model: Model, roles: Mapping[int, Roles]) -> dict[int, str]:
+    """The matrices that the example does not use, or changes before their product, and why."""
+    keys, uses = model.array_keys, model.matrix_uses
+    changed = {
+        keys[i]
+        for operand, other in model.flows.operands
+        for i in operand.sources
+        if i < len(keys)
+        # With data in it, it must still look like the matrix, and not be the input of another.
+        and (
+            not operand.has_data
+            or (other.has_data and operand.shape[-2:] == model.array(keys[i]).shape[-2:])
+        )
+    }
+    missed = {}
+    for key in model.matrices().keys() - roles.keys():
+        if key not in uses:
+            missed[key] = "floats, as `fn` computes nothing with it on `example_args`"
+        elif key in changed and all(use.kind == "dequantized" for use in uses[key]):
+            missed[key] = f"floats, as {uses[key][0].reason}"
+    return missed
+
+
+def _check_is_no_batch(model: Model) -> None:
+    """One product is the same either way round. In later ones, weights meet activations."""
+    count, operands = len(model.array_keys), model.flows.operands
+    later = {i for operand, other in operands if other.is_activation for i in operand.sources}
+    if any(i < count for i in later):
+        return
+    first = {
+        i
+        for operand, other in operands
+        if any(j < count for j in other.sources)
+        for i in operand.sources - later
+    }
+    places = dict(enumerate(model.example_places, count))
+    if both := {places[i] for i in later} & {places[i] for i in first if i in places}:
+        raise ValueError(
+            f"`params` is used like a batch, and `example_args[{min(both)}]` like the weights of "
+            f"several layers. The weights must come first, as in `fn(params, *example_args)`. If "
+            f"that argument is data, pass each of its arrays as an argument of its own."
+        )
