@@ -43,6 +43,15 @@ target_compile_options(jaxquant_kernels PRIVATE -ftree-vectorize) # For the few 
 # A package of its own, which Python finds even where a source folder hides the installed jaxquant.
 install(TARGETS jaxquant_kernels DESTINATION jaxquant_kernels)
 
+# NVRTC compiles the GPU's kernels at their first use, so the wheel has their source and a launcher.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_library(jaxquant_cuda MODULE cuda/launch.cc)
+  target_include_directories(jaxquant_cuda SYSTEM PRIVATE "${xla_headers}")
+  target_link_libraries(jaxquant_cuda PRIVATE ${CMAKE_DL_LIBS})
+  install(TARGETS jaxquant_cuda DESTINATION jaxquant_kernels)
+  install(DIRECTORY cuda DESTINATION jaxquant_kernels FILES_MATCHING PATTERN "*.h")
+endif()
+
 # Compiles `sources` over simd/<simd>.h into the namespace `name`. Further arguments are flags.
 function(add_build name simd sources)
   add_library(${name} OBJECT ${sources})

@@ -1,5 +1,6 @@
 """What a backend is given, and how it declines."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -31,6 +32,26 @@ class Site(NamedTuple):
         """The operands and then the results, with None for those that are absent."""
         return [*slots(self.operands), *self.plan.results(self.operands)]
 
+    @property
+    def devices_to_share_among(self) -> int:
+        """Among how many devices XLA may cut an array. Within a manual axis it is cut already."""
+        context = self.context.module_context.axis_context
+        if isinstance(context, mlir.SPMDAxisContext):
+            sizes = context.mesh.shape.items()
+            return math.prod(size for axis, size in sizes if axis not in context.manual_axes)
+        return context.num_devices
+
+    @property
+    def platforms(self) -> tuple[str, ...]:
+        """Those that it is lowered for, such as "cpu" and "cuda". Only an export has several."""
+        return tuple(self.context.module_context.platforms)
+
+    def check_can_call_kernels(self, platform: str, devices: str) -> None:
+        if self.context.module_context.lowering_parameters.for_export:
+            raise NoKernelError("an exported program must not depend on the kernel library")
+        if self.platforms != (platform,):
+            raise NoKernelError(f"the kernels run on {devices}")
+
     def trace(self, function: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
         """Lowers the call as `function(operands)`."""
         structure = jax.tree.structure(self.operands)
@@ -45,5 +66,5 @@ class Backend(Protocol):
     def lower(self, site: Site) -> Sequence[Any]:
         """The results in MLIR. Raises `NoKernelError`, with nothing emitted, to decline."""
 
-    def name_for(self, plan: Plan[Any], arrays: Sequence[Any]) -> str:
-        """What would run a product of such arrays on the default device: a build, or "jax"."""
+    def name_for(self, plan: Plan[Any], operands: Any) -> str:
+        """What would run a plan for operands of these shapes on the default device."""

@@ -11,6 +11,8 @@ import numpy as np
 from jaxquant._backends.backend import Backend
 from jaxquant._backends.cpu.backend import CpuBackend
 from jaxquant._backends.cpu.library import library
+from jaxquant._backends.cuda.backend import CudaBackend
+from jaxquant._backends.cuda.library import why_no_cuda
 from jaxquant._backends.xla.backend import XLA
 from jaxquant._types.checks import check_choice
 
@@ -30,12 +32,12 @@ _chosen = jax.make_user_context(default_value=None)
 
 
 def available_backends() -> tuple[str, ...]:
-    """`"jax"`, then the kernels that this processor can run, slowest first.
+    """`"jax"`, then the kernels that this processor can run, slowest first, then any `"cuda"`.
 
     >>> jq.available_backends()[0]
     'jax'
     """
-    return ("jax", *library().builds)
+    return ("jax", *library().builds, *(() if why_no_cuda() else ("cuda",)))
 
 
 def use_backend(name: str, *, strict: Strict = False) -> AbstractContextManager[None]:
@@ -59,11 +61,17 @@ def use_build(build: str, *, strict: Strict = False) -> AbstractContextManager[N
     return _chosen(_with_strict(Choice(build, CpuBackend(build)), strict))
 
 
+def use_choice(choice: Choice) -> AbstractContextManager[None]:
+    return _chosen(choice)
+
+
 def current_choice() -> Choice:
     return _chosen.value or _default_choice()
 
 
 def why_missing(kernel: str) -> str:
+    if kernel == "cuda":
+        return str(why_no_cuda())
     loaded = library()
     if loaded.failure:
         return loaded.failure
@@ -86,11 +94,15 @@ def _with_strict(choice: Choice, strict: Strict) -> Choice:
 
 
 def _choice(argument: str, name: str) -> Choice:
+    # Only a question about the GPU may start JAX's backends.
+    if name == "cuda" and not why_no_cuda():
+        return Choice(name, CudaBackend())
+    if name in ("auto", "jax", *library().builds):
+        return Choice(name, XLA if name == "jax" else CpuBackend(library().builds.get(name)))
     choices = ("auto", *available_backends())
-    if name in KERNELS and name not in choices:
-        raise ValueError(
-            f"`{argument}` is {name!r}, which is not available: {why_missing(name)}. The choices "
-            f"here are {', '.join(map(repr, choices))}."
-        )
-    check_choice(argument, name, choices)
-    return Choice(name, XLA if name == "jax" else CpuBackend(library().builds.get(name)))
+    if name not in (*KERNELS, "cuda"):
+        check_choice(argument, name, choices)
+    raise ValueError(
+        f"`{argument}` is {name!r}, which is not available: {why_missing(name)}. The choices "
+        f"here are {', '.join(map(repr, choices))}."
+    )

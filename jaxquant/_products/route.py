@@ -10,7 +10,6 @@ import jax
 
 from jaxquant._backends.choice import current_choice
 from jaxquant._backends.dispatch import run, without_fusion, without_kernel
-from jaxquant._plans.plan import Result
 from jaxquant._plans.products import ConvolutionPlan, ProductOperands, ProductPlan
 
 
@@ -20,7 +19,9 @@ class Route:
     """Static, so that a jitted product returns it from its cache too."""
 
     plan: ProductPlan | None = None  # None if the weights are dequantized.
-    arrays: tuple[Result, ...] = ()
+    # Of its operands.
+    structure: Any = None
+    shapes: tuple[jax.ShapeDtypeStruct, ...] = ()
     reason: str | None = None  # Why they are dequantized, or copied.
 
     @property
@@ -28,7 +29,9 @@ class Route:
         if self.plan is None:
             return None
         sums_integers = isinstance(self.plan, ConvolutionPlan) and self.plan.block
-        backend = current_choice().backend.name_for(self.plan, self.arrays)
+        backend = current_choice().backend.name_for(
+            self.plan, self.structure.unflatten(self.shapes)
+        )
         return f"{'integer_' if sums_integers else ''}{self.plan.name} on {backend}"
 
 
@@ -49,7 +52,9 @@ def with_route(product: Callable[..., jax.Array]) -> Callable[..., tuple[jax.Arr
 
 def run_fused(plan: ProductPlan, operands: ProductOperands) -> jax.Array:
     (y,) = run(plan, operands)
-    _note(plan=plan, arrays=tuple(Result(array.shape, array.dtype) for array in (operands.x, y)))
+    leaves, structure = jax.tree.flatten(operands)
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    _note(plan=plan, structure=structure, shapes=shapes)
     return y
 
 

@@ -1,6 +1,5 @@
 """The parameters that `calibrate` and `RunningRange` choose."""
 
-import itertools
 from functools import cache
 
 import jax
@@ -9,7 +8,7 @@ import pytest
 import reference
 from bits import assert_same_bits
 from value_checks import Case, check, quantize_case
-from value_samples import F32, SPECIALS, any_bits, around, narrowed, weights
+from value_samples import F32, degenerate_rows, weights
 
 import jaxquant as jq
 from jaxquant import Scheme
@@ -35,14 +34,6 @@ SCHEMES = [
     Scheme("nvfp4", batch_dims=1),
     Scheme("nf4"),
 ]
-
-
-def degenerate_rows():
-    """Rows of 16 that are constant, one-sided, subnormal, huge, masked or not finite."""
-    pairs = np.array(list(itertools.product(SPECIALS, repeat=2)))
-    peaks = around(np.outer([1, 1.5, 1.75, 1.984375], 2.0 ** np.arange(-149, 128, 4)).ravel())
-    sides = narrowed(np.outer(peaks, np.linspace(1, -0.4, 16)))
-    return np.concatenate([np.tile(pairs, 8), sides, any_bits("float32", (200, 16))])
 
 
 def calibrate_case(x, scheme, expected, *method, **options):

@@ -7,7 +7,7 @@ import pytest
 
 INSTRUCTION_SETS = ("avx512", "avx2", "scalar", "neon")
 # Fixtures whose parameter names a backend or a build, and one that takes the fastest kernel.
-BACKEND_PARAMETERS = {"backend", "kernel", "build", "jax_or_build", "either_backend"}
+BACKEND_PARAMETERS = {"backend", "kernel", "build", "jax_or_build", "either_backend", "cuda"}
 BACKEND_FIXTURES = BACKEND_PARAMETERS | {"on_the_fastest_kernel"}
 
 
@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     add(
         "--backend",
         action="append",
-        choices=("jax", *INSTRUCTION_SETS),
+        choices=("jax", "cuda", *INSTRUCTION_SETS),
         help="run only the tests that take a backend, on this one (may be repeated)",
     )
 
@@ -81,4 +81,6 @@ def is_on(chosen, item):
         return True
     name = backend_of(item).partition("+")[0]
     takes_one = BACKEND_FIXTURES.intersection(item.fixturenames)
-    return bool(takes_one) and (name in chosen or (name == "kernel" and set(chosen) != {"jax"}))
+    return bool(takes_one) and (
+        name in chosen or (name == "kernel" and set(chosen) - {"jax", "cuda"})
+    )

@@ -1,5 +1,7 @@
 """Inputs on which an inexact implementation shows."""
 
+import itertools
+
 import numpy as np
 import reference
 
@@ -54,6 +56,14 @@ def any_bits(dtype, shape, seed=0):
     dtype = reference.dtype_of(dtype)
     count = int(np.prod(shape)) * dtype.itemsize
     return np.frombuffer(np.random.default_rng(seed).bytes(count), dtype).reshape(shape)
+
+
+def degenerate_rows():
+    """Rows of 16 that are constant, one-sided, subnormal, huge, masked or not finite."""
+    pairs = np.array(list(itertools.product(SPECIALS, repeat=2)))
+    peaks = around(np.outer([1, 1.5, 1.75, 1.984375], 2.0 ** np.arange(-149, 128, 4)).ravel())
+    sides = narrowed(np.outer(peaks, np.linspace(1, -0.4, 16)))
+    return np.concatenate([np.tile(pairs, 8), sides, any_bits("float32", (200, 16))])
 
 
 def levels(format):

@@ -9,16 +9,16 @@ from functools import cache
 from typing import Any
 
 import jax
-from jax.interpreters import mlir
 
+from jaxquant._backends import parts
 from jaxquant._backends.backend import NoKernelError, Site
-from jaxquant._backends.cpu import lowering, partitioner, parts, shards
+from jaxquant._backends.cpu import lowering, partitioner, shards
 from jaxquant._backends.cpu.attributes import Attributes, array_formats, first_levels
 from jaxquant._backends.cpu.handlers import HANDLERS, ProductHandler
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cpu.targets import why_no_handlers
 from jaxquant._plans.convert import CastPlan
-from jaxquant._plans.plan import Plan
+from jaxquant._plans.plan import Plan, slots
 
 _logger = logging.getLogger("jaxquant")
 _SMALL_CAST = 256
@@ -36,7 +36,7 @@ class CpuBackend:
         attributes = {**array_formats(site.arrays), **handler.attributes(plan)}
         if isinstance(handler, ProductHandler):
             attributes |= first_levels(site.operands.params)
-        devices = _devices_to_share_among(site.context.module_context.axis_context)
+        devices = site.devices_to_share_among
         if devices == 1:
             return lowering.call(plan.name, self._on_build(site, attributes), site)
         if isinstance(handler, ProductHandler):
@@ -55,9 +55,10 @@ class CpuBackend:
             return site.trace(lambda operands: in_parts(site.run, plan, operands))
         return lowering.call_per_shard(plan.name, self._on_build(site, attributes), site, views)
 
-    def name_for(self, plan: Plan[Any], arrays: Sequence[Any]) -> str:
+    def name_for(self, plan: Plan[Any], operands: Any) -> str:
         try:
-            array_formats(arrays), HANDLERS[type(plan)].attributes(plan)
+            array_formats([*slots(operands), *plan.results(operands)])
+            HANDLERS[type(plan)].attributes(plan)
         except NoKernelError:
             return "jax"
         if why_no_handlers() or jax.default_backend() != "cpu":
@@ -71,11 +72,7 @@ class CpuBackend:
 
 
 def _check_can_call_kernels(site: Site) -> None:
-    module = site.context.module_context
-    if module.lowering_parameters.for_export:
-        raise NoKernelError("an exported program must not depend on the kernel library")
-    if tuple(module.platforms) != ("cpu",):
-        raise NoKernelError("the kernels run on CPUs")
+    site.check_can_call_kernels("cpu", "CPUs")
     if failure := why_no_handlers():
         if not site.strict:
             _warn_once(failure)
@@ -97,11 +94,3 @@ def _warn_once(failure: str) -> None:
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-def _devices_to_share_among(context: Any) -> int:
-    """Among how many devices XLA may cut an array. Within a manual axis it is cut already."""
-    if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape.items()
-        return math.prod(size for axis, size in sizes if axis not in context.manual_axes)
-    return context.num_devices

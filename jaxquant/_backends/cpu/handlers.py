@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from jaxquant._backends import parts
 from jaxquant._backends.backend import Run
-from jaxquant._backends.cpu import attributes, factors, parts, shards
+from jaxquant._backends.cpu import attributes, factors, shards
 from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._plans.convert import (
     CastPlan,

@@ -61,7 +61,7 @@ class XlaBackend:
 
         return site.trace(evaluate)
 
-    def name_for(self, plan: Plan[Any], arrays: Sequence[Any]) -> str:
+    def name_for(self, plan: Plan[Any], operands: Any) -> str:
         return "jax"
 
 

@@ -1,4 +1,4 @@
-"""Sharded calls that no single kernel can serve, built from plans that one can."""
+"""Calls that no single kernel can serve, built from plans that one can."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ def with_bits_drawn(run: Run, plan: Plan[Any], operands: Any) -> Sequence[Any]:
 def calibrate_then_quantize(
     run: Run, plan: CalibratePlan, operands: CalibrateOperands
 ) -> Sequence[Any]:
-    """XLA reduces across shards, and the kernel quantizes each of them."""
+    """XLA reduces groups that are long or span shards, and the kernel quantizes them."""
     x, tensor_scale, random = operands
     scale, zero_point, _ = calibrate(replace(plan, quantize=None), x, tensor_scale, None)
     params = QParams(scale, zero_point, tensor_scale)

@@ -1,0 +1,1 @@
+"""The backend that calls the kernels in ffi/cuda."""

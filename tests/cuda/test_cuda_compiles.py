@@ -1,0 +1,55 @@
+"""NVRTC compiles the kernels for each generation of GPU, with their sums in registers."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxquant as jq
+from jaxquant._backends.choice import Choice, use_choice
+from jaxquant._backends.cuda.backend import CudaBackend
+from jaxquant._backends.cuda.library import launcher, why_no_launcher
+
+pytestmark = [
+    pytest.mark.skipif(bool(why_no_launcher()), reason=f"cuda: {why_no_launcher()}"),
+    pytest.mark.sampled,
+    pytest.mark.parametrize("architecture", [80, 90, 100]),
+]
+WEIGHTS = jax.ShapeDtypeStruct((8192, 4096), jnp.bfloat16)
+SCHEMES = [
+    *("q4_0", "q5_1", "q8_0", "q2_k", "q4_k", "q6_k", "iq4_xs", "mxfp4", "nvfp4", "nf4"),
+    jq.Scheme("uint4", block_size=128, scale_dtype="float16"),
+    jq.Scheme("int8", axis=0),
+    jq.Scheme("float8_e4m3fn", block_size=128),
+]
+
+
+def check_kernels(architecture, function, *arguments):
+    kernels = []
+
+    def note(launch):
+        kernels.append(launch.kernel)
+        return [jnp.zeros(*result) for result in launch.results.values()]
+
+    with use_choice(Choice("cuda", CudaBackend(note))):
+        jax.jit(function).lower(*arguments)
+    assert kernels
+    for kernel in kernels:
+        report = launcher().jaxquant_cuda_report(kernel.encode(), architecture).decode()
+        spills = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+        assert spills, report
+        assert spills.groups() == ("0", "0"), f"{kernel}\n{report}"
+
+
+@pytest.mark.parametrize("rows", [1, 16, 32])
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_products(scheme, rows, architecture):
+    q = jax.eval_shape(lambda w: jq.quantize(w, scheme), WEIGHTS)
+    x = jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16)
+    check_kernels(architecture, lambda x, q: x @ q.T, x, q)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_conversions(scheme, architecture):
+    check_kernels(architecture, lambda w: jq.dequantize(jq.quantize(w, scheme)), WEIGHTS)
