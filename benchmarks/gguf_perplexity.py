@@ -96,7 +96,7 @@ def main() -> None:
             quantize("--pure", "--token-embedding-type", "q8_0", floats, model, preset)
             scores = [score()]
             for method in "minmax", "mse":
-                convert(model, "--weights", preset, "--method", method)
+                convert(model, "--weights", preset, "--method", method, "--force")
                 scores.append(score())
             print_row(preset, *scores)
 

@@ -1,15 +1,28 @@
 """Which scheme `jaxquant convert` gives each tensor. With no model to trace, it goes by names."""
 
+import dataclasses
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from jaxquant._checkpoints.checkpoint import Entry
+from jaxquant._checkpoints.architectures import (
+    input_axis,
+    is_head,
+    is_router,
+    is_table,
+    is_tied,
+    model_types,
+)
+from jaxquant._checkpoints.checkpoint import Checkpoint
+from jaxquant._checkpoints.gguf.floats import stays_float
+from jaxquant._checkpoints.safetensors.runtimes import unloadable
+from jaxquant._checkpoints.text import shown
+from jaxquant._types.groups import Shape
+from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.names import CODE_FORMATS, VALUE_DTYPES
 from jaxquant._types.presets import PRESETS
-from jaxquant._types.scheme import Scheme
+from jaxquant._types.scheme import Scheme, named_axes, with_axes
 
 FLOAT = "float"
 SCHEME_NAMES = [*PRESETS, *(name for name, format in CODE_FORMATS.items() if format.bits <= 8)]
@@ -19,66 +32,114 @@ _FALLBACKS = {
     **dict.fromkeys(["binary", "ternary", "q2_k", "q3_k"], "q4_0"),
     **{"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"},
 }
-# Small tensors that matter much, among them the routers of experts.
-_SPARED = re.compile(r"norm|bias|router|gate_inp|\.gate\.weight|position_emb|token_type|wpe")
-_EMBEDDINGS = re.compile(r"embed|token_embd|wte|lm_head|^(output|(model\.)?shared)\.weight")
+_SENSITIVE = re.compile(r"norm|bias|position_emb|token_type|wpe")
+_UNKNOWN = "IN does not say which of their axes are inputs, which `quantize_model` finds by use"
+
+# The axis that a tensor's product contracts, from its name and shape, or else why it stays float.
+AxisFinder = Callable[[str, Shape], int | str]
+
+
+class Request(NamedTuple):
+    weights: str
+    block_size: int | None
+    embeddings: str
+    keep: Sequence[str]
 
 
 class Choices(NamedTuple):
     schemes: dict[str, Scheme]  # For the tensors to quantize.
-    notes: list[str]
+    outcomes: dict[str, str]  # For those that do not get what was asked.
 
 
 def choose_schemes(
-    entries: Mapping[str, Entry],
-    weights: str,
-    block_size: int | None,
-    embeddings: str,
-    keep: Sequence[str],
+    checkpoint: Checkpoint, file: str, request: Request, is_for_folder: bool
 ) -> Choices:
+    entries, config = checkpoint._entries, checkpoint.metadata
     if quantized := [name for name, entry in entries.items() if entry.scheme]:
-        raise ValueError(f"--weights needs a float model, but {quantized[0]!r} is quantized.")
-    for pattern in keep:
+        raise ValueError(f"--weights needs a float model, but {shown(quantized[0])} is quantized.")
+    for pattern in request.keep:
         if not any(fnmatchcase(name, pattern) for name in entries):
             raise ValueError(f"--keep {pattern!r} matches no tensor.")
-    schemes, misfits = {}, defaultdict(list)
+    find_axis, has_tied_head = _axis_finder(file, config), is_tied(config, entries)
+    schemes, reasons, outcomes = {}, {}, {}
     for name, entry in entries.items():
-        wanted, block = (embeddings, None) if _EMBEDDINGS.search(name) else (weights, block_size)
-        is_kept = _SPARED.search(name) or any(fnmatchcase(name, pattern) for pattern in keep)
-        is_matrix = len(entry.shape) in (2, 3) and entry.dtype in VALUE_DTYPES and entry.nbytes
-        if wanted == FLOAT or is_kept or not is_matrix:
+        is_embedding = is_table(name) or is_head(name)
+        wanted = request.embeddings if is_embedding else request.weights
+        is_weight = len(entry.shape) > 1 and entry.dtype in VALUE_DTYPES and entry.nbytes
+        if wanted == FLOAT or not is_weight or any(fnmatchcase(name, p) for p in request.keep):
             continue
-        scheme, row = _scheme(wanted, block, entry), entry.shape[-1]
-        if row % (length := _whole_block(scheme)) == 0:
-            schemes[name] = scheme
-        elif wanted in _FALLBACKS and row % 32 == 0:
-            schemes[name] = Scheme(_FALLBACKS[wanted])
-            misfits[_FALLBACKS[wanted], length].append(name)
+        if _SENSITIVE.search(name) or is_router(name):
+            reasons[name] = "they are small and matter much"
+            continue
+        if isinstance(axis := find_axis(name, entry.shape), str):
+            reasons[name] = axis
+            continue
+        if is_embedding:
+            scheme = weight_scheme(wanted, in_blocks=has_tied_head)
         else:
-            misfits["not quantized", length].append(name)
-    if not schemes:
-        raise ValueError(f"IN has no float matrix that {weights} fits.")
-    return Choices(schemes, [_note(names, *why) for why, names in misfits.items()])
-
-
-def _note(names: list[str], outcome: str, length: int) -> str:
-    if len(names) == 1:
-        return f"1 tensor, {names[0]!r}, is {outcome}, as its rows are no multiple of {length}."
-    return (
-        f"{len(names)} tensors, such as {names[0]!r}, are {outcome}, as their rows are no multiple "
-        f"of {length}."
+            scheme = _in_blocks_of(request.block_size, wanted)
+        if entry.shape[axis] % (length := _whole_block(scheme)):
+            why = f"their rows are no multiple of {length}"
+            if wanted not in _FALLBACKS or entry.shape[axis] % 32:
+                reasons[name] = why
+                continue
+            scheme = weight_scheme(_FALLBACKS[wanted])
+            outcomes[name] = f"Given {_FALLBACKS[wanted]}, as {why}"
+        schemes[name] = _for_tensor(scheme, axis, len(entry.shape), is_for_folder)
+    if is_for_folder:
+        reasons |= unloadable(schemes, {name: e.shape for name, e in entries.items()}, config)
+    if not (schemes := {name: schemes[name] for name in schemes if name not in reasons}):
+        raise ValueError(f"IN has no float matrix that {request.weights} fits.{_example(reasons)}")
+    return Choices(
+        schemes, outcomes | {n: f"Not quantized, as {why}" for n, why in reasons.items()}
     )
 
 
-def _scheme(name: str, block_size: int | None, entry: Entry) -> Scheme:
-    if name in PRESETS:
-        return Scheme(name, block_size=block_size)
-    # Runtimes keep such scales in the model's own type.
-    rows = None if block_size else tuple(range(len(entry.shape) - 1))
-    return Scheme(name, axis=rows, block_size=block_size, scale_dtype=entry.dtype)
+def _axis_finder(file: str, config: Mapping[str, object]) -> AxisFinder:
+    types = model_types(config)
+
+    def in_gguf(name: str, shape: Shape) -> int | str:
+        is_float = len(shape) > 3 or ("general.architecture" in config and stays_float(name, shape))
+        return "llama.cpp wants them as floats" if is_float else -1
+
+    def in_onnx(name: str, shape: Shape) -> int | str:
+        # Exporters keep a module's name whether or not they transpose its weight.
+        return _UNKNOWN
+
+    def by_name(name: str, shape: Shape) -> int | str:
+        if len(shape) > 2:
+            return "they are convolutions or stacks, whose input axes IN does not state"
+        return input_axis(name, shape, types) or _UNKNOWN
+
+    return {"gguf": in_gguf, "onnx": in_onnx}.get(file.lower().rpartition(".")[2], by_name)
+
+
+def _in_blocks_of(block_size: int | None, name: str) -> Scheme:
+    if block_size is None:
+        return weight_scheme(name)
+    return dataclasses.replace(weight_scheme(name, in_blocks=True), block_size=block_size)
+
+
+def _for_tensor(scheme: Scheme, input_axis: int, ndim: int, is_for_folder: bool) -> Scheme:
+    """From that for an (out, in) matrix."""
+    if is_for_folder and scheme.format == "nvfp4":
+        # compressed-tensors has it in this form alone.
+        scheme = dataclasses.replace(scheme, divide_by_tensor_scale=True)
+    axes = named_axes(scheme, 2)
+    if input_axis == -2:
+        return with_axes(scheme, {-3 - axis: block for axis, block in axes.items()})
+    # Each expert of a stack has scales of its own.
+    return with_axes(scheme, dict.fromkeys(range(-ndim, -1), 1)) if -2 in axes else scheme
 
 
 def _whole_block(scheme: Scheme) -> int:
     if not isinstance(scheme.block_size, int):
         return 1
     return scheme.block_size * (_whole_block(scheme.scale_scheme) if scheme.scale_scheme else 1)
+
+
+def _example(reasons: Mapping[str, str]) -> str:
+    if not reasons:
+        return ""
+    name, why = list(reasons.items())[-1]
+    return f" Tensors such as {shown(name)} stay floats, as {why}."

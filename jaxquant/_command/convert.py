@@ -1,26 +1,39 @@
 """`jaxquant convert`."""
 
-import dataclasses
+import functools
+import os
+import shutil
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from tqdm import tqdm
 
+from jaxquant._checkpoints.architectures import fused_groups
 from jaxquant._checkpoints.checkpoint import Checkpoint, Entry
 from jaxquant._checkpoints.folders import INDEX, Folder, locate, shards_of
 from jaxquant._checkpoints.gguf.config import is_config
 from jaxquant._checkpoints.gguf.types import BLOCK_TYPES
+from jaxquant._checkpoints.outcomes import report
+from jaxquant._checkpoints.safetensors.config import Settings, quantization_of
 from jaxquant._checkpoints.safetensors.read import shard_names
-from jaxquant._checkpoints.save import save_checkpoint
-from jaxquant._command.choices import FLOAT, Choices, choose_schemes
+from jaxquant._checkpoints.save import check_target, save_checkpoint
+from jaxquant._checkpoints.text import shown
+from jaxquant._command.choices import FLOAT, Choices, Request, choose_schemes
+from jaxquant._command.companions import Companions, find_companions
 from jaxquant._command.inspect import summary
 from jaxquant._command.source import open_source
+from jaxquant._command.target import (
+    check_keeps_choice,
+    check_keeps_files,
+    check_keeps_name,
+    check_may_replace,
+)
 from jaxquant._convert.quantize import quantize
-from jaxquant._files.container import _check_path, save
-from jaxquant._files.replace import replacing
+from jaxquant._files.container import save
+from jaxquant._files.replace import replacing_in_folder
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.qarray import QArray
@@ -29,13 +42,8 @@ from jaxquant._types.suspect import warn
 
 _GGUF, _OURS, _FOLDER = "gguf", "jaxquant", "compressed-tensors"
 _NOT_WRITTEN = ".onnx", ".bin", ".pt", ".pth", ".npz", ".json"
-# What transformers needs beside the weights and the config.
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
-    *("spiece.model", "sentencepiece.bpe.model", "chat_template.json"),
-    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
-)
+# All that a GGUF file's metadata is made from.
+_FOR_GGUF = ".json", ".jinja", ".model"
 
 
 def convert(
@@ -47,39 +55,52 @@ def convert(
     embeddings: str | None,
     keep: list[str] | None,
     method: str | None,
+    force: bool,
     quiet: bool,
 ) -> None:
     """Quantizes a float checkpoint, or puts a checkpoint into another container."""
-    path = _check_path(target)
+    origin, path = check_target("IN", source), check_target("OUT", target)
     format = _format_of(path)
     if not weights and (block_size is not None or embeddings or keep or method):
         raise ValueError("--block-size, --embeddings, --keep and --method need --weights.")
     if format == _GGUF:
         _check_gguf_holds(weights, embeddings, block_size)
+    check_keeps_name(path, origin)
+    if not origin.exists():
+        # Before the download.
+        check_may_replace(path, format == _FOLDER, force)
     checkpoint = open_source(source, file)
     folder, files = locate(source, file, None)
-    _check_is_elsewhere(path, folder, files)
-    metadata, entries, choices = dict(checkpoint.metadata), checkpoint._entries, Choices({}, [])
-    companions = _companions(folder) if is_config(metadata) and format != _OURS else {}
+    own = _files_of_weights(folder, files)
+    companions = Companions([], [])
+    if format != _OURS and (is_config(checkpoint.metadata) or origin.is_dir()):
+        root = folder.fetch(files[0]).parent if origin.exists() else None
+        companions = find_companions(folder, root, checkpoint.metadata.get("model_type"))
+    wanted = [name for name in companions.names if format == _FOLDER or name.endswith(_FOR_GGUF)]
+    copies = {name: folder.fetch(name) for name in wanted if name not in own}
+    check_keeps_files(path, [*map(folder.fetch, own), *copies.values()])
+    check_keeps_choice(path, folder, files[0], is_named=bool(file) or origin.is_file())
+    check_may_replace(path, format == _FOLDER, force)
+
+    metadata, choices = _metadata_for(format, checkpoint.metadata, copies), Choices({}, {})
     if weights:
         embeddings = embeddings or (FLOAT if format == _FOLDER else "q8_0")
-        choices = choose_schemes(entries, weights, block_size, embeddings, keep or [])
-        if format == _FOLDER:
-            choices.schemes.update(_with_dividing_tensor_scales(choices.schemes))
+        request = Request(weights, block_size, embeddings, keep or [])
+        choices = choose_schemes(checkpoint, files[0], request, format == _FOLDER)
         # It names the types that the tensors had.
         metadata.pop("general.file_type", None)
-    metadata = _metadata_for(format, metadata, companions)
-
-    total = sum(entry.nbytes for entry in entries.values())
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=quiet) as progress:
-        converted = {
-            name: _converted(name, checkpoint, choices.schemes.get(name), method, progress.update)
-            for name in entries
-        }
-        _write(path, format, Checkpoint(converted, metadata), companions)
+    total = sum(entry.nbytes for entry in checkpoint._entries.values())
+    # An argument overrides tqdm's own variable.
+    is_hidden = quiet or bool(os.environ.get("TQDM_DISABLE"))
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=is_hidden) as progress:
+        entries = _converted(checkpoint, choices.schemes, method or "minmax", progress.update)
+        _write(path, format, Checkpoint(entries, metadata), copies)
+    report(choices.outcomes)
     if not quiet:
-        written = open_source(target, None)._entries.values()
-        print(*choices.notes, f"Wrote {target}:", summary(written), sep="\n")
+        if format == _FOLDER and (others := [n for n in companions.other_weights if n not in own]):
+            print(f"Other weights are not copied: {', '.join(map(shown, others))}.")
+        written = open_source(str(path.absolute()), None)._entries.values()
+        print(f"Wrote {target}:", summary(written), sep="\n")
 
 
 def _format_of(path: Path) -> str:
@@ -102,29 +123,11 @@ def _check_gguf_holds(weights: str | None, embeddings: str | None, block_size: i
         raise ValueError("GGUF's types have fixed blocks, so they take no --block-size.")
 
 
-def _check_is_elsewhere(target: Path, folder: Folder, files: list[str]) -> None:
-    """The float weights could not be had back. A link or the Hub's cache may lead to them too."""
-    if not target.exists():
-        return
+def _files_of_weights(folder: Folder, files: list[str]) -> set[str]:
     names = {shard for name in files for shard in shards_of(name)}
     if files[0].endswith(INDEX):
         names.update(shard_names(folder, files[0]).values())
-    paths = [folder.fetch(name) for name in names if name in folder.names]
-    if any(target.samefile(place) for p in paths for place in (p, p.parent, p.resolve().parent)):
-        raise ValueError(f"OUT is {str(target)!r}, which would replace IN.")
-
-
-def _with_dividing_tensor_scales(schemes: Mapping[str, Scheme]) -> dict[str, Scheme]:
-    """compressed-tensors has nvfp4 in that form alone."""
-    return {
-        name: dataclasses.replace(scheme, divide_by_tensor_scale=True)
-        for name, scheme in schemes.items()
-        if scheme.format == "nvfp4"
-    }
-
-
-def _companions(folder: Folder) -> dict[str, Path]:
-    return {name: folder.fetch(name) for name in _COMPANIONS if name in folder.names}
+    return {name for name in names if name in folder.names}
 
 
 def _metadata_for(
@@ -133,6 +136,8 @@ def _metadata_for(
     is_gguf = "general.architecture" in metadata
     if format == _FOLDER and is_gguf:
         raise ValueError("A folder needs the config of transformers, which a GGUF file lacks.")
+    if format == _OURS and quantization_of(Settings(metadata, "IN")).get("transform_config"):
+        raise ValueError("IN's weights need the rotations in its config, which OUT cannot hold.")
     if format == _GGUF and is_config(metadata):
         if "tokenizer.json" not in companions:
             raise ValueError("llama.cpp needs a tokenizer, but IN has no tokenizer.json.")
@@ -141,45 +146,61 @@ def _metadata_for(
         warn("IN has no config, so OUT gets no metadata, without which llama.cpp cannot run it.")
     if format == _FOLDER and not is_config(metadata):
         warn("IN has no config, without which transformers and vLLM cannot run OUT.")
-    return metadata if is_gguf or format == _FOLDER else {}
+    return dict(metadata) if is_gguf or format == _FOLDER else {}
 
 
 def _converted(
-    name: str,
     checkpoint: Checkpoint,
-    scheme: Scheme | None,
-    method: str | None,
+    schemes: Mapping[str, Scheme],
+    method: str,
     advance: Callable[[int], Any],
-) -> Entry:
-    entry = checkpoint._entries[name]
+) -> dict[str, Entry]:
+    """Entries that quantize their tensors as they are read."""
+    sharing = [name for name, scheme in schemes.items() if scheme.divide_by_tensor_scale]
+    fused = {name: group for group in fused_groups(sharing) for name in group}
 
-    def read() -> Any:
-        tensor = checkpoint[name]
-        if scheme is not None:
-            if not is_all_finite(tensor):
-                raise ValueError(
-                    f"The tensor {name!r} holds NaN or ±inf, which no code stands for."
-                )
-            tensor = calibrate_and_quantize(tensor, scheme, method or "minmax", 99.99)
-        advance(entry.nbytes)
-        return jax.device_get(tensor)
+    def finite(name: str) -> jax.Array:
+        if not is_all_finite(tensor := checkpoint[name]):
+            raise ValueError(
+                f"The tensor {shown(name)} holds NaN or ±inf, which no code stands for."
+            )
+        return tensor
 
-    if scheme is None:
-        return entry._replace(read=read, deferred=None)
-    abstract = jax.ShapeDtypeStruct(entry.shape, entry.dtype)
-    q: QArray = jax.eval_shape(partial(quantize, scheme=scheme), abstract)
-    return Entry(entry.shape, q.dtype, q.scheme, q.nbytes, read)
+    @functools.cache
+    def peak(name: str) -> float:
+        return float(jnp.abs(finite(name)).max())
+
+    def quantized(name: str) -> QArray:
+        tensor = finite(name)
+        if name not in fused:
+            return calibrate_and_quantize(tensor, schemes[name], method, 99.99)
+        # One more row, of the group's largest value, gives each of them the same tensor scale.
+        row = jnp.full((1, tensor.shape[1]), max(map(peak, fused[name])), tensor.dtype)
+        return calibrate_and_quantize(jnp.vstack([tensor, row]), schemes[name], method, 99.99)[:-1]
+
+    def converted(name: str, entry: Entry) -> Entry:
+        def read() -> Any:
+            tensor = quantized(name) if name in schemes else checkpoint[name]
+            advance(entry.nbytes)
+            return jax.device_get(tensor)
+
+        if name not in schemes:
+            return entry._replace(read=read, deferred=None)
+        abstract = jax.ShapeDtypeStruct(entry.shape, entry.dtype)
+        q: QArray = jax.eval_shape(functools.partial(quantize, scheme=schemes[name]), abstract)
+        return Entry(entry.shape, q.dtype, q.scheme, q.nbytes, read)
+
+    return {name: converted(name, entry) for name, entry in checkpoint._entries.items()}
 
 
-def _write(path: Path, format: str, tensors: Checkpoint, companions: Mapping[str, Path]) -> None:
+def _write(path: Path, format: str, tensors: Checkpoint, copies: Mapping[str, Path]) -> None:
     if format == _OURS:
         save(path, dict(tensors))
-        return
-    copies = {name: file.read_bytes() for name, file in companions.items() if format == _FOLDER}
-    save_checkpoint(path, tensors, format=format, metadata=tensors.metadata)
-    for name, data in copies.items():
-        # What a link leads to is another model's.
-        if (path / name).is_symlink():
-            (path / name).unlink()
-        with replacing(path / name) as file:
-            file.write(data)
+    elif format == _GGUF:
+        save_checkpoint(path, tensors, format=format)
+    else:
+        with replacing_in_folder(path, os.listdir(path) if path.is_dir() else ()) as draft:
+            save_checkpoint(draft, tensors, format=format)
+            for name, file in copies.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, draft / name)

@@ -1,10 +1,13 @@
 """The command's arguments, and how it ends."""
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxquant._command.choices import FLOAT, SCHEME_NAMES
@@ -19,7 +22,7 @@ _SOURCE = "a file, a folder, or a model's name on the Hugging Face Hub"
 def main(arguments: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(arguments))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _tidying_up_if_terminated():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _show_warning
             options.pop("run")(**options)
@@ -31,6 +34,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(130) from None
     except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
         raise SystemExit(f"jaxquant: {_one_line(error) or type(error).__name__}") from None
+
+
+@contextlib.contextmanager
+def _tidying_up_if_terminated() -> Iterator[None]:
+    """By default SIGTERM ends Python on the spot, which would leave a folder's draft behind."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            old = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, old)
+        yield
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:
@@ -71,14 +84,14 @@ def _parser() -> argparse.ArgumentParser:
         type=str.lower,
         choices=SCHEME_NAMES,
         metavar="SCHEME",
-        help="quantize the matrices along their last axis: a preset such as q4_k or nvfp4, or a "
-        "format such as int4 or float8_e4m3fn (default: change no value)",
+        help="quantize the matrices, as `quantize_model` does: a preset such as q4_k or nvfp4, or "
+        "a format such as int4 or float8_e4m3fn (default: change no value)",
     )
     add(
         "--block-size",
         type=int,
         metavar="N",
-        help="how many weights share a scale (default: the preset's, or a whole row)",
+        help="how many weights share a scale (default: the preset's, 32 under 8 bits, else a row)",
     )
     add(
         "--embeddings",
@@ -95,5 +108,8 @@ def _parser() -> argparse.ArgumentParser:
         help="do not quantize the tensors whose names match, as in '*.layers.0.*'; may be repeated",
     )
     add("--method", choices=["minmax", "mse"], help="how scales are chosen (default: minmax)")
+    add(
+        "--force", action="store_true", help="replace OUT if it exists, a folder with all its files"
+    )
     add("--quiet", action="store_true", help="show no progress and no summary")
     return parser

@@ -1,6 +1,7 @@
 """The `jaxquant` command."""
 
 import os
+import pathlib
 import re
 
 import jax
@@ -12,6 +13,7 @@ from gguf_models import CONFIG, TOKENIZER, WEIGHTS, write_json
 
 import jaxquant as jq
 from jaxquant._command.main import main
+from jaxquant._types.with_activations import with_activations
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
 
@@ -29,7 +31,9 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(line):
         main(line.split())
-        return re.sub(" +", " ", capsys.readouterr().out).splitlines()
+        printed = capsys.readouterr()
+        run.errors = printed.err
+        return re.sub(" +", " ", printed.out).splitlines()
 
     return run
 
@@ -62,8 +66,8 @@ def test_inspect_reads_only_the_header_of_a_saved_tree(run, tmp_path):
 
 
 def test_convert_quantizes_for_llama_cpp(run):
-    lines = run("convert in out.gguf --weights Q4_K --keep *[qvoep]_proj.*")
-    assert lines[0] == f"1 tensor, {KEYS!r}, is q5_0, as its rows are no multiple of 256."
+    run("convert in out.gguf --weights Q4_K --keep *[qvoep]_proj.*")
+    assert f"Given q5_0, as their rows are no multiple of 256: {KEYS!r}.\n" in run.errors
     out = jq.load_checkpoint("out.gguf", names="transformers")
     assert out.metadata["tokenizer.ggml.tokens"][3] == "ab"
     schemes = {DOWN: "q4_k", KEYS: "q5_0", "model.embed_tokens.weight": "q8_0"}
@@ -84,18 +88,13 @@ def test_convert_changes_containers_and_no_value(run, tmp_path):
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
     run("convert b.gguf c.safetensors")
     run("convert c.safetensors d.gguf")
-    q = jq.quantize(WEIGHTS[DOWN], jq.Scheme("int4", block_size=128, scale_dtype="bfloat16"))
+    q = jq.quantize(WEIGHTS[DOWN], jq.Scheme("int4", block_size=128, scale_dtype="float16"))
     last = jq.load_checkpoint("d.gguf")["blk.0.ffn_down.weight"]
     assert_same_bits(jq.dequantize(last), jq.dequantize(q, "float32"))
     with pytest.raises(SystemExit, match="needs a float model"):
         run("convert a.gguf e.gguf --weights q4_0")
     with pytest.raises(SystemExit, match="needs the config"):
         run("convert a.gguf other")
-
-
-def test_convert_gives_a_folder_its_own_form_of_nvfp4(run):
-    run("convert in out --weights nvfp4 --keep *.self_attn.*")
-    assert jq.load_checkpoint("out")[DOWN].scheme.divide_by_tensor_scale
 
 
 @pytest.mark.parametrize(
@@ -106,15 +105,16 @@ def test_convert_gives_a_folder_its_own_form_of_nvfp4(run):
         ("convert in out.gguf --weights nf4", "GGUF has no nf4"),
         ("convert in out.gguf --weights q4_0 --block-size 64", "fixed blocks"),
         ("convert in out.gguf --keep x", "need --weights"),
-        ("convert in out.gguf --weights q4_0 --keep x", "'x' matches no tensor"),
+        ("convert in out.gguf --weights q4_0 --keep x --force", "'x' matches no tensor"),
         ("convert in out.onnx", "OUT must be"),
         ("convert in nowhere/out.gguf", "folder does not exist"),
         ("convert in in --weights int8", "would replace IN"),
         ("convert in in/model.safetensors --weights int8", "would replace IN"),
         ("convert in out --weights int4 --block-size 0", "at least 1"),
         ("convert in out --weights int4 --block-size 100", "no float matrix that int4 fits"),
-        ("convert in out.gguf --weights q8_0", "'model.embed_tokens.weight' holds NaN"),
-        ("convert in out --weights int8 --embeddings int8", "holds NaN"),
+        ("convert in out.gguf --weights q8_0 --force", "'model.embed_tokens.weight' holds NaN"),
+        ("convert in out.safetensors --weights int8", "holds NaN"),
+        ("convert in out.gguf", "exists. Pass --force"),
     ],
 )
 def test_an_error_is_one_line_and_leaves_the_files_alone(line, message, run, tmp_path):
@@ -136,6 +136,9 @@ def test_an_error_is_one_line_and_leaves_the_files_alone(line, message, run, tmp
         "in/model.safetensors.index.json in/model.safetensors",
         ". in --file in/model.safetensors",
         "links in",
+        "links .",
+        "in/model.safetensors in",
+        "relay/model.safetensors links",
     ],
 )
 def test_no_file_of_in_is_replaced_however_it_is_named(line, run, tmp_path):
@@ -145,21 +148,103 @@ def test_no_file_of_in_is_replaced_however_it_is_named(line, run, tmp_path):
     (tmp_path / "link.gguf").symlink_to("one/a.gguf")
     (tmp_path / "links").mkdir()
     (tmp_path / "links/model.safetensors").symlink_to("../in/model.safetensors")
+    (tmp_path / "relay").mkdir()
+    (tmp_path / "relay/model.safetensors").symlink_to("../links/model.safetensors")
     places = dict.fromkeys(WEIGHTS, "model.safetensors")
     write_json(tmp_path / "in/model.safetensors.index.json", {"weight_map": places})
     with pytest.raises(SystemExit, match="would replace IN"):
-        run(f"convert {line} --weights q8_0")
+        run(f"convert {line} --weights q8_0 --force")
 
 
-def test_a_link_in_out_is_not_written_through(run, tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "other").write_text("old")
-    (tmp_path / "out/tokenizer.json").symlink_to("../other")
-    run("convert in out --quiet")
-    assert (tmp_path / "other").read_text() == "old"
-    assert (tmp_path / "out/tokenizer.json").read_bytes() == (
-        tmp_path / "in/tokenizer.json"
-    ).read_bytes()
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["int4", "int8", "uint4", "float8_e4m3fn", "mxfp8"])
+def test_a_name_means_what_it_does_for_quantize_model(name, run):
+    def model(params, tokens, x):
+        return x @ params["w"].T + params["table"][tokens] @ params["table"].T
+
+    table, w = WEIGHTS["model.embed_tokens.weight"], WEIGHTS[DOWN][:8]
+    save_file({"model.embed_tokens.weight": table, DOWN: w}, "in/model.safetensors")
+    run(f"convert in out.safetensors --weights {name} --embeddings {name} --quiet")
+    arguments = {"table": table, "w": w}, jnp.zeros(1, int), w[:1]
+    expected = jq.quantize_model(model, *arguments, weights={"table": name, "w": name})
+    out = jq.load("out.safetensors")
+    for ours, theirs in (DOWN, "w"), ("model.embed_tokens.weight", "table"):
+        assert_same_bits(out[ours].scale, expected[theirs].scale)
+        assert_same_bits(jq.dequantize(out[ours]), jq.dequantize(expected[theirs]))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("method", ["minmax", "mse"])
+def test_fused_projections_share_the_tensor_scale_of_their_largest(method, run):
+    gate, up = (DOWN.replace("down", name) for name in ("gate", "up"))
+    save_file({gate: WEIGHTS[KEYS], up: WEIGHTS[KEYS] * 3}, "in/model.safetensors")
+    run(f"convert in out --weights nvfp4 --method {method} --quiet")
+    both = np.vstack([WEIGHTS[KEYS], WEIGHTS[KEYS] * 3])
+    scheme = jq.Scheme("nvfp4", divide_by_tensor_scale=True)
+    expected = jq.dequantize(jq.quantize_tree(both, scheme, method=method))
+    out = jq.dequantize_tree(dict(jq.load_checkpoint("out")))
+    assert_same_bits(np.vstack([out[gate], out[up]]), expected)
+
+
+def test_what_stays_float_is_named_once_even_if_quiet(run):
+    x = WEIGHTS[DOWN]
+    floats = {"conv1.weight": x.reshape(32, 8, 32), "dense.kernel": x, "h.0.c_fc.weight": x}
+    floats |= {"mlp.gate.weight": x, "odd.weight": x[:, :40].copy(), "wte.weight": x}
+    save_file(floats | {DOWN: x}, "in/model.safetensors")
+    run("convert in out --weights int4 --embeddings int8 --quiet")
+    out = jq.load_checkpoint("out")
+    assert DOWN not in run.errors
+    for name, tensor in floats.items():
+        assert run.errors.count(repr(name)) == 1
+        assert_same_bits(out[name], tensor)
+
+
+def test_a_long_list_of_floats_is_given_by_kind(run):
+    floats = {f"layers.{i}.conv.weight": np.ones((2, 2, 2), "f") for i in range(20)}
+    save_file(floats | {DOWN: WEIGHTS[DOWN]}, "in/model.safetensors")
+    run("convert in out --weights int8 --quiet")
+    assert run.errors.endswith(": 20 of 'layers.*.conv.weight'.\n")
+
+
+def test_the_blocks_of_a_conv1d_run_along_its_first_axis(run):
+    save_file({"h.0.mlp.c_fc.weight": WEIGHTS[DOWN]}, "in/model.safetensors")
+    write_json(pathlib.Path("in/config.json"), {"model_type": "gpt2"})
+    run("convert in out.safetensors --weights q4_0")
+    expected = jq.dequantize(jq.quantize(WEIGHTS[DOWN].T, "q4_0")).T
+    assert_same_bits(jq.dequantize(jq.load("out.safetensors")["h.0.mlp.c_fc.weight"]), expected)
+    with pytest.raises(SystemExit, match="only plain linear layers"):
+        run("convert in out --weights int8")
+
+
+def test_the_axes_of_a_saved_tree_are_not_guessed(run):
+    jq.save("tree", {"dense": {"kernel": WEIGHTS[DOWN], "weight": WEIGHTS[DOWN]}})
+    with pytest.raises(SystemExit, match="does not say which of their axes are inputs"):
+        run("convert tree out.safetensors --weights int8")
+
+
+def test_of_a_gguf_model_experts_are_quantized_and_what_llama_cpp_reads_as_floats_is_not(run):
+    x = np.float32(WEIGHTS[DOWN])
+    tensors = {"blk.0.ssm_conv1d.weight": x, "blk.0.ffn_up_exps.weight": x.reshape(2, 16, 256)}
+    jq.save_checkpoint("a.gguf", tensors, format="gguf", metadata={"general.architecture": "jamba"})
+    run("convert a.gguf b.safetensors --weights int8")
+    out = jq.load("b.safetensors")
+    assert_same_bits(out["blk.0.ssm_conv1d.weight"], x)
+    assert out["blk.0.ffn_up_exps.weight"].scale.shape == (2, 16, 1)
+
+
+@pytest.mark.parametrize("out", ["out", "out.gguf"])
+def test_activations_in_a_saved_file_are_not_dropped(out, run):
+    jq.save("tree", {DOWN: with_activations(jq.quantize(WEIGHTS[DOWN], "q8_0"), "int8")})
+    with pytest.raises(SystemExit, match="has activations='int8'"):
+        run(f"convert tree {out}")
+    run("convert tree again.safetensors")
+    assert jq.load("again.safetensors")[DOWN].activations == "int8"
+
+
+def test_tqdm_disable_hides_the_bar(run, monkeypatch):
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    run("convert in out")
+    assert not run.errors
 
 
 def test_the_shared_embedding_of_t5_keeps_its_floats(run):

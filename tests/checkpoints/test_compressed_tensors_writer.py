@@ -13,6 +13,7 @@ from safetensors_samples import RECORDED, UP, read_file, recorded
 import jaxquant as jq
 from jaxquant import Scheme
 from jaxquant._checkpoints.safetensors import write
+from jaxquant._types.with_activations import with_activations
 
 X = np.random.default_rng(0).normal(size=(12, 64)).astype("f4")
 SCHEMES = [
@@ -86,10 +87,12 @@ def test_transformers_gives_the_logits_of_our_values(scheme, tmp_path):
         )
         model = transformers.LlamaForCausalLM(config)
         weights = {name: x.detach().numpy() for name, x in model.named_parameters()}
-        weights = jq.quantize_tree(weights, {"*_proj.weight": scheme, "*embed*": "int8"})
+        # Those that vLLM joins would have to share a tensor scale.
+        weights = jq.quantize_tree(weights, {"*[qon]_proj.weight": scheme, "*embed*": "int8"})
         save(tmp_path, weights, config.to_dict())
-        # The package unpacks fp4 to bfloat16, whatever the model's type.
-        dtype = torch.bfloat16 if scheme.format in ("nvfp4", "float4_e2m1fn") else None
+        # The package unpacks to the type of the scales, and fp4 to bfloat16.
+        is_fp4 = scheme.format in ("nvfp4", "float4_e2m1fn")
+        dtype = torch.bfloat16 if is_fp4 else getattr(torch, np.dtype(scheme.scale_dtype).name)
         loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=dtype)
         values = {n: torch.tensor(np.array(x)) for n, x in jq.dequantize_tree(weights).items()}
         save(tmp_path / "float", values, config.to_dict())
@@ -174,14 +177,85 @@ def test_bad_arguments_are_refused(tmp_path):
         save(save(tmp_path, {"x": X}) / "config.json", {"x": X})
 
 
-def test_what_is_not_kept_is_announced(tmp_path):
+LLAMA = {"model_type": "llama"}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "config"),
+    [
+        ("embed_tokens.weight", X.shape, {}),
+        ("lm_head.weight", X.shape, LLAMA | {"tie_word_embeddings": True}),
+        ("conv1.weight", (12, 2, 32), LLAMA),
+        ("mlp.experts.down_proj", (2, 6, 64), LLAMA),
+        ("mlp.gate.weight", X.shape, LLAMA),
+        ("h.0.mlp.c_fc.weight", X.shape, LLAMA | {"decoder": {"model_type": "gpt2"}}),
+        ("h.0.mlp.c_fc.weight", X.shape, {"model_type": "unheard of"}),
+        ("attn.Wqkv.weight", X.shape, {"model_type": "nomic_bert"}),
+        ("inject_weight.weight", X.shape, LLAMA),
+        ("adapted.weight", X.shape, {}),
+    ],
+)
+def test_what_no_runtime_takes_is_written_as_floats(name, shape, config, tmp_path):
     q = jq.quantize(X, "int8")
-    with pytest.warns(UserWarning, match="activations: 'up.input_scale'"):
-        save(tmp_path, {"up.weight": q, "up.input_scale": np.ones(1, "f4")})
-    assert list(jq.load_checkpoint(tmp_path)) == ["up.weight"]
-    with pytest.warns(UserWarning, match="written as the floats"):
-        save(tmp_path, {"embed_tokens.weight": q})
-    assert_same_bits(jq.load_checkpoint(tmp_path)["embed_tokens.weight"], jq.dequantize(q))
+    tensors = {"up.weight": q, name: q.reshape(shape), "adapted.lora.weight": X}
+    with pytest.warns(UserWarning, match=f"Written as the floats .*: '{name}'.$") as seen:
+        again = jq.load_checkpoint(save(tmp_path, tensors, config))
+    assert len(seen) == 1
+    assert isinstance(again["up.weight"], jq.QArray)
+    assert_same_bits(again[name], jq.dequantize(q).reshape(shape))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "dpt", "backbone_config": {"model_type": "dinov2"}}, "quantized 'dinov2'"),
+        ({"model_type": "llama4_text"}, "experts are stacked"),
+    ],
+)
+def test_a_model_that_loads_only_as_floats_is_refused(config, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        save(tmp_path, {"up.weight": zeros("int8")(), "a.experts.down_proj": X}, config)
+
+
+def test_fused_projections_must_share_their_tensor_scale(tmp_path):
+    scheme = Scheme("nvfp4", divide_by_tensor_scale=True)
+    names, both = ("mlp.gate_proj.weight", "mlp.up_proj.weight"), np.vstack([X, 2 * X])
+    with pytest.raises(ValueError, match=f"joins '{names[0]}' and '{names[1]}'"):
+        save(tmp_path, {name: jq.quantize(both * (i + 1), scheme) for i, name in enumerate(names)})
+    q = jq.quantize(both, scheme)
+    again = jq.load_checkpoint(save(tmp_path, {names[0]: q[:12], names[1]: q[12:]}))
+    assert_same_bits(jq.dequantize(again[names[1]]), jq.dequantize(q)[12:])
+
+
+@pytest.mark.parametrize("format", ["gguf", "compressed-tensors"])
+def test_settings_for_activations_are_refused(format, tmp_path):
+    q = jq.quantize(X, "q8_0")
+    settings = {"config_groups": {"a": {"input_activations": {"num_bits": 8}}}}
+    for tensors, config, message in [
+        ({"up.weight": with_activations(q, "int8")}, {}, "'up.weight' has activations='int8'"),
+        ({"up.weight": q, "up.input_scale": X[0, :1]}, {}, "lose: 'up.input_scale'"),
+        ({"up.weight": q}, {"quantization_config": settings}, "lose: 'input_activations'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jq.save_checkpoint(tmp_path / "out", tensors, format=format, metadata=config)
+    assert not os.listdir(tmp_path)
+
+
+def test_an_empty_path_and_a_projects_config_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text('{"my": "project"}')
+    with pytest.raises(ValueError, match="`path` is empty"):
+        save("", {"x": X}, LLAMA)
+    with pytest.raises(FileExistsError, match="is no model's"):
+        save(".", {"x": X}, LLAMA)
+    assert config_of(tmp_path) == {"my": "project"}
+
+
+def test_no_part_of_the_old_checkpoint_stays(tmp_path):
+    for name in "quantize_config.json", "model-00001-of-00002.safetensors", "notes.txt":
+        (tmp_path / name).write_text("{}")
+    save(tmp_path, {"x": X})
+    assert set(os.listdir(tmp_path)) == {"config.json", "model.safetensors", "notes.txt"}
 
 
 def test_a_folders_config_is_not_lost(tmp_path):
@@ -198,18 +272,17 @@ def test_another_model_is_not_replaced_through_a_link(name, tmp_path):
         save(tmp_path, {"x": -X}, {"model_type": "llama"})
 
 
-def test_rotations_stay_in_the_config_and_activations_do_not(tmp_path):
+def test_rotations_stay_in_the_config(tmp_path):
     rotations = {"config_groups": {"u": {"type": "hadamard"}}}
-    old = {"transform_config": rotations, "config_groups": {"a": {"input_activations": {"b": 8}}}}
-    with pytest.warns(UserWarning, match="activations: 'input_activations'"):
-        save(tmp_path, {"up.weight": zeros("int8")()}, {"quantization_config": old})
+    old = {"quantization_config": {"transform_config": rotations}}
+    save(tmp_path, {"up.weight": zeros("int8")()}, old)
     assert config_of(tmp_path)["quantization_config"]["transform_config"] == rotations
 
 
 def test_the_layers_of_gpt2_are_refused(tmp_path):
     tensors = {"h.0.mlp.c_fc.weight": zeros("int8")()}
     save(tmp_path, tensors, {"model_type": "gpt_neo"})
-    with pytest.raises(ValueError, match=r"'h.0.mlp.c_fc', a Conv1D of gpt2"):
+    with pytest.raises(ValueError, match=r"'h.0.mlp.c_fc.weight', as .* only plain linear"):
         save(tmp_path, tensors, {"model_type": "gpt2"})
 
 

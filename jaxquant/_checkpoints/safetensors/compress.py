@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxquant._checkpoints import streams
 from jaxquant._types.formats import IntFormat, storage_bits
-from jaxquant._types.groups import group_shape
+from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.names import CODE_FORMATS, DTYPES, VALUE_DTYPES
 from jaxquant._types.params import leaves_of
 from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._types.scheme import E8M0, named_axes
+from jaxquant._types.scheme import E8M0, Scheme, named_axes
 from jaxquant._types.transformed import TransformedQArray
 
 _FP4, _FP8 = CODE_FORMATS["float4_e2m1fn"], CODE_FORMATS["float8_e4m3fn"]
@@ -41,7 +41,11 @@ def compress(name: str, q: QArray) -> Compressed:
     format, extents, params = q._layout.format, _extents(q), q.params
     groups = group_shape(q.shape, extents)
     scale = np.broadcast_to(np.asarray(params.scale), groups)
-    arguments = {"num_bits": format.bits, "symmetric": True, **_strategy(q, extents)}
+    arguments = {
+        "num_bits": format.bits,
+        "symmetric": True,
+        **_strategy(q.scheme, q.shape, extents),
+    }
     if arguments["strategy"] == "tensor":
         scale = scale.reshape(1)
     if isinstance(format, IntFormat):
@@ -60,6 +64,15 @@ def compress(name: str, q: QArray) -> Compressed:
         tensors["_global_scale"] = np.asarray(divisor, np.float32).reshape(1)
     layout = _BYTE_SCALES.get((format, scale.dtype, extents[1]), "float-quantized")
     return Compressed(tensors, layout, arguments)
+
+
+def layout_of(scheme: Scheme, shape: Shape) -> str:
+    """Matrices share a group of the config if this is the same for them. It needs no values."""
+    blocks = named_axes(scheme, 2)
+    rows, columns = (min(blocks.get(axis, shape[axis]), shape[axis]) for axis in (-2, -1))
+    has_byte_scales = np.dtype(scheme.scale_dtype).itemsize == 1
+    strategy = _strategy(scheme, shape, (rows, columns))
+    return str((scheme._bare_format, scheme.symmetric, has_byte_scales, strategy))
 
 
 def _obstacle(name: str, q: QArray) -> str | None:
@@ -104,18 +117,19 @@ def _extents(q: QArray) -> tuple[int, int]:
     return extent(-2), extent(-1)
 
 
-def _strategy(q: QArray, extents: tuple[int, int]) -> dict[str, Any]:
+def _strategy(scheme: Scheme, shape: Shape, extents: tuple[int, int]) -> dict[str, Any]:
     rows, columns = extents
-    scheme = q.scheme
+    if not named_axes(scheme, 2):
+        return {"strategy": "tensor"}
     # Runtimes have kernels for the sizes that were asked for, even where one block covers an axis.
     if isinstance(scheme.block_size, tuple) and all(
         min(block, length) == extent
-        for block, length, extent in zip(scheme.block_size, q.shape, extents, strict=True)
+        for block, length, extent in zip(scheme.block_size, shape, extents, strict=True)
     ):
         return {"strategy": "block", "block_structure": list(scheme.block_size)}
-    if rows == 1 and (columns < q.shape[1] or scheme.block_size == columns):
+    if rows == 1 and (columns < shape[1] or scheme.block_size == columns):
         return {"strategy": "group", "group_size": columns}
-    if columns == q.shape[1] and rows in (1, q.shape[0]):
+    if columns == shape[1] and rows in (1, shape[0]):
         return {"strategy": "channel" if rows == 1 else "tensor"}
     return {"strategy": "block", "block_structure": list(extents)}
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,28 +10,29 @@ from typing import Any
 import numpy as np
 
 from jaxquant._arguments.arrays import as_given
-from jaxquant._arguments.paths import listed
+from jaxquant._checkpoints.architectures import fused_groups, model_types
+from jaxquant._checkpoints.checkpoint import Checkpoint
 from jaxquant._checkpoints.folders import INDEX, on_disk
+from jaxquant._checkpoints.outcomes import report
 from jaxquant._checkpoints.safetensors.compress import compress
-from jaxquant._checkpoints.safetensors.compressed_tensors import is_embedding
-from jaxquant._checkpoints.safetensors.config import Settings, quantization_of, read_json
+from jaxquant._checkpoints.safetensors.config import (
+    SIDE_FILES,
+    Settings,
+    quantization_of,
+    read_json,
+)
 from jaxquant._checkpoints.safetensors.container import DTYPE_CODES
 from jaxquant._checkpoints.safetensors.read import shard_names
+from jaxquant._checkpoints.safetensors.runtimes import settings_for, unloadable
 from jaxquant._convert.dequantize import dequantize
-from jaxquant._files.replace import replacing
+from jaxquant._files.replace import is_read_only, replacing_in_folder
 from jaxquant._types.qarray import QArray
-from jaxquant._types.suspect import warn
-from jaxquant._types.with_activations import QArrayWithActivations
 
 # A shard is in memory twice while it is written.
 SHARD_BYTES = 1 << 30
-_WHOLE, _INDEX = "model.safetensors", f"model{INDEX}"
+CONFIG, _WHOLE, _INDEX = "config.json", "model.safetensors", f"model{INDEX}"
 _OLD_SETTINGS = ("quantization_config", "compression_config", "quantization")
-_OF_ACTIVATIONS = (".input_scale", ".input_zero_point", ".input_global_scale")
-_WRITTEN = re.compile(r"config\.json|model(-\d{5})?\.safetensors(\.index\.json)?")
-# In these models such modules are no linear layers, and their weights are (in, out).
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
+_WEIGHTS = re.compile(r"model(-\d{5}(-of-\d{5})?)?\.safetensors(\.index\.json)?")
 
 Tensors = dict[str, np.ndarray]
 
@@ -41,49 +41,71 @@ def write_compressed_tensors(
     folder: Path, tensors: Mapping[str, Any], metadata: dict[str, Any]
 ) -> None:
     config = _Config(metadata)
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(
-            f"`path` is the file {str(folder)!r}, but compressed-tensors needs a folder."
-        )
-    is_new = not folder.exists()
-    folder.mkdir(exist_ok=True)
-    _check_loses_nothing(folder, metadata)
-    old = _weight_files(folder)
-    try:
-        # No file takes its place until all are written.
-        with contextlib.ExitStack() as drafts:
-            new = set()
-            for name, content in _files(tensors, config):
-                file = drafts.enter_context(replacing(folder / name))
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-                new.add(name)
-                del content
-    except BaseException:
-        if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        raise
-    # Loaders would prefer them to the new files, or mix the two.
-    for name in old - new:
-        (folder / name).unlink()
+    old = checkpoint_files(folder)
+    check_replaceable(folder, old)
+    if CONFIG in old:
+        _check_config_may_go(folder, old, metadata)
+    floats = _written_as_floats(tensors, config.model)
+    with replacing_in_folder(folder, old) as draft:
+        for name, content in _files(_stored(tensors, floats, config), config):
+            (draft / name).write_bytes(content)
+            del content
+    report(
+        {name: f"Written as the floats that they stand for, as {floats[name]}" for name in floats}
+    )
 
 
-def _check_loses_nothing(path: Path, metadata: dict[str, Any]) -> None:
+def checkpoint_files(path: Path) -> set[str]:
+    """The weights and settings that the folder holds. Loaders would mix them with new ones."""
+    if not path.is_dir():
+        return set()
     folder = on_disk(path)
-    for name in sorted(filter(_WRITTEN.fullmatch, folder.names)):
-        if (path / name).is_symlink():
+    names = {CONFIG, *SIDE_FILES, *filter(_WEIGHTS.fullmatch, folder.names)}
+    if _INDEX in folder.names:
+        with contextlib.suppress(ValueError):
+            names.update(n for n in shard_names(folder, _INDEX).values() if ".safetensors" in n)
+    return {name for name in names if name in folder.names}
+
+
+def check_replaceable(folder: Path, names: set[str]) -> None:
+    for path in (folder / name for name in sorted(names)):
+        if path.is_symlink():
             raise FileExistsError(
-                f"{str(path / name)!r} is a link, as in the Hub's cache, and the file that it "
-                f"leads to would be lost. Remove the link, or write to another folder."
+                f"{str(path)!r} is a link, as in the Hub's cache, which must keep what it has. "
+                f"Remove the link, or write to another folder."
             )
-    has_no_config = not metadata and "config.json" in folder.names
-    if has_no_config and read_json(folder, "config.json").values.keys() - {"dtype", *_OLD_SETTINGS}:
+        if path.is_dir():
+            raise IsADirectoryError(f"{str(path)!r} is a folder, which would be lost.")
+        if is_read_only(path):
+            raise PermissionError(f"{str(path)!r} is read-only.")
+
+
+def _check_config_may_go(path: Path, old: set[str], metadata: dict[str, Any]) -> None:
+    keys = read_json(on_disk(path), CONFIG).values.keys() - {"dtype", *_OLD_SETTINGS}
+    subject = f"The config.json of {str(path)!r} would be lost"
+    if keys and "model_type" not in keys and not any(map(_WEIGHTS.fullmatch, old)):
+        raise FileExistsError(f"{subject}, and is no model's. Write to another folder.")
+    if keys and not metadata:
         raise FileExistsError(
-            f"The config.json of {str(path)!r} would be lost, as no config is given in its place. "
-            f"Pass one as `metadata`, or write to another folder."
+            f"{subject}, as no config is given in its place. Pass one as `metadata`, or write to "
+            f"another folder."
         )
+
+
+def _written_as_floats(tensors: Mapping[str, Any], config: dict[str, Any]) -> dict[str, str]:
+    """The `QArray`s that no runtime would load as such, each with the reason."""
+    shapes, schemes = {}, {}
+    for name, item in (tensors._entries if isinstance(tensors, Checkpoint) else tensors).items():
+        shapes[name] = tuple(getattr(item, "shape", ()))
+        if (scheme := getattr(item, "scheme", None)) is not None:
+            schemes[name] = scheme
+    floats = unloadable(schemes, shapes, config)
+    if model_types(config) and schemes and len(floats) == len(schemes):
+        name, why = next(iter(floats.items()))
+        raise ValueError(
+            f"compressed-tensors cannot hold {name!r}, as {why}, nor any other QArray of `tensors`."
+        )
+    return floats
 
 
 class _Config:
@@ -99,46 +121,36 @@ class _Config:
         # The weights stay rotated, so the model must still rotate their inputs.
         rotations = old.get("transform_config")
         self.kept = {"transform_config": rotations} if rotations else {}
-        self.of_activations = _settings_of_activations(old)
         self.groups: dict[str, dict[str, Any]] = {}
-        # A head that is tied to the embedding has no tensor.
-        self.plain = {"lm_head"}
+        self.floats: dict[str, int] = {}  # With their numbers of axes.
         self.dtypes: set[str] = set()
 
     def add(self, module: str, format: str, arguments: dict[str, Any], dtype: np.dtype) -> None:
-        if self.model.get("model_type") in _CONV1D_MODELS and module.endswith(_CONV1D_MODULES):
-            raise ValueError(
-                f"compressed-tensors cannot hold {module!r}, a Conv1D of "
-                f"{self.model['model_type']}: it quantizes only linear layers, and transformers "
-                f"would give this one random weights."
-            )
         group = {"format": format, "weights": {**arguments, "dynamic": False}}
         self.groups.setdefault(json.dumps(group), {**group, "targets": []})["targets"] += [module]
-        self.plain.discard(module)
         self.dtypes.add(dtype.name)
 
     def complete(self) -> dict[str, Any]:
         if not self.groups and not self.kept:
             return self.model
-        formats = {group["format"] for group in self.groups.values()}
+        groups = list(self.groups.values())
+        formats = {group["format"] for group in groups}
+        matrices = (name for name, ndim in self.floats.items() if ndim == 2)
+        ignored = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")}
+        # A head that is tied to the embedding has no tensor.
+        if not any("lm_head" in group["targets"] for group in groups):
+            ignored.add("lm_head")
         settings = {
             "quant_method": "compressed-tensors",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": {f"group_{i}": group for i, group in enumerate(self.groups.values())},
-            "ignore": sorted(self.plain),
+            **settings_for(groups, self.floats, self.model),
+            "ignore": sorted(ignored),
             **self.kept,
         }
         lacks_dtype = len(self.dtypes) == 1 and not {"dtype", "torch_dtype"} & self.model.keys()
         dtype = {"dtype": min(self.dtypes)} if lacks_dtype else {}
         return {**self.model, **dtype, "quantization_config": settings}
-
-
-def _settings_of_activations(settings: Settings) -> list[str]:
-    groups = settings.section("config_groups")
-    places = [settings, *map(groups.section, groups.values)]
-    keys = "input_activations", "output_activations", "kv_cache_scheme", "activation_scheme"
-    return [key for key in keys if any(place.get(key) for place in places)]
 
 
 def _without_old_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -149,19 +161,19 @@ def _without_old_settings(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _files(tensors: Mapping[str, Any], config: _Config) -> Iterator[tuple[str, bytes]]:
+def _files(weights: Iterator[Tensors], config: _Config) -> Iterator[tuple[str, bytes]]:
     from safetensors.numpy import save
 
     places: dict[str, str] = {}
     total = 0
-    for number, (shard, is_last) in enumerate(_shards(_stored(tensors, config)), 1):
+    for number, (shard, is_last) in enumerate(_shards(weights), 1):
         file = _WHOLE if number == 1 and is_last else f"model-{number:05}.safetensors"
         places |= dict.fromkeys(shard, file)
         total += sum(tensor.nbytes for tensor in shard.values())
         yield file, save(shard, {"format": "pt"})
     if file != _WHOLE:
         yield _INDEX, _as_json({"metadata": {"total_size": total}, "weight_map": places})
-    yield "config.json", _as_json(config.complete())
+    yield CONFIG, _as_json(config.complete())
 
 
 def _shards(weights: Iterator[Tensors]) -> Iterator[tuple[Tensors, bool]]:
@@ -179,31 +191,35 @@ def _shards(weights: Iterator[Tensors]) -> Iterator[tuple[Tensors, bool]]:
     yield shard, True
 
 
-def _stored(tensors: Mapping[str, Any], config: _Config) -> Iterator[Tensors]:
-    left_out = list(config.of_activations)
+def _stored(
+    tensors: Mapping[str, Any], floats: Mapping[str, str], config: _Config
+) -> Iterator[Tensors]:
+    fused = {name: group[0] for group in fused_groups(list(tensors)) for name in group}
+    global_scales: dict[str, tuple[str, float]] = {}
     for name in tensors:
-        tensor, module = tensors[name], name.removesuffix(".weight")
-        if isinstance(tensor, QArray) and is_embedding(module):
-            warn(
-                f"{name!r} is written as the floats that it stands for, since transformers cannot "
-                f"load an embedding that is packed, nor tie a head to one that is quantized."
-            )
-            tensor = dequantize(tensor)
-        if name.endswith(_OF_ACTIVATIONS) or isinstance(tensor, QArrayWithActivations):
-            left_out.append(name)
-        if isinstance(tensor, QArray):
-            suffixed, format, arguments = compress(name, tensor)
-            config.add(module, format, arguments, tensor.dtype)
-            if taken := [name + end for end in suffixed if end and name + end in tensors]:
-                raise ValueError(f"{name!r} is stored as {taken[0]!r}, which `tensors` has too.")
-            yield {name + end: np.asarray(part, order="C") for end, part in suffixed.items()}
-        elif not name.endswith(_OF_ACTIVATIONS):
+        tensor = dequantize(tensors[name]) if name in floats else tensors[name]
+        if not isinstance(tensor, QArray):
             array = _plain(name, tensor)
-            if array.ndim == 2 and module != name:
-                config.plain.add(module)
+            config.floats[name] = array.ndim
             yield {name: array}
-    if left_out:
-        warn(f"Only weights are written, not the quantization of activations: {listed(left_out)}.")
+            continue
+        suffixed, format, arguments = compress(name, tensor)
+        config.add(name.removesuffix(".weight"), format, arguments, tensor.dtype)
+        if taken := [name + end for end in suffixed if end and name + end in tensors]:
+            raise ValueError(f"{name!r} is stored as {taken[0]!r}, which `tensors` has too.")
+        if name in fused and "_global_scale" in suffixed:
+            own = name, suffixed["_global_scale"].item()
+            _check_same_scale(global_scales.setdefault(fused[name], own), own)
+        yield {name + end: np.asarray(part, order="C") for end, part in suffixed.items()}
+
+
+def _check_same_scale(first: tuple[str, float], second: tuple[str, float]) -> None:
+    if first[1] != second[1]:
+        raise ValueError(
+            f"vLLM joins {first[0]!r} and {second[0]!r} under one tensor scale, but theirs are "
+            f"{first[1]:g} and {second[1]:g}. Quantize them as one matrix and slice its rows, or "
+            f"use `jaxquant convert`."
+        )
 
 
 def _plain(name: str, tensor: Any) -> np.ndarray:
@@ -215,12 +231,3 @@ def _plain(name: str, tensor: Any) -> np.ndarray:
 
 def _as_json(value: Any) -> bytes:
     return f"{json.dumps(value, indent=2)}\n".encode()
-
-
-def _weight_files(path: Path) -> set[str]:
-    """Those of the checkpoint that the folder holds now."""
-    folder, names = on_disk(path), {_WHOLE, _INDEX}
-    if _INDEX in folder.names:
-        with contextlib.suppress(ValueError):
-            names.update(shard_names(folder, _INDEX).values())
-    return {name for name in names if name in folder.names and ".safetensors" in name}
