@@ -127,6 +127,24 @@ def _by_plain_parameters(
     stored = jax.tree.map(to_float, stored)
     offset = stored.zero_point if scheme.offset else None
     stored = replace(stored, zero_point=None) if scheme.offset else stored
+    around: Any = partial(_around_offset, scheme, mode)
+    if params is None or offset is None or estimator == "clipped":
+        return around(x, stored, offset, key, estimator)
+    # The estimator is for `x` alone. An offset moves the clipped values, as a zero point does.
+    y = around(x, stored, lax.stop_gradient(offset), key, estimator)
+    key = key if key is None else jax.random.clone(key)
+    return following(y, y + around(*lax.stop_gradient((x, stored)), offset, key, "clipped"))
+
+
+def _around_offset(
+    scheme: Scheme,
+    mode: str,
+    x: jax.Array,
+    stored: QParams,
+    offset: jax.Array | None,
+    key: Any,
+    estimator: Estimator,
+) -> jax.Array:
     blocks, scales = Blocks(x.shape, extents_of(scheme, x.ndim)), with_float32_scales(scheme)
     moved = x if offset is None else shifted(blocks, x, -offset)
     y = _fake_quantize(moved, stored, key, scales, mode, estimator)

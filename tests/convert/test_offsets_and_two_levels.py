@@ -113,13 +113,17 @@ def test_the_mse_search_loses_no_more_than_minmax(name):
     assert searched <= plain
 
 
-def test_an_offset_is_learned_from_the_values_that_clip():
+@pytest.mark.parametrize(
+    ("estimator", "slopes"),
+    [("clipped", [0, 1, 1, 0, 0]), ("identity", [1] * 5), (lambda v, inside: 0.5, [0.5] * 5)],
+)
+def test_an_offset_is_learned_from_the_values_that_clip(estimator, slopes):
     def total(x, params):
-        return jq.fake_quantize(x, Scheme("uint2", offset=True), params).sum()
+        return jq.fake_quantize(x, Scheme("uint2", offset=True), params, estimator=estimator).sum()
 
     x, params = jnp.array([-5.0, 1.25, 2.0, 9.0, 9.0]), QParams(jnp.float32(1), jnp.float32(1))
     d_x, d_params = jax.grad(total, (0, 1))(x, params)
-    assert d_x.tolist() == [0, 1, 1, 0, 0]
+    assert d_x.tolist() == slopes
     assert (d_params.scale, d_params.zero_point) == (-0.25 + 3 + 3, 3)
 
 
