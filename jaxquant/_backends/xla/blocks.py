@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Extents, Shape, align_extents, group_shape
 
 
@@ -15,7 +16,7 @@ def check_whole_shards(array: jax.Array, axis: int, count: int, units: str) -> N
     sharding = jax.typeof(array).sharding
     shards = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
     if count % shards:
-        raise ValueError(
+        raise DeclinedError(
             f"An axis that is sharded {shards} ways holds {count} {units}. A shard must hold "
             f"whole blocks and whole bytes, so shard another axis."
         )
