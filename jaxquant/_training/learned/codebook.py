@@ -13,6 +13,7 @@ from jaxquant._convert.traced_codebook import increasing, through_table
 from jaxquant._training.learned.quantizer import GAIN
 from jaxquant._training.learned.scales import LearnedScales
 from jaxquant._types.formats import Codebook
+from jaxquant._types.learned_table import with_learned_table
 from jaxquant._types.qarray import QArray
 
 
@@ -27,7 +28,7 @@ class LearnedCodebook(LearnedScales):
                 "`tree` is traced, but a learned codebook must be read back to become a "
                 "`Codebook`. Call `merge_quantizers` outside `jax.jit`."
             )
-        return self._with_codebook(Codebook(jax.device_get(self._table())))
+        return with_learned_table(self._with_codebook(Codebook(jax.device_get(self._table()))))
 
     @partial(jax.jit, static_argnums=1)
     def _with_codebook(self, codebook: Codebook) -> QArray:

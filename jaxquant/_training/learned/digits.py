@@ -1,11 +1,12 @@
 """Arrays that no optimizer changes, though they lie among the float leaves that it updates.
 
 `jax.grad` refuses integer leaves, weight decay shrinks float ones, and checkpoints leave static
-fields out. So each number's bits become hexadecimal digits along a new axis, and then their unit:
+fields out. So each number's bits become signs along a new axis, and then the sign of a 1:
 
-    | d0 | d1 | d2 | d3 | 1 | x unit        a 16-bit number, with its low digit first
+    | b0 | b1 | ... | b7 | + | x unit        an 8-bit number, with its low bit first
 
-The gradient is zero, and decay shrinks the unit with the digits. What error is left is rounded off.
+The gradient is zero, and all have one magnitude. So an optimizer does the same to each, up to its
+sign, however long it runs. Decay ends at the smallest floats or at ±0, which keep their signs too.
 """
 
 from typing import Any
@@ -17,13 +18,14 @@ from jax import lax
 
 Digits = tuple[jax.Array, ...]
 
-_BITS, _MIDDLE = 4, 8  # Digits run from -8 to 7, which halves their error.
-# Far above a step that Adam takes without a gradient, as under `add_decayed_weights` before it.
-_UNIT = 4096.0
+# Steps that do not shrink with it round away: noise, and Adam's after `add_decayed_weights`.
+_UNIT = 2.0**24
+# Checkpoints of release 0.1 have hexadecimal digits, from -8 to 7 units.
+HEXADECIMAL_BITS, _MIDDLE = 4, 8
 
 
 def freeze(tree: Any) -> Digits:
-    return tuple(map(_as_digits, jax.tree.leaves(tree)))
+    return tuple(map(_as_signs, jax.tree.leaves(tree)))
 
 
 def thaw(frozen: Digits, like: Any) -> Any:
@@ -33,21 +35,43 @@ def thaw(frozen: Digits, like: Any) -> Any:
     return jax.tree.unflatten(structure, arrays)
 
 
-@jax.jit
-def is_intact(frozen: Digits) -> jax.Array:
-    errors = [jnp.abs(digits - jnp.round(digits)).max() for digits in map(_in_units, frozen)]
-    return jnp.all(jnp.stack(errors) < 0.4)
+def is_intact(frozen: Digits, like: Any) -> jax.Array:
+    def is_clear(rows: jax.Array, leaf: Any) -> jax.Array:
+        if _digit_bits(rows, leaf.dtype) == HEXADECIMAL_BITS:
+            return jnp.all(jnp.abs(_in_units(rows) - jnp.round(_in_units(rows))) < 0.4)
+        sizes = jnp.abs(rows)
+        is_erased = ~jnp.any((rows != 0) | jnp.signbit(rows))
+        return jnp.all(sizes.max(-1) <= 4 * sizes.min(-1)) & ~is_erased
+
+    return jnp.all(jnp.stack(list(map(is_clear, frozen, jax.tree.leaves(like)))))
 
 
-def _as_digits(x: jax.Array) -> jax.Array:
+def opaque_zero(frozen: Digits) -> jax.Array:
+    """Added to anything in a loss, it hides from XLA that the gradient of `frozen` is zero.
+
+    XLA would fold plain SGD with decay into `x - rate * x`, which turns -0 into +0.
+    """
+    parts = [jnp.where(jnp.isnan(rows), rows, 0).sum(dtype=jnp.float32) for rows in frozen]
+    return jnp.stack(parts).sum()
+
+
+def _as_signs(x: jax.Array) -> jax.Array:
     words = lax.bitcast_convert_type(x, _unsigned(x.dtype))[..., None]
-    digits = ((words >> _shifts(words)) & 15).astype(jnp.float32) - _MIDDLE
-    return jnp.concatenate([digits, jnp.ones_like(words, jnp.float32)], -1) * _UNIT
+    bits = jnp.concatenate([(words >> _shifts(words, 1)) & 1, jnp.ones_like(words)], -1)
+    return (2 * bits.astype(jnp.float32) - 1) * _UNIT
 
 
 def _from_digits(rows: jax.Array, dtype: np.dtype) -> jax.Array:
-    digits = (jnp.round(_in_units(rows)) + _MIDDLE).astype(_unsigned(dtype))
-    return lax.bitcast_convert_type((digits << _shifts(digits)).sum(-1, digits.dtype), dtype)
+    if (bits := _digit_bits(rows, dtype)) == HEXADECIMAL_BITS:
+        digits = jnp.round(_in_units(rows)) + _MIDDLE
+    else:
+        digits = jnp.signbit(rows[..., :-1]) == jnp.signbit(rows[..., -1:])
+    digits = digits.astype(_unsigned(dtype))
+    return lax.bitcast_convert_type((digits << _shifts(digits, bits)).sum(-1, digits.dtype), dtype)
+
+
+def _digit_bits(rows: jax.Array, dtype: np.dtype) -> int:
+    return 8 * dtype.itemsize // (rows.shape[-1] - 1)
 
 
 def _in_units(rows: jax.Array) -> jax.Array:
@@ -55,8 +79,8 @@ def _in_units(rows: jax.Array) -> jax.Array:
     return rows[..., :-1] / rows[..., -1:]
 
 
-def _shifts(words: jax.Array) -> np.ndarray:
-    shifts = np.arange(0, 8 * words.dtype.itemsize, _BITS, dtype=words.dtype)
+def _shifts(words: jax.Array, bits: int) -> np.ndarray:
+    shifts = np.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype)
     return shifts[(None,) * (words.ndim - 1)]
 
 

@@ -5,28 +5,19 @@ the first place holds the quantizer, and the others a reference to it that has n
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxquant._arguments.paths import (
-    Keys,
-    check_depth,
-    children,
-    is_leaf,
-    is_variable,
-    path_of,
-    unboxed,
-    with_children,
-)
-from jaxquant._arguments.ties import is_stateful
+from jaxquant._arguments.nodes import find_nodes, map_nodes
+from jaxquant._arguments.paths import Keys, is_variable, path_of, unboxed
 from jaxquant._training.learned.quantizer import STATIC, NotAnArray, Quantizer
 from jaxquant._training.learned.variables import (
     as_the_weight_was,
     with_variables,
     without_variables,
 )
+from jaxquant._types.adapted import nearest
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +29,7 @@ class Tied(NotAnArray):
 def ready_to_train(tree: Any) -> Any:
     """From a tree that has a quantizer wherever its weight was."""
     places: dict[int, list[Keys]] = {}
-    for keys, node in _found(tree, _is_new).items():
+    for keys, node in find_nodes(tree, _is_new).items():
         places.setdefault(id(unboxed(node)), []).append(keys)
 
     def placed(keys: Keys, node: Any) -> Any:
@@ -48,11 +39,11 @@ def ready_to_train(tree: Any) -> Any:
         quantizer = dataclasses.replace(quantizer, tie=path_of(first) if others else None)
         return with_variables(quantizer, node) if is_variable(node) else quantizer
 
-    return _mapped(placed, tree, _is_new, shares_rest=True)
+    return map_nodes(placed, tree, _is_new)
 
 
 def quantizers_of(tree: Any) -> dict[Keys, Quantizer]:
-    return {keys: without_variables(node) for keys, node in _found(tree, _is_quantizer).items()}
+    return {keys: without_variables(q) for keys, q in find_nodes(tree, _is_quantizer).items()}
 
 
 def with_results(tree: Any, results: dict[Keys, Any], *, shares_rest: bool) -> Any:
@@ -60,7 +51,7 @@ def with_results(tree: Any, results: dict[Keys, Any], *, shares_rest: bool) -> A
 
     With `shares_rest`, the parts that hold no quantizer are not copied.
     """
-    quantizers = _found(tree, _is_quantizer)
+    quantizers = find_nodes(tree, _is_quantizer)
     results = {keys: as_the_weight_was(results[keys], q) for keys, q in quantizers.items()}
 
     def result(keys: Keys, node: Any) -> Any:
@@ -72,10 +63,11 @@ def with_results(tree: Any, results: dict[Keys, Any], *, shares_rest: bool) -> A
                 f"The weight at {path_of(keys)!r} is tied to the one at {node.tie!r}, which `tree` "
                 f"lacks. Pass the whole tree that `add_quantizers` gave."
             )
-        # A tree may hold two copies of a model, and then the nearer one is meant.
-        return results[max(owners, key=lambda place: _common_depth(place, keys))]
+        return results[nearest(owners, keys)]
 
-    return _mapped(result, tree, lambda node: isinstance(node, Quantizer | Tied), shares_rest)
+    return map_nodes(
+        result, tree, lambda node: isinstance(node, Quantizer | Tied), shares_rest=shares_rest
+    )
 
 
 def _is_quantizer(node: Any) -> bool:
@@ -84,41 +76,3 @@ def _is_quantizer(node: Any) -> bool:
 
 def _is_new(node: Any) -> bool:
     return _is_quantizer(unboxed(node) if is_variable(node) else node)
-
-
-def _common_depth(one: Keys, other: Keys) -> int:
-    return sum(one[:depth] == other[:depth] for depth in range(1, len(other)))
-
-
-def _found(tree: Any, is_wanted: Callable[[Any], bool]) -> dict[Keys, Any]:
-    found: dict[Keys, Any] = {}
-    _mapped(found.setdefault, tree, is_wanted, shares_rest=True)
-    return found
-
-
-def _mapped(
-    function: Callable[[Keys, Any], Any],
-    tree: Any,
-    is_wanted: Callable[[Any], bool],
-    shares_rest: bool,
-) -> Any:
-    """A layer that NNX shares is visited once, and stays shared."""
-    # Each entry holds its node, so that no other can take its id.
-    seen: dict[int, tuple[Any, Any]] = {}
-
-    def rebuilt(node: Any, keys: Keys) -> Any:
-        check_depth(keys)
-        if is_wanted(node):
-            return function(keys, node)
-        if is_leaf(node):
-            return node
-        if id(node) in seen:
-            return seen[id(node)][1]
-        pairs = [(child, rebuilt(child, (*keys, key))) for key, child in children(node)]
-        is_kept = shares_rest and all(old is new for old, new in pairs)
-        new = node if is_kept else with_children(node, [new for _, new in pairs])
-        if is_stateful(node):
-            seen[id(node)] = node, new
-        return new
-
-    return rebuilt(tree, ())

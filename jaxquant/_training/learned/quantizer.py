@@ -11,7 +11,6 @@ from jaxquant._convert.fake_quantize import fake_quantize
 from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.matrices import as_matrices, from_matrices
 from jaxquant._ptq.roles import Roles
-from jaxquant._training.learned.digits import Digits
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
@@ -54,9 +53,8 @@ class Quantizer(NotAnArray):
     # The name by which other places refer to it.
     tie: str | None = dataclasses.field(default=None, metadata=STATIC)
 
-    @property
-    def frozen_leaves(self) -> Digits:
-        return ()
+    def has_intact_frozen_part(self) -> jax.Array | bool:
+        return True
 
     def values(self, estimator: str, soft: bool) -> jax.Array:
         """Unless `soft`, they have the bits of `dequantize(self.merged())`."""

@@ -14,7 +14,7 @@ from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.floats import to_float
 from jaxquant._convert.traced_codebook import looked_up
 from jaxquant._ptq.matrices import as_matrices, from_matrices
-from jaxquant._training.learned.digits import Digits, freeze, thaw
+from jaxquant._training.learned.digits import Digits, freeze, is_intact, opaque_zero, thaw
 from jaxquant._training.learned.quantizer import GAIN, STATIC, Quantizer, outline, roles_of
 from jaxquant._types.formats import FloatFormat
 from jaxquant._types.levels import code_values
@@ -53,14 +53,14 @@ class LearnedRounding(Quantizer):
             **fields,
         )
 
-    @property
-    def frozen_leaves(self) -> Digits:
-        return self.lower
+    @jax.jit
+    def has_intact_frozen_part(self) -> jax.Array:
+        return is_intact(self.lower, self._outline())
 
     @property
     def shares(self) -> jax.Array:
         """How far each soft value lies toward the next level, from 0 to 1."""
-        sigmoid = jax.nn.sigmoid(GAIN * self.logits.astype(jnp.float32))
+        sigmoid = jax.nn.sigmoid(GAIN * self.logits.astype(jnp.float32) + opaque_zero(self.lower))
         return jnp.clip(sigmoid * (1 + 2 * _OVERSHOOT) - _OVERSHOOT, 0, 1)
 
     @partial(jax.jit, static_argnums=(1, 2))
@@ -81,8 +81,10 @@ class LearnedRounding(Quantizer):
         return self.as_matrices(self.logits) > 0
 
     def _lower(self) -> QArray:
-        like = outline(self.as_matrices(self.logits), self.scheme, jnp.dtype(self.weight_dtype))
-        return thaw(self.lower, like)
+        return thaw(self.lower, self._outline())
+
+    def _outline(self) -> QArray:
+        return outline(self.as_matrices(self.logits), self.scheme, jnp.dtype(self.weight_dtype))
 
 
 def _floats(q: QArray) -> jax.Array:

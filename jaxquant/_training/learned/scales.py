@@ -13,7 +13,7 @@ from jaxquant._calibrate.minmax import trainable
 from jaxquant._convert.arithmetic import exact_product, exact_quotient, exact_sum, following
 from jaxquant._convert.fake_quantize import fake_quantize
 from jaxquant._convert.quantize import quantize
-from jaxquant._training.learned.digits import Digits, freeze, thaw
+from jaxquant._training.learned.digits import Digits, freeze, is_intact, opaque_zero, thaw
 from jaxquant._training.learned.quantizer import GAIN, Quantizer, outline
 from jaxquant._types.formats import level_range
 from jaxquant._types.params import QParams
@@ -37,9 +37,9 @@ class LearnedScales(Quantizer):
         zeros = jax.tree.map(jnp.zeros_like, trainable(start))
         return cls(stretch=zeros.scale, shift=zeros.zero_point, start=freeze(start), **fields)
 
-    @property
-    def frozen_leaves(self) -> Digits:
-        return self.start
+    @jax.jit
+    def has_intact_frozen_part(self) -> jax.Array:
+        return is_intact(self.start, self._outline())
 
     @partial(jax.jit, static_argnums=(1, 2))
     def values(self, estimator: str, soft: bool) -> jax.Array:
@@ -61,11 +61,14 @@ class LearnedScales(Quantizer):
     def _round_trip(self, x: jax.Array) -> jax.Array:
         return fake_quantize(x, self.scheme, self._params())
 
+    def _outline(self) -> QParams:
+        return stored_params(outline(self.as_matrices(self.weight), self.scheme, self.weight.dtype))
+
     def _params(self) -> QParams:
         """All arithmetic is exact, or what `jit` fuses could change a scale and with it a code."""
-        like = outline(self.as_matrices(self.weight), self.scheme, self.weight.dtype)
-        start = trainable(thaw(self.start, stored_params(like)))
-        scale = _stretched(start.scale, GAIN * self.stretch.astype(jnp.float32))
+        start = trainable(thaw(self.start, self._outline()))
+        stretch = self.stretch.astype(jnp.float32) + opaque_zero(self.start)
+        scale = _stretched(start.scale, GAIN * stretch)
         if self.scheme.scale_dtype == E8M0:
             # These round upward, so the least gain would double them. Now they round to nearest.
             scale = following(exact_product(scale, jnp.float32(math.sqrt(0.5))), scale)

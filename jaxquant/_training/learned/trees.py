@@ -11,23 +11,23 @@ from jax.typing import ArrayLike
 
 from jaxquant._arguments.arrays import as_array, as_given
 from jaxquant._arguments.calibration import check_method
-from jaxquant._arguments.paths import Keys, listed, path_of
+from jaxquant._arguments.paths import Keys, path_of
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.matrices import as_matrices
 from jaxquant._ptq.models import Model
-from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
+from jaxquant._training.learned.blank import without_blank_groups
 from jaxquant._training.learned.codebook import LearnedCodebook
-from jaxquant._training.learned.digits import is_intact
 from jaxquant._training.learned.places import quantizers_of, ready_to_train, with_results
 from jaxquant._training.learned.quantizer import Quantizer, Recalibrated
 from jaxquant._training.learned.rounding import LearnedRounding
 from jaxquant._training.learned.scales import LearnedScales
 from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.formats import Codebook
+from jaxquant._types.names import is_float
+from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
-from jaxquant._types.suspect import warn
 
 # AdaRound's schedule: the share of the run without a penalty, and the first and last exponent.
 _WARM_UP, _FIRST_POWER, _LAST_POWER = 0.2, 20.0, 2.0
@@ -78,7 +78,7 @@ def add_quantizers(
     roles, choices = find_choices(model, rules, given)
     model.check_finite(choices)
     schemes = {key: own[0] for key, own in choices.items()}
-    _check_learnable(learn, schemes, model)
+    _check_learnable(learn, schemes)
     quantizers = {}
     for key, scheme in schemes.items():
         path, x = model.leaves[key]
@@ -139,17 +139,15 @@ def merge_quantizers(tree: Any) -> Any:
     """A tree from `add_quantizers` with `QArray`s, laid out as `quantize_model` lays them out.
 
     Their values are those of `fake_quantize_tree(tree)`, bit for bit. NaN or ±inf in a quantizer
-    is an error, except under `jit`. A learned codebook cannot be merged under `jit`.
+    is an error, and under `jit` makes its whole weight NaN. A learned codebook is static data, so
+    it is merged outside `jit`.
 
     >>> tree = jq.add_quantizers(jnp.matmul, jnp.ones((8, 64)), jnp.ones(64), weights="q4_0")
     >>> jq.merge_quantizers(tree)
     QArray(float32[8,64], Scheme('q4_0'), 288 bytes)
     """
-    quantizers = _quantizers(tree)
-    _check_mergeable(quantizers)
-    return with_results(
-        tree, {keys: q.merged() for keys, q in quantizers.items()}, shares_rest=False
-    )
+    merged = {keys: _merged(keys, q) for keys, q in _quantizers(tree).items()}
+    return with_results(tree, merged, shares_rest=False)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
@@ -161,9 +159,11 @@ def _start(
     fields: dict[str, Any] = {"weight": x, "scheme": scheme, "axes": axes}
     if learn is None:
         return Recalibrated(**fields)
-    q = calibrate_and_quantize(as_matrices(x, roles), scheme, method, percentile)
+    matrices = as_matrices(x, roles)
     if learn == "rounding":
-        return LearnedRounding.starting_at(q, **fields)
+        nearest = calibrate_and_quantize(matrices, scheme, method, percentile)
+        return LearnedRounding.starting_at(nearest, **fields)
+    q = calibrate_and_quantize(without_blank_groups(matrices, scheme), scheme, method, percentile)
     if learn == "codebook" and _has_codebook(scheme):
         moves = jnp.zeros(len(scheme.values), jnp.float32)
         return LearnedCodebook.starting_at(q, moves=moves, **fields)
@@ -200,7 +200,7 @@ def _check_weights(weights: Any) -> Any:
     return check_weights(weights, has_budget=False)
 
 
-def _check_learnable(learn: str | None, schemes: dict[int, Scheme], model: Model) -> None:
+def _check_learnable(learn: str | None, schemes: dict[int, Scheme]) -> None:
     used = ", ".join(map(str, dict.fromkeys(schemes.values()))) or "none"
     if learn == "codebook" and not any(map(_has_codebook, schemes.values())):
         raise ValueError(
@@ -211,28 +211,30 @@ def _check_learnable(learn: str | None, schemes: dict[int, Scheme], model: Model
         raise ValueError(
             f"`learn='rounding'` needs codes of up to 16 bits, but the weights' schemes are {used}."
         )
-    blank = [model.path(key) for key in schemes if learn and _is_blank(model.array(key))]
-    if blank:
-        warn(
-            f"The weights at {listed(blank)} are all zeros, which give no scale to start from. "
-            f"Pass `learn=None`, or leave them alone with a rule of None in `weights`."
+
+
+def _merged(keys: Keys, q: Quantizer) -> QArray:
+    is_finite, is_intact = _soundness(q)
+    if isinstance(is_finite, jax.core.Tracer):
+        return _nan_unless(is_finite & is_intact, q.merged())
+    if not is_finite:
+        raise ValueError(
+            f"The quantizer at {path_of(keys)!r} holds NaN or ±inf, so its training diverged."
         )
+    if not is_intact:
+        raise ValueError(
+            f"The frozen part of the quantizer at {path_of(keys)!r} has changed. It withstands "
+            f"optimizers and weight decay, but not pruning or a sum of unlike trees."
+        )
+    return q.merged()
 
 
-def _is_blank(x: Any) -> bool:
-    has_any = x.any()
-    return not isinstance(has_any, jax.core.Tracer) and not has_any
+@jax.jit
+def _soundness(q: Quantizer) -> tuple[jax.Array, jax.Array | bool]:
+    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(q)]).all()
+    return is_finite, q.has_intact_frozen_part()
 
 
-def _check_mergeable(quantizers: dict[Keys, Quantizer]) -> None:
-    for keys, q in quantizers.items():
-        if not all(map(is_all_finite, jax.tree.leaves(q))):
-            raise ValueError(
-                f"The quantizer at {path_of(keys)!r} holds NaN or ±inf, so its training diverged."
-            )
-        intact = is_intact(q.frozen_leaves) if q.frozen_leaves else True
-        if not isinstance(intact, jax.core.Tracer) and not intact:
-            raise ValueError(
-                f"The frozen part of the quantizer at {path_of(keys)!r} has changed. It withstands "
-                f"optimizers and weight decay, but not noise, rounding or a sum of unlike trees."
-            )
+def _nan_unless(is_sound: jax.Array, q: QArray) -> QArray:
+    """Integer codes have no NaN, but every type of scale has."""
+    return jax.tree.map(lambda x: jnp.where(is_sound, x, jnp.nan) if is_float(x.dtype) else x, q)
