@@ -16,6 +16,7 @@ from jaxquant._types.groups import Shape
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, as_scheme, named_axes, with_axes
+from jaxquant._views.sides import with_sides
 
 FALLBACK = Scheme("int8", axis=-2)
 _FEWEST_INPUTS, _SHORTEST_BLOCK = 16, 8
@@ -48,6 +49,8 @@ def as_matrices(x: Any, roles: Roles) -> Any:
 
 def from_matrices(matrices: Any, shape: Shape, roles: Roles) -> Any:
     stored = matrices.reshape([shape[axis] for axis in roles.order])
+    if isinstance(stored, QArray):
+        stored = with_sides(stored, len(roles.stack), len(roles.outputs))
     return stored.transpose(np.argsort(roles.order).tolist())
 
 

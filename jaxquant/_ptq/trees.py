@@ -24,6 +24,7 @@ from jaxquant._convert.quantize import quantize
 from jaxquant._ptq.nonfinite import hides_nonfinite
 from jaxquant._ptq.rules import check_rules, winning_rules
 from jaxquant._ptq.scales import given_scales, sources_of_scales
+from jaxquant._types.adapted import with_tied_factors
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
@@ -116,8 +117,9 @@ def dequantize_tree(tree: Any, dtype: DTypeLike | None = None) -> Any:
     def dequantized(q: Any) -> Any:
         return q._boxed(merged(q, dtype)) if is_adapted(q) else dequantize(q, dtype)
 
-    leaves = [dequantized(x) if is_quantized(x) else x for _, x in leaves_with_keys(tree)]
-    return with_leaves_and_ties(tree, leaves)
+    found = list(leaves_with_keys(tree))
+    leaves = with_tied_factors([keys for keys, _ in found], [x for _, x in found])
+    return with_leaves_and_ties(tree, [dequantized(x) if is_quantized(x) else x for x in leaves])
 
 
 def leaves_with_paths(tree: Any) -> list[tuple[str, Any]]:

@@ -1,8 +1,9 @@
 """`add_adapters` and `merge_adapters`."""
 
-import itertools
+import dataclasses
 import math
 import numbers
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,20 +15,22 @@ from jaxquant._arguments.paths import (
     is_leaf,
     is_qarray,
     is_variable,
+    leaves_with_keys,
     unboxed,
     with_children,
 )
 from jaxquant._arguments.rounding import check_key
-from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
+from jaxquant._arguments.ties import identity, once_per_array, with_leaves_and_ties
 from jaxquant._interpret.weight import long_axes
 from jaxquant._ptq.rules import check_rules, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapted import Adapted, with_tied_factors
 from jaxquant._types.checks import check_integer
 from jaxquant._types.frozen import Frozen
-from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._views.low_rank import merged
+from jaxquant._views.sides import sides_of
+from jaxquant._views.transpose import as_stored
 
 
 def add_adapters(
@@ -37,7 +40,8 @@ def add_adapters(
 
     `quantized(fn)` runs the result, at first with the values that it had. The `QArray`s are no
     leaves of it, so no gradient, filter or weight decay can reach them. Float arrays, such as
-    gains, still are. Each new node has `.base`, and the float32 leaves `.down` and `.up`.
+    gains, still are. Each new node has `.base`, and the float32 leaves `.down` and `.up`. What
+    was tied stays tied.
 
     Args:
       params: A tree with `QArray`s, from `quantize_model`, `load_checkpoint` or anywhere else.
@@ -62,59 +66,79 @@ def add_adapters(
         raise ValueError("`params` holds no quantized matrix. `quantize_model` makes such a tree.")
     given = rank if isinstance(rank, Mapping) else {"*": check_integer("rank", rank, minimum=1)}
     rules = check_rules("rank", given, lambda n: check_integer("rank", n, minimum=1))
-    ranks = {i: rule.scheme for i, rule in winning_rules("rank", rules, matrices).items()}
-    counter = itertools.count()
-
-    @once_per_array
-    def adapted(node: Any, rank: int | None) -> Any:
-        q, is_boxed = unboxed(node), is_variable(node)
-        if rank is None:
-            frozen = Adapted(None, None, 1.0, Frozen(q))
-            return with_children(node, [frozen]) if is_boxed else frozen
-        factors = _factors(q, rank, jax.random.fold_in(key, next(counter)))
-        down, up = map(type(node), factors) if is_boxed else factors
-        box = jax.tree.structure(node, is_leaf=is_qarray) if is_boxed else None
-        return Adapted(down, up, 1.0 if alpha is None else float(alpha) / rank, Frozen(q), box)
-
-    def is_replaced(node: Any) -> bool:
-        return is_leaf(node) or (is_variable(node) and is_qarray(unboxed(node)))
-
-    nodes = enumerate(jax.tree.leaves(params, is_leaf=is_replaced))
-    results = [adapted(x, ranks.get(i)) if is_qarray(unboxed(x)) else x for i, x in nodes]
-    return with_leaves_and_ties(params, results, is_leaf=is_replaced)
+    winners = winning_rules("rank", rules, matrices)
+    nodes = jax.tree.leaves(params, is_leaf=_is_replaced)
+    results, count = list(nodes), 0
+    for places in _places_of_weights(nodes):
+        own = [winners[i] for i in places if i in winners]
+        chosen = min(own, key=rules.index).scheme if own else None
+        if chosen is None:
+            new = list(map(once_per_array(_frozen), (nodes[i] for i in places)))
+        else:
+            scale = 1.0 if alpha is None else float(alpha) / chosen
+            first = _adapted(nodes[places[0]], chosen, scale, jax.random.fold_in(key, count))
+            new, count = _tied(first, leaves[places[0]][0], [nodes[i] for i in places]), count + 1
+        for i, node in zip(places, new, strict=True):
+            results[i] = node
+    return with_leaves_and_ties(params, results, is_leaf=_is_replaced)
 
 
 def merge_adapters(params: Any) -> Any:
     """`params` with each adapter added to its base, as a float array of the base's dtype.
 
-    A weight that was only frozen is its `QArray` again. The sums stay float because rounding them
-    to the base's own grid would undo each change of under half a step.
+    A weight that was only frozen is dequantized too, so the model takes the result as it is. The
+    sums stay float because rounding them to the base's own grid would undo each change of under
+    half a step.
 
     >>> params = jq.add_adapters({"w": jq.quantize(jnp.ones((2, 2)), "int8")}, 1, jax.random.key(0))
     >>> jq.merge_adapters(params)["w"].tolist()
     [[1.0, 1.0], [1.0, 1.0]]
     """
-    leaves = [x for _, x in leaves_with_paths(params)]
-    if not any(map(is_adapted, leaves)):
+    found = list(leaves_with_keys(params))
+    if not any(is_adapted(x) for _, x in found):
         raise ValueError("`params` has no adapters. `add_adapters` makes them.")
-    plain = once_per_array(lambda w: w.base if w.up is None else w._boxed(merged(w, w.dtype)))
+    plain = once_per_array(lambda w: w._boxed(merged(w, w.dtype)))
+    leaves = with_tied_factors(*zip(*found, strict=True))
     return with_leaves_and_ties(params, [plain(x) if is_adapted(x) else x for x in leaves])
 
 
+def _is_replaced(node: Any) -> bool:
+    return is_leaf(node) or (is_variable(node) and is_qarray(unboxed(node)))
+
+
+def _places_of_weights(nodes: list[Any]) -> list[list[int]]:
+    """The positions at which each `QArray` stands, transposed or not."""
+    places = defaultdict(list)
+    for i, node in enumerate(nodes):
+        if is_qarray(unboxed(node)):
+            places[identity(node if is_variable(node) else as_stored(node))].append(i)
+    return list(places.values())
+
+
+def _frozen(node: Any) -> Any:
+    frozen = Adapted(None, None, 1.0, Frozen(unboxed(node)))
+    return with_children(node, [frozen]) if is_variable(node) else frozen
+
+
+def _adapted(node: Any, rank: int, scale: float, key: jax.Array) -> Adapted:
+    q = unboxed(node)
+    down, up = _factors(q, rank, key)
+    if not is_variable(node):
+        return Adapted(down, up, scale, Frozen(q))
+    box = jax.tree.structure(node, is_leaf=is_qarray)
+    return Adapted(type(node)(down), type(node)(up), scale, Frozen(q), box)
+
+
+def _tied(first: Adapted, path: str, nodes: list[Any]) -> list[Adapted]:
+    """Optimizers would train factors at two places apart, unless they are NNX's variables."""
+    if len(nodes) == 1 or is_variable(nodes[0]):
+        return [first] * len(nodes)
+    others = [Adapted(None, None, first.scale, Frozen(q), _tie=path) for q in nodes[1:]]
+    return [dataclasses.replace(first, _tie=path), *others]
+
+
 def _factors(q: QArray, rank: int, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    stored = q._layout.stored_shape(q.data.shape)
-    count = _stacked_axes(stored)
-    stack, outputs, inputs = stored[:count], stored[count], stored[count + 1 :]
+    stack, outputs, inputs = sides_of(q)
     reach = math.prod(inputs) ** -0.5
     down = jax.random.uniform(key, (*stack, rank, *inputs), jnp.float32, -reach, reach)
-    return down, jnp.zeros((*stack, outputs, rank), jnp.float32)
-
-
-def _stacked_axes(shape: Shape) -> int:
-    """Layers and experts are fewer than their matrices' rows and columns, unlike filters."""
-
-    def is_stack(count: int) -> bool:
-        shorter = min(shape[count], math.prod(shape[count + 1 :]))
-        return shorter > 1 and max(shape[:count], default=0) <= shorter
-
-    return max(filter(is_stack, range(len(shape) - 1)), default=0)
+    return down, jnp.zeros((*stack, *outputs, rank), jnp.float32)

@@ -7,31 +7,52 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from jax.tree_util import GetAttrKey
 
-from jaxquant._types.frozen import Frozen
+from jaxquant._types.frozen import Frozen, Static
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Adapted:
     """What `add_adapters` makes. It stands for `base + scale * up @ down`.
 
-    With the base's axes in their stored order, (*stack, out, *in), `up` is (*stack, out, rank) and
-    `down` is (*stack, rank, *in). Both are None for a base that is only frozen.
+    With the base's axes in their stored order, (*stack, *out, *in), `up` is (*stack, *out, rank)
+    and `down` is (*stack, rank, *in). Both are None for a base that is only frozen.
     """
 
     down: Any
     up: Any
-    scale: float = dataclasses.field(metadata={"static": True})
-    _base: Frozen = dataclasses.field(metadata={"static": True})
+    scale: float
+    _base: Frozen
     # The structure of the Flax `Variable` whose place this takes. Each factor then has its own.
-    _box: Any = dataclasses.field(default=None, metadata={"static": True})
+    _box: Any = None
     # The path of the first of a tied weight's places. The others have no factors of their own.
-    _tie: str | None = dataclasses.field(default=None, metadata={"static": True})
+    _tie: str | None = None
 
     __array_ufunc__ = None
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        # After `nnx.split`, the structure is all that is left of this node.
+        base = Static(self._base, owner=self._box is not None)
+        return (self.down, self.up), (self.scale, base, self._box, self._tie)
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        factors, static = self.tree_flatten()
+        # Under the same names, Orbax would skip the factors that a checkpoint has for this place.
+        names = ("tied_down", "tied_up") if self._borrows else ("down", "up")
+        return list(zip(map(GetAttrKey, names), factors, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, factors: Any) -> "Adapted":
+        (down, up), (scale, base, box, tie) = factors, static
+        return cls(down, up, scale, base.frozen(), box, tie)
+
+    @property
+    def _borrows(self) -> bool:
+        return self._tie is not None and self.up is None
 
     @property
     def base(self) -> QArray:
@@ -85,9 +106,9 @@ def with_tied_factors(keys: Sequence[tuple[Hashable, ...]], leaves: Iterable[Any
     tied = [(at, w) for at, w in places if isinstance(w, Adapted) and w._tie is not None]
 
     def completed(place: tuple[Hashable, ...], w: Any) -> Any:
-        if not isinstance(w, Adapted) or w._tie is None or w.up is not None:
+        if not (isinstance(w, Adapted) and w._borrows):
             return w
-        owners = {at: other for at, other in tied if other._tie == w._tie and other.up is not None}
+        owners = {at: other for at, other in tied if other._tie == w._tie and not other._borrows}
         if not owners:
             return w
         owner = owners[nearest(owners, place)]

@@ -34,18 +34,21 @@ class LowRank:
     @staticmethod
     def of(adapted: Adapted) -> "LowRank | None":
         q, up, down = adapted.base, unboxed(adapted.up), unboxed(adapted.down)
+        if adapted._borrows:
+            raise ValueError(
+                f"This weight shares the adapter at {adapted._tie!r}, which the tree lacks. Pass "
+                f"the whole tree that `add_adapters` gave."
+            )
         if up is None and down is None:
             return None
-        stored, stack = q._layout.stored_shape(q.data.shape), jnp.ndim(up) - 2
-        rank = jnp.shape(up)[-1:]
-        fitting = (*stored[: stack + 1], *rank), (*stored[:stack], *rank, *stored[stack + 1 :])
-        if (jnp.shape(up), jnp.shape(down)) != fitting:
+        if (stack := stacked_axes(q, jnp.shape(down), jnp.shape(up))) is None:
             raise ValueError(
                 f"The adapter's shapes {jnp.shape(up)} and {jnp.shape(down)} do not fit its base, "
                 f"{q}. A base is no leaf, so scan or map over layers inside `quantized(fn)`."
             )
-        up = jnp.expand_dims(up * adapted.scale, range(stack + 1, q.ndim))
-        down = jnp.expand_dims(jnp.moveaxis(down, stack, -1), stack)
+        outputs = range(stack, up.ndim - 1)
+        up = jnp.expand_dims(up * adapted.scale, range(outputs.stop, q.ndim))
+        down = jnp.expand_dims(jnp.moveaxis(down, stack, -1), outputs)
         return LowRank(up, down).transpose(q._permutation)
 
     @property
@@ -97,6 +100,14 @@ class LowRank:
         """After a move that changes one axis. A factor that is constant along it stays as it is."""
         length = self.shape[axis]
         return jax.tree.map(lambda x: cut(x) if x.shape[axis] == length else x, self)
+
+
+def stacked_axes(q: QArray, down: Shape, up: Shape) -> int | None:
+    """How many axes factors of these shapes share, or None if they do not fit `q`."""
+    stored, stack = q._layout.stored_shape(q.data.shape), len(up) + len(down) - 2 - q.ndim
+    split, rank = len(up) - 1, up[-1:]
+    fitting = (*stored[:stack], *rank, *stored[split:]), (*stored[:split], *rank)
+    return stack if 0 <= stack < split < q.ndim and (down, up) == fitting else None
 
 
 def with_low_rank(q: QArray, adapter: LowRank | None, dtype: Any) -> jax.Array:
