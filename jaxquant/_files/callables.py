@@ -1,30 +1,25 @@
-"""Callable leaves are left out of a file. That loses data if they hold arrays."""
+"""Callable leaves are left out of a file, but not the arrays that they hold."""
 
 import functools
 import gc
 import inspect
 import logging
+from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import jax
 
-from jaxquant._types.suspect import warn
+from jaxquant._arguments.arrays import from_torch
 
 # From these, the whole program can be reached.
 _GLOBAL = type | ModuleType | FrameType | logging.Logger
 
 
-def check_can_be_omitted(name: str, leaf: Any) -> None:
-    if not holds_arrays(leaf):
-        return
-    if is_function(leaf):
-        # They may well be constants, which the function of `like` has too.
-        warn(
-            f"The function at {name!r} holds arrays, which are not saved. If they are "
-            f"weights, make them leaves, as `jax.tree_util.Partial` does with its arguments."
-        )
-        return
+def arrays_to_store(leaf: Any) -> list[Any]:
+    """Those of a function may well be constants, which the function of `like` has too."""
+    if not (arrays := arrays_held(leaf)) or is_function(leaf):
+        return arrays
     raise TypeError(
         f"A {type(leaf).__name__} in `tree` holds arrays but is no pytree, so they cannot be "
         f"saved. Register the class, for example with `jax.tree_util.register_dataclass`."
@@ -36,18 +31,21 @@ def is_function(leaf: Any) -> bool:
     return inspect.isroutine(inner) or isinstance(inner, functools.partial)
 
 
-def holds_arrays(value: Any) -> bool:
-    """Whether an array can be reached through attributes, containers and closures."""
+def arrays_held(value: Any) -> list[Any]:
+    """Those that can be reached through attributes, containers and closures."""
+    return [from_torch(held) for held in _reachable(value) if _is_array(held)]
+
+
+def _reachable(value: Any) -> Iterator[Any]:
     waiting, seen = [value], {}
     while waiting:
         value = waiting.pop()
         if id(value) in seen or isinstance(value, _GLOBAL):
             continue
-        if _is_array(value):
-            return True
         seen[id(value)] = value
-        waiting.extend(_held_by(value))
-    return False
+        yield value
+        if not _is_array(value):
+            waiting.extend(reversed(_held_by(value)))
 
 
 def _is_array(value: Any) -> bool:

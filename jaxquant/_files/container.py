@@ -8,7 +8,7 @@ from jaxquant._arguments.paths import listed
 from jaxquant._extras import needs_extra
 from jaxquant._files.arrays import TensorReader, TensorWriter
 from jaxquant._files.description import description_in, metadata_for
-from jaxquant._files.like import OMITTED, fill
+from jaxquant._files.like import fill
 from jaxquant._files.nodes import read_tree, write_tree
 from jaxquant._files.replace import replacing
 from jaxquant._files.stream import write_safetensors
@@ -21,8 +21,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Writes a pytree of arrays and `QArray`s to a safetensors file, bit for bit.
 
     An existing file is replaced only once the new one is complete. An array that stands at several
-    places is stored once. Nothing is pickled: numbers and strings are stored as JSON, and functions
-    and classes not at all. An object that holds arrays but is no pytree is refused.
+    places is stored once. Nothing is pickled: numbers and strings are stored as JSON, and of a
+    function only the arrays that it holds. Any other object that holds arrays but is no pytree is
+    refused.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -45,8 +46,9 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     Args:
       path: The file.
       like: A tree with the same paths and shapes, whose classes and functions the result takes.
-        It may be unquantized, or come from `jax.eval_shape`. Without it, dicts, lists, tuples and
-        `QParams` are rebuilt, any other container becomes a dict, and a function becomes None.
+        It may be unquantized, or come from `jax.eval_shape`. Schemes and adapters' `alpha` come
+        from the file. Without it, dicts, lists, tuples and `QParams` are rebuilt, any other
+        container becomes a dict, and a function becomes None, or a list of the arrays it held.
 
     >>> import collections, tempfile
     >>> Layer = collections.namedtuple("Layer", ["weight"])
@@ -71,7 +73,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         description = description_in(name, file.metadata() or {})
         reader = TensorReader(file.keys(), file.get_tensor)
         try:
-            tree = read_tree(description["tree"], reader, None if like is None else OMITTED)
+            tree = read_tree(description["tree"], reader, for_like=like is not None)
             if reader.unread:
                 raise ValueError(f"Nothing describes the tensors {listed(sorted(reader.unread))}.")
         except KeyError as error:

@@ -1,59 +1,139 @@
 """Puts the leaves of a file into a tree of the caller's own classes."""
 
+import dataclasses
+import itertools
+from collections import Counter
 from typing import Any
 
 import jax
 
-from jaxquant._arguments.paths import Keys, is_stored_leaf, leaves_with_keys, listed, path_of
+from jaxquant._arguments.nodes import map_nodes
+from jaxquant._arguments.paths import (
+    Keys,
+    is_stored_leaf,
+    is_variable,
+    leaves_with_keys,
+    listed,
+    path_of,
+    unboxed,
+    with_children,
+)
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._files.arrays import host_bits
-from jaxquant._files.callables import holds_arrays, is_function
+from jaxquant._files.callables import arrays_held, is_function
+from jaxquant._files.nodes import Omitted, Settings
+from jaxquant._files.settings import base_checksum, has_settings, settings_of
+from jaxquant._training.learned.digits import HEXADECIMAL_BITS
+from jaxquant._types.adapted import Adapted
 from jaxquant._types.suspect import warn
-
-# Stands where a function was saved.
-OMITTED = object()
+from jaxquant._views.low_rank import stacked_axes
 
 
 def fill(like: Any, loaded: Any) -> Any:
-    found = dict(leaves_with_keys(loaded))
+    stored = dict(leaves_with_keys(loaded))
+    found = {keys: leaf for keys, leaf in stored.items() if not isinstance(leaf, Settings)}
+    like = map_nodes(lambda keys, node: _as_saved(keys, node, stored), like, has_settings)
     wanted = list(leaves_with_keys(like, is_leaf=is_stored_leaf))
     expected = {keys for keys, _ in wanted}
     missing = [keys for keys, leaf in wanted if keys not in found and not callable(leaf)]
-    extra = [keys for keys, leaf in found.items() if keys not in expected and leaf is not OMITTED]
+    extra = [keys for keys, leaf in found.items() if keys not in expected and _has_data(leaf)]
     if missing or extra:
         raise ValueError(
             f"`like` does not have the structure of the file. Only in `like`: "
             f"{listed(map(path_of, missing))}. Only in the file: {listed(map(path_of, extra))}."
         )
-    leaves = [_fitted(keys, own, found.get(keys, OMITTED)) for keys, own in wanted]
+    leaves = [_fitted(keys, own, found.get(keys, Omitted([]))) for keys, own in wanted]
     # By their bits, since a file of version 1 has a copy for each use of a layer.
     return with_leaves_and_ties(like, leaves, _have_same_bits, is_stored_leaf)
 
 
-def _fitted(keys: Keys, own: Any, stored: Any) -> Any:
-    if stored is OMITTED and callable(own):
-        if not is_function(own) and holds_arrays(own):
-            warn(
-                f"The {type(own).__name__} at {path_of(keys)!r} is no pytree, so its arrays are "
-                f"those of `like`, and not from the file."
-            )
+def _as_saved(keys: Keys, node: Any, stored: dict[Keys, Any]) -> Any:
+    """A node of `like`, with the static fields that go with the file's leaves."""
+    if isinstance(node, Adapted):
+        node = _with_factors(node, stored.get((*keys, "down")), stored.get((*keys, "up")))
+    if (settings := stored.get((*keys, Settings))) is None:
+        return node
+    if settings.fields.keys() != settings_of(node).keys():
+        raise ValueError(
+            f"At {path_of(keys)!r}, `like` has a {type(node).__name__}, but the file has another "
+            f"kind of node, with {listed(settings.fields)}."
+        )
+    if settings.base is not None and base_checksum(node.base) not in (settings.base, None):
+        raise ValueError(
+            f"The adapter at {path_of(keys)!r} was trained on another base than `like` has, which "
+            f"is {node.base}. Make `like` from the quantized tree that it was trained on."
+        )
+    return dataclasses.replace(node, **settings.fields)
+
+
+def _with_factors(own: Adapted, down: Any, up: Any) -> Adapted:
+    """Release 0.1 took heads for a stack, and gave each place of a tied weight its own factors."""
+    if not (hasattr(down, "shape") and hasattr(up, "shape")):
         return own
-    if _kind(own) != _kind(stored):
+    if stacked_axes(own.base, down.shape, up.shape) is None:
+        return own
+    if own.up is None:
+        return dataclasses.replace(own, down=down, up=up, _tie=None) if own._borrows else own
+    if unboxed(own.up).shape[-1] != up.shape[-1]:
+        return own
+    if is_variable(own.up):
+        down, up = with_children(own.down, [down]), with_children(own.up, [up])
+    return dataclasses.replace(own, down=down, up=up)
+
+
+def _has_data(leaf: Any) -> bool:
+    return not isinstance(leaf, Omitted) or bool(leaf.arrays)
+
+
+def _fitted(keys: Keys, own: Any, stored: Any) -> Any:
+    if isinstance(stored, Omitted) and callable(own):
+        _check_function(path_of(keys), own, stored.arrays)
+        return own
+    if _kind(own) != _kind(stored) and not _has_hexadecimal_digits(keys, own, stored):
         raise ValueError(
             f"At {path_of(keys)!r}, `like` has {_kind(own)}, but the file has {_kind(stored)}."
         )
     return stored
 
 
+def _check_function(path: str, own: Any, saved: list[Any]) -> None:
+    held = arrays_held(own)
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in held)
+    if saved and (is_traced or Counter(map(_bits, held)) != Counter(map(_bits, saved))):
+        raise ValueError(
+            f"The function at {path!r} held other arrays than that of `like` does. `load(path)` "
+            f"gives them. If they are weights, make them leaves, as `jax.tree_util.Partial` does."
+        )
+    if held and not saved and not is_function(own):
+        warn(
+            f"The {type(own).__name__} at {path!r} is no pytree, so its arrays are those of "
+            f"`like`, and not from the file."
+        )
+
+
+def _has_hexadecimal_digits(keys: Keys, own: Any, stored: Any) -> bool:
+    """Whether it is a quantizer's frozen part as release 0.1 had it, which is still read."""
+    is_frozen = any(a in ("start", "lower") and type(b) is int for a, b in itertools.pairwise(keys))
+    if not (is_frozen and getattr(stored, "shape", ())):
+        return False
+    *rows, digits = stored.shape
+    return getattr(own, "shape", ()) == (*rows, (digits - 1) * HEXADECIMAL_BITS + 1)
+
+
+def _bits(array: Any) -> tuple[Any, ...]:
+    array = host_bits(array)
+    return array.dtype, array.shape, array.tobytes()
+
+
 def _have_same_bits(one: Any, other: Any) -> bool:
     def contents(leaf: Any) -> Any:
         parts, structure = jax.tree.flatten(leaf)
-        return structure, [(a.dtype, a.shape, a.tobytes()) for a in map(host_bits, parts)]
+        return structure, list(map(_bits, parts))
 
     return one is other or contents(one) == contents(other)
 
 
 def _kind(leaf: Any) -> str:
-    if leaf is OMITTED or callable(leaf):
+    if isinstance(leaf, Omitted) or callable(leaf):
         return "a function"
     return f"the shape {tuple(getattr(leaf, 'shape', ()))}"

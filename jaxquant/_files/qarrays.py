@@ -18,11 +18,12 @@ from jaxquant._types.formats import (
 )
 from jaxquant._types.groups import group_shape
 from jaxquant._types.layout import layout_for, order_of
+from jaxquant._types.learned_table import QArrayWithLearnedTable, with_learned_table
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.permuted import PermutedQArray, with_sources
 from jaxquant._types.qarray import QArray, checked_shape, fits
 from jaxquant._types.rotated import RotatedQArray, with_rotation
-from jaxquant._types.scheme import Scheme
+from jaxquant._types.scheme import Scheme, as_scheme
 from jaxquant._types.transformed import untransformed
 from jaxquant._types.with_activations import QArrayWithActivations, with_activations
 from jaxquant._views.codes import check_stored_codes
@@ -51,6 +52,8 @@ def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
         "packed": q._layout.packs_last_axis,
         **{part: _write_part(f"{name}.{part}", leaf, tensors) for part, leaf in parts.items()},
         **_write_activations(name, q, tensors),
+        **({"sides": q._layout.sides} if q._layout.sides else {}),
+        **({"learned": True} if isinstance(q, QArrayWithLearnedTable) else {}),
     }
 
 
@@ -97,10 +100,17 @@ def read_qarray(node: Node, tensors: TensorReader, *, is_parameter: bool = False
     stored = QArray(**parts, _layout=layout)
     _check_parts(stored)
     layout = layout._replace(order=_order_from(node["transpose"], len(shape)))
+    if "sides" in node:
+        outputs, inputs = (tuple(check_integer("sides", n) for n in side) for side in node["sides"])
+        layout = layout._replace(sides=(outputs, inputs))
     for part in _PARTS:
         if isinstance(parts[part], np.ndarray):
             parts[part] = tensors.shared_on_device(node[part], parts[part])
     q = QArray(**parts, _layout=layout)
+    if check_flag("learned", node.get("learned", False)):
+        if not isinstance(format, Codebook):
+            raise ValueError(f"Only a codebook can be `learned`, but the scheme is {scheme}.")
+        return with_learned_table(q)
     if "sources" in node:
         return _read_sources(q, node["sources"], tensors)
     if (activations := node.get("activations")) is None:
@@ -123,6 +133,8 @@ def _write_activations(name: str, q: QArray, tensors: TensorWriter) -> Node:
     node: Node = {"scheme": q.activations}
     if isinstance(q.activations, Scheme):
         node = {"scheme": describe_scheme(q.activations), "batch_dims": q.activations.batch_dims}
+    elif not isinstance(q.activations, str):
+        node = {"scheme": describe_scheme(Scheme(q.activations)), "batch_dims": 0, "bare": True}
     for part in _RANGE:
         leaf = getattr(q, part)
         node[part] = None if leaf is None else tensors.add(f"{name}.{part}", leaf)
@@ -135,15 +147,17 @@ def _write_activations(name: str, q: QArray, tensors: TensorWriter) -> Node:
 
 
 def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArrayWithActivations:
-    if isinstance(node["scheme"], str):
-        setting: Scheme | str = check_choice("scheme", node["scheme"], ("int8",))
+    setting: Any = node["scheme"]
+    if isinstance(setting, str):
+        as_scheme(setting)
     else:
-        setting = scheme_from(node["scheme"], node["batch_dims"])
+        setting = scheme_from(setting, node["batch_dims"])
+        setting = setting.format if check_flag("bare", node.get("bare", False)) else setting
     if all(node[part] is None for part in _RANGE):
         return with_activations(q, setting)
     ends = [tensors.read(node[part]) for part in _RANGE]
     groups = group_shape(checked_shape(q), q._layout.extents(q.ndim))
-    if isinstance(setting, str) or any(
+    if not isinstance(setting, Scheme) or any(
         e.dtype != FLOAT32 or not fits(e.shape, groups) for e in ends
     ):
         raise ValueError("The range of a QArray's inputs must be float32, shaped like a scale.")

@@ -50,13 +50,24 @@ def test_an_object_that_holds_arrays_is_refused(path, make):
 
 
 @pytest.mark.parametrize(
-    "function",
-    [closure_over(W), jax.jit(closure_over(W)), functools.partial(np.dot, W), Layer(W).__call__],
+    "holding",
+    [
+        closure_over,
+        lambda w: jax.jit(closure_over(w)),
+        lambda w: functools.partial(np.dot, w),
+        lambda w: Layer(w).__call__,
+    ],
 )
-def test_a_function_that_holds_arrays_gives_a_warning(path, function):
-    with pytest.warns(UserWarning, match="function at 'f' holds arrays, which are not saved"):
-        jq.save(path, {"f": function})
-    assert jq.load(path, like={"f": function}) == {"f": function}
+def test_the_arrays_of_a_function_are_stored_and_checked(path, holding):
+    jq.save(path, {"f": holding(W)})
+    np.testing.assert_array_equal(jq.load(path)["f"], [W])
+    like = {"f": holding(jnp.asarray(W))}
+    assert jq.load(path, like=like) == like
+    for other in holding(2 * W), abs:
+        with pytest.raises(ValueError, match="function at 'f' held other arrays"):
+            jq.load(path, like={"f": other})
+    with pytest.raises(ValueError, match="Only in the file: 'f'"):
+        jq.load(path, like={})
 
 
 def test_callables_without_arrays_come_from_like(path):

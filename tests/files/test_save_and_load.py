@@ -16,6 +16,8 @@ import pytest
 import safetensors.numpy
 
 import jaxquant as jq
+from jaxquant._files.settings import decoded, encoded
+from jaxquant._types.with_activations import with_activations
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"
 RNG = np.random.default_rng(0)
@@ -248,10 +250,31 @@ def test_torch_tensors_are_saved_as_numpy_arrays_and_once_if_tied(path):
     assert (other.tolist(), len(contents(path)[1])) == ([1.5, -3], 1)
 
 
-def test_a_mask_is_not_dropped_silently(path):
-    with pytest.warns(UserWarning, match="mask of the array at 'w' is not saved"):
-        loaded = round_trip(path, {"w": np.ma.array([1, 2], mask=[0, 1])})
-    assert loaded["w"].tolist() == [1, 2]
+def test_a_mask_and_a_weak_type_come_back(path):
+    tree = {"w": np.ma.array([1.0, 2.0], mask=[False, True]), "weak": jnp.full(2, -0.0)}
+    jq.save(path, tree | {"rate": jnp.asarray(3)})
+    loaded = jq.load(path)
+    assert loaded["w"].tolist() == [1.0, None] and loaded["w"].data[1] == 2
+    assert loaded["weak"].weak_type and np.signbit(loaded["weak"]).all()
+    assert loaded["rate"].weak_type and loaded["rate"] == 3
+
+
+@pytest.mark.parametrize(
+    "activations",
+    ["int4", jq.Scheme("int4"), jq.FloatFormat(3, 3), jq.Codebook([-1, 0, 2])],
+    ids=str,
+)
+def test_a_name_a_format_and_a_scheme_for_activations_stay_what_they_were(path, activations):
+    q = with_activations(jq.QArray.from_codes([[1, 2]], "int8", 1.0), activations)
+    jq.save(path, q)
+    assert jq.load(path).activations == activations
+    assert decoded(json.loads(json.dumps(encoded(activations)))) == activations
+
+
+def test_a_running_range_keeps_its_scheme_and_decay(path):
+    jq.save(path, jq.RunningRange.start("uint8", (2,), decay=0.5))
+    loaded = jq.load(path, like=jq.RunningRange.start("int8", (2,)))
+    assert (loaded.scheme, loaded.decay) == (jq.Scheme("uint8"), 0.5)
 
 
 Layer = collections.namedtuple("Layer", "weight activation")

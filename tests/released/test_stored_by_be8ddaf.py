@@ -4,6 +4,7 @@ import pickle
 from functools import cache
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -39,10 +40,18 @@ def from_file(part, tmp_path):
     return jq.load(FIXTURES / f"{part}.safetensors", like=like(part))
 
 
-def from_orbax(part, tmp_path):
-    blank = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), like(part))
+def restored(part, tree, place=jax.device_put):
+    blank = jax.tree.map(lambda leaf: place(np.zeros(leaf.shape, leaf.dtype)), tree)
     with ocp.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(FIXTURES.resolve() / part, blank)
+
+
+def from_orbax(part, tmp_path):
+    """Two parts need a step, which docs/files.md gives."""
+    if part == "adapters":
+        untied = jax.tree.map(jnp.copy, like("base"))
+        return restored(part, samples.adapters(untied))
+    return restored(part, like(part), np.asarray if part == "quantizers" else jax.device_put)
 
 
 @pytest.mark.parametrize("source", [from_pickle, from_file, from_orbax])
@@ -54,6 +63,29 @@ def test_each_part_keeps_its_values(part, source, tmp_path):
             np.testing.assert_allclose(new, old, atol=1e-6)
         else:
             assert_same_bits(new, old)
+
+
+def test_orbax_does_not_drop_the_factors_that_were_trained_apart():
+    with pytest.raises(ValueError, match="tied"):
+        restored("adapters", like("adapters"))
+
+
+def test_adapters_for_each_head_load_beside_a_base_that_is_quantized_anew():
+    new = samples.adapters(samples.base())
+    assert new["heads"].down.shape != unpickled()["adapters"]["heads"].down.shape
+    for tree in (
+        jq.load(FIXTURES / "adapters.safetensors", like=new),
+        restored("adapters", samples.adapters(jax.tree.map(jnp.copy, samples.base())), np.asarray),
+    ):
+        for w, old in zip(values("adapters", tree), unpickled("values")["adapters"], strict=True):
+            np.testing.assert_allclose(w, old, atol=1e-6)
+
+
+def test_quantizers_still_merge():
+    trees = unpickled()["quantizers"]
+    for tree in trees["scales"], trees["rounding"]:
+        merged = jq.dequantize_tree(jax.jit(jq.merge_quantizers)(tree))
+        assert_same_bits(merged[0], jq.fake_quantize_tree(tree)[0])
 
 
 def test_weights_keep_what_they_do_to_their_inputs():

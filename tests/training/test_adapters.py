@@ -1,6 +1,9 @@
 """Adapters on quantized models, beside the same models with the sums written out."""
 
+import dataclasses
+import gc
 import pickle
+import weakref
 from functools import partial
 
 import jax
@@ -26,8 +29,9 @@ def trained(params):
 def written_out(params, small):
     def dense(w, q):
         stored = q.transpose(np.argsort(q._permutation).tolist())
-        down = w.down.reshape(*w.up.shape[:-2], w.up.shape[-1], -1)
-        total = jq.dequantize(stored) + (2 * w.up @ down).reshape(stored.shape)
+        stack = w.up.shape[: w.up.ndim + w.down.ndim - 2 - q.ndim]
+        up, down = w.up.reshape(*stack, -1, 2), w.down.reshape(*stack, 2, -1)
+        total = jq.dequantize(stored) + (2 * up @ down).reshape(stored.shape)
         return total.transpose(q._permutation)
 
     return {name: dense(params[name], q) for name, q in small.items()}
@@ -143,8 +147,9 @@ def test_adamw_lowers_the_loss_and_leaves_the_base_alone(small):
     assert loss(tuned) < loss(params) / 2
     assert contents([tuned["first"].base, tuned["second"].base]) == before
     assert len(jax.tree.leaves(tuned)) == 3
-    assert isinstance(jq.merge_adapters(tuned)["first"], jq.QArray)
-    assert_close(two_layers(jq.dequantize_tree(tuned), X), jq.quantized(two_layers)(tuned, X))
+    for merged in jq.merge_adapters(tuned), jq.dequantize_tree(tuned):
+        assert isinstance(merged["first"], jax.Array)
+        assert_close(two_layers(merged, X), jq.quantized(two_layers)(tuned, X))
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -161,11 +166,10 @@ def test_nnx_trains_the_adapters_alone():
         step(model, optimizer)
     kernel, merged = model.layers[1].kernel, jq.merge_adapters(model)
     assert loss(model) < loss(small) and np.any(kernel.up[...])
-    assert contents([merged.layers[0].kernel, kernel.base]) == contents(
-        [layer.kernel for layer in small.layers]
-    )
+    assert contents(kernel.base) == contents(small.layers[1].kernel)
+    assert_close(merged.layers[0].kernel[...], jq.dequantize(small.layers[0].kernel.get_value()), 0)
     assert isinstance(merged.layers[1].kernel, nnx.Param)
-    assert_close(jq.quantized(merged)(X), jq.quantized(model)(X))
+    assert_close(merged(X), jq.quantized(model)(X))
 
 
 def test_equinox_filters_find_the_adapters_alone():
@@ -203,6 +207,69 @@ def test_files_and_pickles(small, tmp_path):
     for copy in loaded, pickle.loads(pickle.dumps(params)):
         assert jax.tree.structure(copy) == jax.tree.structure(params)
         assert_close(run(copy, X), run(params, X), 0)
+
+
+def test_a_file_has_the_alpha_and_refuses_another_base(small, tmp_path):
+    params, path = trained(jq.add_adapters(small, {"second": 2}, KEY, alpha=16)), tmp_path / "file"
+    jq.save(path, params)
+    loaded = jq.load(path, like=jq.add_adapters(small, {"second": 2}, KEY))
+    assert jax.tree.structure(loaded) == jax.tree.structure(params) and loaded["second"].scale == 8
+    for name in "first", "second":
+        other = small | {name: dataclasses.replace(small[name], scale=2 * small[name].scale)}
+        with pytest.raises(ValueError, match=f"'{name}' was trained on another base"):
+            jq.load(path, like=jq.add_adapters(other, {"second": 2}, KEY))
+    with pytest.raises(ValueError, match="`like` has the shape"):
+        jq.load(path, like=jq.add_adapters(small, {"second": 3}, KEY))
+
+
+@pytest.mark.parametrize(
+    ("shape", "model", "down", "up"),
+    [
+        ((32, 2, 8), lambda w, x: jnp.einsum("ti,ihd->thd", x, w), (1, 32), (2, 8, 1)),
+        ((32, 2, 8), lambda w, x: jnp.einsum("hi,ihd->hd", x[:2], w), (2, 1, 32), (2, 8, 1)),
+        ((4, 32, 2), lambda w, x: jnp.einsum("ti,tio->to", x, w), (4, 1, 32), (4, 2, 1)),
+        ((2, 16, 2), lambda w, x: jnp.tensordot(x.reshape(4, 2, 16), w), (1, 2, 16), (2, 1)),
+    ],
+    ids=["heads", "a stack of that shape", "more layers than outputs", "joined heads"],
+)  # fmt: skip
+def test_use_says_which_axes_are_a_stack(shape, model, down, up, tmp_path):
+    jq.save(tmp_path / "base", jq.quantize_model(model, floats(*shape), X))
+    adapted = jq.add_adapters(jq.load(tmp_path / "base"), 1, KEY)
+    assert (adapted.down.shape, adapted.up.shape) == (down, up)
+
+
+def test_tied_weights_share_one_adapter_and_its_gradient(small, tmp_path):
+    def model(params):
+        return jnp.sum(jnp.sin(X @ params["first"] @ params["back"] @ params["same"]) / 8)
+
+    q = small["first"]
+    base = {"first": q, "back": q.T, "same": q}
+    params = jax.tree.map(lambda x: x / 64, trained(jq.add_adapters(base, {"same": 2}, KEY)))
+    assert len(jax.tree.leaves(params)) == 2
+    merged = jq.merge_adapters(params)
+    assert merged["first"] is merged["same"] and np.any(merged["same"] != jq.dequantize(q))
+    assert_close(merged["back"].T, jq.dequantize_tree(params)["same"])
+    expected = jax.jit(jax.grad(lambda params: model(jq.merge_adapters(params))))(params)
+    assert_close(jax.jit(jax.grad(jq.quantized(model)))(params), expected, 1e-2)
+    jq.save(tmp_path / "file", params)
+    assert_close(jq.load(tmp_path / "file", like=jq.add_adapters(base, 2, KEY)), params, 0)
+    with pytest.raises(ValueError, match="shares the adapter at 'back'"):
+        X @ params["same"]
+
+
+@jax.numpy_dtype_promotion("standard")
+def test_a_base_is_freed_with_its_tree():
+    def train():
+        params = jq.add_adapters({"w": jq.quantize(floats(32, 8), "int8")}, 2, KEY)
+        optimizer, loss = optax.adam(0.1), jq.quantized(lambda params: jnp.sum(X @ params["w"]))
+        jax.jit(lambda p: optimizer.update(jax.grad(loss)(p), optimizer.init(p)))(params)
+        return weakref.ref(params["w"].base.data), jax.tree.flatten(params)
+
+    codes, (leaves, structure) = train()
+    gc.collect()
+    assert codes() is None
+    with pytest.raises(ValueError, match="base of an adapter was freed"):
+        structure.unflatten(leaves)
 
 
 def test_a_jitted_function_tells_bases_apart():

@@ -1,5 +1,6 @@
 """Learned quantizers: what is merged is what was trained, and training helps."""
 
+import dataclasses
 import pickle
 from functools import cache, partial
 
@@ -7,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from bits import assert_same_bits
 from effort import THOROUGH, thorough_only
 
 import jaxquant as jq
-from jaxquant._training.learned.digits import freeze, thaw
+from jaxquant._training.learned.digits import freeze
 from jaxquant._types.presets import PRESETS
 
 BITNET = jq.Scheme("int2", narrow_range=True, scale_rule="absmean")
@@ -247,26 +249,26 @@ def test_soft_rounding_starts_at_the_weights_and_the_penalty_anneals():
     "optimizer",
     [
         optax.adamw(1e-3),  # It decays by about one ulp, where rounding errors add up fastest.
-        optax.adamw(0.01, weight_decay=0.2),
-        optax.chain(optax.add_decayed_weights(0.1), optax.adam(1e-3)),
+        optax.adamw(0.1, weight_decay=0.5),  # This and the next three reach the smallest floats.
+        optax.lion(0.01, weight_decay=1),
+        optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)),
+        optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1, 0.9)),  # It swings past zero.
+        optax.chain(optax.add_decayed_weights(0.1), optax.adam(0.1)),
+        optax.noisy_sgd(0.1, key=0),
     ],
 )
-def test_frozen_arrays_keep_their_bits_through_20_000_steps_of_decay(optimizer):
-    arrays = [W[:1], np.arange(256, dtype=np.uint8)[None], W[:1].astype(np.float16)]
+@pytest.mark.parametrize("learn", ["scales", "rounding"])
+def test_frozen_parts_keep_their_meaning_through_20_000_steps(optimizer, learn):
+    start = jq.add_quantizers(jnp.matmul, W[:2, :2], X[:2], learn=learn)
 
     def step(_, carry):
-        frozen, state = carry
-        return updated(optimizer, frozen, state, jax.tree.map(jnp.zeros_like, frozen))
+        gradient = jax.grad(lambda tree: jq.fake_quantize_tree(tree).sum())(carry[0])
+        return updated(optimizer, *carry, gradient)
 
-    @jax.jit
-    def decayed(arrays):
-        before = freeze(arrays)
-        after, _ = jax.lax.fori_loop(0, 20_000, step, (before, optimizer.init(before)))
-        return thaw(after, arrays), jnp.any(after[0] != before[0])
-
-    thawed, has_decayed = decayed(arrays)
-    assert has_decayed
-    jax.tree.map(assert_same_bits, thawed, arrays)
+    end, _ = jax.lax.fori_loop(0, 20_000, step, (start, optimizer.init(start)))
+    frozen = "start" if learn == "scales" else "lower"
+    decayed = dataclasses.replace(start, **{frozen: getattr(end, frozen)})
+    jax.tree.map(assert_same_bits, jq.merge_quantizers(decayed), jq.merge_quantizers(start))
 
 
 def test_tied_weights_share_one_quantizer_and_its_gradient():
@@ -299,7 +301,47 @@ def test_checkpoints_hold_all_that_is_needed_under_names_that_stay(learn, leaves
 
 
 def test_what_checkpoints_hold_keeps_its_meaning():
-    assert (np.asarray(freeze(np.float16([1]))[0]) / 4096).tolist() == [[-8, -8, 4, -5, 1]]
+    assert np.sign(freeze(np.uint8([6]))[0]).tolist() == [[-1, 1, 1, -1, -1, -1, -1, -1, 1]]
+
+
+def test_a_file_has_the_scheme(tmp_path):
+    tree = added(jq.Scheme("int4", axis=0))
+    jq.save(tmp_path / "tree.safetensors", tree)
+    like = jax.eval_shape(lambda w: jq.add_quantizers(jnp.matmul, w, X), W)
+    loaded = jq.load(tmp_path / "tree.safetensors", like=like)
+    assert jax.tree.structure(loaded) == jax.tree.structure(tree) != jax.tree.structure(like)
+
+
+def test_orbax_restores_a_learned_codebook_or_refuses(tmp_path):
+    start = added("nf4", "codebook")
+    merged = jq.merge_quantizers(disturbed(start))
+    jq.save(tmp_path / "merged.safetensors", merged)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "orbax", merged)
+        checkpointer.wait_until_finished()
+        blank = jax.tree.map(jnp.zeros_like, jq.load(tmp_path / "merged.safetensors"))
+        jax.tree.map(assert_same_bits, checkpointer.restore(tmp_path / "orbax", blank), merged)
+        for other in jq.merge_quantizers(start), jq.quantize(W, "nf4"):
+            with pytest.raises(ValueError, match="data_for_codebook"):
+                checkpointer.restore(tmp_path / "orbax", other)
+    np.testing.assert_allclose(
+        jq.quantized(jnp.matmul, strict=True)(merged, X), jq.dequantize(merged) @ X, atol=1e-5
+    )
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("weights", ["int4", "uint4", "q4_1", "q4_k", "nvfp4", "mxfp4", "iq4_nl"])
+@pytest.mark.parametrize("zeros", [4, 1], ids=["a layer", "a row"])
+def test_zeros_start_as_zeros_and_can_learn(weights, zeros):
+    target, x = normal(4, 256) * 0.6, normal(256)
+    w = np.where(np.arange(4)[:, None] < zeros, 0, target)
+    tree = jax.jit(lambda w: jq.add_quantizers(jnp.matmul, w, x, weights=weights))(w)
+    start = np.asarray(jq.fake_quantize_tree(tree))
+    assert np.abs(start[:zeros]).max() <= (2e-3 if weights == "iq4_nl" else 1e-4)
+    rounded = jq.dequantize(jq.quantize_model(jnp.matmul, w, x, weights=weights))
+    assert_same_bits(start[zeros:], rounded[zeros:])
+    reached = np.asarray(jq.fake_quantize_tree(dataclasses.replace(tree, weight=target)))
+    assert np.linalg.norm((reached - target)[:zeros]) < 0.4 * np.linalg.norm(target[:zeros])
 
 
 @pytest.mark.parametrize("learn", ["scales", "rounding"])
@@ -310,8 +352,12 @@ def test_a_diverged_or_damaged_tree_does_not_merge(learn):
     assert np.isnan(jq.fake_quantize_tree(diverged)).all()
     with pytest.raises(ValueError, match="training diverged"):
         jq.merge_quantizers(diverged)
+    pruned = jax.tree.map(lambda leaf: leaf * np.float32(normal(*leaf.shape) > 0), tree)
     with pytest.raises(ValueError, match="frozen part"):
-        jq.merge_quantizers(jax.tree.map(lambda leaf: leaf + 1e4 * normal(*leaf.shape), tree))
+        jq.merge_quantizers(pruned)
+    merge = jax.jit(lambda tree: jq.dequantize(jq.merge_quantizers(tree)))
+    assert np.isnan(merge(diverged)).all() and np.isnan(merge(pruned)).all()
+    assert_same_bits(merge(tree), jq.fake_quantize_tree(tree))
 
 
 @pytest.mark.parametrize(
@@ -344,5 +390,3 @@ def test_bad_trees_and_progress():
         jq.rounding_penalty(added(), 0.5)
     with pytest.raises(ValueError, match="from 0 to 1, but is 300"):
         jq.rounding_penalty(added(learn="rounding"), 300)
-    with pytest.warns(UserWarning, match="all zeros"):
-        jq.add_quantizers(jnp.matmul, 0 * W, X)
