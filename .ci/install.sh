@@ -33,12 +33,22 @@ install() {
   uv build --wheel --out-dir build/dist &> build/wheel.log || { cat build/wheel.log && false; }
   wait $dependencies
   uv pip install -q --no-deps --reinstall build/dist/*.whl
+  if [[ " $* " = *" oldest_jax "* ]]; then install_llama_cpp; fi
 }
 
 install_dependencies() {
   # uv does not read pip's settings, which may offer a build of torch without CUDA.
   pip install -q --no-deps torch==2.13.0
   uv pip install -q -r pyproject.toml --all-extras jax==0.10.2 jaxlib==0.10.2 cmake ninja
+}
+
+# Last on the PATH, so that the programs of its libraries shadow nothing.
+install_llama_cpp() {
+  export PATH=$PATH:$PWD/build/llama.cpp/bin
+  command -v llama-results > /dev/null && return
+  micromamba create -q -y -p "$PWD/build/llama.cpp" -c conda-forge 'llama.cpp>=9222=cpu*' && return
+  # Not every mirror has it for Arm. The tests then show as skipped.
+  ! is_x86
 }
 
 # Prints the prefix of Python 3.13.

@@ -1,7 +1,8 @@
 # Which slow stages have passed, and on which files. A fresh checkout has no base commit to compare
 # with, so .ci/passed/STAGE holds a hash of the files that the stage covered when it last passed.
 
-kernel_files="ffi jaxquant/_backends/cpu tools/build_kernels.sh"
+kernel_files="ffi/CMakeLists.txt ffi/exact_flags.cmake ffi/handlers ffi/kernels ffi/simd
+  jaxquant/_backends/cpu tools/build_kernels.sh"
 declare -A covered=(
   [arm]="$kernel_files tools/test_on_arm.sh"
   [avx512]="$kernel_files tools/test_emulated_avx512.sh tests/helpers/emulated_avx512.h"

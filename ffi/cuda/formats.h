@@ -2,17 +2,22 @@
 //
 //   value(code, table)  what a code stands for, as a float
 //   code(value, ...)    the nearest code, the even one on a tie
-//   pair(codes, table)  two values as bfloat16s, from the two codes of `pair_of`
+//   pair(codes, table)  two levels, as bfloat16s, from the two codes of `pair_of`
 #pragma once
 
 #include "cuda/warp.h"
 
 constexpr uint32_t kNan = 0x7fc00000, kInfinity = 0x7f800000, kSign = 0x80000000;
 constexpr uint32_t kBothHalves = 0x10001;
-constexpr uint32_t kOnes = 0x3f80 * kBothHalves, kMinusZeros = 0x8000 * kBothHalves;
+constexpr uint32_t kMinusZeros = 0x8000 * kBothHalves;
+
+// A level is a code's value over 2^kHeadroom, so that a group's sum cannot overflow unscaled.
+constexpr int kHeadroom = 16;
+
+constexpr uint32_t pair_of_powers(int exponent) { return ((127 + exponent) << 7) * kBothHalves; }
 
 DEVICE float power_of_two(int exponent) { return as_float(uint32_t(127 + exponent) << 23); }
-DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) { return fma_pairs(a, kOnes, b); }
+DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) { return fma_pairs(a, pair_of_powers(0), b); }
 DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) { return fma_pairs(a, b, kMinusZeros); }
 
 struct Float32 {
@@ -56,18 +61,18 @@ struct Integer {
     return kSigned ? float(int(code << (32 - kBits)) >> (32 - kBits)) : float(code);
   }
 
-  // 0x4300 is 128, whose last bit is worth 1. Seven bits of a code fit there.
+  // The last bit of the bfloat16 128 is worth 1, so seven bits of a code fit there.
   static DEVICE uint32_t pair(uint32_t codes) {
+    constexpr uint32_t k128 = pair_of_powers(7 - kHeadroom), k256 = pair_of_powers(8 - kHeadroom);
     if constexpr (kBits < 8) {
-      constexpr uint32_t kBiased = (0x4300 | kSigned << (kBits - 1)) * kBothHalves;
-      return add_pairs(and_xor(codes, ((1 << kBits) - 1) * kBothHalves, kBiased),
-                       kBiased ^ kMinusZeros);
+      constexpr uint32_t kBias = k128 | (kSigned << (kBits - 1)) * kBothHalves;
+      return add_pairs(and_xor(codes, ((1 << kBits) - 1) * kBothHalves, kBias),
+                       kBias ^ kMinusZeros);
     }
     // The eighth lands in the exponent, and chooses between taking 128 and 256 away.
-    const uint32_t low = and_xor(codes, 0x7f * kBothHalves, 0x4300 * kBothHalves);
-    const uint32_t high =
-        and_xor(codes, 0x80 * kBothHalves, (kSigned ? 0xc300 : 0xc380) * kBothHalves);
-    return kSigned ? add_pairs(low, high) : add_pairs(add_pairs(low, high), 0x4300 * kBothHalves);
+    const uint32_t low = and_xor(codes, 0x7f * kBothHalves, k128);
+    const uint32_t high = and_xor(codes, k128 ^ k256, (kSigned ? k128 : k256) ^ kMinusZeros);
+    return kSigned ? add_pairs(low, high) : add_pairs(add_pairs(low, high), k128);
   }
 };
 
@@ -83,10 +88,9 @@ struct Minifloat {
   static constexpr uint32_t kMagnitude = (1 << (kBits - 1)) - 1;
   static constexpr uint32_t kLargest =
       kMagnitude - (kSpecials == kIeee ? 1 << kMantissaBits : kSpecials == kFn);
-  static constexpr uint32_t kNanCode = kSpecials == kIeee
-                                           ? kLargest + 1 + (1 << (kMantissaBits - 1))
-                                       : kSpecials == kFn ? kMagnitude
-                                                          : 0;
+  static constexpr uint32_t kQuietNan = kLargest + 1 + (1 << (kMantissaBits - 1));
+  static constexpr uint32_t kNanCode =
+      kSpecials == kIeee ? kQuietNan : (kSpecials == kFn) * kMagnitude;
 
   // In a wider float's fields, a code is its value times a power of two, subnormals too.
   static DEVICE float value(uint32_t code) {
@@ -113,14 +117,15 @@ struct Minifloat {
     const uint32_t magnitudes =
         codes << (7 - kMantissaBits) & (kMagnitude << (7 - kMantissaBits)) * kBothHalves;
     const uint32_t small = and_xor(codes << (16 - kBits), kMinusZeros, magnitudes);
-    const uint32_t values = multiply_pairs(small, ((254 - kBias) << 7) * kBothHalves);
-    if constexpr (kSpecials == kNone) return values;
+    const uint32_t levels = multiply_pairs(small, pair_of_powers(127 - kBias - kHeadroom));
+    if constexpr (kSpecials == kNone) return levels;
     // NaN's code has become 480. Times 1.125 * 2^119 it alone overflows, and 0 times that is NaN.
-    return fma_pairs(multiply_pairs(values, 0x7b10 * kBothHalves), 0, values);
+    const uint32_t values = multiply_pairs(small, pair_of_powers(127 - kBias));
+    return fma_pairs(multiply_pairs(values, pair_of_powers(119) + 16 * kBothHalves), 0, levels);
   }
 };
 
-// Any format whose codes are looked up. A product takes each value as a sum of kTerms bfloat16s.
+// Any format whose codes are looked up. A product takes each level as a sum of kTerms bfloat16s.
 template <int kStorageBits, int kTermCount = 1>
 struct Table {
   static constexpr Kind kKind = Kind::kTable;

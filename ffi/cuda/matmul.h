@@ -28,12 +28,13 @@ struct MatmulJob {
 
 // kGroup inputs share all parameters. Rows of codes are aligned to kCopy bytes.
 template <typename CodeFormat, int kGroupSize, int kCopyBytes, typename ScaleReader,
-          typename ZeroPointReader, typename OffsetReader>
+          typename ZeroPointReader, typename OffsetReader, bool kTensorScale>
 struct Weights {
   using Code = CodeFormat;
   using Scale = ScaleReader;
   using ZeroPoint = ZeroPointReader;
   using Offset = OffsetReader;
+  static constexpr bool kHasTensorScale = kTensorScale;
   static constexpr int kGroup = kGroupSize, kCopy = kCopyBytes;
   static constexpr int kStepBytes = kStep * Code::kBits / 8;
   // Of rows in shared memory. The padding spreads them over the banks.
@@ -134,19 +135,28 @@ class Tile {
     scale_.start(job.scale, matrix, output);
     zero_point_.start(job.zero_point, matrix, output);
     offset_.start(job.offset, matrix, output);
+    if constexpr (W::kHasTensorScale) {
+      tensor_scale_ = reinterpret_cast<const float*>(
+          job.tensor_scale.elements)[job.tensor_scale.row_of(matrix, output)];
+    }
   }
 
   DEVICE void fetch_parameters(const MatmulJob& job, int step) {
-    scale_.fetch(job.scale, step), zero_point_.fetch(job.zero_point, step),
-        offset_.fetch(job.offset, step);
+    scale_.fetch(job.scale, step);
+    zero_point_.fetch(job.zero_point, step);
+    offset_.fetch(job.offset, step);
   }
 
-  DEVICE void decode_parameters() { scale_.decode(), zero_point_.decode(), offset_.decode(); }
+  DEVICE void decode_parameters() {
+    scale_.decode(tensor_scale_);
+    zero_point_.decode(-power_of_two(-kHeadroom));
+    offset_.decode(1);
+  }
 
   DEVICE void add(WeightChunk w, const InputChunk (&x)[kOctets], int group) {
     if constexpr (kIsPresent<typename W::ZeroPoint>) {
       UNROLL for (int lower = 0; lower < 2; ++lower) {
-        const uint32_t negated = as_bits(zero_point_.of(row(lower), group)) ^ kSign;
+        const uint32_t negated = as_bits(zero_point_.of(row(lower), group));
         UNROLL for (int i = 0; i < 4; ++i) {
           uint32_t& pair = w.halves[i / 2][i % 2 * 2 + lower];
           pair = add_pairs(pair, high_halves(negated, negated));
@@ -160,8 +170,9 @@ class Tile {
   DEVICE void end_group(int group, const float (&input_sums)[kOctets][4]) {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       accumulate(sums_, lower, scale_.of(row(lower), group));
-      if constexpr (kIsPresent<typename W::Offset>)
+      if constexpr (kIsPresent<typename W::Offset>) {
         accumulate(input_sums, lower, offset_.of(row(lower), group));
+      }
     }
     UNROLL for (int i = 0; i < 4 * kOctets; ++i) sums_[i / 4][i % 4] = 0;
   }
@@ -187,6 +198,7 @@ class Tile {
   TileParameters<typename W::Scale, W::kGroup> scale_;
   TileParameters<typename W::ZeroPoint, W::kGroup> zero_point_;
   TileParameters<typename W::Offset, W::kGroup> offset_;
+  float tensor_scale_ = 1;
   float sums_[kOctets][4] = {}, totals_[kOctets][4] = {};
 };
 
@@ -198,6 +210,7 @@ DEVICE void multiply_step(Tile<W, kOctets> (&tiles)[kTiles], const uint8_t* stag
   using Code = typename W::Code;
   // If a chunk holds several groups, they take turns, with the inputs of the others as zeros.
   constexpr int kParts = W::kGroup < 32 ? 32 / W::kGroup : 1;
+  constexpr uint32_t kOnes = pair_of_powers(-kHeadroom);
   constexpr WeightChunk kAllOnes = {{{kOnes, kOnes, kOnes, kOnes}, {kOnes, kOnes, kOnes, kOnes}}};
   const int lane = thread_index() % 32;
   const uint8_t* codes = stage + lane / 4 * W::kStride + lane % 4 * Code::kBits;
@@ -248,11 +261,8 @@ DEVICE void write_results(const MatmulJob& job, const Share& share, int outputs)
         sum += sums[column * outputs + i % outputs];
       }
     }
-    if (const auto* factors = reinterpret_cast<const float*>(job.tensor_scale.elements)) {
-      sum *= factors[job.tensor_scale.row_of(share.matrix, output)];
-    }
     Fields<Result::kBits, 1> result = {};
-    result.put(0, Result::code(sum));
+    result.put(0, Result::code(sum * power_of_two(kHeadroom)));
     result.store(job.y, uint64_t(share.first_row + row) * job.n + output);
   }
 }

@@ -39,7 +39,7 @@ class TileParameters {
  public:
   DEVICE void start(const Parameter&, int, int) {}
   DEVICE void fetch(const Parameter&, int) {}
-  DEVICE void decode() {}
+  DEVICE void decode(float) {}
 };
 
 template <typename Element, int kExtent, bool kAligned, typename Factor, int kGroup>
@@ -68,10 +68,11 @@ class TileParameters<Reader<Element, kExtent, kAligned, Factor>, kGroup> {
     }
   }
 
-  DEVICE void decode() {
+  DEVICE void decode(float multiplier) {
     UNROLL for (int i = 0; i < kCount; ++i) {
       values_[i] = Element::value(kAligned ? runs_[0][i] : runs_[i][0]);
       if constexpr (kIsPresent<Factor>) values_[i] *= Factor::value(factor_);
+      values_[i] *= multiplier;
     }
   }
 

@@ -54,7 +54,7 @@ def check(actual, x, w, subscripts="...k,nk->...n"):
     exact, size = np.einsum(subscripts, x, w), np.einsum(subscripts, np.abs(x), 2 * np.abs(w))
     assert_within(np.asarray(actual), exact, size, x.shape[-1])
     if actual.dtype == np.float32:
-        assert np.linalg.norm(actual - exact) < 1e-6 * np.linalg.norm(exact)
+        assert np.linalg.norm(np.float64(actual) - exact) < 1e-6 * np.linalg.norm(exact)
 
 
 @jax.jit
@@ -149,6 +149,14 @@ def test_every_code_has_its_value(name, cuda):
     with np.errstate(invalid="ignore"):
         expected = (quickly(jq.dequantize, q) * np.float32(x)).sum(1)
     np.testing.assert_array_equal(layer(x, q)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "int8 outputs", "q4_1", "fp8 tiles", "iq4_nl"])
+def test_huge_inputs_on_tiny_weights(name, cuda):
+    """Their products with the bare codes overflow, though the result does not."""
+    q = quickly(lambda w: jq.quantize(w, SCHEMES[name]), (normal(32, 512) + 1) * np.float32(1e-4))
+    x = np.full((1, 512), 1e37, np.float32)
+    check(layer(x, q), x, quickly(jq.dequantize, q))
 
 
 def test_derivatives(cuda):

@@ -67,7 +67,7 @@ def _why_too_old() -> str | None:
 def _find_nvrtc() -> tuple[Path, Path]:
     """The newest that pip has installed, and its builtins."""
     spec = importlib.util.find_spec("nvidia")
-    roots = map(Path, spec and spec.submodule_search_locations or ())
+    roots = map(Path, (spec and spec.submodule_search_locations) or ())
     found = [path for root in roots for path in root.glob("*/lib/libnvrtc.so.*")]
     if not found:
         raise OSError("NVRTC is not installed. `pip install 'jax[cuda13]'` brings it")

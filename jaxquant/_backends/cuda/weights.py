@@ -1,5 +1,6 @@
 """A product's weights, as ffi/cuda/matmul.h reads them: (matrices, N, K), with K along the rows."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from jaxquant._types.params import QParams, without_offset
 from jaxquant._types.qarray import QArray
 
 STEP = 256  # How much of K a warp takes at once.
+_LEVEL = 2.0**-16  # That of the value 1. ffi/cuda/formats.h says why.
 # These become bfloat16s by moving their bits. Other floats are looked up.
 _SHIFTED = [
     CODE_FORMATS[name]
@@ -63,17 +65,18 @@ class Matrices:
             raise NoKernelError("its blocks along K are no multiples of 8")
         if params.zero_point is not None and params.zero_point.dtype.itemsize > 1:
             raise NoKernelError("its zero points are wider than its codes")
-        factor = params.tensor_scale
-        if factor is not None and (offset is not None or self._grid(factor).columns > 1):
-            raise NoKernelError("its tensor scale cannot be applied to whole sums")
+        if params.tensor_scale is not None and self._grid(params.tensor_scale).columns > 1:
+            raise NoKernelError("its tensor scale changes along K")
 
     def described(self, levels: IntegerLevels | None, is_exact: bool) -> tuple[str, list[Field]]:
         """The kernel's `Weights`, and the job's fields from the table to the tensor scale."""
         code, table = _decoder(self.format, levels, is_exact)
-        readers, fields = zip(*map(self._reader, self._parameters), strict=True)
+        readers, fields = zip(
+            *map(self._reader, (*self._parameters, self._tensor_scale)), strict=True
+        )
         copy = math.gcd(self.row_bytes, 16)
-        name = template("Weights", code, self._group, copy if copy >= 4 else 1, *readers)
-        return name, [table, *sum(fields, []), *self._reader(self._tensor_scale)[1]]
+        options = self._group, copy if copy >= 4 else 1, *readers[:-1], readers[-1] != ABSENT
+        return template("Weights", code, *options), [table, *itertools.chain(*fields)]
 
     def _grid(self, parameter: Any) -> _Grid:
         stack, outputs, inputs = (
@@ -110,11 +113,13 @@ def _run(parameter: QArray, of_lane: int) -> int | None:
 
 
 def _decoder(format: CodeFormat, levels: IntegerLevels | None, is_exact: bool) -> tuple[str, Any]:
-    """Its name, and any table: each value as a sum of bfloat16s, or unless exact as just one."""
+    """Its name, and any table: each level as a sum of bfloat16s, or unless exact as just one."""
     if isinstance(format, IntFormat) or (isinstance(format, FloatFormat) and format in _SHIFTED):
         return code_type(format), None
     rest = np.array(levels.levels, np.float32) * levels.unit if levels else code_values(format)
-    rest = np.pad(rest, (0, (1 << storage_bits(format)) - len(rest)), constant_values=np.nan)
+    rest = np.pad(
+        rest * _LEVEL, (0, (1 << storage_bits(format)) - len(rest)), constant_values=np.nan
+    )
     terms: list[np.ndarray] = []
     while not terms or (is_exact and rest.any() and len(terms) < 3):
         terms.append(rest.astype(ml_dtypes.bfloat16))
