@@ -2,6 +2,7 @@
 
 from jaxquant._interpret.rules import (  # noqa: F401
     calls,
+    collectives,
     control_flow,
     derivatives,
     lookups,
