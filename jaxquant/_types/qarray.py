@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -14,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._types.formats import data_dtype
 from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.layout import Layout
+from jaxquant._types.misuse import check_rebuilt
 from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.scheme import SCALE_DTYPES, Scheme, SchemeLike, spelled, with_axes
 
@@ -27,9 +29,8 @@ class QArray:
     """A quantized array. `quantize`, `from_codes` and `from_packed` make one.
 
     It is a pytree whose leaves keep the array's rank, so it can be stacked, mapped and scanned
-    over leading axes. Mapping any other axis is an error that cannot always be detected. It never
-    turns into a float array by itself: use `dequantize` or `@`. Arithmetic on its leaves is not
-    arithmetic on its values, so dequantize it before `lax.psum` or any other sum of trees.
+    over leading axes. It never turns into a float array by itself: use `dequantize` or `@`.
+    Arithmetic on its leaves is not arithmetic on its values, so `lax.psum` refuses it.
 
     Attributes:
       data: The stored codes, always integers. Those under 8 bits are packed along the last axis.
@@ -53,6 +54,9 @@ class QArray:
     _layout: Layout = dataclasses.field(metadata={"static": True})
 
     __array_ufunc__ = None
+
+    def __post_init__(self) -> None:
+        check_rebuilt(self, sys._getframe(1).f_back)
 
     @staticmethod
     def from_codes(
@@ -177,6 +181,13 @@ class QArray:
         from jaxquant._views.update import At
 
         return At(self)
+
+    @property
+    def _own_axes(self) -> int:
+        """How many of the leaves' last axes cannot be mapped."""
+        layout = self._layout
+        cut = [-axis for axis, block in layout.blocks.items() if block > 1]
+        return max(len(layout.order), int(layout.packs_last_axis), *cut)
 
     @property
     def _permutation(self) -> tuple[int, ...]:

@@ -15,6 +15,10 @@ class TransformedQArray(QArray):
     _remedy: ClassVar[str] = "Dequantize it."
 
     @property
+    def _own_axes(self) -> int:
+        return max(super()._own_axes, 1)
+
+    @property
     def _untransformed(self) -> QArray:
         raise NotImplementedError
 
