@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._arguments.paths import is_adapted, is_qarray, leaves_with_keys, path_of, with_leaves
 from jaxquant._types.declined import DeclinedError
+from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.transformed import TransformedQArray
 from jaxquant._views.leaves import map_parameters
@@ -26,7 +27,7 @@ def partition_specs(tree: Any, specs: Any) -> Any:
     Args:
       tree: A pytree of arrays and `QArray`s, or what `jax.eval_shape` gives for one.
       specs: The `PartitionSpec`s or `NamedSharding`s that the unquantized tree would take. One
-        may stand for a whole subtree.
+        may stand for a whole subtree, whose scalars and axes of length 1 are then replicated.
 
     Returns:
       A tree like `tree`, for `jax.device_put`, `jax.shard_map` or `in_shardings`.
@@ -60,8 +61,10 @@ def partition_specs(tree: Any, specs: Any) -> Any:
 
 
 def _spec_for(path: str, leaf: Any, given: Any) -> Any:
-    if given is None or not is_qarray(leaf):
-        return given
+    if given is None:
+        return None
+    if not is_qarray(leaf):
+        return _without_short_axes(given, getattr(leaf, "shape", None))
     where = f"the QArray at {path!r}" if path else "the QArray"
     if not isinstance(given, PartitionSpec | NamedSharding):
         raise TypeError(
@@ -97,6 +100,17 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
             f"{leaf._transform}. Shard another axis."
         )
     return dataclasses.replace(map_parameters(for_part, leaf), data=like_given(stored))
+
+
+def _without_short_axes(given: Any, shape: Shape | None) -> Any:
+    """So that one spec serves a node with scalars, or with arrays that broadcast, beside others."""
+    if isinstance(given, NamedSharding):
+        return given.update(spec=_without_short_axes(given.spec, shape))
+    if shape is None or not isinstance(given, PartitionSpec):
+        return given
+    short = {axis for axis, length in enumerate(shape) if length == 1}
+    entries = [None if axis in short else entry for axis, entry in enumerate(given)]
+    return given.update(partitions=entries if shape else [])
 
 
 def _check_shards(where: str, q: QArray, axis: int, shards: int) -> None:
