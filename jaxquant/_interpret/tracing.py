@@ -15,10 +15,12 @@ from jaxquant._arguments.paths import Keys, is_adapted, is_quantized, leaves_wit
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._interpret import rules as _rules  # noqa: F401
+from jaxquant._interpret.changes import Changes, Original, Snapshot
 from jaxquant._interpret.float_weight import FloatWeight, plain
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
+from jaxquant._interpret.leaks import holder_of_tracers
 from jaxquant._interpret.tangents import through_writes
-from jaxquant._interpret.weight import Weight, is_weight
+from jaxquant._interpret.weight import Weight
 from jaxquant._types.adapted import with_tied_factors
 
 ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
@@ -53,44 +55,56 @@ class Call:
     def with_arrays(self, arrays: Sequence[Any]) -> "Call":
         return self.with_leaves(_replaced(self.leaves, arrays))
 
-    def run(
-        self, interpreter: Interpreter, follow: Follow | None = None
-    ) -> tuple[Any, dict[int, Any] | None]:
-        """The result, and the arrays that the function has replaced, as `carry_back` takes them."""
+    def run(self, interpreter: Interpreter, follow: Follow | None = None) -> tuple[Any, Changes]:
+        """The result, and what the function has changed. `carry_back` completes the call."""
         leaves = self.leaves
         paths = _paths({i: self.keys[i] for i, leaf in enumerate(leaves) if is_quantized(leaf)})
         values = [
             Weight.of(leaf, i, paths[i]) if i in paths else leaf for i, leaf in enumerate(leaves)
         ]
-        results: list[Any] = []
-        structure: Any = None
+        result: Any = None
+        changes: Any = None
 
-        def traced(*stand_ins: jax.Array) -> Any:
-            nonlocal results, structure
-            given = _replaced(leaves, stand_ins)
-            boxed = map(_boxed, leaves, given)
-            fn, args, kwargs = tree = with_leaves_and_ties(self.tree, boxed, _always)
-            result = fn(*args, **kwargs)
-            changes = _changes(given, jax.tree.leaves(tree))
-            results, structure = jax.tree.flatten(result)
-            return _arrays(results), changes
+        def traced(*stand_ins: jax.Array) -> list[Any]:
+            nonlocal result, changes
+            result, changes = self._on_stand_ins(stand_ins)
+            return _arrays(jax.tree.leaves((result, changes.values)))
 
-        jaxpr, (_, changed) = jax.make_jaxpr(traced, return_shape=True)(
-            *map(_stand_in, self.arrays)
-        )
+        jaxpr = jax.make_jaxpr(traced)(*map(_stand_in, self.arrays))
         arrays = follow(jaxpr, _arrays(values)) if follow else _arrays(values)
         outputs = iter(through_writes(interpreter, jaxpr, arrays))
-        returned = [interpreter.returned(next(outputs)) if _is_array(x) else x for x in results]
-        result = jax.tree.unflatten(structure, returned)
-        if changed is None:
-            return result, None
-        # A framework's own transforms replace every array, though the weights only pass through.
-        updated = {use.leaf.position for use in interpreter.uses if use.kind == "update"}
-        return result, {
-            i: interpreter.returned(value)
-            for i, value in zip(changed, outputs, strict=True)
-            if i in updated or not is_weight(value)
-        }
+
+        def returned(leaf: Any) -> Any:
+            return interpreter.returned(next(outputs)) if _is_array(leaf) else leaf
+
+        def changed(leaf: Any) -> Any:
+            if not _is_array(leaf):
+                return leaf.part if isinstance(leaf, Original) else leaf
+            # A framework's own transforms replace every array, though weights only pass through.
+            if isinstance(y := next(outputs), Weight) and y.is_unchanged:
+                given = originals[y.origins[0].leaf.position]
+                if given.dtype == y.dtype:
+                    return given
+            return interpreter.returned(y)
+
+        originals = [leaf for _, leaf in leaves_with_keys(self.tree)] if changes.edits else []
+        result = jax.tree.map(returned, result)
+        return result, changes._replace(values=jax.tree.map(changed, changes.values))
+
+    def _on_stand_ins(self, stand_ins: Sequence[jax.Array]) -> tuple[Any, Changes]:
+        boxed = map(_boxed, self.leaves, _replaced(self.leaves, stand_ins))
+        fn, args, kwargs = tree = with_leaves_and_ties(self.tree, boxed, _always)
+        snapshot = Snapshot(self.tree, tree)
+        result = fn(*args, **kwargs)
+        changes = snapshot.changes()
+        # What the function itself keeps is its own affair, as under `jit`.
+        arguments = [x for keys, x in zip(self.keys, self.leaves, strict=True) if keys[0]]
+        if (holder := holder_of_tracers(_others(arguments), stand_ins)) is not None:
+            raise TypeError(_leak("stores arrays in", holder))
+        leaves, structure = jax.tree.flatten((result, changes.values))
+        if (holder := holder_of_tracers([*_others(leaves), structure], stand_ins)) is not None:
+            changes = changes._replace(refusal=_leak("returns arrays in", holder))
+        return result, changes
 
     def for_effects(self, interpreter: Interpreter) -> Callable[..., None]:
         """The call as a function of its arrays alone, which drops the result."""
@@ -131,6 +145,19 @@ def _arrays(leaves: Sequence[Any]) -> list[Any]:
     return list(filter(_is_array, leaves))
 
 
+def _others(leaves: Sequence[Any]) -> list[Any]:
+    return [leaf for leaf in leaves if not (_is_array(leaf) or isinstance(leaf, Original))]
+
+
+def _leak(action: str, holder: Any) -> str:
+    is_static = isinstance(holder, jax.tree_util.PyTreeDef)
+    where = "a static field" if is_static else f"a {type(holder).__name__}, which is no pytree"
+    return (
+        f"The function {action} {where}, so they would stay tracers. Make them leaves of a "
+        f"pytree, as under `jax.jit`: `jax.tree_util.register_pytree_node` does that for a class."
+    )
+
+
 def _replaced(leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     remaining = iter(arrays)
     return [next(remaining) if _is_array(leaf) else leaf for leaf in leaves]
@@ -155,9 +182,3 @@ def _paths(keys: dict[int, Keys]) -> dict[int, str]:
     named = {i: ("fn", *rest) if part == 0 else tuple(rest) for i, (part, *rest) in keys.items()}
     is_alone = len({path[0] for path in named.values()}) == 1
     return {i: path_of(path[is_alone and len(path) > 1 :]) for i, path in named.items()}
-
-
-def _changes(before: list[Any], after: list[Any]) -> dict[int, Any] | None:
-    if len(before) != len(after):
-        return None
-    return {i: new for i, new in enumerate(after) if _is_array(new) and new is not before[i]}

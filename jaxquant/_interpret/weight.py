@@ -97,9 +97,18 @@ class Weight:
     @property
     def is_whole(self) -> bool:
         """Whether it is a `QArray` with the shape and the axes of the argument it came from."""
+        return not self.adapter and self._lies_as_leaf
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether it has the values of the argument it came from."""
+        return not self.is_altered and self._lies_as_leaf
+
+    @property
+    def _lies_as_leaf(self) -> bool:
         (leaf, axes), *others = self.origins
         in_place = all(axes[axis] == (axis,) for axis in long_axes(self.shape))
-        return not (others or self.adapter) and self.shape == leaf.shape and in_place
+        return not others and self.shape == leaf.shape and in_place
 
     def with_axes(self, axes: Sequence[Iterable[int]], **fields: Any) -> "Weight":
         """After a move, whose result has these old `axes` in each of its own."""

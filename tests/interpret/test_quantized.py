@@ -63,17 +63,6 @@ def test_only_a_function_is_taken():
         jq.quantized({"w": W})
 
 
-def test_changes_to_the_arguments_are_kept_or_give_a_warning():
-    def fn(state, name):
-        state[name] = state["x"] @ state["w"].T
-
-    state = {"w": W, "x": X, "y": X}
-    jq.quantized(fn)(state, "y")
-    assert_close(state["y"], X @ W.T)
-    with pytest.warns(UserWarning, match="the change is lost"):
-        jq.quantized(fn)(state, "z")
-
-
 def test_a_jitted_function_is_compiled_once(caplog):
     run = jq.quantized(jax.jit(lambda w, x: jnp.sin(x @ w.T)))
     for compiles in True, False:

@@ -61,7 +61,8 @@ def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> V
     cut = [axis for axis in range(w.ndim) if slice_sizes[axis] != w.shape[axis]]
     if len(cut) == 1 and slice_sizes[cut[0]] == 1:
         index = jnp.clip(saturated_int32(jnp.asarray(starts[cut[0]])), 0, w.shape[cut[0]] - 1)
-        return _as_part(site, w, reshaped(picked(w, cut[0], index), slice_sizes))
+        row = dataclasses.replace(picked(w, cut[0], index), is_altered=True)
+        return _as_part(site, w, reshaped(row, slice_sizes))
     part = w = w.gathered()
     array = dynamic_slice(w.array, starts, slice_sizes)
     for axis in cut:
