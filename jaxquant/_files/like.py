@@ -114,10 +114,10 @@ def _check_function(path: str, own: Any, saved: list[Any]) -> None:
 def _has_hexadecimal_digits(keys: Keys, own: Any, stored: Any) -> bool:
     """Whether it is a quantizer's frozen part as release 0.1 had it, which is still read."""
     is_frozen = any(a in ("start", "lower") and type(b) is int for a, b in itertools.pairwise(keys))
-    if not (is_frozen and getattr(stored, "shape", ())):
+    shape = getattr(stored, "shape", ())
+    if not is_frozen or not shape:
         return False
-    *rows, digits = stored.shape
-    return getattr(own, "shape", ()) == (*rows, (digits - 1) * HEXADECIMAL_BITS + 1)
+    return getattr(own, "shape", ()) == (*shape[:-1], (shape[-1] - 1) * HEXADECIMAL_BITS + 1)
 
 
 def _bits(array: Any) -> tuple[Any, ...]:

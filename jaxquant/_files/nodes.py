@@ -113,7 +113,7 @@ def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
     )
 
 
-def read_tree(root: Any, tensors: TensorReader, *, for_like: bool) -> Any:
+def read_tree(root: Any, tensors: TensorReader, for_like: bool = False) -> Any:
     """The tree in Python's own containers. `for_like`, it has `Omitted` and `Settings` too."""
     # Equal nodes were one QArray. Plain arrays are often shared by chance, as the zeros of an
     # optimizer's state are. So each gets its own memory, to be written to or donated.

@@ -36,7 +36,7 @@ def _flatten_with_keys(q: QArray) -> tuple[list[Any], Any]:
     return list(zip(keys, children, strict=True)), static
 
 
-def _unflatten(static: Any, children: Any) -> QArray:
+def _unflatten(static: Any, children: Any) -> QArrayWithLearnedTable:
     return QArrayWithLearnedTable(*children, *static)
 
 
