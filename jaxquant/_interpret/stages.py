@@ -1,6 +1,6 @@
 """A traced program, cut after each of its effects so that it can be run a stage at a time."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +11,18 @@ class Stage(NamedTuple):
     """Its state maps the variables that depend on the data to their values."""
 
     # Functions of the parameters alone, such as a cast of a weight, are in `prelude`. So they are
-    # computed once for all data, and from the parameters as they are by then.
+    # computed once for all data, and from the parameters as they are by then. It is jitted, so that
+    # XLA computes only the layer that the stage takes of a stack.
     prelude: Any
-    positions: list[int]  # Of the parameters that the prelude takes.
+    consts: list[Any]
+    positions: list[int]  # Of the parameters that the prelude takes after those.
     body: Callable[..., list[Any]]
     reads: list[Any]
     writes: list[Any]
     ends: list[Any]  # What no later stage reads.
 
     def constants(self, parameter: Callable[[int], Any]) -> list[Any]:
-        return self.prelude(*map(parameter, self.positions))
+        return self.prelude(*self.consts, *map(parameter, self.positions))
 
     def advance(self, constants: Sequence[Any], state: MutableMapping[Any, Any]) -> None:
         results = self.body(*constants, *(state[variable] for variable in self.reads))
@@ -38,11 +40,12 @@ class Staged:
         self._positions = {variable: i for i, variable in enumerate(jaxpr.invars[:count])}
         self._data = jaxpr.invars[count:]
         varying = set(self._data)
-        self._fixed: list[Any] = []
+        # The equations without data, each with its place, by the variables that they make.
+        self._fixed: dict[Any, tuple[int, Any]] = {}
         bodies: list[list[Any]] = [[]]
-        for eqn in _needed(jaxpr.eqns, ()):
+        for place, eqn in enumerate(_needed(jaxpr.eqns)):
             if not eqn.effects and varying.isdisjoint(_inputs([eqn])):
-                self._fixed.append(eqn)
+                self._fixed.update(dict.fromkeys(eqn.outvars, (place, eqn)))
                 continue
             varying.update(eqn.outvars)
             bodies[-1].append(eqn)
@@ -58,21 +61,33 @@ class Staged:
             ends = [variable for variable in reads if variable not in self._live]
             self._live = self._live.difference(writes).union(reads)
             run = jax.jit(self._function([*fixed, *reads], body, writes))
-            self.stages.insert(0, Stage(*self._prelude(fixed), run, reads, writes, ends))
+            self.stages.append(Stage(*self._prelude(fixed), run, reads, writes, ends))
+        self.stages.reverse()
 
     def start(self, data: Sequence[Any]) -> Mapping[Any, Any]:
         """The state before the first stage."""
         return {v: x for v, x in zip(self._data, data, strict=True) if v in self._live}
 
-    def _prelude(self, results: list[Any]) -> tuple[Callable[..., list[Any]], list[int]]:
-        eqns = _needed(self._fixed, results)
+    def _prelude(self, results: list[Any]) -> tuple[Any, list[Any], list[int]]:
+        eqns = self._makers(results)
         made = {variable for eqn in eqns for variable in eqn.outvars}
         given = [v for v in dict.fromkeys([*_inputs(eqns), *results]) if v not in made]
         consts = [variable for variable in given if variable in self._consts]
         parameters = [variable for variable in given if variable in self._positions]
         run = self._function([*consts, *parameters], eqns, results)
         values = [self._consts[variable] for variable in consts]
-        return lambda *arrays: run(*values, *arrays), [self._positions[v] for v in parameters]
+        return jax.jit(run), values, [self._positions[v] for v in parameters]
+
+    def _makers(self, variables: list[Any]) -> list[Any]:
+        """The equations without data that these depend on, in order."""
+        found: dict[int, Any] = {}
+        wanted = list(variables)
+        while wanted:
+            place, eqn = self._fixed.get(wanted.pop(), (-1, None))
+            if eqn is not None and place not in found:
+                found[place] = eqn
+                wanted += _inputs([eqn])
+        return [found[place] for place in sorted(found)]
 
     def _function(self, inputs: list[Any], eqns: list[Any], outputs: list[Any]) -> Any:
         effects = frozenset().union(*(eqn.effects for eqn in eqns))
@@ -88,9 +103,10 @@ def _inputs(eqns: Sequence[Any]) -> list[Any]:
     return [variable for variable in dict.fromkeys(atoms) if variable not in made]
 
 
-def _needed(eqns: Sequence[Any], results: Iterable[Any]) -> list[Any]:
-    """Those that have effects, or that effects or `results` depend on."""
-    wanted, kept = set(results), []
+def _needed(eqns: Sequence[Any]) -> list[Any]:
+    """Those that have effects, or that effects depend on."""
+    wanted: set[Any] = set()
+    kept = []
     for eqn in reversed(eqns):
         if eqn.effects or not wanted.isdisjoint(eqn.outvars):
             wanted.update(_inputs([eqn]))

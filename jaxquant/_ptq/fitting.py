@@ -42,9 +42,8 @@ def fitted(
     doubts: dict[str, list[str]] = {}
 
     def note(doubt: str, matrix: Matrix) -> None:
-        is_stack = Matrix(matrix.key, 1) in layers.matrices
-        name = (model.path(matrix.key) or "params") + (f"[{matrix.layer}]" if is_stack else "")
-        doubts.setdefault(doubt, []).append(name)
+        index = f"[{matrix.layer}]" if layers.is_stack(matrix.key) else ""
+        doubts.setdefault(doubt, []).append((model.path(matrix.key) or "params") + index)
 
     def rounded(matrix: Matrix, w: jax.Array, moments: Moments | None) -> QArray:
         scheme = schemes[matrix.key]
@@ -72,12 +71,12 @@ def fitted(
     # Tables come first, so that later matrices can make up for their errors.
     for matrix in layers.matrices:
         if not roles[matrix.key].is_multiplied:
-            layers.done[matrix] = visit(matrix, layers.floats(matrix), None)
+            layers.finish(matrix, visit(matrix, layers.floats(matrix), None))
     visit_layers(layers, batches, visit, carries=method == "gptq")
     for matrix in layers.matrices:
         if matrix not in layers.done:
             note("met no data, and are rounded by their own values alone", matrix)
-            layers.done[matrix] = visit(matrix, layers.floats(matrix), None)
+            layers.finish(matrix, visit(matrix, layers.floats(matrix), None))
     for doubt, names in doubts.items():
         warn(f"The weights at {listed(names)} {doubt}. More `data`, or more varied, would help.")
     return {key: layers.quantized(key) for key in schemes}

@@ -1,6 +1,7 @@
 """Runs a model on data a product at a time, and quantizes each matrix once its inputs are known."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,22 +9,25 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._interpret.interpreter import Interpreter, Settings
 from jaxquant._interpret.stages import Staged
-from jaxquant._ptq.matrices import as_matrices, from_matrices, quantize_weight
+from jaxquant._ptq.matrices import as_matrices, from_matrices
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments, Seen, add_moments
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
+from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import with_activations
 
-# The interpreter follows QArrays, and these hold a float32 to 2^-31 of the largest one.
-_LOSSLESS = Scheme("int32", scale_dtype="float8_e8m0fnu", scale_rule="ceil")
+# The interpreter follows QArrays, so floats go in as int32 codes. Those of a matrix reach 2^27,
+# which is finer than float32 and leaves room for the values that will replace them.
+_CODE_BITS = 27
 _STAGES_BETWEEN_TRIMS = 8
 
 
@@ -46,23 +50,37 @@ class Layers:
             Matrix(key, layer) for key in roles for layer in range(math.prod(self.stacks[key]))
         ]
         self.done: dict[Matrix, QArray] = {}
+        # Every layer reads its stack, so that goes to the device only once.
+        self._resident = {key: jnp.asarray(x) for key, x in model.matrices().items() if x.ndim > 2}
+        self._so_far: dict[int, jax.Array] = {}
+        self._unwritten: dict[int, list[Matrix]] = defaultdict(list)
+
+    def is_stack(self, key: int) -> bool:
+        return math.prod(self.stacks[key]) > 1
+
+    def array(self, key: int) -> Any:
+        return self._resident.get(key, self.model.array(key))
 
     def floats(self, matrix: Matrix) -> jax.Array:
-        return _matrix(self.model.array(matrix.key), self.roles[matrix.key], matrix.layer)
+        return _matrix(self.array(matrix.key), self.roles[matrix.key], matrix.layer)
+
+    def finish(self, matrix: Matrix, q: QArray) -> None:
+        self.done[matrix] = q
+        self._unwritten[matrix.key].append(matrix)
 
     def so_far(self, key: int) -> Any:
         """A leaf, with the values of those of its matrices that are quantized."""
-        x = self.model.array(key)
-        if not (done := {m.layer: q for m, q in self.done.items() if m.key == key}):
-            return x
-        layers = [
-            dequantize(done[layer], jnp.float32)
-            if layer in done
-            else self.floats(Matrix(key, layer))
-            for layer in range(math.prod(self.stacks[key]))
-        ]
-        values = from_matrices(jnp.stack(layers), x.shape, self.roles[key])
-        return values.astype(self.model.dtype(key))
+        if key not in self._unwritten:
+            return self.array(key)
+        x = self._so_far.pop(key) if key in self._so_far else jnp.array(self.array(key))
+        for matrix in self._unwritten[key]:
+            x = _with_matrix(
+                x, dequantize(self.done[matrix], jnp.float32), self.roles[key], matrix.layer
+            )
+        # A stack is kept and updated in place. Keeping the others would only double the model.
+        if self.is_stack(key):
+            self._so_far[key], self._unwritten[key] = x, []
+        return x
 
     def quantized(self, key: int) -> QArray:
         """A weight, once all its matrices are."""
@@ -72,10 +90,42 @@ class Layers:
         return from_matrices(q, x.shape, self.roles[key]).astype(self.model.dtype(key))
 
 
+def _window(shape: Shape, roles: Roles, layer: int) -> tuple[list[Any], Shape]:
+    """Where one matrix of a stack starts, and its shape there."""
+    index = jnp.unravel_index(layer, [shape[axis] for axis in roles.stack])
+    starts = dict(zip(roles.stack, index, strict=True))
+    return (
+        [jnp.int32(starts.get(axis, 0)) for axis in range(len(shape))],
+        tuple(1 if axis in starts else length for axis, length in enumerate(shape)),
+    )
+
+
 @partial(jax.jit, static_argnums=1)
 def _matrix(x: jax.Array, roles: Roles, layer: int) -> jax.Array:
-    matrices = as_matrices(x, roles)
-    return matrices.reshape(-1, *matrices.shape[-2:])[layer].astype(jnp.float32)
+    matrix = as_matrices(lax.dynamic_slice(x, *_window(x.shape, roles, layer)), roles)
+    return matrix.reshape(matrix.shape[-2:]).astype(jnp.float32)
+
+
+@partial(jax.jit, static_argnums=2, donate_argnums=0)
+def _with_matrix(x: jax.Array, matrix: jax.Array, roles: Roles, layer: int) -> jax.Array:
+    starts, shape = _window(x.shape, roles, layer)
+    return lax.dynamic_update_slice(x, from_matrices(matrix, shape, roles).astype(x.dtype), starts)
+
+
+@partial(jax.jit, static_argnums=1)
+def _steps(x: jax.Array, roles: Roles) -> jax.Array:
+    """A power of two for each matrix, in which its floats are counted."""
+    sizes = jnp.abs(as_matrices(x, roles).astype(jnp.float32))
+    largest = sizes.max((-2, -1), keepdims=True, where=jnp.isfinite(sizes), initial=2.0**-90)
+    return jnp.ldexp(jnp.float32(1), jnp.frexp(largest)[1] - _CODE_BITS)
+
+
+@partial(jax.jit, static_argnums=1)
+def _as_codes(x: jax.Array, roles: Roles, steps: jax.Array) -> QArray:
+    """Value by value and without a kernel, so that taking a layer of it reads only that layer."""
+    codes = jnp.rint(as_matrices(x, roles).astype(jnp.float32) / steps).astype(jnp.int32)
+    scheme = Scheme("int32", batch_dims=len(roles.stack))
+    return from_matrices(QArray.from_codes(codes, scheme, steps, dtype=x.dtype), x.shape, roles)
 
 
 def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carries: bool) -> None:
@@ -87,7 +137,7 @@ def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carrie
     widths = {
         n: programs.width_of(m) for n, m in enumerate(layers.matrices) if m not in layers.done
     }
-    weights = [layers.model.array, layers.so_far] if carries else [layers.model.array]
+    weights = [layers.array, layers.so_far] if carries else [layers.array]
     with Spill() as spill:
         runs: list[tuple[Staged, list[SpilledDict]]] = []
         for batch in batches:
@@ -112,7 +162,7 @@ def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carrie
                 if (moments := totals.pop(number)).count:
                     matrix = layers.matrices[number]
                     if (q := visit(matrix, layers.floats(matrix), moments)) is not None:
-                        layers.done[matrix] = q
+                        layers.finish(matrix, q)
                     del widths[number]
             if (index + 1) % _STAGES_BETWEEN_TRIMS == 0:
                 return_freed_memory()
@@ -125,7 +175,8 @@ class _Programs:
         self._layers, self._model = layers, layers.model
         self._keys = self._model.array_keys
         self._known: list[tuple[Any, Staged]] = []
-        self._seen: list[Seen] = []
+        self._seen: list[tuple[int, Seen]] = []  # Each with its shard.
+        self._steps = {key: _steps(layers.array(key), roles) for key, roles in layers.roles.items()}
 
     def width_of(self, matrix: Matrix) -> int:
         return self._layers.roles[matrix.key].as_matrices(self._model.array(matrix.key).shape)[-1]
@@ -146,29 +197,32 @@ class _Programs:
         program.stages[index].advance(constants, state)
         jax.effects_barrier()
         seen, self._seen = self._seen, []
-        return seen
+        # Shards report in any order, but two runs must be compared row by row.
+        return [product for _, product in sorted(seen, key=lambda pair: pair[0])]
 
     def last_uses(self, program: Staged, state: dict[Any, Any]) -> dict[int, int]:
         """The last stage in which each matrix meets one batch."""
         stages: dict[int, int] = {}
         for index in range(len(program.stages)):
-            constants = self.constants(program, index, self._model.array)
+            constants = self.constants(program, index, self._layers.array)
             for seen in self.advance(program, index, constants, state):
                 stages |= dict.fromkeys(np.unique(seen.numbers).tolist(), index)
         return stages
 
     def _observed(self, batch: Sequence[Any], parameters: list[Any], arrays: list[Any]) -> None:
         leaves = dict(zip(self._keys, parameters, strict=True))
+        firsts = {m.key: number for number, m in enumerate(self._layers.matrices) if not m.layer}
         for key, roles in self._layers.roles.items():
-            q, stack = quantize_weight(leaves[key], roles, _LOSSLESS), self._layers.stacks[key]
+            q, stack = _as_codes(leaves[key], roles, self._steps[key]), self._layers.stacks[key]
             # A matrix's number stands in for the range of its inputs, and so follows it.
-            numbers = self._layers.matrices.index(Matrix(key, 0)) + np.arange(math.prod(stack))
+            numbers = firsts[key] + np.arange(math.prod(stack))
             numbers = numbers.reshape(*q.data.shape[: len(stack)], *[1] * (q.ndim - len(stack)))
             leaves[key] = with_activations(q, "int8", *[jnp.asarray(numbers, jnp.float32)] * 2)
         self._model.call(leaves, batch, arrays).run(Interpreter(Settings(observe=self._observe)))
 
     def _observe(self, numbers: jax.Array, rows: jax.Array, is_stable: bool) -> None:
-        def keep(numbers: Any, rows: Any) -> None:
-            self._seen.append(Seen(np.asarray(numbers, int), rows, is_stable))
+        def keep(shard: Any, numbers: Any, rows: Any) -> None:
+            self._seen.append((int(shard), Seen(np.asarray(numbers, int), rows, is_stable)))
 
-        jax.debug.callback(keep, numbers, rows)
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        jax.debug.callback(keep, lax.axis_index(axes) if axes else 0, numbers, rows)

@@ -10,7 +10,8 @@ from jax import lax
 from models import assert_close, floats
 
 import jaxquant as jq
-from jaxquant._ptq import spill
+from jaxquant._interpret import stages
+from jaxquant._ptq import layerwise, spill
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.layerwise import Layers, visit_layers
 from jaxquant._ptq.models import Model
@@ -110,3 +111,48 @@ def test_columns_are_in_the_order_of_the_matrix_whichever_axes_make_them():
     w, matrices = floats(4, 2, 5), []
     (moments,) = moments_of(heads, w, [(X,)], matrices.append).values()
     assert_close(matrices[0] @ moments.squares @ matrices[0].T, heads(w, X).T @ heads(w, X))
+
+
+def test_rows_are_paired_within_their_shard():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:3]), ("rows",))
+    fn = jax.shard_map(
+        scanned, mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P("rows")
+    )
+    found = moments_of(fn, W, [(X,)] * 8)
+    assert len(found) == 3
+    assert not any(moments.drift.any() for moments in found.values())
+
+
+def by_gptq(w):
+    jq.quantize_model(scanned, w, X, method="gptq", data=[(floats(16, 8),)])
+
+
+def by_compare(w):
+    jq.compare(scanned, w, w + 0.01, [(X,)])
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("run", [by_compare, by_gptq])
+def test_the_work_for_a_layer_does_not_grow_with_its_stack(run, monkeypatch):
+    constants, with_matrix = stages.Stage.constants, layerwise._with_matrix
+
+    def bytes_written(depth):
+        """The most that a stage writes to get its weights. Each matrix is replaced only once."""
+        written, replaced = [], mock.Mock(side_effect=with_matrix)
+
+        def counted(stage, parameter):
+            compiled = stage.prelude.lower(
+                *stage.consts, *map(parameter, stage.positions)
+            ).compile()
+            memory = compiled.memory_analysis()
+            written.append(memory.temp_size_in_bytes + memory.output_size_in_bytes)
+            return constants(stage, parameter)
+
+        monkeypatch.setattr(stages.Stage, "constants", counted)
+        monkeypatch.setattr(layerwise, "_with_matrix", replaced)
+        run(floats(depth, 8, 8) / 3)
+        assert replaced.call_count <= depth
+        assert len(written) <= 3 * depth
+        return max(written)
+
+    assert bytes_written(4) < bytes_written(2) + W[0].nbytes
