@@ -132,7 +132,7 @@ def by_recipe(subject: Subject, recipe: str) -> Any:
     if method != "minmax" or "bits" in options or "spread" in inputs or ":static" in recipe:
         options["data"] = list(subject.data)
     fn, params, (example, *_), _ = subject
-    return jq.quantize_model(fn, params, example, method=method, **options)
+    return jq.quantize_model(fn, params, example, method=method, loss="kl", **options)
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def within_budget(
     choices: Mapping[int, Sequence[Scheme]],
     bits: float,
     batches: Sequence[Any],
-    loss: str | None,
+    loss: str,
     by_gptq: bool,
     other_bytes: int,
 ) -> dict[int, Scheme]:
@@ -86,7 +86,7 @@ def _best(options: Mapping[int, list[Option]], room: float) -> dict[int, Scheme]
 
 
 def _sensitivities(
-    model: Model, roles: Mapping[int, Roles], batches: Sequence[Any], loss: str | None
+    model: Model, roles: Mapping[int, Roles], batches: Sequence[Any], loss: str
 ) -> dict[int, Sensitivity]:
     """The diagonal of the loss's curvature, by random probes, as sums over rows and columns."""
 

@@ -31,7 +31,7 @@ class _Adam(NamedTuple):
     squares: Any
 
 
-def distilled(model: Model, weights: Weights, batches: Sequence[Any], loss: str | None) -> Weights:
+def distilled(model: Model, weights: Weights, batches: Sequence[Any], loss: str) -> Weights:
     """The codes stay. It gives the weights that did best on the batches that it holds out."""
     held_out = batches[_HELD_OUT - 1 :: _HELD_OUT] or batches[-1:]
     training = [batch for batch in batches if all(batch is not other for other in held_out)]

@@ -5,11 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._types.checks import check_choice
-
 LOSSES = ("kl", "mse")
-# With fewer classes than digits, the last axis is as likely to hold coordinates or colours.
-_FEWEST_CLASSES = 10
 
 
 def float_outputs(result: Any) -> list[jax.Array]:
@@ -21,17 +17,9 @@ def float_outputs(result: Any) -> list[jax.Array]:
     return [leaf.astype(jnp.float32) for leaf in floats]
 
 
-def loss_for(loss: str | None, outputs: list[jax.Array]) -> str:
-    """By default, a lone output with a long last axis counts as logits."""
-    if loss is not None:
-        return check_choice("loss", loss, LOSSES)
-    is_logits = len(outputs) == 1 and outputs[0].ndim and outputs[0].shape[-1] >= _FEWEST_CLASSES
-    return "kl" if is_logits else "mse"
-
-
-def loss_of(loss: str | None, exact: list[jax.Array], outputs: list[jax.Array]) -> jax.Array:
+def loss_of(loss: str, exact: list[jax.Array], outputs: list[jax.Array]) -> jax.Array:
     """The mean KL divergence of the first output's softmax, or the mean squared error of all."""
-    if loss_for(loss, exact) == "kl":
+    if loss == "kl":
         p, q = jax.nn.log_softmax(exact[0]), jax.nn.log_softmax(outputs[0])
         # A class that is masked out has the logit -inf.
         gap = jnp.where(jnp.isfinite(p), p, 0) - jnp.where(jnp.isfinite(p), q, 0)
@@ -42,10 +30,10 @@ def loss_of(loss: str | None, exact: list[jax.Array], outputs: list[jax.Array]) 
     return sum(error.sum() for error in errors) / jnp.float32(sum(x.size for x in exact))
 
 
-def probe(loss: str | None, outputs: list[jax.Array], key: jax.Array) -> jax.Array:
+def probe(loss: str, outputs: list[jax.Array], key: jax.Array) -> jax.Array:
     """A random function whose squared slope along a small change is, on average, its loss."""
     keys = jax.random.split(key, len(outputs))
-    if loss_for(loss, outputs) == "kl":
+    if loss == "kl":
         logits = outputs[0]
         roots = jnp.sqrt(jax.lax.stop_gradient(jax.nn.softmax(logits)))
         signs = jax.random.rademacher(keys[0], logits.shape, jnp.float32)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant._ptq.nonfinite import with_nonfinite
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.declined import DeclinedError
@@ -33,14 +34,19 @@ def scheme_for(roles: Roles, given: Any, is_default: bool) -> Scheme:
     return weight_scheme(given, in_blocks=is_tied)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def quantize_weight(
-    x: jax.Array, roles: Roles, scheme: Scheme, method: str = "minmax", percentile: float = 99.99
+    x: jax.Array,
+    roles: Roles,
+    scheme: Scheme,
+    method: str = "minmax",
+    percentile: float = 99.99,
+    keeps_nonfinite: bool = False,
 ) -> QArray:
     """It has the shape of `x`, but is stored as (stack, out, in), which kernels read fastest."""
     scheme = dataclasses.replace(scheme, batch_dims=len(roles.stack))
-    q = calibrate_and_quantize(as_matrices(x, roles), scheme, method, percentile)
-    return from_matrices(q, x.shape, roles)
+    q = calibrate_and_quantize(matrices := as_matrices(x, roles), scheme, method, percentile)
+    return from_matrices(with_nonfinite(matrices, q) if keeps_nonfinite else q, x.shape, roles)
 
 
 def as_matrices(x: Any, roles: Roles) -> Any:

@@ -25,6 +25,7 @@ from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import noting_array
+from jaxquant._ptq.weights import default_loss
 from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
@@ -51,8 +52,8 @@ def quantize_model(
 
     It traces `fn(params, *example_args)`. A weight is an array that reaches a product, a
     convolution or a gather as a matrix or a stack of them. All else passes through, and what was
-    tied stays tied. A weight that holds NaN or ±inf is an error. One warning names the arrays that
-    do not get what `weights` asks for.
+    tied stays tied. A weight that holds NaN or ±inf is an error, or if it is traced, gives NaN. One
+    warning names the arrays that do not get what `weights` asks for.
 
     Args:
       weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
@@ -72,7 +73,7 @@ def quantize_model(
       data: Tuples like `example_args`. If `activations` is a `Scheme` with one scale, the inputs
         of each matrix get a static range from it.
       loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
-        `"kl"` if `fn` returns one float array whose last axis is 10 or longer.
+        `"mse"`, unless `fn` returns one score for each row of its embedding.
 
     >>> def model(params, x):
     ...     return x @ params["w"] + params["b"]
@@ -91,6 +92,7 @@ def quantize_model(
     setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
     model = Model(fn, params, example_args)
     roles, choices = find_choices(model, rules, given)
+    loss = loss or default_loss(model)
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
     if bits is not None or method == "distill" or (is_fitted and is_static):
@@ -131,13 +133,18 @@ def quantize_model(
 
 
 def _each_by_itself(
-    model: Model, roles: dict[int, Roles], schemes: dict[int, Scheme], *method: Any
+    model: Model,
+    roles: dict[int, Roles],
+    schemes: dict[int, Scheme],
+    method: str,
+    percentile: float,
 ) -> dict[int, QArray]:
     results = {}
     for key in with_progress(schemes, "Quantizing", unit=" weights"):
         path, x = model.leaves[key]
         with noting_array(path, x):
-            q = quantize_weight(as_given(path, x), roles[key], schemes[key], *method)
+            weight, is_unchecked = as_given(path, x), isinstance(x, jax.core.Tracer)
+            q = quantize_weight(weight, roles[key], schemes[key], method, percentile, is_unchecked)
         # Otherwise the float copies of many host arrays would wait in the queue together.
         results[key] = jax.block_until_ready(q)
     return results

@@ -19,7 +19,9 @@ def holds_floats(leaf: Any) -> bool:
 
 
 def is_matrix(leaf: Any, scheme: Any) -> bool:
-    return leaf.ndim - getattr(scheme, "batch_dims", 0) >= 2
+    """The bias of a convolution may have the shape (channels, 1, 1)."""
+    shape = leaf.shape[getattr(scheme, "batch_dims", 0) :]
+    return len(shape) == 2 or sum(length != 1 for length in shape) > 1
 
 
 class Rule(NamedTuple):
@@ -30,9 +32,12 @@ class Rule(NamedTuple):
     def spares_vectors(self) -> bool:
         return self.scheme is not None and self.pattern.endswith("*")
 
-    def matches(self, path: str, leaf: Any) -> bool:
+    def covers(self, path: str) -> bool:
         # A path may itself hold a character that means something in a glob.
-        if path != self.pattern and not fnmatchcase(path, self.pattern):
+        return path == self.pattern or fnmatchcase(path, self.pattern)
+
+    def matches(self, path: str, leaf: Any) -> bool:
+        if not self.covers(path):
             return False
         if self.scheme is None:
             return True

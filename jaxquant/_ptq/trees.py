@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 from jax.typing import DTypeLike
 
 from jaxquant._arguments.arrays import as_given, from_torch
@@ -21,9 +22,10 @@ from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
 from jaxquant._calibrate.calibrate import calibrate
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
-from jaxquant._ptq.nonfinite import hides_nonfinite
-from jaxquant._ptq.rules import check_rules, winning_rules
+from jaxquant._ptq.nonfinite import hides_nonfinite, with_nonfinite
+from jaxquant._ptq.rules import Rule, check_rules, holds_floats, winning_rules
 from jaxquant._ptq.scales import given_scales, sources_of_scales
+from jaxquant._ptq.stacks import beside_stacks, like_stacked_vectors
 from jaxquant._types.adapted import with_tied_factors
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
@@ -46,15 +48,15 @@ def quantize_tree(
 
     Everything else passes through, torch tensors as NumPy arrays, and what was tied stays tied. A
     rule that matches nothing, or only what earlier rules took, is an error. Blocks that cost more
-    than they save give a warning. So do NaN or ±inf that a scheme turns into numbers, except under
-    `jit`.
+    than they save give a warning. NaN or ±inf that a scheme cannot hold make their group NaN.
 
     Args:
       tree: Any pytree, such as a dict, an Equinox module, or a Flax NNX module or state.
       rules: `{pattern: scheme}`, where the first match wins and None leaves an array alone. A
         pattern is a glob on paths such as `"layers/0/weight"`, in which `*` also crosses slashes.
         One that ends in `*` quantizes only arrays of two or more axes (after the scheme's
-        `batch_dims`), and so spares biases and gains. A bare scheme means `{"*": scheme}`.
+        `batch_dims`), and so spares biases and gains. It refuses what may as well be those of
+        stacked layers. A bare scheme means `{"*": scheme}`.
       method, percentile: As for `calibrate`.
       scales: Learned parameters, to use in place of calibration: a `QParams` or a scale at an
         array's path, in a like tree or a dict by path. What has none is calibrated, unless it is
@@ -71,30 +73,35 @@ def quantize_tree(
     winners = winning_rules("rules", check_rules("rules", rules), leaves)
     schemes = {i: r.scheme for i, r in winners.items() if r.scheme and not is_qarray(leaves[i][1])}
     given = given_scales({"": scales} if is_leaf(tree) else scales, leaves, schemes)
+    _check_stacks(leaves, winners, {i: s for i, s in schemes.items() if i not in given})
+
     # Scales may be unhashable, so they go by their position.
-    quantized = once_per_array(
-        lambda x, scheme, position: (
-            calibrate_and_quantize(x, scheme, method, percentile)
-            if position is None
-            else quantize(x, scheme, given[position])
-        )
-    )
+    @once_per_array
+    def quantized(x: Any, scheme: Scheme, position: int | None) -> tuple[QArray, bool]:
+        if position is None:
+            q = calibrate_and_quantize(x, scheme, method, percentile)
+        else:
+            q = quantize(x, scheme, given[position])
+        hides = hides_nonfinite(x, q)
+        return with_nonfinite(x, q) if hides or isinstance(q.data, jax.core.Tracer) else q, hides
+
     sources = sources_of_scales(given, leaves, schemes)
-    results, hidden, bloated = [], [], []
+    results, broken, bloated = [], [], []
     for i, (path, leaf) in enumerate(leaves):
         if i not in schemes:
             results.append(leaf)
             continue
         with noting_array(path, leaf):
-            results.append(quantized(as_given(path or "tree", leaf), schemes[i], sources[i]))
-        if hides_nonfinite(leaf, results[-1]):
-            hidden.append(path)
-        if _has_costly_blocks(results[-1]):
+            q, hides = quantized(as_given(path or "tree", leaf), schemes[i], sources[i])
+        results.append(q)
+        if hides:
+            broken.append(path)
+        if _has_costly_blocks(q):
             bloated.append(path)
-    if hidden:
+    if broken:
         warn(
-            f"The arrays at {listed(hidden)} hold NaN or ±inf, which their schemes turn into "
-            f"finite values."
+            f"The arrays at {listed(broken)} hold NaN or ±inf, which their schemes cannot. The "
+            f"groups that hold them are now NaN."
         )
     if bloated:
         warn(
@@ -145,6 +152,34 @@ def calibrate_and_quantize(x: Any, scheme: Scheme, method: str, percentile: floa
     warn_of_unused_percentile(method, percentile)
     # `quantize` finds the extremes itself, in the same pass over the data.
     return quantize(x, scheme)
+
+
+def _check_stacks(
+    leaves: list[tuple[str, Any]], winners: dict[int, Rule], schemes: dict[int, Scheme]
+) -> None:
+    """A rule that ends in `*` is for matrices, and must neither take vectors nor miss any."""
+    floats = {path: x for path, x in leaves if holds_floats(x)}
+    by_rank = [i for i in schemes if winners[i].spares_vectors]
+    as_they_are = {leaves[i][0] for i in by_rank if not schemes[i].batch_dims}
+    if doubtful := [path for path in like_stacked_vectors(floats) if path in as_they_are]:
+        raise ValueError(
+            f"The arrays at {listed(doubtful)} may be matrices, or the biases or gains of stacked "
+            f"layers. Give stacked layers a `Scheme` with `batch_dims=1`, or give these arrays a "
+            f"rule that ends in their name. `jaxquant.quantize_model` finds out by their use."
+        )
+    stacks = [i for i in by_rank if schemes[i].batch_dims]
+    rules = {winners[i].pattern: winners[i] for i in stacks}.values()
+    left = {
+        path: x
+        for i, (path, x) in enumerate(leaves)
+        if i not in winners and path in floats and not is_qarray(x)
+        if any(rule.covers(path) for rule in rules)
+    }
+    if missed := beside_stacks(left, (leaves[i][1] for i in stacks)):
+        warn(
+            f"The matrices at {listed(missed)} stay floats, as their rule has `batch_dims` and "
+            f"they are no stacks. Give them a rule of their own."
+        )
 
 
 def _has_costly_blocks(q: QArray) -> bool:

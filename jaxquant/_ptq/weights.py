@@ -1,5 +1,6 @@
-"""Which arrays of a model are weights, and why others that look like weights are not."""
+"""What their use tells of a model's arrays: which are weights, and why others are not."""
 
+import math
 from collections.abc import Mapping
 
 from jaxquant._ptq.models import Model
@@ -60,6 +61,18 @@ def missed_weights(model: Model, roles: Mapping[int, Roles]) -> dict[int, str]:
         elif key in changed and all(use.kind == "dequantized" for use in uses[key]):
             missed[key] = f"floats, as {uses[key][0].reason}"
     return missed
+
+
+def default_loss(model: Model) -> str:
+    """The softmax of anything but logits hides errors, so `"kl"` takes a language model.
+
+    That has one output, with a score for each row of the largest table that it looks up.
+    """
+    roles = find_roles(model.matrix_uses)
+    tables = [r.as_matrices(model.array(key).shape)[-2:] for key, r in roles.items() if r.is_table]
+    rows, width = max(tables, key=math.prod, default=(0, 0))
+    widths = [flow.shape[-1:] for flow in model.flows.results]
+    return "kl" if rows != width and widths == [(rows,)] else "mse"
 
 
 def _check_is_no_batch(model: Model) -> None:

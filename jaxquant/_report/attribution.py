@@ -8,6 +8,7 @@ slope are zero at t = 0. So along the line on which all t are equal, L(t) = a tÂ
 which is L(1) up to the fourth order. L' is a sum over the matrices, and those terms are the parts.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,12 +18,18 @@ import numpy as np
 
 from jaxquant._arguments.paths import is_qarray
 from jaxquant._interpret.interpreter import Interpreter, Settings
-from jaxquant._ptq.losses import float_outputs, loss_for, loss_of
+from jaxquant._ptq.losses import float_outputs, loss_of
 from jaxquant._ptq.models import Model
 from jaxquant._report.changes import Change, error_of
 from jaxquant._types.with_activations import QArrayWithActivations
 
 _POINT, _FACTOR = 2 / 3, 3 / 4
+# JAX has no exception of its own for this.
+_NO_DERIVATIVE = re.compile(
+    "reverse-mode differentiation|differentiation rule|not support JVP|cannot be differentiated"
+    "|linearization failed",
+    re.IGNORECASE,
+)
 
 Leaves = dict[int, Any]
 
@@ -36,7 +43,7 @@ class Attribution:
         quantized: Model,
         changes: Mapping[int, Change],
         settings: Settings,
-        loss: str | None,
+        loss: str,
     ) -> None:
         self._model, self._quantized, self._changes = model, quantized, changes
         self._settings = settings
@@ -62,7 +69,7 @@ class Attribution:
             runs = _Runs(self._model, self._quantized, batch, self._settings)
             self._known.append((form, runs))
         exact = runs.exact(self._floats, arrays)
-        self.loss_name = name = loss_for(self.loss_name, exact)
+        name = self.loss_name
         count = _count(name, exact)
         loss, agreement = map(float, runs.real(self._packed, arrays, exact, name))
         operands = self._floats, self._after, arrays, exact, name
@@ -116,7 +123,9 @@ class _Runs:
         if self._gradient:
             try:
                 return self._gradient(*operands)
-            except (NotImplementedError, TypeError, ValueError):
+            except (NotImplementedError, ValueError) as error:
+                if not _NO_DERIVATIVE.search(str(error)):
+                    raise
                 self._gradient = None
         return {}
 

@@ -16,6 +16,7 @@ from jaxquant._ptq.losses import LOSSES
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments
 from jaxquant._ptq.progress import with_progress
+from jaxquant._ptq.weights import default_loss
 from jaxquant._report.attribution import Attribution
 from jaxquant._report.changes import Change, aligned, find_changes
 from jaxquant._report.comparison import Channels, Comparison, Layer, LayerRecord
@@ -47,8 +48,8 @@ def compare(
       data: Tuples of the arguments that follow the parameters. It is read once, and not kept.
       activations: As for `quantized`.
       loss: `"kl"` is the mean KL divergence of the first output's softmax, and `"mse"` the mean
-        squared error of all outputs. The default is `"kl"` for a lone output whose last axis has
-        ten or more entries.
+        squared error of all outputs. The default is `"mse"`, unless `fn` returns one score for
+        each row of its embedding, as a language model does. Give `"kl"` for a classifier.
 
     >>> def model(params, x):
     ...     return x @ params["fine"] + x @ params["coarse"]
@@ -66,7 +67,7 @@ def compare(
     model = Model(fn, aligned(params, quantized_params), example)
     quantized = Model(fn, quantized_params, example)
     changes = find_changes(model, quantized)
-    attribution = Attribution(model, quantized, changes, settings, loss)
+    attribution = Attribution(model, quantized, changes, settings, loss or default_loss(model))
     inputs = _Inputs(model, changes)
     batches = iter(with_progress(model.batches(data), "Comparing", unit=" batches"))
     while group := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
@@ -75,7 +76,7 @@ def compare(
         inputs.add(group)
         del group, batch
 
-    count, name = attribution.count, str(attribution.loss_name)
+    count, name = attribution.count, attribution.loss_name
     return Comparison(
         [layer for key in changes for layer in _layers(key, changes[key], attribution, inputs)],
         loss_name=name,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,14 +12,17 @@ import numpy as np
 
 from jaxquant._arguments.arrays import as_given, from_torch
 from jaxquant._arguments.paths import is_qarray, listed
+from jaxquant._arguments.ties import once_per_array
 from jaxquant._extras import needs_extra
 from jaxquant._ptq.rules import holds_floats, is_matrix
+from jaxquant._ptq.stacks import beside_stacks, like_stacked_vectors
 from jaxquant._ptq.trees import leaves_with_paths, noting_array
 from jaxquant._report.measure import combined, measure
 from jaxquant._report.records import Entry, Record
 from jaxquant._report.scales import scales_by_scheme
-from jaxquant._report.tables import table_of
-from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
+from jaxquant._report.tables import Table, table_of
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, as_tuple
+from jaxquant._types.suspect import warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,27 +46,33 @@ def analyze(
     Args:
       array_or_tree: Of a tree it takes the float arrays of two or more axes, as `quantize_tree`
         does, or all its float arrays if there are no such.
-      schemes: One scheme, a list of them, or a dict that names them.
+      schemes: One scheme, a list of them, or a dict that names them. A name means what it does in
+        `quantize`, so `"int4"` has one scale. The table shows the groups of each.
       method, percentile: As for `calibrate`.
       scales: Learned parameters, to use in place of calibration. For an array, a `QParams` or a
         scale. For a tree, those at the arrays' paths, in a like tree or a dict by path. With a list
         or dict of schemes, a dict of such by the scheme's name. What has none is calibrated.
 
     >>> jq.analyze(jnp.linspace(-1, 1, 1024), ["int8", "mxfp4"])
-    scheme  bits  SQNR dB  max error  clipped  flushed  code use
-    int8    8.03     48.1    0.00393    0.00%    0.39%      100%
-    mxfp4   4.25     18.7      0.187   17.97%    0.20%      100%
+    scheme  groups        bits  SQNR dB  max error  clipped  flushed  code use
+    int8    one           8.03     48.1    0.00393    0.00%    0.39%      100%
+    mxfp4   blocks of 32  4.25     18.7      0.187   17.97%    0.20%      100%
     """
     named = _named_schemes(schemes)
     is_one_scheme = not isinstance(schemes, Mapping | list | tuple)
     given = scales_by_scheme(scales, list(named), is_one_scheme, _is_array(array_or_tree))
     scaled = dict.fromkeys(path for own in given.values() for path in own)
     entries = []
+    # Tied arrays share a measurement, unless they have scales of their own.
+    calibrated = once_per_array(partial(measure, method=method, percentile=percentile))
     for path, array in _arrays(array_or_tree, list(named.values()), scaled):
         with noting_array(path, array):
             source = array if is_qarray(array) else as_given(path or "array_or_tree", array)
             for name, scheme in named.items():
-                measured = measure(source, scheme, method, percentile, given[name].get(path))
+                if (scale := given[name].get(path)) is None:
+                    measured = calibrated(source, scheme)
+                else:
+                    measured = measure(source, scheme, method, percentile, scale)
                 entries.append(Entry(path, name, scheme, measured))
     return Report(entries)
 
@@ -88,8 +98,9 @@ class Report:
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = list(entries)
+        distinct = {(entry.name, id(entry.measured)): entry for entry in entries}.values()
         self._totals = [
-            Entry(None, name, scheme, combined([e.measured for e in entries if e.name == name]))
+            Entry(None, name, scheme, combined([e.measured for e in distinct if e.name == name]))
             for name, scheme in {entry.name: entry.scheme for entry in entries}.items()
         ]
 
@@ -100,7 +111,7 @@ class Report:
 
     @property
     def totals(self) -> list[Record]:
-        """A record for each scheme, over all arrays together. Its `path` is None."""
+        """A record for each scheme, over all arrays, and tied ones once. Its `path` is None."""
         return [total.record for total in self._totals]
 
     def plot(self) -> Figure:
@@ -115,10 +126,26 @@ class Report:
         return draw(self._entries, self._totals)
 
     def __repr__(self) -> str:
-        return table_of(self.records, self.totals).text()
+        return self._table().text()
 
     def _repr_html_(self) -> str:
-        return table_of(self.records, self.totals).html()
+        return self._table().html()
+
+    def _table(self) -> Table:
+        groups = {total.name: _groups_of(total.scheme) for total in self._totals}
+        return table_of(self.records, self.totals, groups)
+
+
+def _groups_of(scheme: Scheme) -> str:
+    """Which values share a scale."""
+    axes = ", ".join(map(str, as_tuple(scheme.axis)))
+    if scheme.block_size is None:
+        groups = f"by axis {axes}" if axes else "one"
+    else:
+        sizes = as_tuple(scheme.block_size)
+        are_last = as_tuple(scheme.axis) == tuple(range(-len(sizes), 0))
+        groups = f"blocks of {'x'.join(map(str, sizes))}" + ("" if are_last else f" on axis {axes}")
+    return f"{groups} a layer" if scheme.batch_dims else groups
 
 
 def _named_schemes(schemes: Any) -> dict[str, Scheme]:
@@ -167,7 +194,19 @@ def _arrays(tree: Any, schemes: list[Scheme], scaled: Collection[str]) -> list[t
             f"{listed(paths)}."
         )
     matrices = {path for path, x in floats if all(is_matrix(x, scheme) for scheme in schemes)}
-    return [(path, x) for path, x in floats if path in matrices or path in scaled or not matrices]
+    taken = {path: x for path, x in floats if path in matrices or path in scaled or not matrices}
+    if any(scheme.batch_dims for scheme in schemes):
+        left = {path: x for path, x in floats if path not in taken}
+        if missed := beside_stacks(left, map(paths.get, matrices)):
+            warn(
+                f"The matrices at {listed(missed)} are no stacks, so `batch_dims` leaves them out."
+            )
+    elif doubtful := like_stacked_vectors(taken):
+        warn(
+            f"The arrays at {listed(doubtful)} count as matrices. If they are the biases or gains "
+            f"of stacked layers, give each `Scheme` `batch_dims=1`."
+        )
+    return list(taken.items())
 
 
 def _is_array(value: Any) -> bool:

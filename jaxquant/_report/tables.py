@@ -1,7 +1,7 @@
 """Records as a table, in text and in HTML."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxquant._report.records import Record
@@ -10,6 +10,7 @@ _MOST_ROWS, _WORST_ROWS = 30, 9
 _COLUMNS = {
     "path": ("array", ""),
     "scheme": ("scheme", ""),
+    "groups": ("groups", ""),
     "bits_per_value": ("bits", ".2f"),
     "sqnr_db": ("SQNR dB", ".1f"),
     "max_error": ("max error", ".3g"),
@@ -51,16 +52,20 @@ class Table(NamedTuple):
         return f"<table><thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>{note}"
 
 
-def table_of(records: Sequence[Record], totals: Sequence[Record]) -> Table:
+def table_of(
+    records: Sequence[Record], totals: Sequence[Record], groups: Mapping[str, str]
+) -> Table:
+    """`groups` describes each scheme, by its name."""
     shown, note = list(records), ""
     if len(records) > len(totals):
         if len(records) > _MOST_ROWS:
             shown = [row for total in totals for row in _worst(records, total, len(totals))]
             note = f"Those with the most weight error are shown. `.records` has all {len(records)}."
         shown = [*totals, *shown]
-    keys = [key for key in _COLUMNS if key not in _OPTIONAL or any(dict(r)[key] for r in shown)]
-    rows = [[_cell(key, dict(record)[key]) for key in keys] for record in shown]
-    return Table([_COLUMNS[key][0] for key in keys], rows, keys.index("scheme") + 1, note)
+    lines = [dict(record, groups=groups[record["scheme"]]) for record in shown]
+    keys = [key for key in _COLUMNS if key not in _OPTIONAL or any(line[key] for line in lines)]
+    rows = [[_cell(key, line[key]) for key in keys] for line in lines]
+    return Table([_COLUMNS[key][0] for key in keys], rows, keys.index("groups") + 1, note)
 
 
 def _worst(records: Sequence[Record], total: Record, schemes: int) -> list[Record]:

@@ -28,7 +28,8 @@ def error(small):
 
 
 def quantize(weights=INT3, data=DATA, params=PARAMS, **options):
-    return jq.quantize_model(network, params, *DATA[0], weights=weights, data=data, **options)
+    options = {"weights": weights, "data": data, "loss": "kl", **options}
+    return jq.quantize_model(network, params, *DATA[0], **options)
 
 
 def test_each_method_loses_less_than_the_one_before():

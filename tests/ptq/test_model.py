@@ -180,6 +180,17 @@ def test_bad_models():
             jq.quantize_model(linear, {"w": jnp.ones((64, 8)).at[1, 2].set(bad)}, X)
 
 
+def test_nan_in_a_traced_weight_reaches_its_output():
+    def make(params):
+        return jq.quantize_model(linear, params, X, weights="int4")
+
+    params = {"w": jnp.ones((64, 3)).at[1, 2].set(np.nan)}
+    y = jq.quantized(linear)(jax.jit(make)(params), X)
+    assert np.isnan(y).tolist() == [[False, False, True]] * 3
+    with pytest.raises(ValueError, match="The weights at 'w' hold NaN"):
+        jax.eval_shape(lambda: make(params))
+
+
 def test_activations_travel_with_the_weights():
     small = jq.quantize_model(linear, {"w": floats(64, 8)}, X, activations="int8")
     assert_same_bits(jq.quantized(linear)(small, X), jq.matmul(X, small["w"], activations="int8"))

@@ -67,9 +67,27 @@ def test_paths_name_fields_indices_and_keys():
     assert formats(result) == {"a/0/right/value": "int8", "b/3": "int4", "c[0]": "int8"}
 
 
-def test_stacked_biases_are_spared():
-    stack = {"w": np.stack([W, W]), "b": W}
-    assert formats(jq.quantize_tree(stack, jq.Scheme("int8", batch_dims=1))) == {"w": "int8"}
+STACKED = {"layers": {"w": np.stack([W, W]), "b": W[:2]}, "embed": W}
+BY_LAYER = jq.Scheme("int8", batch_dims=1)
+
+
+def test_stacked_biases_are_spared_and_a_matrix_beside_them_is_reported():
+    assert formats(jq.quantize_tree(STACKED["layers"], BY_LAYER)) == {"w": "int8"}
+    with pytest.warns(UserWarning, match="The matrices at 'embed' stay floats"):
+        assert formats(jq.quantize_tree(STACKED, BY_LAYER)) == {"layers/w": "int8"}
+
+
+@pytest.mark.parametrize("rules", ["int8", {"layers/*": BY_LAYER, "*": "int8"}])
+def test_what_may_be_stacked_biases_takes_a_rule_of_its_own(rules):
+    with pytest.raises(ValueError, match="The arrays at 'layers/b' may be matrices, or the biases"):
+        jq.quantize_tree(STACKED, rules)
+    assert len(formats(jq.quantize_tree(STACKED, {"*/b": None, "*": "int8"}))) == 2
+    assert len(formats(jq.quantize_tree(STACKED, {"*/b": "int8", "*": "int8"}))) == 3
+
+
+def test_the_bias_of_a_convolution_is_spared():
+    layer = {"weight": W.reshape(4, 2, 2, 2), "bias": W[:, :1, None]}
+    assert formats(jq.quantize_tree(layer, "int8")) == {"weight": "int8"}
 
 
 @pytest.mark.parametrize(
@@ -171,7 +189,31 @@ def test_a_cycle_is_refused_and_leaves_the_stack_whole(call, tmp_path):
 def test_nonfinite_weights_are_not_covered_up_in_silence(convert, value, scheme):
     tree = {"bad": convert(np.where(W > 1, np.float32(value), W)), "good": convert(W)}
     with pytest.warns(UserWarning, match="The arrays at 'bad' hold NaN or ±inf"):
-        jq.quantize_tree(tree, scheme)
+        small = jq.quantize_tree(tree, scheme)
+    assert np.isnan(jq.dequantize(small["bad"]))[W > 1].all()
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("scheme", "group"),
+    [
+        (jq.Scheme("uint8", axis=0), 512),
+        ("mxfp4", 32),
+        ("nvfp4", 16),
+        ("nf4", 64),
+        ("q4_1", 32),
+        ("q4_k", 256),
+    ],
+    ids=str,
+)
+def test_under_jit_they_make_their_own_group_nan(scheme, group):
+    w = np.tile(W[:3], 64)
+    w[0, 1], w[1, 511] = np.nan, np.inf
+    expected = np.zeros(w.shape, bool)
+    expected[0, :group] = expected[1, -group:] = True
+    q = jax.jit(lambda w: jq.quantize_tree(w, scheme))(w)
+    np.testing.assert_array_equal(np.isnan(jq.dequantize(q)), expected)
+    assert np.isnan(q @ np.ones(512, np.float32)).tolist() == [True, True, False]
 
 
 def test_nor_are_weights_beyond_float32():

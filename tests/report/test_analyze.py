@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import sys
 import tracemalloc
 
@@ -147,11 +148,36 @@ def test_awkward_data(scheme):
 def test_the_text_table():
     x = np.array([[7, -7, 0.25, 0], [1.5, 2, 1, 1]], np.float32)
     assert repr(jq.analyze({"w": x, "exact": np.round(x)}, "int4")).splitlines() == [
-        "array  scheme  bits  SQNR dB  max error  clipped  flushed  code use",
-        "(all)  int4    8.00     28.4        0.5    0.00%    6.25%       31%",
-        "exact  int4    8.00      inf          0    0.00%    0.00%       31%",
-        "w      int4    8.00     25.3        0.5    0.00%   12.50%       31%",
+        "array  scheme  groups  bits  SQNR dB  max error  clipped  flushed  code use",
+        "(all)  int4    one     8.00     28.4        0.5    0.00%    6.25%       31%",
+        "exact  int4    one     8.00      inf          0    0.00%    0.00%       31%",
+        "w      int4    one     8.00     25.3        0.5    0.00%   12.50%       31%",
     ]
+
+
+def test_the_table_shows_the_groups_of_each_scheme():
+    schemes = {
+        "by axis 0": jq.Scheme("int4", axis=0),
+        "blocks of 32": "mxfp4",
+        "blocks of 2 on axis 0": jq.Scheme("int4", axis=0, block_size=2),
+        "one a layer": jq.Scheme("int4", batch_dims=1),
+    }
+    for line, groups in zip(str(jq.analyze(W, schemes)).splitlines()[1:], schemes, strict=True):
+        assert re.split("  +", line)[:2] == [groups, groups]
+
+
+def test_a_tied_array_counts_once_in_the_totals():
+    report = jq.analyze({"embed": W, "head": W, "other": 2 * W}, "int4")
+    assert (len(report.records), report.totals[0]["size"]) == (3, 2 * W.size)
+
+
+def test_stacked_gains_and_matrices_beside_stacks_are_pointed_out():
+    tree = {"w": np.stack([W, W]), "gain": W, "embed": W.T}
+    with pytest.warns(UserWarning, match="The arrays at 'gain' count as matrices"):
+        jq.analyze(tree, "int4")
+    with pytest.warns(UserWarning, match="The matrices at 'embed' are no stacks"):
+        (record,) = jq.analyze(tree, jq.Scheme("int4", batch_dims=1)).records
+    assert record["path"] == "w"
 
 
 def test_a_long_table_keeps_the_worst_rows():

@@ -16,6 +16,8 @@ from jax import lax
 from models import floats
 
 import jaxquant as jq
+from jaxquant._ptq.models import Model
+from jaxquant._ptq.weights import default_loss
 from jaxquant._report import compare
 
 X = floats(8, 32)
@@ -191,6 +193,33 @@ def test_layers_without_a_gradient_are_measured_alone(fn, alone, small):
     assert f"lack of a gradient: {len(alone)} of 2" in str(comparison)
 
 
+def test_a_fault_in_the_backward_pass_is_not_taken_for_the_lack_of_one(small):
+    def backward(*_):
+        raise ValueError("a bug")
+
+    faulty = jax.custom_vjp(lambda y: y)
+    faulty.defvjp(lambda y: (y, None), backward)
+    with pytest.raises(ValueError, match="a bug"):
+        jq.compare(lambda p, x: faulty(both(p, x)), PAIR, small, [(X,)])
+
+
+def test_an_error_that_a_softmax_would_hide_counts_by_default():
+    w = np.tile(floats(32, 1), 16)
+    comparison = jq.compare(lambda w, x: x @ w, w, w + 0.5, [(X,)])
+    assert comparison.loss_name == "mse"
+    assert comparison.loss == pytest.approx(np.mean((X.sum(1) / 2) ** 2), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("table", "outputs", "loss"),
+    [((64, 16), 64, "kl"), ((64, 16), 16, "mse"), ((16, 16), 16, "mse")],
+)
+def test_only_a_score_for_each_token_counts_as_logits(table, outputs, loss):
+    params = {"table": floats(*table), "head": floats(16, outputs, seed=1)}
+    model = Model(lambda p, tokens: p["table"][tokens] @ p["head"], params, (np.arange(3),))
+    assert default_loss(model) == loss
+
+
 def test_a_broken_layer_is_named(small):
     broken = {**small, "a": jq.QArray.from_codes(small["a"].codes, "int4", jnp.float32(jnp.nan))}
     comparison = jq.compare(both, PAIR, broken, [(X,)])
@@ -229,7 +258,7 @@ def test_equinox():
     blank = eqx.filter_eval_shape(eqx.nn.MLP, 32, 16, 32, depth=1, key=jax.random.key(0))
     model = jax.tree.map(lambda x: floats(*x.shape) / 6 if hasattr(x, "shape") else x, blank)
     small = jq.quantize_tree(model, "int4")
-    comparison = jq.compare(fn, model, small, [(X,)])
+    comparison = jq.compare(fn, model, small, [(X,)], loss="kl")
     assert list(losses(comparison)) == ["layers/0/weight", "layers/1/weight"]
     expected = mean_kl(fn(model, X), fn(jq.dequantize_tree(small), X))
     assert sum(losses(comparison).values()) == pytest.approx(expected, rel=0.03)
