@@ -35,6 +35,22 @@ SCALE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0f
 _SCALE_RULES = ("floor", "ceil", "signed", "absmean")
 _ODD_WIDTHS = (1, 3, 5)
 _NAMED_FORMATS = {**CODE_FORMATS, "nvfp4": CODE_FORMATS["float4_e2m1fn"], "nf4": NF4}
+_DEFAULTS: dict[str, Any] = {
+    "axis": None,
+    "block_size": None,
+    "symmetric": None,
+    "narrow_range": False,
+    "scale_dtype": "float32",
+    "scale_rule": "floor",
+    "convention": "onnx",
+    "batch_dims": 0,
+    "offset": False,
+    "scale_scheme": None,
+    "dense": False,
+    "divide_by_tensor_scale": False,
+}
+# An argument that is left out. Unlike one that is given its usual value, it yields to a preset.
+_DEFAULT: Any = ...
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -43,18 +59,18 @@ class Scheme:
 
     Args:
       format: A dtype, a format's name such as `"int3"`, a `FloatFormat`, a `Codebook`, or a preset
-        such as `"mxfp4"`, `"nf4"` or `"q4_k"`, which fills in the arguments left at their defaults.
+        such as `"mxfp4"`, `"nf4"` or `"q4_k"`, which fills in the arguments that are left out.
       axis: Alone, one scale for each index along it (an int or a tuple). None is one scale.
       block_size: Blocks run along `axis` (default -1) and every other index has its own. The last
         block may be short. Tuples of both give tiles.
       symmetric: Whether calibration centres the range on zero. The default is True, except for
         unsigned integers and under an `offset`.
-      narrow_range: Drop the lowest integer code.
+      narrow_range: Drop the lowest integer code. Like the other flags, it is off by default.
       scale_dtype: float32 (the default), float16, bfloat16, float8_e4m3fn or float8_e8m0fnu.
       scale_rule: Under `"ceil"`, e8m0 scales and those of nvfp4 round up, so that nothing clips.
-        By default they round as OCP MX and NVIDIA have it. For others: `"signed"` maps a group's
-        extreme value to the format's longer side, by the scale's sign, and `"absmean"` takes the
-        group's mean magnitude.
+        Under `"floor"`, the default, they round as OCP MX and NVIDIA have it. For others:
+        `"signed"` maps a group's extreme value to the format's longer side, by the scale's sign,
+        and `"absmean"` takes the group's mean magnitude.
       convention: Whose formula gives the codes: `"onnx"`, `"torch"`, `"fbgemm"` or `"tflite"`.
       batch_dims: Leading axes to treat as `vmap` would. `axis` counts after them.
       offset: In place of a zero point, each group has a float that is added after scaling.
@@ -86,44 +102,49 @@ class Scheme:
         format: DTypeLike | FloatFormat | Codebook,
         *,
         axis: int | tuple[int, ...] | None = None,
-        block_size: int | tuple[int, ...] | None = None,
+        block_size: int | tuple[int, ...] | None = _DEFAULT,
         symmetric: bool | None = None,
-        narrow_range: bool = False,
+        narrow_range: bool = _DEFAULT,
         scale_dtype: DTypeLike | None = None,
-        scale_rule: str = "floor",
+        scale_rule: str = _DEFAULT,
         convention: str = "onnx",
         batch_dims: int = 0,
-        offset: bool = False,
-        scale_scheme: "Scheme | None" = None,
-        dense: bool = False,
+        offset: bool = _DEFAULT,
+        scale_scheme: "Scheme | None" = _DEFAULT,
+        dense: bool = _DEFAULT,
         divide_by_tensor_scale: bool = False,
     ) -> None:
-        if isinstance(format, str) and (preset := PRESETS.get(format)):
-            format = preset["format"]
-            block_size = preset["block_size"] if block_size is None else block_size
-            scale_dtype = preset["scale_dtype"] if scale_dtype is None else scale_dtype
-            scale_rule = preset.get("scale_rule", "floor") if scale_rule == "floor" else scale_rule
-            narrow_range = preset.get("narrow_range", narrow_range)
-            offset, dense = preset.get("offset", offset), preset.get("dense", dense)
-            if scale_scheme is None and "scale_scheme" in preset:
-                scale_scheme = Scheme(**preset["scale_scheme"])
-        axis, block_size = _check_groups(axis, block_size)
-        scale_name = "float32" if scale_dtype is None else dtype_name(scale_dtype) or scale_dtype
+        preset = PRESETS.get(format, {}) if isinstance(format, str) else {}
+        if preset and block_size is None:
+            raise ValueError(
+                f"`block_size` is None, but the preset {format!r} has blocks. Leave it out for "
+                f"blocks of {preset['block_size']}, give a size, or name a format without blocks."
+            )
+
+        def filled(name: str, given: Any) -> Any:
+            return preset.get(name, _DEFAULTS[name]) if given is _DEFAULT else given
+
+        if scale_scheme is _DEFAULT:
+            scale_scheme = Scheme(**preset["scale_scheme"]) if "scale_scheme" in preset else None
+        axis, block_size = _check_groups(axis, filled("block_size", block_size))
+        scale_dtype = filled("scale_dtype", _DEFAULT if scale_dtype is None else scale_dtype)
+        scale_name = dtype_name(scale_dtype) or scale_dtype
         vars(self).update(
-            format=_check_format(format),
+            format=_check_format(preset.get("format", format)),
             axis=axis,
             block_size=block_size,
-            narrow_range=check_flag("narrow_range", narrow_range),
+            narrow_range=check_flag("narrow_range", filled("narrow_range", narrow_range)),
             scale_dtype=DTYPES[check_choice("scale_dtype", scale_name, SCALE_DTYPES)],
-            scale_rule=check_choice("scale_rule", scale_rule, _SCALE_RULES),
+            scale_rule=check_choice("scale_rule", filled("scale_rule", scale_rule), _SCALE_RULES),
             convention=check_choice("convention", convention, CONVENTIONS),
             batch_dims=check_integer("batch_dims", batch_dims, minimum=0),
-            offset=check_flag("offset", offset),
+            offset=check_flag("offset", filled("offset", offset)),
             scale_scheme=_check_scale_scheme(scale_scheme),
             divide_by_tensor_scale=check_flag("divide_by_tensor_scale", divide_by_tensor_scale),
         )
         # Other widths have no padding to lose, and equal layouts should compare equal.
-        vars(self)["dense"] = check_flag("dense", dense) and self._bare_format.bits in _ODD_WIDTHS
+        dense = check_flag("dense", filled("dense", dense))
+        vars(self)["dense"] = dense and self._bare_format.bits in _ODD_WIDTHS
         default = self._symmetric_by_default
         vars(self)["symmetric"] = check_flag(
             "symmetric", default if symmetric is None else symmetric
@@ -254,20 +275,7 @@ class Scheme:
     @property
     def _options(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
-        defaults = {
-            "axis": None,
-            "block_size": None,
-            "symmetric": self._symmetric_by_default,
-            "narrow_range": False,
-            "scale_dtype": "float32",
-            "scale_rule": "floor",
-            "convention": "onnx",
-            "batch_dims": 0,
-            "offset": False,
-            "scale_scheme": None,
-            "dense": False,
-            "divide_by_tensor_scale": False,
-        }
+        defaults = _DEFAULTS | {"symmetric": self._symmetric_by_default}
         values = {name: getattr(self, name) for name in defaults}
         values["scale_dtype"] = self.scale_dtype.name
         return {name: values[name] for name in defaults if values[name] != defaults[name]}
