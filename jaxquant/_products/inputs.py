@@ -19,7 +19,7 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import CONVENTIONS, Scheme, extents_of, with_axes
 from jaxquant._views.leaves import groups_of, spread
 
-# To copy a row of up to this many values costs less than a call that looks at it.
+# Up to this length, one row is marked without a launch of its own, as suits a decoding step.
 _LONGEST_COPIED_ROW = 1 << 14
 
 
@@ -37,8 +37,8 @@ def quantized_by(
     if bounds is not None:
         is_one_row = set(lengths(x.shape, axes.batch + axes.free)) <= {1}
         if marks_itself and is_one_row and x.size <= _LONGEST_COPIED_ROW and not any(spec_of(x)):
-            # Such a range holds 0 anyway.
-            bounds = jnp.concatenate([bounds, 0 * x.ravel().astype(bounds.dtype)])
+            # The bounds again for each value, or NaN. XLA does that where it gathers them.
+            bounds = bounds[:, None] + 0 * x.reshape(1, -1).astype(bounds.dtype)
             params, _ = minmax(bounds, scheme, marks_nonfinite=True)
             return quantized(x, params, None, scheme, mode)
         params, _ = minmax(bounds, scheme)

@@ -38,10 +38,11 @@ def matmul(
       a, b: Arrays or `QArray`s.
       preferred_element_type: The result's dtype. For two integer `QArray`s with per-tensor or
         per-axis scales, int32 returns their exact sums.
-      activations: Leave to quantize a float operand that meets a `QArray`. Without it, none ever
-        is. `"int8"` means symmetric blocks of 32, which one kernel quantizes and multiplies. Any
-        other scheme gives the result of `quantize(x, scheme) @ q`. As in `quantize`, ±inf then
-        saturate and an integer format turns NaN into 0. The derivative is straight-through.
+      activations: Quantizes a float operand that meets a `QArray`. A name runs along the contracted
+        axis, with the groups that it has in a `Recipe`. `"int8"` means symmetric blocks of 32,
+        which one kernel quantizes and multiplies. A `Scheme` gives the result of
+        `quantize(x, scheme) @ q`. A row with NaN or ±inf gives NaN. The derivative is
+        straight-through. Weights to which `quantize_model` gave a setting keep their own.
 
     >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
     >>> (jnp.array([1.0, 10.0]) @ w).tolist()
