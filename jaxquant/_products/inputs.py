@@ -17,7 +17,7 @@ from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import align_extents
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import CONVENTIONS, Scheme, extents_of, with_axes
-from jaxquant._views.leaves import groups_of, spread
+from jaxquant._views.leaves import groups_of
 
 # Up to this length, one row is marked without a launch of its own, as suits a decoding step.
 _LONGEST_COPIED_ROW = 1 << 14
@@ -25,7 +25,7 @@ _LONGEST_COPIED_ROW = 1 << 14
 
 def quantized_by(
     scheme: Scheme, x: jax.Array, axes: Axes, bounds: jax.Array | None = None
-) -> QArray:
+) -> jax.Array | QArray:
     """`quantize(x, scheme)`, but a row with NaN or inf has a scale that is NaN.
 
     `bounds` are the ends of a static range.
@@ -71,12 +71,12 @@ def spans_rows(scheme: Scheme, x: jax.Array, axes: Axes) -> bool:
     return any(extents[axis] != 1 and x.shape[axis] != 1 for axis in axes.batch + axes.free)
 
 
-def _with_marked_rows(q: QArray, x: jax.Array, axes: Axes) -> QArray:
+def _with_marked_rows(q: QArray, x: jax.Array, axes: Axes) -> jax.Array | QArray:
     rows = axes.batch + axes.free
+    if any(groups_of(q).get(axis, 1) > 1 for axis in rows):
+        # Tiles have no scale for each row, but their values can hold NaN.
+        return jnp.where(jnp.isfinite(x), source_values(q), np.float32(np.nan))
     marks, _ = minmax(to_values(x), Scheme("int8", axis=rows), marks_nonfinite=True)
-    for axis in rows:
-        if groups_of(q).get(axis, 1) > 1:
-            q = spread(q, axis)
     q = with_plain_scales(q)
     scale = jnp.where(jnp.isnan(marks.scale), np.array(np.nan, q.scale.dtype), q.scale)
     return dataclasses.replace(q, scale=scale)

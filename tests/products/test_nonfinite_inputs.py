@@ -158,3 +158,16 @@ def test_calibration_marks_just_the_groups_that_hold_them(scheme, shape, backend
 def test_a_decoding_step_calls_nothing_more(rule, is_static, handlers, on_the_fastest_kernel):
     q = weights((9, 64), rule, is_static).T
     assert sorted(handlers_in(jq.matmul, normal(1, 64), q)) == handlers
+
+
+@pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d")], ids=str)
+@any_rule
+@pytest.mark.sampled
+def test_a_sharded_input(rule, is_static, spec):
+    def product(x):
+        numbers = ((1,), (1,)), ((), ())
+        return jq.dot_general(jax.device_put(x, spec), q, numbers, out_sharding=jax.P())
+
+    q = weights((9, 64), rule, is_static)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        check_rows(product, normal(8, 64))
