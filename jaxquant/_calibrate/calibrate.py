@@ -3,13 +3,21 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxquant._arguments.arrays import as_source
 from jaxquant._arguments.calibration import check_method
+from jaxquant._backends.exact.float32 import order_key
 from jaxquant._backends.xla.percentile import percentile_bounds
-from jaxquant._calibrate.minmax import check_takes_ranges, minmax, params_for_bounds, trainable
+from jaxquant._calibrate.minmax import (
+    check_takes_ranges,
+    extremes,
+    minmax,
+    params_for_bounds,
+    trainable,
+)
 from jaxquant._calibrate.mse import least_error
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float, to_values
@@ -30,7 +38,8 @@ def calibrate(
       scheme: A `Scheme`, or anything that `Scheme` takes as its format.
       method: `"minmax"` reaches the extremes. `"percentile"` lets the outer ones clip. `"mse"`
         searches for the range with the least squared error, and is never worse than `"minmax"`.
-      percentile: From 50 to 100: where the range ends for `method="percentile"`.
+      percentile: From 50 to 100: where the range ends for `method="percentile"`. A group in which
+        that is at 0 keeps its extremes.
 
     >>> jq.calibrate([float("-inf"), 0.0, 254.0], "int8").scale.tolist()
     [2.0]
@@ -50,5 +59,9 @@ def calibrated(
         return trainable(least_error(x, scheme))
     check_takes_ranges(scheme, "`method='percentile'`")
     is_centred = scheme.symmetric and scheme.scale_rule != "signed"
-    bounds = percentile_bounds(to_float(x), extents_of(scheme, x.ndim), percentile, is_centred)
-    return trainable(params_for_bounds(*bounds, scheme))
+    extents = extents_of(scheme, x.ndim)
+    bounds = percentile_bounds(to_float(x), extents, percentile, is_centred)
+    # In sparse data both ends can fall on 0, which would leave no range for the other values.
+    is_empty = order_key(jnp.abs(jnp.stack(bounds))).max(0) == 0
+    low, high = map(partial(jnp.where, is_empty), extremes(x, extents), bounds)
+    return trainable(params_for_bounds(low, high, scheme))

@@ -28,7 +28,8 @@ class RunningRange:
     """The range of each group over the batches seen so far. An immutable pytree.
 
     NaN and ±inf are left out. Until a group has seen a finite value its `low` is inf, its `high`
-    is -inf, and its scale is 1.
+    is -inf, and its scale is 1. Under `shard_map` each shard has its own, and `lax.pmin` of `low`
+    with `lax.pmax` of `high` joins them.
 
     >>> seen = jq.RunningRange.start("uint8", shape=(2,))
     >>> seen = seen.update([0.0, 51.0]).update([1.0, 510.0])

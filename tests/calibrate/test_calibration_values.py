@@ -124,6 +124,17 @@ def test_percentiles_are_numpys(scheme, shape, percentile, backend):
     check(calibrate_case(x, scheme, expected, "percentile", percentile=percentile))
 
 
+@pytest.mark.parametrize("scheme", ["int8", "uint8"])
+def test_a_percentile_that_falls_on_zero_keeps_the_extremes(scheme):
+    sparse = np.zeros(200, np.float32)
+    sparse[:2] = -0.01, 0.02
+    found, wanted = (
+        jq.calibrate(sparse, scheme, "percentile", percentile=90),
+        jq.calibrate(sparse, scheme),
+    )
+    assert found.scale == wanted.scale < 1e-3
+
+
 @pytest.mark.parametrize(
     "scheme", [Scheme("int4", axis=0), Scheme("uint3", block_size=32), Scheme("nvfp4")], ids=str
 )

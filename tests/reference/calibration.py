@@ -35,6 +35,8 @@ def percentile_range(x, scheme, percentile):
             values = np.abs(values) if scheme.symmetric else values
             low.flat[group] = np.percentile(values, 100 - percentile, method="lower")
             high.flat[group] = np.percentile(values, percentile, method="higher")
+            if high.flat[group] == 0 and (scheme.symmetric or low.flat[group] == 0):
+                low.flat[group], high.flat[group] = values.min(), values.max()
     return low, high
 
 
