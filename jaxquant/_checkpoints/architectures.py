@@ -7,7 +7,7 @@ from typing import Any
 from jaxquant._checkpoints.safetensors.modules import _CONV1D_MODELS, _CONV1D_MODULES
 from jaxquant._types.groups import Shape
 
-_TABLE = re.compile(r"embed|(^|[._])emb[._]|token_embd|wte|wpe|codebook|(^|\.)shared\.weight$")
+_TABLE = re.compile(r"embed|(^|_)emb[._]|token_embd|wte|wpe|codebook|^shared\.weight$")
 _HEAD = re.compile(r"lm_head|predictions\.decoder\.|^(output|proj_out)\.weight$")
 _ROUTER = re.compile(r"router|gate_inp|\.gate\.weight$")
 # These give the names of GPT-2's `Conv1D`s, which are (in, out), to linear layers.
@@ -28,8 +28,13 @@ def model_types(config: Mapping[str, Any]) -> set[str]:
     return own.union(*(model_types(part) for part in config.values() if isinstance(part, dict)))
 
 
+def own_name(name: str) -> str:
+    """That of the tensor and its module. The modules above them say nothing of their kind."""
+    return ".".join([part for part in re.split("[./]", name) if not part.isdigit()][-2:])
+
+
 def is_table(name: str) -> bool:
-    return _TABLE.search(name) is not None
+    return _TABLE.search(own_name(name)) is not None
 
 
 def is_head(name: str) -> bool:

@@ -13,6 +13,7 @@ from jaxquant._checkpoints.architectures import (
     is_table,
     is_tied,
     model_types,
+    own_name,
 )
 from jaxquant._checkpoints.checkpoint import Checkpoint
 from jaxquant._checkpoints.gguf.floats import stays_float
@@ -68,7 +69,7 @@ def choose_schemes(
         is_weight = len(entry.shape) > 1 and entry.dtype in VALUE_DTYPES and entry.nbytes
         if wanted == FLOAT or not is_weight or any(fnmatchcase(name, p) for p in request.keep):
             continue
-        if _SENSITIVE.search(name) or is_router(name):
+        if _SENSITIVE.search(own_name(name)) or is_router(name):
             reasons[name] = "they are small and matter much"
             continue
         if isinstance(axis := find_axis(name, entry.shape), str):

@@ -199,6 +199,13 @@ def test_what_stays_float_is_named_once_even_if_quiet(run):
         assert_same_bits(out[name], tensor)
 
 
+def test_a_tensor_is_not_known_by_the_modules_above_it(run):
+    names = "roberta_prelayernorm.dense.weight", "embedder.layers.0.dense.weight"
+    save_file(dict.fromkeys(names, WEIGHTS[DOWN]), "in/model.safetensors")
+    run("convert in out --weights int8")
+    assert all(isinstance(q, jq.QArray) for q in jq.load_checkpoint("out").values())
+
+
 def test_a_long_list_of_floats_is_given_by_kind(run):
     floats = {f"layers.{i}.conv.weight": np.ones((2, 2, 2), "f") for i in range(20)}
     save_file(floats | {DOWN: WEIGHTS[DOWN]}, "in/model.safetensors")

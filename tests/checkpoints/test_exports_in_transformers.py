@@ -97,7 +97,7 @@ def output(kind, folder, inputs):
     assert not any(info.values()), info
     with torch.no_grad():
         result = model(**{key: torch.tensor(x) for key, x in inputs.items()})
-    return result.get("text_embeds", result[0]).numpy()
+    return result.get("text_embeds", result[0]).float().numpy()
 
 
 def error(result, expected):
@@ -141,6 +141,14 @@ def test_a_converted_model_is_close_to_the_float_one(name, transformers, tmp_pat
 def test_each_scheme_is_loaded_with_its_values(name, options, transformers, tmp_path):
     # The package computes in the type of the scales, and fp4 and fp8 under bytes in bfloat16.
     assert error_of_loading(*converted(name, options, transformers, tmp_path)) < 0.01
+
+
+def test_a_bfloat16_model_takes_float16_scales(transformers, tmp_path):
+    kind = transformers.LlamaForCausalLM
+    source = saved(kind, DECODER, tmp_path / "in")
+    kind.from_pretrained(source).bfloat16().save_pretrained(tmp_path / "half")
+    main(["convert", str(tmp_path / "half"), str(tmp_path / "out"), "--weights", "int4"])
+    assert error_of_loading(kind, tmp_path / "out", WORDS) < 0.01
 
 
 def test_experts_stay_floats_together(transformers, tmp_path, capsys):
