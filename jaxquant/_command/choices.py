@@ -100,8 +100,9 @@ def _axis_finder(file: str, config: Mapping[str, object]) -> AxisFinder:
     types = model_types(config)
 
     def in_gguf(name: str, shape: Shape) -> int | str:
-        is_float = len(shape) > 3 or ("general.architecture" in config and stays_float(name, shape))
-        return "llama.cpp wants them as floats" if is_float else -1
+        if (model := config.get("general.architecture")) and stays_float(name, shape):
+            return f"llama.cpp's {shown(model)} wants them as floats"
+        return -1 if len(shape) <= 3 else "they are convolutions"
 
     def in_onnx(name: str, shape: Shape) -> int | str:
         # Exporters keep a module's name whether or not they transpose its weight.

@@ -158,12 +158,12 @@ def _check_holds(q: Any) -> tuple[IntFormat, int]:
     format = q._layout.format
     if q.ndim != 2 or not q.size:
         reason = "it takes a matrix that is not empty"
-    elif isinstance(q, QArrayWithActivations):
-        reason = "it has no setting for activations. Quantize the weight without `activations`"
     elif not isinstance(format, IntFormat) or format.bits > 8:
         reason = "it takes integer codes of up to 8 bits"
     elif isinstance(q, TransformedQArray) or has_offset(q.params) or q.tensor_scale is not None:
         reason = "it takes no permutation, rotation, offset or tensor scale"
+    elif isinstance(q, QArrayWithActivations):
+        reason = "it has no setting for activations. Quantize the weight without `activations`"
     else:
         is_whole = all(p is None or p.shape[0] == 1 for p in (q.params.scale, q.params.zero_point))
         block = 128 if is_whole else math.gcd(_extents(q)[0], _LONGEST_BLOCK)
