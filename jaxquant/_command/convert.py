@@ -69,7 +69,7 @@ def convert(
     if not origin.exists():
         # Before the download.
         check_may_replace(path, format == _FOLDER, force)
-    checkpoint = open_source(source, file)
+    checkpoint = open_source(source, file, whole=True)
     folder, files = locate(source, file, None)
     own = _files_of_weights(folder, files)
     companions = Companions([], [])

@@ -12,6 +12,7 @@ from jaxquant._arguments.paths import Keys, path_of
 from jaxquant._checkpoints.checkpoint import Checkpoint, Entry
 from jaxquant._checkpoints.load import load_checkpoint
 from jaxquant._checkpoints.safetensors.container import Stored, open_tensors
+from jaxquant._checkpoints.text import shown
 from jaxquant._extras import needs_extra
 from jaxquant._files.arrays import Node, TensorReader, _dtype_named
 from jaxquant._files.container import _MALFORMED, _check_path
@@ -21,13 +22,14 @@ from jaxquant._files.qarrays import scheme_from
 from jaxquant._types.scheme import Scheme, named_axes, with_axes
 
 
-def open_source(source: str, file: str | None) -> Checkpoint:
+def open_source(source: str, file: str | None, *, whole: bool = False) -> Checkpoint:
+    """`whole` refuses a saved tree with settings beside its arrays, such as an adapter's alpha."""
     path = _check_path(source) / (file or "")
     if path.is_file() and _starts_as_safetensors(path):
         with needs_extra("files", "Reading safetensors"):
             tensors, metadata = open_tensors(path)
         if "jaxquant" in metadata:
-            return _saved(repr(str(path)), tensors, metadata)
+            return _saved(repr(str(path)), tensors, metadata, whole)
     return load_checkpoint(source, file=file)
 
 
@@ -37,12 +39,15 @@ def _starts_as_safetensors(path: Path) -> bool:
         return file.read(10)[8:] == b'{"'
 
 
-def _saved(label: str, tensors: dict[str, Stored], metadata: dict[str, str]) -> Checkpoint:
+def _saved(
+    label: str, tensors: dict[str, Stored], metadata: dict[str, str], whole: bool
+) -> Checkpoint:
     """Arrays go by their paths in the tree. Its numbers and strings become the metadata."""
     root = description_in(label, metadata).get("tree")
+    with_settings: list[str] = []
 
     def read(node: Any) -> Any:
-        return read_tree(node, TensorReader(list(tensors), lambda name: tensors[name].part()), None)
+        return read_tree(node, TensorReader(list(tensors), lambda name: tensors[name].part()))
 
     def leaves(node: Any, keys: Keys) -> Iterator[tuple[str, Any]]:
         if not isinstance(node, dict) or "items" not in node:
@@ -51,6 +56,8 @@ def _saved(label: str, tensors: dict[str, Stored], metadata: dict[str, str]) -> 
             for index, child in enumerate(node["items"]):
                 yield from leaves(child, (*keys, index))
         else:
+            if "settings" in node:
+                with_settings.append(path_of(keys))
             for key, child in node["items"]:
                 yield from leaves(child, (*keys, read(key)))
 
@@ -66,6 +73,11 @@ def _saved(label: str, tensors: dict[str, Stored], metadata: dict[str, str]) -> 
                 others[name] = value
     except (*_MALFORMED, LookupError) as error:
         raise ValueError(f"{label} is inconsistent: {error!r}.") from error
+    if whole and with_settings:
+        raise ValueError(
+            f"{label} has settings at {shown(with_settings[0])}, which would be lost. Merge its "
+            f"adapters and quantizers, and save the weights alone."
+        )
     return Checkpoint(entries, others)
 
 

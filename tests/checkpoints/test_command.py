@@ -248,6 +248,14 @@ def test_activations_in_a_saved_file_are_not_dropped(out, run):
     assert jq.load("again.safetensors")[DOWN].activations == "int8"
 
 
+def test_an_adapter_does_not_lose_its_alpha(run):
+    base = {"w": jq.quantize(WEIGHTS[DOWN], "q8_0")}
+    jq.save("tree", jq.add_adapters(base, 2, jax.random.key(0), alpha=8))
+    assert run("inspect tree")
+    with pytest.raises(SystemExit, match="has settings at 'w'"):
+        run("convert tree out.safetensors")
+
+
 def test_tqdm_disable_hides_the_bar(run, monkeypatch):
     monkeypatch.setenv("TQDM_DISABLE", "1")
     run("convert in out")
