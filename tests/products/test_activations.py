@@ -158,7 +158,8 @@ def test_weights_without_an_integer_path_get_rounded_inputs_too(scheme, either_b
     ],
     ids=str,
 )
-def test_a_name_runs_along_the_contracted_axes(name, subscripts, x_shape, either_backend):
+@pytest.mark.sampled
+def test_a_name_runs_along_the_contracted_axes(name, subscripts, x_shape):
     of_x, of_w, of_y = subscripts.replace("->", ",").split(",")
     x = inputs(1, math.prod(x_shape)).reshape(x_shape)
     ordered = np.einsum(f"{of_x}->{of_y[:-1]}{of_w[1:]}", x)
@@ -172,7 +173,8 @@ def test_a_name_runs_along_the_contracted_axes(name, subscripts, x_shape, either
 
 
 @pytest.mark.parametrize("name", NAMES, ids=str)
-def test_a_name_means_the_same_for_experts_and_images(name, either_backend):
+@pytest.mark.sampled
+def test_a_name_means_the_same_for_experts_and_images(name):
     x, q = inputs(6, 32), quickly(lambda w: jq.quantize(w, "q8_0"), normal(1, 5, 32))
     rows = quickly(lambda x: jq.fake_quantize(x, activation_scheme(name)), x)
     by_experts = jq.ragged_dot(x, q.mT, [6], activations=name)

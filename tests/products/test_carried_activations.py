@@ -1,7 +1,6 @@
 """Outside `quantized` too, products obey what `quantize_model` leaves with a weight."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from operations import normal
@@ -9,6 +8,8 @@ from products import assert_within_bound, quickly, values_of
 
 import jaxquant as jq
 from jaxquant import Scheme
+from jaxquant._convert.hadamard import rotated
+from jaxquant._types.rotated import with_rotation
 from jaxquant._types.with_activations import with_activations
 
 STATIC, BOUNDS = Scheme("uint4"), np.float32([-0.5, 1])
@@ -32,6 +33,7 @@ def weights(*setting):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.sampled
 def test_a_name(name):
     x, q = normal(3, 64), weights("int4")
     rounded = jq.fake_quantize(x, Scheme("int4", block_size=32))
@@ -57,13 +59,12 @@ def test_the_derivative_is_straight_through():
 
 
 def test_rotated_weights_meet_rotated_inputs():
-    def layer(w, x):
-        return x @ w
-
-    w, x = jnp.asarray(normal(64, 64, seed=1)), normal(8, 64) * np.exp(normal(1, 64))
-    q = jq.quantize_model(layer, w, x, activations="int4", spread_outliers=True, data=[(x,)])
+    x, smoothing = normal(3, 64), np.exp(normal(1, 64, seed=2))
+    stored = weights("int4")
+    q = with_rotation(stored, smoothing, 16)
     with jq.use_backend("auto", strict="fused"):
-        y = x @ q
-    np.testing.assert_allclose(y, jq.quantized(layer)(q, x), atol=1e-4)
-    assert np.abs(y - x @ jq.dequantize(q)).max() > 0.1
-    np.testing.assert_allclose(x @ q.T, x @ jq.dequantize(q).T, atol=1e-3)
+        y = x @ q.T
+    np.testing.assert_allclose(y, rotated(x / smoothing, 16) @ stored.T, atol=1e-4)
+    np.testing.assert_allclose(y, jq.quantized(PRODUCTS["right"])(x, q), atol=1e-4)
+    # A sum over the outputs meets no such input.
+    assert_within_bound(y @ q, y, values_of(q))

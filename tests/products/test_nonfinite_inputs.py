@@ -60,8 +60,18 @@ def check_rows(product, x):
 
 @any_rule
 @pytest.mark.parametrize("rows", [1, 6])
-def test_matmul(rule, is_static, rows, either_backend):
+@pytest.mark.sampled
+def test_matmul(rule, is_static, rows):
     check_rows(partial(jq.matmul, b=weights((9, 80), rule, is_static).T), normal(rows, 80))
+
+
+@pytest.mark.parametrize(("rule", "is_static"), [("int8", False), (Scheme("int8"), True)], ids=str)
+@pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.sampled
+def test_the_jax_backend(rule, is_static, rows):
+    q = weights((9, 80), rule, is_static, Scheme("int8", axis=0)).T
+    with jq.use_backend("jax"):
+        check_rows(partial(jq.matmul, b=q), normal(rows, 80))
 
 
 @pytest.mark.parametrize("rows", [1, 4, 20])
@@ -78,22 +88,23 @@ def test_each_loop_of_the_kernels(rule, scheme, layout, rows, build):
     check_rows(product, normal(rows, 203).astype(jnp.bfloat16 if rows == 4 else np.float32))
 
 
-def test_an_input_that_products_share(either_backend):
+def test_an_input_that_products_share(on_the_fastest_kernel):
     q = weights((4, 512), "int8")
     both = jax.jit(partial(jq.quantized(lambda q, x: x @ q.T + x @ q[::-1].T), q))
     check_rows(both, normal(32, 512))
-    if either_backend != "jax":
-        assert "calibrate" in handlers_in(both, normal(32, 512))
+    assert "calibrate" in handlers_in(both, normal(32, 512))
 
 
 @any_rule
-def test_ragged_dot(rule, is_static, either_backend):
+@pytest.mark.sampled
+def test_ragged_dot(rule, is_static):
     experts = weights((3, 9, 64), rule, is_static).mT
     check_rows(partial(jq.ragged_dot, rhs=experts, group_sizes=[2, 0, 4]), normal(6, 64))
 
 
 @any_rule
-def test_picked_experts(rule, is_static, either_backend):
+@pytest.mark.sampled
+def test_picked_experts(rule, is_static):
     def layer(experts, x):
         return jnp.einsum("ti,toi->to", x, experts[jnp.array([2, 0, 1, 0, 2])])
 
@@ -103,7 +114,8 @@ def test_picked_experts(rule, is_static, either_backend):
 
 @any_rule
 @pytest.mark.parametrize("groups", [1, 2, 64])
-def test_convolution(rule, is_static, groups, either_backend):
+@pytest.mark.sampled
+def test_convolution(rule, is_static, groups):
     def convolve(x, w):
         numbers = "NHWC", "OHWI", "NHWC"
         return jq.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, groups)
