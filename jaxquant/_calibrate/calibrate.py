@@ -63,5 +63,5 @@ def calibrated(
     bounds = percentile_bounds(to_float(x), extents, percentile, is_centred)
     # In sparse data both ends can fall on 0, which would leave no range for the other values.
     is_empty = order_key(jnp.abs(jnp.stack(bounds))).max(0) == 0
-    low, high = map(partial(jnp.where, is_empty), extremes(x, extents), bounds)
+    low, high = jax.tree.map(partial(jnp.where, is_empty), extremes(x, extents), bounds)
     return trainable(params_for_bounds(low, high, scheme))
