@@ -136,9 +136,9 @@ class Weight:
         count, *shape = self.array.shape
         return reshape(self.array, (count, *(n for a, n in enumerate(shape) if a not in axes)))
 
-    def axis_stored_at(self, stored: int) -> int:
-        """-1 stands for the axis of a table, which the weight lacks."""
-        return self.array._permutation.index(stored) - (self.rows is not None)
+    def in_array(self, axes: Sequence[int]) -> tuple[int, ...]:
+        """These axes of the weight, as those of `array`."""
+        return tuple(axis + (self.rows is not None) for axis in axes)
 
     def of_picked(self, parameter: jax.Array) -> jax.Array:
         """Cut to one layer of a stack. Experts that run together keep all their entries."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
@@ -12,10 +13,12 @@ from jaxquant._types.scheme import Scheme
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QArrayWithActivations(QArray):
-    """What `quantize_model(activations=...)` makes. Only `quantized` reads the extra fields."""
+    """What `quantize_model(activations=...)` makes."""
 
     # As `activations=` takes it.
-    activations: Scheme | str = dataclasses.field(metadata={"static": True})
+    activations: Scheme | str | FloatFormat | Codebook = dataclasses.field(
+        metadata={"static": True}
+    )
     # A static range of the inputs. Like parameters, these follow the codes through each move.
     input_low: jax.Array | None = None
     input_high: jax.Array | None = None
@@ -26,7 +29,7 @@ class QArrayWithActivations(QArray):
 
 
 def with_activations(
-    q: QArray, activations: Scheme | str, low: Any = None, high: Any = None
+    q: QArray, activations: Scheme | str | FloatFormat | Codebook, low: Any = None, high: Any = None
 ) -> QArrayWithActivations:
     fields = {**vars(q), "activations": activations, "input_low": low, "input_high": high}
     return (type(q) if isinstance(q, QArrayWithActivations) else QArrayWithActivations)(**fields)

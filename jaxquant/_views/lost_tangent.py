@@ -26,6 +26,13 @@ def losing_tangent(scale: jax.Array, values: jax.Array) -> jax.Array:
 losing_tangent.defjvps(lambda d_scale, *_: d_scale, lambda d, scale, *_: lost_tangent(scale, d))
 
 
+def losing_tangent_for_good(scale: jax.Array, values: jax.Array) -> jax.Array:
+    """`losing_tangent` at a cost, within a derivative, where JAX may drop a `custom_jvp`."""
+    finite = jnp.where(jnp.isfinite(values), values, 0).astype(jnp.float32)
+    zero = _lost.bind(finite - jax.lax.stop_gradient(finite)).sum()
+    return (scale.astype(jnp.float32) + zero).astype(scale.dtype)
+
+
 def _nan_unless_zero(tangent: jax.Array) -> jax.Array:
     return jnp.where(tangent == 0, tangent, jnp.nan)
 
@@ -33,8 +40,8 @@ def _nan_unless_zero(tangent: jax.Array) -> jax.Array:
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError(
         "A gradient cannot reach the values that were written into a QArray, which holds only "
-        "their codes. Put the write and all that reads it into one `jaxquant.quantized(fn)`, or "
-        "apply `jax.lax.stop_gradient` to the QArray."
+        "their codes. Put the write, all that reads it and any second derivative into one "
+        "`jaxquant.quantized(fn)`, or apply `jax.lax.stop_gradient` to the QArray."
     )
 
 

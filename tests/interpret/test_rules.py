@@ -1,5 +1,8 @@
 """Each rule gives what the function gives on the dequantized values, and keeps weights packed."""
 
+import functools
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +16,8 @@ from jax.interpreters import mlir
 from models import assert_close, assert_runs_as_on_floats, floats, temporary_bytes
 
 import jaxquant as jq
-from jaxquant._interpret.interpreter import RULES
+from jaxquant._interpret.interpreter import RULES, Interpreter
+from jaxquant._types.with_activations import with_activations
 
 BLOCKS = jq.Scheme("int4", block_size=16)
 ROWS = jq.Scheme("int8", axis=(0, 1), symmetric=False)
@@ -148,6 +152,7 @@ DEQUANTIZED = {
     "replaces it": lambda w, x: lax.fori_loop(0, 2, lambda _, w: w @ w, w),
     "another kind of array": lambda w, x: lax.cond(x[0, 0] > 0, lambda: w, lambda: w @ w),
     "returned in another shape": lambda w, x: w.T,
+    "a function is applied": lambda w, x: w.at[1].apply(jnp.negative),
 }
 
 
@@ -177,6 +182,67 @@ def test_a_primitive_that_has_changed_gets_floats(parameters, shape):
     assert changed.name in RULES
     result = jax.jit(jq.quantized(lambda w: changed.bind(w, **parameters)))(W)
     assert_close(result, negated(jq.dequantize(W)), 0)
+
+
+def test_an_error_in_a_rule_is_no_reason_to_dequantize(monkeypatch):
+    def broken(site, w, *, permutation):
+        raise ValueError("a bug")
+
+    monkeypatch.setitem(RULES, "transpose", broken)
+    with pytest.raises(ValueError, match="a bug"):
+        jq.quantized(jnp.transpose)(W)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda w: w[..., 3] * 2,
+        lambda w: w[..., PICKS[0]] * 2,
+        lambda w: lax.map(jnp.negative, jnp.moveaxis(w, 2, 0)),
+    ],
+    ids=["slice", "gather", "scan"],
+)
+def test_picks_along_a_permuted_axis_dequantize(pick):
+    permuted = jq.quantize(STACK, BLOCKS).permuted(np.roll(np.arange(32), 5))
+    assert_runs_as_on_floats(pick, permuted, strict=False)
+
+
+def test_weights_with_other_activations_are_joined_as_floats():
+    def joined(a, b):
+        return X @ jnp.concatenate([a, b]).T
+
+    parts = (with_activations(W, name) for name in ("int8", "mxfp8"))
+    assert_runs_as_on_floats(joined, *parts, strict=False)
+
+
+NESTS = {
+    "cond": lambda inner, w, x: lax.cond(x[0, 0] > 0, inner, lambda w, x: x, w, x),
+    "scan": lambda inner, w, x: lax.scan(lambda c, _: ((c[0], inner(*c)), None), (w, x), length=1)[
+        0
+    ][1],
+    "while": lambda inner, w, x: lax.while_loop(
+        lambda c: c[2], lambda c: (c[0], inner(*c[:2]), False), (w, x, True)
+    )[1],
+    # Each level finds only by a first round that it must carry floats.
+    "replaced": lambda inner, w, x: lax.fori_loop(
+        0, 1, lambda _, c: (-c[0], inner(w, c[1])), (w, x)
+    )[1],
+}
+
+
+@pytest.mark.parametrize("name", NESTS)
+def test_nested_control_flow_is_traced_in_linear_time(name, monkeypatch):
+    def evaluations(depth):
+        fn = functools.reduce(
+            lambda f, _: functools.partial(NESTS[name], f), range(depth), ON_A_MATRIX["right"]
+        )
+        spy.reset_mock()
+        jq.explain(fn, W, X)
+        return spy.call_count
+
+    spy = mock.create_autospec(Interpreter.evaluate, side_effect=Interpreter.evaluate)
+    monkeypatch.setattr(Interpreter, "evaluate", spy)
+    assert evaluations(8) <= 4 * evaluations(2)
 
 
 @pytest.mark.parametrize(("scheme", "dequantized"), [("int8", 0), ("nf4", 1)])

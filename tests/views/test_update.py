@@ -131,3 +131,14 @@ def test_values_may_be_quantized_and_of_another_dtype():
 def test_errors_name_the_cause(arguments, index, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: jq.quantize(W, *arguments).at[index].set(np.ones(3)))
+
+
+@pytest.mark.parametrize("format", ["uint8", "q4_1", "mxfp4"])
+@pytest.mark.parametrize("run", [lambda fn: fn, jq.quantized], ids=["by hand", "quantized"])
+def test_nan_and_inf_stay_in_their_groups(format, run):
+    cache = jq.quantize(jnp.zeros((2, 96)), jq.Scheme(format, block_size=32))
+    new = jnp.ones(96).at[jnp.array([3, 70])].set(jnp.array([jnp.nan, -jnp.inf]))
+    cache = run(lambda cache: cache.at[1].set(new))(cache)
+    groups = np.isnan(jq.dequantize(cache)).reshape(2, 3, 32).sum(-1)
+    assert groups.tolist() == [[0, 0, 0], [32, 0, 32]]
+    assert np.isnan(cache @ jnp.ones(96)).tolist() == [False, True]

@@ -14,8 +14,9 @@ from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.inputs import observed, show_convolution, show_product, show_ragged
 from jaxquant._interpret.rules.rotations import check_not_rotated, in_stored_basis
 from jaxquant._interpret.rules.tables import from_table
-from jaxquant._interpret.weight import Value, Weight, long_axes
-from jaxquant._products.activations import Activations, check_activations
+from jaxquant._interpret.weight import Value, Weight
+from jaxquant._products.activations import Activations
+from jaxquant._products.carried import split_activations
 from jaxquant._products.contract import Contraction, Operand, contract
 from jaxquant._products.contraction import Axes, axes_from
 from jaxquant._products.convolve import Convolution, convolve
@@ -164,27 +165,18 @@ def _activations(
     site: Site, x: Value, w: Weight, summed: Sequence[int], position: int = 1
 ) -> Activations:
     """The weight's own setting, if it has one. `position` is its own among the operands."""
-    if position in site.phase.meets_derivative:
+    if isinstance(x, Weight) or position in site.phase.meets_derivative:
         return Activations()
-    q, (activations, watch, *_) = w.array, site.interpreter.settings
+    q, settings = w.array, site.interpreter.settings
     if isinstance(q, QArrayWithActivations):
-        activations = check_activations(q.activations)
-        if q.input_low is not None and q.input_high is not None:
-            if isinstance(x, Weight) or not _sums_inputs(w, summed):
-                return Activations()
-            low, high = map(w.of_picked, (q.input_low, q.input_high))
-            if watch:
-                watch(low, x)
-                return Activations()
-            activations = Activations(activations.rule, jnp.stack([low.min(), high.max()]))
-    return dataclasses.replace(activations, is_shared=bool(site.shared))
-
-
-def _sums_inputs(w: Weight, summed: Sequence[int]) -> bool:
-    """They are stored last. The range does not hold for a product that sums the outputs."""
-    q = w.array
-    stored = [q._permutation[axis] for axis in long_axes(q.shape)]
-    return bool(stored) and w.axis_stored_at(max(stored)) in summed
+        low, high = jax.tree.map(w.of_picked, (q.input_low, q.input_high))
+        q = dataclasses.replace(q, input_low=low, input_high=high)
+    given = dataclasses.replace(settings.activations, is_shared=bool(site.shared))
+    _, activations = split_activations(q, w.in_array(summed), given)
+    if settings.watch and activations.bounds is not None:
+        settings.watch(low, x)
+        return Activations()
+    return activations
 
 
 def _report(

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._interpret.interpreter import Site, rule
+from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.weight import Value, Weight
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
+from jaxquant._views.lost_tangent import losing_tangent_for_good
 from jaxquant._views.transpose import as_stored
 from jaxquant._views.update import check_cuttable, update_slice, written
 
@@ -88,6 +90,8 @@ def _updated(
         raise DeclinedError("it is written into while it is trained through")
     w = w.gathered()
     x = jnp.asarray(site.dequantized(update, "it is written into another QArray"))
-    result = dataclasses.replace(w, array=write(w.array, x), is_altered=True)
+    q = write(w.array, x)
+    if site.phase.within is not Pass.VALUES:
+        q = dataclasses.replace(q, scale=losing_tangent_for_good(q.scale, x))
     site.report(w, "update")
-    return result
+    return dataclasses.replace(w, array=q, is_altered=True)
