@@ -344,9 +344,9 @@ def test_zeros_start_as_zeros_and_can_learn(weights, zeros):
     assert np.linalg.norm((reached - target)[:zeros]) < 0.4 * np.linalg.norm(target[:zeros])
 
 
-@pytest.mark.parametrize("learn", ["scales", "rounding"])
-def test_a_diverged_or_damaged_tree_does_not_merge(learn):
-    tree = added(learn=learn)
+@pytest.mark.parametrize(("weights", "learn"), [("mxfp4", "scales"), ("int8", "rounding")])
+def test_a_diverged_or_damaged_tree_does_not_merge(weights, learn):
+    tree = added(weights, learn)
     first, *others = jax.tree.leaves(tree)
     diverged = jax.tree.unflatten(jax.tree.structure(tree), [first * np.nan, *others])
     assert np.isnan(jq.fake_quantize_tree(diverged)).all()

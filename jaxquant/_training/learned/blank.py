@@ -32,8 +32,9 @@ def without_blank_groups(matrices: jax.Array, scheme: Scheme) -> jax.Array:
     step = jnp.ldexp(jnp.float32(1), jnp.frexp(reach / max(-low, high))[1] - 1)
     if scheme._lacks_zero:
         step *= min(1, _NEARLY_ZERO * max(-low, high) / min(map(abs, scheme.values)))
-    ends = jnp.where(jax.lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) % 2, high, low)
-    filling = (step * ends.astype(jnp.float32)).astype(matrices.dtype)
+    # The zeros give it the sharding of `x`.
+    is_odd = jnp.zeros_like(x, bool) | (jax.lax.broadcasted_iota(int, x.shape, x.ndim - 1) % 2 == 1)
+    filling = jnp.where(is_odd, step * high, step * low).astype(matrices.dtype)
     return jnp.where(_is_in_blank_group(is_set, scheme), filling, matrices)
 
 
