@@ -14,7 +14,7 @@ from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cuda.backend import CudaBackend
 from jaxquant._backends.cuda.library import why_no_cuda
 from jaxquant._backends.xla.backend import XLA
-from jaxquant._types.checks import check_choice
+from jaxquant._types.checks import check_choice, check_flag
 
 KERNELS = ("scalar", "neon", "avx2", "avx512")
 Strict = bool | Literal["fused"]
@@ -25,6 +25,7 @@ class Choice(NamedTuple):
     backend: Backend
     strict: bool = False
     fused: bool = False  # Whether a product must not expand its weights.
+    export_kernels: bool = False
 
 
 # JAX makes this part of every cache key, so a compiled function never outlives its choice.
@@ -40,7 +41,9 @@ def available_backends() -> tuple[str, ...]:
     return ("jax", *library().builds, *(() if why_no_cuda() else ("cuda",)))
 
 
-def use_backend(name: str, *, strict: Strict = False) -> AbstractContextManager[None]:
+def use_backend(
+    name: str, *, strict: Strict = False, export_kernels: bool = False
+) -> AbstractContextManager[None]:
     """A context in which operations run on the backend `name`. The bits are the same on all.
 
     `name` is `"auto"` or one of `available_backends()`. Outside any such context the environment
@@ -48,11 +51,15 @@ def use_backend(name: str, *, strict: Strict = False) -> AbstractContextManager[
     that no kernel serves raises `NotImplementedError` instead of running in JAX. With
     `strict="fused"`, so does any product that would dequantize or copy all its weights.
 
+    `jax.export` runs every call in JAX, unless `export_kernels=True`. A program that keeps the
+    kernels needs this version of jaxquant wherever it is loaded.
+
     >>> with jq.use_backend("jax"):
     ...     jq.cast([2.5], "int8", rounding="ceil").tolist()
     [3]
     """
-    return _chosen(_with_strict(_choice("name", name), strict))
+    choice = _with_strict(_choice("name", name), strict)
+    return _chosen(choice._replace(export_kernels=check_flag("export_kernels", export_kernels)))
 
 
 def use_build(build: str, *, strict: Strict = False) -> AbstractContextManager[None]:
