@@ -26,6 +26,7 @@ class Site(NamedTuple):
     values: Sequence[Any]  # The operands that are present, in MLIR.
     run: Run  # Runs another plan, under the caller's choice of backend.
     strict: bool
+    export_kernels: bool
 
     @property
     def arrays(self) -> list[Any]:
@@ -46,9 +47,24 @@ class Site(NamedTuple):
         """Those that it is lowered for, such as "cpu" and "cuda". Only an export has several."""
         return tuple(self.context.module_context.platforms)
 
-    def check_can_call_kernels(self, platform: str, devices: str) -> None:
-        if self.context.module_context.lowering_parameters.for_export:
-            raise NoKernelError("an exported program must not depend on the kernel library")
+    @property
+    def is_exported(self) -> bool:
+        return self.context.module_context.lowering_parameters.for_export
+
+    @property
+    def has_symbolic_shapes(self) -> bool:
+        arrays = *self.context.avals_in, *self.context.avals_out
+        return any(jax.export.is_symbolic_dim(n) for array in arrays for n in array.shape)
+
+    def check_can_call_kernels(
+        self, platform: str, devices: str, *, needs_shapes: bool = True
+    ) -> None:
+        if self.is_exported and not self.export_kernels:
+            raise NoKernelError("an exported program keeps the kernels under `export_kernels`")
+        if len(self.platforms) > 1:
+            raise NoKernelError("the program is exported for several platforms")
+        if needs_shapes and self.has_symbolic_shapes:
+            raise NoKernelError("its shapes are symbolic")
         if self.platforms != (platform,):
             raise NoKernelError(f"the kernels run on {devices}")
 

@@ -85,7 +85,8 @@ def without_fusion(reason: str, choice: Choice | None = None) -> None:
 def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
     plan, choice = call.plan, call.choice
     operands = call.operands(context.avals_in)
-    site = Site(plan, operands, context, values, partial(run, choice=choice), choice.strict)
+    run_another = partial(run, choice=choice)
+    site = Site(plan, operands, context, values, run_another, choice.strict, choice.export_kernels)
     if choice.backend == XLA:
         _logger.debug("%s runs on jax: it was asked for", plan.name)
         if isinstance(plan, ProductPlan):

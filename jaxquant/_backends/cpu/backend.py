@@ -67,12 +67,16 @@ class CpuBackend:
 
     def _on_build(self, site: Site, attributes: Attributes) -> Attributes:
         build = self.build or library().runnable[-1]
+        if self.build and site.is_exported:
+            # It may be loaded on any processor with the instruction set that was named.
+            build = build.partition("+")[0]
         _logger.debug("%s runs on %s", site.plan.name, build)
         return {"build": build, **attributes}
 
 
 def _check_can_call_kernels(site: Site) -> None:
-    site.check_can_call_kernels("cpu", "CPUs")
+    # A handler reads its shapes when it is called, but shards are planned now.
+    site.check_can_call_kernels("cpu", "CPUs", needs_shapes=site.devices_to_share_among > 1)
     if failure := why_no_handlers():
         if not site.strict:
             _warn_once(failure)
@@ -83,7 +87,7 @@ def _is_faster_in_jax(site: Site) -> bool:
     """A kernel's call takes about a microsecond. Other conversions are too long in JAX to gain."""
     if not isinstance(site.plan, CastPlan) or site.plan.rounding.mode == "stochastic":
         return False
-    return math.prod(site.arrays[-1].shape) <= _SMALL_CAST
+    return not site.has_symbolic_shapes and math.prod(site.arrays[-1].shape) <= _SMALL_CAST
 
 
 @cache

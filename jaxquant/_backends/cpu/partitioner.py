@@ -10,7 +10,6 @@ persistent cache. The placeholder carries all that the callbacks need, as text.
 import json
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +26,8 @@ from jaxquant._types.groups import Shape
 
 # For each factor that is cut, the shard of it that each device holds.
 Cuts = dict[int, np.ndarray]
+
+_PLACEHOLDER = "jaxquant_sharded_product"
 
 
 class _Product(NamedTuple):
@@ -57,7 +58,7 @@ def call(name: str, attributes: Attributes, site: Site, factors: Factors) -> Any
     placeholder = stablehlo.CustomCallOp(
         types[-1:],
         site.values,
-        _placeholder(),
+        _PLACEHOLDER,
         backend_config=ir.StringAttr.get(json.dumps(product)),
     )
     placeholder.attributes["sdy.sharding_rule"] = _sharding_rule(product)
@@ -87,15 +88,6 @@ def _sharding_rule(product: _Product) -> Any:
         for array in arrays
     )
     return sdy.OpShardingRuleAttr.get([sizes[i] for i in used], operands, [result], is_custom=True)
-
-
-@cache
-def _placeholder() -> str:
-    name = "jaxquant_sharded_product"
-    xla_client.register_custom_call_partitioner(
-        name, lambda sharding, *_: sharding, _partition, _result_sharding
-    )
-    return name
 
 
 def _read(text: bytes) -> _Product:
@@ -201,3 +193,9 @@ def _program(product: _Product, cuts: Cuts) -> str:
         }} : ({", ".join(operands)}) -> {result}
         {ending}
       }}"""
+
+
+# An exported program is partitioned where it is loaded, without being lowered there.
+xla_client.register_custom_call_partitioner(
+    _PLACEHOLDER, lambda sharding, *_: sharding, _partition, _result_sharding
+)
