@@ -16,6 +16,7 @@ from benchmarks.suites import (
     build,
     casts,
     checkpoints,
+    deploying,
     formats,
     matmul,
     model,
@@ -41,10 +42,11 @@ SUITES = {
         unchanged,
         checkpoints,
         overhead,
+        deploying,
         build,
     )
 }
-DEFAULT_SUITES = [name for name in SUITES if name != "build"]
+DEFAULT_SUITES = [name for name in SUITES if name not in ("deploying", "build")]
 SMALLEST_SIZE = 12
 ROUNDS = 5
 PATIENCE = 12  # Seconds
@@ -58,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="default: all but build")
+    add("suites", nargs="*", metavar="SUITE", help="default: all but deploying and build")
     add("--filter", action="append", metavar="TEXT", help="cases whose name holds TEXT; repeatable")
     add("--sizes", nargs="+", type=int, metavar="N", help="2^N values, instead of a suite's sizes")
     add(
