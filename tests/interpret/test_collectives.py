@@ -81,3 +81,43 @@ def test_a_fully_sharded_stack_is_a_weight_and_travels_in_four_bits():
     assert_close(run(small, x), model(jq.dequantize(small), x))
     sent = re.findall(r"all_gather.*-> tensor<(.*)>", run.lower(small, x).as_text())
     assert sorted(sent) == ["128x4xf16", "128x64xui8"]
+
+
+def test_a_broadcast_keeps_the_codes():
+    q = jq.quantize(floats(8, 64), "nvfp4")
+    fn = by_shards(partial(lax.pbroadcast, axis_name=("shards",), source=1), P("shards"))
+    # The CPU has no such collective.
+    lowered = jax.jit(jq.quantized(fn, strict=True)).trace(q).lower(lowering_platforms=("cuda",))
+    assert re.search(r"collective_broadcast.*-> tensor<4x32xui8>", lowered.as_text())
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["rows", "columns"])
+def test_an_adapter_is_trained_through_a_gather(name):
+    small = jq.quantize(floats(8, 64), "q4_0")
+    adapted = jq.add_adapters(small, rank=2, key=jax.random.key(0))
+    adapted = jax.tree.map(lambda factor: factor + 0.1, adapted)
+    sharded = by_shards(COLLECTIVES[name], P("shards") if name == "rows" else P(None, "shards"))
+
+    def gradient(fn):
+        loss = jq.quantized(lambda w: jnp.square(fn(w)[:8]).sum(), strict=True)
+        return jax.jit(jax.grad(loss))(adapted)
+
+    assert_close(gradient(sharded), gradient(lambda w: jnp.inner(w, floats(2, 64))))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_rotated_weight_is_gathered(check_vma):
+    def whole(w):
+        return jnp.inner(w, floats(2, 64))
+
+    def layer(w, x):
+        return x @ w.T
+
+    options = {"activations": "int8", "spread_outliers": True, "data": [floats(16, 64)]}
+    q = jq.quantize_model(layer, floats(8, 64), floats(16, 64), **options)
+    sharded = by_shards(COLLECTIVES["rows"], P("shards"), check_vma=check_vma)
+    y = jax.jit(jq.quantized(sharded, strict=check_vma))(q)
+    # Weights that are dequantized leave their inputs in floats.
+    assert_close(y[8:], jq.quantized(whole)(q), 1e-5 if check_vma else 0.02)

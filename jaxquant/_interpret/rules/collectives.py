@@ -56,6 +56,11 @@ def _all_to_all(
 def _ppermute(site: Site, w: Weight, *, perm: Sequence[Any], axis_name: Any) -> Weight:
     if len(perm) != jax.lax.axis_size(axis_name):
         raise DeclinedError("some shards receive zeros in its place")
+    return _passed_on(site, w)
+
+
+@rule("pbroadcast")
+def _passed_on(site: Site, w: Weight, **_: Any) -> Weight:
     w = dataclasses.replace(w.gathered(), is_altered=True)
     return jax.tree.map(lambda leaf: site.bind(as_varying_as(leaf, w))[0], w)
 
@@ -69,8 +74,6 @@ def _exchanged(
     join: int,
     split: int | None,
 ) -> Weight:
-    if w.adapter:
-        raise DeclinedError("it is sent to other shards, and has an adapter")
     w = w.gathered()
     q, names = w.array, set(jax.tree.leaves(axis_name))
 
@@ -82,8 +85,17 @@ def _exchanged(
         # Without `check_vma`, no type says that it varies.
         return names <= _varying(q.data) and names.isdisjoint(_varying(leaf))
 
+    def for_factor(factor: jax.Array) -> jax.Array:
+        axes = [axis for axis in (join, split) if axis is not None]
+        if all(factor.shape[axis] == w.shape[axis] for axis in axes):
+            return send(factor, join, split)
+        if all(factor.shape[axis] == 1 for axis in axes) and is_shared(factor):
+            return factor
+        raise DeclinedError("its adapter may differ between the shards that are joined")
+
+    adapter = jax.tree.map(for_factor, w.adapter)
     array = exchanged(q, send, is_shared, count, join, split)
-    return dataclasses.replace(w, array=array, is_altered=True)
+    return dataclasses.replace(w, array=array, adapter=adapter, is_altered=True)
 
 
 def _varying(leaf: jax.Array) -> frozenset[Any]:
