@@ -34,8 +34,8 @@ def fake_quantized(
       recipe: A `Recipe`, the name of a preset, or rules on the weights' paths as for `Recipe`.
       key: For stochastic rounding, as in `"mxfp4"` and `"nvfp4"`. Pass a new one at each step.
       history: For delayed scaling.
-      argnums: The arguments that hold the weights. The default is the first with a matrix in
-        it. A module counts as an argument before the others, if `fn` is one or a method of one.
+      argnums: The arguments that hold the weights. By default one is found by its use, or an error
+        asks for them. A module counts as an argument too, if `fn` is one or a method of one.
 
     >>> def loss(params, x):
     ...     return jnp.sum(x @ params["w"])

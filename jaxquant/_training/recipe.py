@@ -30,6 +30,7 @@ class Operand(NamedTuple):
     scheme: Scheme | None  # For a matrix whose last axis is summed.
     rounding: str | None
     hadamard: int | None = None
+    name: Any = None  # If it was given by one, which may mean another scheme in some layers.
 
 
 def _fp4(name: str, block: int) -> dict[str, Any]:
@@ -56,7 +57,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "activations": Scheme("float8_e4m3fn", block_size=128),
         "gradients": Scheme("float8_e4m3fn", block_size=128),
     },
-    "mxfp8": dict.fromkeys(_TENSORS, "mxfp8"),
+    "mxfp8": dict.fromkeys(_TENSORS, Scheme("mxfp8", scale_rule="ceil")),
     "mxfp4": _fp4("mxfp4", 32),
     "nvfp4": _fp4("nvfp4", 16),
 }
@@ -83,8 +84,8 @@ class Recipe:
 
     >>> jq.Recipe("mxfp4", "mxfp8", "mxfp8", rounding={"gradients": "stochastic"})
     Recipe(weights='mxfp4', activations='mxfp8', gradients='mxfp8', rounding={'gradients': 'stoch...
-    >>> jq.Recipe.preset("mxfp8", weight_gradient=(None, None)).weights
-    'mxfp8'
+    >>> jq.Recipe.preset("mxfp8", weight_gradient=(None, None)).weights.block_size
+    32
     """
 
     weights: SchemeLike | None = None
@@ -218,4 +219,6 @@ def _operand(name: str, given: Any, product: str, tensor: str, mode: str | None)
         return Operand(scheme, mode)
     if product != "forward" or mode == "stochastic":
         scheme = without_clipping(scheme, is_stochastic=mode == "stochastic")
-    return Operand(without_float16(scheme) if tensor == "gradients" else scheme, mode)
+    if tensor == "gradients":
+        return Operand(without_float16(scheme), mode)
+    return Operand(scheme, mode, name=given if isinstance(given, str) else scheme.format)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,15 +15,16 @@ from jaxquant._arguments.shardings import with_automatic_axes
 from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.float_weight import Place, Product, has_path
 from jaxquant._interpret.interpreter import Interpreter, Settings
-from jaxquant._interpret.tracing import Call
 from jaxquant._ptq.rules import check_rules, winning_rules
-from jaxquant._training.find_weights import with_float_weights
+from jaxquant._training.deployed import as_deployed
+from jaxquant._training.find_weights import Weights
 from jaxquant._training.operands import is_delayed
 from jaxquant._training.products import Extras, Layer, in_low_precision
 from jaxquant._training.recipe import Recipe
 from jaxquant._types.suspect import warn
 
 OPERANDS = 6
+_MIXED = "it is added to or indexed by an array from outside the arguments in `argnums`"
 _logger = logging.getLogger("jaxquant")
 
 
@@ -37,24 +39,47 @@ class Swapper:
         self._recipes: dict[str, Recipe] = {}  # For the weights that are not spared.
         self._patterns: dict[str, str] = {}  # For those of them that a rule names.
         self._multiplied: set[str] = set()
+        self._tables: set[str] = set()
+        self._surprises: dict[str, str] = {}  # What a weight gets in place of its recipe.
         # By place and not by count, as JAX may trace the body of a loop twice.
         self._numbers: dict[tuple[int, ...], int] = {}
         self._first_rows: dict[tuple[int, ...], int] = {}
         self.paths: list[str] = []  # For each row of a history.
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Any:
-        call = self._followed(fn, args, kwargs, argnums)
-        result, changes = self._run(call)
-        carry_back(call.tree, changes)
+        weights = Weights(fn, args, kwargs, argnums)
+        result, changes = self._run(weights, weights.call.arrays)
+        carry_back(weights.call.tree, changes)
         return result
 
     def trace(self, fn: Callable[..., Any], args: Any, argnums: Any) -> None:
-        call = self._followed(fn, args, {}, argnums)
-        jax.eval_shape(lambda *arrays: self._run(call.with_arrays(arrays))[:0], *call.arrays)
+        weights = Weights(fn, args, {}, argnums)
+        jax.eval_shape(lambda arrays: self._run(weights, arrays)[:0], weights.call.arrays)
 
-    def _followed(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Call:
-        call = with_float_weights(fn, args, kwargs, argnums)
-        matrices = [(w.paths[0], w.values) for w in call.leaves if has_path(w)]
+    def _run(self, weights: Weights, arrays: Sequence[Any]) -> tuple[Any, Any]:
+        interpreter = Interpreter(Settings(swap=self._swap), place=Place(state=self._state))
+        outcome = weights.call.with_arrays(arrays).run(interpreter, partial(self._follow, weights))
+        lost = [*interpreter.lost]
+        lost += [(*each, _MIXED) for each in weights.missed(self._multiplied)]
+        for path, primitive, reason in lost:
+            if path in self._recipes:
+                self._surprises.setdefault(path, f"floats at `{primitive}`, since {reason}")
+        used = {self._patterns.get(path) for path in self._multiplied}
+        if self._surprises:
+            self._report()
+        elif not self._multiplied:
+            raise ValueError(
+                "No float weight reaches a product or a convolution. The weights are the matrices "
+                "of one argument, or of those in `argnums`. Those that the function closes over "
+                "are not seen, and QArrays need `jaxquant.quantized`."
+            )
+        elif idle := sorted(set(self._patterns.values()) - used - {"*"}):
+            warn(f"The rules for {listed(idle)} do nothing, as no product has such a weight.")
+        return outcome
+
+    def _follow(self, weights: Weights, jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
+        marked = weights.marked(jaxpr, arrays)
+        matrices = [(w.paths[0], w.values) for w in marked if has_path(w)]
         rules = check_rules("recipe", self._recipe._rules, lambda recipe: recipe)
         winners = winning_rules("recipe", rules, matrices)
         for i, (path, _) in enumerate(matrices):
@@ -62,27 +87,18 @@ class Swapper:
             if recipe and any(operand.scheme for operand in recipe._operands):
                 self._recipes[path] = recipe
                 self._patterns |= {path: winners[i].pattern} if i in winners else {}
-        return call
+        self._tables = weights.tables
+        return marked
 
-    def _run(self, call: Call) -> tuple[Any, Any]:
-        interpreter = Interpreter(Settings(swap=self._swap), place=Place(state=self._state))
-        outcome = call.run(interpreter)
-        used = {self._patterns.get(path) for path in self._multiplied}
-        if lost := [entry for entry in interpreter.lost if entry[0] in self._recipes]:
-            path, primitive, reason = lost[0]
-            warn(
-                f"The weight {path!r} stays float at `{primitive}`, since {reason}. That is the "
-                f"first of {len(lost)} such uses. A rule of None spares a weight silently."
-            )
-        elif not self._multiplied:
-            raise ValueError(
-                "No float weight reaches a product or a convolution. The weights are the matrices "
-                "of the first argument that has any, or of `argnums`. Those that the function "
-                "closes over are not seen, and QArrays need `jaxquant.quantized`."
-            )
-        elif idle := sorted(set(self._patterns.values()) - used - {"*"}):
-            warn(f"The rules for {listed(idle)} do nothing, as no product has such a weight.")
-        return outcome
+    def _report(self) -> None:
+        paths = defaultdict(list)
+        for path, what in self._surprises.items():
+            paths[what].append(path)
+        lines = "".join(f"  {listed(own)}: {what}.\n" for what, own in paths.items())
+        warn(
+            f"Some weights do not get what the recipe asks for:\n{lines}A rule for a weight "
+            f"settles it: None for floats, or a recipe that it can follow."
+        )
 
     def _recipe_for(self, paths: Sequence[str]) -> Recipe | None:
         self._multiplied.update(paths)
@@ -106,8 +122,11 @@ class Swapper:
             return None
         x, w, *others = operands
         _logger.debug("%s of shape %s follows %s", ", ".join(paths), w.shape, recipe)
+        is_default = self._patterns.get(paths[0], "*") == "*"
+        six, other = as_deployed(recipe._operands, product, w, paths[0] in self._tables, is_default)
+        self._surprises |= dict.fromkeys(paths, other) if other else {}
         # A rotation cancels only in a plain sum, not across windows or groups of rows.
-        six = [o._replace(hadamard=None) if product.primitive else o for o in recipe._operands]
+        six = [o._replace(hadamard=None) if product.primitive else o for o in six]
         arrays = x, w, result
         layer = Layer(product, tuple(six), *zip(*((a.shape, a.dtype) for a in arrays), strict=True))
         keys = self._keys(place) if any(o.rounding == "stochastic" for o in six) else None

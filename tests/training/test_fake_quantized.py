@@ -132,6 +132,74 @@ def test_where_the_weights_are():
     assert_close(calls, [expected] * 4)
 
 
+def on_columns(stack, x):
+    return reduce(lambda x, w: jnp.tanh(w.T @ x), stack, x.T).T
+
+
+ORDERS = {
+    "a batch first": lambda f: f(lambda b, p: scanned(p["w"], b["x"]))({"x": X}, {"w": STACK}),
+    "an array before a list": lambda f: f(reduce_layers)(X, list(STACK)),
+    "targets first": lambda f: f(lambda y, s, x: scanned(s, x) + y)(0 * X, STACK, X),
+    "keywords": lambda f: f(lambda a, w: scanned(w, a))(w=STACK, a=X),
+    "on the left": lambda f: f(on_columns)(STACK, X),
+    "with a graph": lambda f: f(lambda s, x, a: a @ scanned(s, x))(STACK, X, jnp.eye(8)),
+    "with a mask": lambda f: f(lambda s, m, x: scanned(s * m, x))(STACK, 1 + 0 * STACK, X),
+}
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_the_weights_are_found_by_their_use(name):
+    actual = ORDERS[name](lambda model: jax.jit(jq.fake_quantized(model, WEIGHTS_ONLY)))
+    assert_close(actual, scanned(snapped(STACK), X))
+
+
+UNCLEAR = {
+    "one layer, with the batch first": (layer, X, STACK[0]),
+    "a batch first, and on the right": (lambda x, s: on_columns(s, x), X, STACK),
+    "two models": (lambda a, b, x: scanned(b, scanned(a, x)), STACK, STACK, X),
+    "a layer before a model": (lambda a, b, x: scanned(b, x @ a), STACK[0], STACK, X),
+    "a model in a closure": (lambda x: scanned(STACK, x), X),
+    "the same on the left": (lambda x: on_columns(STACK, x), X),
+}
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_weights_in_doubt_are_refused(name):
+    model, *arguments = UNCLEAR[name]
+    with pytest.raises(ValueError, match=r"Matrices of argument 0 .*name them in `argnums`"):
+        jq.fake_quantized(model, WEIGHTS_ONLY)(*arguments)
+
+
+def test_all_skipped_weights_are_named_in_one_warning():
+    def model(params, x, noise, order):
+        x = scanned(params["a"] + noise, (x + params["positions"]) @ params["c"])
+        return layer(x, params["b"][order])
+
+    params = {"a": STACK, "b": STACK[0], "c": STACK[1], "positions": X}
+    arguments = params, X, STACK, np.arange(16, dtype=np.int32)
+    with pytest.warns(UserWarning, match="\n  'a', 'b': floats at `dot_general`") as caught:
+        jax.jit(jq.fake_quantized(model, WEIGHTS_ONLY)).trace(*arguments)
+    assert len(caught) == 1
+    jax.eval_shape(jq.fake_quantized(model, {"[ab]": None, "*": WEIGHTS_ONLY}), *arguments)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("learn", ["scales", "codebook", "rounding", None])
+def test_a_recipe_goes_around_learned_quantizers(learn):
+    def model(params, x):
+        return jnp.sum(scanned(params["stack"], x @ params["first"]) ** 2)
+
+    params, x = {"first": floats(64, 64) / 8, "stack": floats(2, 64, 64) / 8}, floats(8, 64)
+    tree = jq.add_quantizers(model, params, x, weights="nf4", learn=learn)
+    recipe = jq.Recipe(activations="mxfp4", rules={"first": jq.Recipe(activations="int8")})
+    around = jq.fake_quantized(lambda tree, x: model(jq.fake_quantize_tree(tree), x), recipe)
+
+    def within(tree, x):
+        return jq.fake_quantized(model, recipe)(jq.fake_quantize_tree(tree), x)
+
+    assert_close(*(jax.jit(jax.value_and_grad(loss))(tree, x) for loss in (around, within)))
+
+
 def test_a_qarray_beside_float_weights_stays_packed():
     def model(params, x):
         return scanned(params["packed"], scanned(params["float"], x))
@@ -280,7 +348,7 @@ def test_a_product_that_cannot_be_swapped_is_named():
         return own(x @ params["a"], params["b"])
 
     params = {"a": STACK[0], "b": STACK[1]}
-    with pytest.warns(UserWarning, match="'b' stays float at `custom_jvp_call`"):
+    with pytest.warns(UserWarning, match="'b': floats at `custom_jvp_call`"):
         jq.fake_quantized(model, WEIGHTS_ONLY)(params, X)
     actual = jq.fake_quantized(model, {"a": WEIGHTS_ONLY})(params, X)
     assert_close(actual, model(params | {"a": snapped(STACK[0])}, X))
@@ -301,8 +369,7 @@ MISTAKES = {
     "`history` must be": lambda: jq.fake_quantized(total, "fp8", history={}),
     "`argnums` is": lambda: jq.fake_quantized(total, "fp8", argnums=2)(STACK[0], X),
     "matches no weight": lambda: jq.fake_quantized(total, {"head": None})(STACK[0], X),
-    "not clear which are": lambda: jq.fake_quantized(total, "fp8")(w=STACK[0], x=X),
-    "name them in `argnums`": lambda: jq.fake_quantized(reduce_layers, "fp8")(X, list(STACK)),
+    "of `w` and `x` are multiplied": lambda: jq.fake_quantized(total, "fp8")(w=STACK[0], x=X),
     "QArrays need": lambda: jq.fake_quantized(total, "fp8")(jq.quantize(STACK[0], "int8"), X),
     "No float weight reaches": lambda: jq.fake_quantized(lambda x: total(STACK[0], x), "fp8")(X[0]),
     "no second derivative": lambda: jax.grad(

@@ -1,6 +1,7 @@
 """The three products of a layer, beside the same ones written out with `fake_quantize`."""
 
 import pickle
+from contextlib import nullcontext
 from functools import partial, reduce
 
 import jax
@@ -73,6 +74,49 @@ def test_a_name_deploys_as_it_trained(name):
     x, w = floats(8, 128), floats(128, 16)
     small = jq.quantize_model(dense, w, x, weights=name)
     assert_close(jq.fake_quantized(dense, Recipe(name))(w, x), jq.quantized(dense)(small, x))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["int8", "int4", "mxfp4", "mxfp8", "nvfp4", E4M3])
+def test_a_name_for_activations_deploys_as_it_trained(name):
+    x, small = floats(8, 128), jq.quantize_model(dense, floats(128, 16), floats(8, 128))
+    trained = jq.fake_quantized(dense, Recipe(activations=name))(jq.dequantize(small), x)
+    assert_close(trained, jq.quantized(dense, activations=name)(small, x))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("channels", [16, 64])
+def test_int8_pixels_deploy_as_they_trained(channels):
+    x = floats(4, channels)
+    small = jq.quantize_model(convolved, floats(channels, 8), x)
+    trained = jq.fake_quantized(convolved, Recipe(activations="int8"))(jq.dequantize(small), x)
+    assert_close(trained, jq.quantized(convolved, activations="int8")(small, x))
+
+
+# With the shapes of the weight and of the input, and what `quantize_model` has to say.
+UNUSUAL = {
+    "heads": (partial(jnp.einsum, "hdo,bhd->bo"), (2, 64, 8), (4, 2, 64), None),
+    "heads that cut blocks": (partial(jnp.einsum, "hdo,bhd->bo"), (4, 80, 8), (4, 4, 80), "'w'"),
+    "few inputs": (dense, (6, 64), (4, 6), "'w'"),
+    "tied": (lambda w, x: (x @ w.T) + 0 * w[x.argmax(1)].sum(), (48, 64), (4, 64), "'w': int8"),
+    "filters": (lambda w, x: lax.conv(x, w, (1, 1), "SAME"), (8, 32, 3, 3), (1, 32, 4, 4), None),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_weight_deploys_as_it_trained(name):
+    layer, w_shape, x_shape, warning = UNUSUAL[name]
+    params, x = {"w": jnp.asarray(floats(*w_shape))}, floats(*x_shape)
+
+    def model(params, x):
+        return layer(params["w"], x)
+
+    with pytest.warns(UserWarning, match=warning) if warning else nullcontext():
+        small = jq.quantize_model(model, params, x, weights="int4")
+    with pytest.warns(UserWarning, match=warning) if warning else nullcontext():
+        trained = jax.jit(jq.fake_quantized(model, Recipe("int4")))(params, x)
+    assert_close(trained, jq.quantized(model)(small, x))
 
 
 def test_only_the_forward_pass_of_mxfp4_clips():
@@ -263,9 +307,31 @@ def test_an_overflow_shows(name):
     assert np.isnan(y[0]).all() and np.isnan(dw[0]).all()
 
 
+def convolved(w, x):
+    return lax.conv(x[..., None], w.T[..., None], (1,), "SAME")[..., 0]
+
+
+def in_groups(w, x):
+    return lax.ragged_dot(x, w[None], jnp.array([len(x)], jnp.int32))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("layer", [dense, convolved, in_groups])
+@pytest.mark.parametrize("name", ["uint4", "nf4", "q4_1", "mxfp4", None])
+def test_any_operand_that_is_not_finite_shows_in_its_products(layer, name):
+    scheme = name and Scheme(name)
+    run = jax.jit(partial(three, layer, Recipe(scheme, scheme, scheme or "int8")))
+    for spoiled, products in enumerate([(0, 2), (0, 1), (1, 2)]):
+        for value in np.nan, -np.inf:
+            operands = floats(4, 32), floats(32, 4), floats(4, 4)
+            operands[spoiled][1, 2] = value
+            results = run(*operands)
+            assert all(np.isnan(results[i]).all() for i in products)
+
+
 def test_a_recipe_is_a_value():
     rounding = {"gradients": "stochastic"}
-    recipe = Recipe("mxfp8", "mxfp8", "mxfp8", rounding=rounding, rules={"head": "fp8"})
+    recipe = Recipe(MXFP8, MXFP8, MXFP8, rounding=rounding, rules={"head": "fp8"})
     rounding.clear()
     same = Recipe.preset("mxfp8", rounding={"gradients": "stochastic"}, rules={"head": "fp8"})
     assert len({recipe, same, pickle.loads(pickle.dumps(recipe)), Recipe.preset("mxfp8")}) == 2

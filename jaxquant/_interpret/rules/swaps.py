@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant._interpret.float_weight import (
@@ -27,6 +28,11 @@ def _dot_general(site: Site, a: Any, b: Any, *, dimension_numbers: Any, **_: Any
     summed, batch = dimension_numbers
     a_axes, b_axes = map(axes_from, batch, summed, (jnp.ndim(plain(a)), jnp.ndim(plain(b))))
     is_left = _likeness(a, a_axes) > _likeness(b, b_axes)
+    # Blocks run through the weight's own order, where `einsum` lists axes by their letters.
+    order = np.argsort(summed[0 if is_left else 1])
+    a_axes, b_axes = (
+        x._replace(summed=tuple(x.summed[i] for i in order)) for x in (a_axes, b_axes)
+    )
     first, middle = len(a_axes.batch), len(a_axes.batch) + len(a_axes.free)
     of_a, of_b = tuple(range(first, middle)), tuple(range(middle, site.result.ndim))
     if is_left:
