@@ -124,7 +124,7 @@ class Weights:
     def _meets_activation(self, use: Meeting) -> bool:
         return use.is_only_choice or use.other.stage == Stage.COMPUTED or self._shares_argument(use)
 
-    def _is_module(self, holder: Keys) -> bool:
+    def _is_module(self, holder: Any) -> bool:
         part = self.call.tree[holder[0]]
         return holder[0] == _FUNCTION or callable(part[holder[1]])
 

@@ -3,8 +3,8 @@
 Maxima leave a step as a derivative, and those of micro-batches are combined linearly. So a maximum
 is cast as a vote `(weight, weight * maximum)`, whose weight doubles with each level of magnitude.
 The ratio of any sum or mean of votes is then near the largest, and exact for a single one. One
-float spans too few levels, so they are spread over pairs of the window's entries. The last pair
-that has a vote counts.
+float spans too few levels, so they are spread over pairs of the window's entries. The pair with
+the largest ratio counts.
 """
 
 import jax

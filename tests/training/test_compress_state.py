@@ -260,6 +260,18 @@ def test_shards_stay_where_they_are(kind, spec, width):
         assert not re.search("all-gather|all-reduce|all-to-all|permute", update.as_text())
 
 
+def test_the_specs_of_the_float_state_place_a_compressed_one():
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2)
+    split, whole = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (("x", "y"), ()))
+    params, optimizer = {"w": PARAMS["w"]}, jq.compress_state(ADAM)
+    floats, state = (jax.eval_shape(each.init, params) for each in (ADAM, optimizer))
+    shardings = optax.tree.map_params(
+        ADAM, lambda _, given: given, floats, {"w": split}, transform_non_params=lambda _: whole
+    )
+    state = jax.jit(optimizer.init, out_shardings=jq.partition_specs(state, shardings))(params)
+    assert state[0].mu["w"].codes.sharding.is_equivalent_to(split, 2)
+
+
 def test_equinox():
     shapes = eqx.filter_eval_shape(eqx.nn.MLP, 64, 1, 64, 1, key=jax.random.key(0))
     model = jax.tree.map(lambda leaf: leaf if callable(leaf) else normal(0, *leaf.shape), shapes)
