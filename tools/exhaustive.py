@@ -256,7 +256,7 @@ def take_one_core(cores: Any) -> None:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    available = jq.available_backends()
+    available = [name for name in jq.available_backends() if name != "cuda"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -19,8 +19,8 @@ DEVICE float team_maximum(float value) {
     sync_block();
     if (thread_index() % 32 == 0) of_warps[thread_index() / 32] = value;
     sync_block();
-    UNROLL for (int i = 0; i < kTeam / 32; ++i) value =
-        fmaxf(value, of_warps[thread_index() / kTeam * (kTeam / 32) + i]);
+    const float* of_team = of_warps + thread_index() / kTeam * (kTeam / 32);
+    UNROLL for (int i = 0; i < kTeam / 32; ++i) value = fmaxf(value, of_team[i]);
   }
   return value;
 }
@@ -29,9 +29,8 @@ DEVICE float team_maximum(float value) {
 DEVICE uint32_t power_of_two_ratio(float magnitude, float unit, bool rounds_up) {
   // Subnormals are made normal first.
   const int lift = magnitude < power_of_two(-126) ? 64 : 0;
-  const int difference = as_bits(magnitude * power_of_two(lift)) - as_bits(unit);
-  const int floor = int(as_bits(magnitude * power_of_two(lift)) >> 23) - int(as_bits(unit) >> 23);
-  const int exponent = (rounds_up ? (difference + 0x7fffff) >> 23 : floor) - lift;
+  const int a = as_bits(magnitude * power_of_two(lift)), b = as_bits(unit);
+  const int exponent = (rounds_up ? (a - b + 0x7fffff) >> 23 : (a >> 23) - (b >> 23)) - lift;
   return min(max(exponent, -127), 127) + 127;
 }
 

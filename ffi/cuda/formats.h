@@ -139,8 +139,9 @@ struct Table {
   static DEVICE uint32_t code(float x, const float* edges) {
     x = x != x ? 0 : x;
     uint32_t index = 0;
-    UNROLL for (int step = kEntries / 2; step > 0; step /= 2) index +=
-        x > edges[index + step] ? step : 0;
+    UNROLL for (int step = kEntries / 2; step > 0; step /= 2) {
+      if (x > edges[index + step]) index += step;
+    }
     return index;
   }
 };

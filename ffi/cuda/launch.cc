@@ -200,6 +200,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_cuda_execute, execute,
                               binding<ffi::ExecutionStage::kExecute>(),
                               {ffi::Traits::kCmdBufferCompatible});
 
+// INTERFACE_VERSION in jaxquant/_backends/cuda/library.py says when to raise this.
+extern "C" int jaxquant_cuda_interface_version() { return 1; }
+
 extern "C" void jaxquant_cuda_locate(const char* nvrtc, const char* builtins, const char* root) {
   nvrtc_path = nvrtc, builtins_path = builtins, source_root = root;
 }

@@ -11,9 +11,8 @@
 
 #include "cuda/parameters.h"
 
-#ifndef XMODE
-#define XMODE 1
-#endif
+constexpr int kMostWarps = 8, kChunks = kStep / 32;
+
 struct MatmulJob {
   const uint16_t* x;      // (batches, rows, terms, k), where k is padded to a multiple of 8.
   const uint8_t* codes;   // (matrices, n, row_bytes)
@@ -202,11 +201,9 @@ class Tile {
   float sums_[kOctets][4] = {}, totals_[kOctets][4] = {};
 };
 
-// `x` points at the lane's first inputs of the step in each octet, and `left` of them exist.
 template <typename W, int kTiles, int kOctets>
 DEVICE void multiply_step(Tile<W, kOctets> (&tiles)[kTiles], const uint8_t* stage,
-                          const uint16_t* const (&x)[kOctets], const Inputs (&pre)[8][kOctets],
-                          int left, const uint16_t* table) {
+                          const Inputs (&x)[kChunks][kOctets], const uint16_t* table) {
   using Code = typename W::Code;
   // If a chunk holds several groups, they take turns, with the inputs of the others as zeros.
   constexpr int kParts = W::kGroup < 32 ? 32 / W::kGroup : 1;
@@ -215,12 +212,9 @@ DEVICE void multiply_step(Tile<W, kOctets> (&tiles)[kTiles], const uint8_t* stag
   const int lane = thread_index() % 32;
   const uint8_t* codes = stage + lane / 4 * W::kStride + lane % 4 * Code::kBits;
   float input_sums[kOctets][4] = {};
-  UNROLL for (int chunk = 0; chunk < kStep / 32; ++chunk) {
+  UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
     InputChunk whole[kOctets];
-    UNROLL for (int o = 0; o < kOctets; ++o) whole[o] =
-        paired(XMODE == 1          ? pre[chunk][o]
-               : 32 * chunk < left ? Inputs::load(x[o], 4 * chunk)
-                                   : Inputs{});
+    UNROLL for (int o = 0; o < kOctets; ++o) whole[o] = paired(x[chunk][o]);
     WeightChunk weights[kTiles][Code::kTerms];
     UNROLL for (int i = 0; i < kTiles * Code::kTerms; ++i) {
       const int tile = i / Code::kTerms, term = i % Code::kTerms;
@@ -267,7 +261,7 @@ DEVICE void write_results(const MatmulJob& job, const Share& share, int outputs)
   }
 }
 
-template <typename W, typename Result, int kTiles, int kOctets, int kStages, int kMostWarps>
+template <typename W, typename Result, int kTiles, int kOctets, int kStages>
 KERNEL(32 * kMostWarps)
 void matmul(const MatmulJob job) {
   using Code = typename W::Code;
@@ -277,9 +271,8 @@ void matmul(const MatmulJob job) {
 
   const Share share = share_of(job, kOutputs);
   if (!share.rows) return;
-  // The shuffle tells the compiler that a warp does not diverge.
-  const int lane = thread_index() % 32, warp = shuffle(thread_index() / 32, 0),
-            warps = thread_count() / 32;
+  const int lane = thread_index() % 32, warps = thread_count() / 32;
+  const int warp = shuffle(thread_index() / 32, 0);  // So the compiler knows that lanes agree.
   const int steps = (job.k + kStep - 1) / kStep;
   uint8_t* ring = dynamic_shared_memory() + warp * job.warp_bytes;
   const uint8_t* codes =
@@ -303,35 +296,34 @@ void matmul(const MatmulJob job) {
     sync_block();
   }
   // Columns past the last one repeat it.
-  const uint16_t* x[kOctets];
+  const uint16_t* columns[kOctets];
   UNROLL for (int o = 0; o < kOctets; ++o) {
-    const int column =
-        share.first_row * job.terms + min(8 * o + lane / 4, share.rows * job.terms - 1);
-    x[o] = job.x + uint64_t(column) * job.k + warp * kStep + lane % 4 * 8;
+    const int column = min(8 * o + lane / 4, share.rows * job.terms - 1);
+    columns[o] = job.x + uint64_t(share.first_row * job.terms + column) * job.k;
   }
 
   for (int step = warp, stage = 0; step < steps; step += warps, stage = (stage + 1) % kStages) {
-    UNROLL for (auto& tile : tiles) tile.decode_parameters(),
-        tile.fetch_parameters(job, step + warps);
-    const int left = job.k - step * kStep - lane % 4 * 8;
-    Inputs pre[8][kOctets];
-#if XMODE == 1
-    UNROLL for (int i = 0; i < 8 * kOctets; ++i) pre[i / kOctets][i % kOctets] =
-        i / kOctets * 32 < left ? Inputs::load(x[i % kOctets], i / kOctets * 4) : Inputs{};
-#elif XMODE == 2
-    UNROLL for (int o = 0; o < kOctets; ++o) if (lane % 4 * 56 < left) asm volatile(
-        "prefetch.global.L1 [%0];" ::"l"(x[o] + lane % 4 * 56));
-#endif
+    UNROLL for (auto& tile : tiles) {
+      tile.decode_parameters();
+      tile.fetch_parameters(job, step + warps);
+    }
+    // All of a step's inputs are on their way before the warp waits for its codes.
+    Inputs x[kChunks][kOctets] = {};
+    const int first = step * kStep + lane % 4 * 8;
+    UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+      UNROLL for (int o = 0; o < kOctets; ++o) {
+        if (first + 32 * chunk < job.k) x[chunk][o] = Inputs::load(columns[o] + first, 4 * chunk);
+      }
+    }
     wait_for_copies<kStages - 1>();
     sync_warp();
-    multiply_step(tiles, ring + stage * kStageBytes, x, pre, left, table);
+    multiply_step(tiles, ring + stage * kStageBytes, x, table);
     sync_warp();
     fetch_codes(stage, step + kStages * warps);
-    UNROLL for (auto& inputs : x) inputs += warps * kStep;
   }
 
-  UNROLL for (int i = 0; i < kTiles; ++i) tiles[i].store(
-      reinterpret_cast<float*>(ring) + i * kTileRows, kOutputs);
+  float* sums = reinterpret_cast<float*>(ring);
+  UNROLL for (int i = 0; i < kTiles; ++i) tiles[i].store(sums + i * kTileRows, kOutputs);
   sync_block();
   write_results<Result>(job, share, kOutputs);
 }

@@ -9,6 +9,7 @@ import jaxquant
 from jaxquant._backends.choice import KERNELS, current_choice, why_missing
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cpu.targets import why_no_handlers
+from jaxquant._backends.cuda.library import why_no_cuda
 
 
 def show_status() -> None:
@@ -25,10 +26,11 @@ def show_status() -> None:
         if build and (refusal := why_no_handlers()):
             state = f"missing: {refusal}"
         print(f"  {kernel:<8}{state}")
+    print(f"  cuda    {f'missing: {failure}' if (failure := why_no_cuda()) else 'available'}")
     try:
         name = current_choice().name
     except ValueError as error:
         raise SystemExit(f"\n{error}") from None
-    fastest = "jax" if why_no_handlers() else jaxquant.available_backends()[-1]
+    fastest = "jax" if why_no_handlers() else [*library().builds][-1]
     detail = f" ({fastest} on the CPU)" if name == "auto" else ""
     print(f"\nDefault: {name}{detail}")

@@ -42,7 +42,7 @@ def check_kernels(architecture, function, *arguments):
         assert spills.groups() == ("0", "0"), f"{kernel}\n{report}"
 
 
-@pytest.mark.parametrize("rows", [1, 16, 32])
+@pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_products(scheme, rows, architecture):
     q = jax.eval_shape(lambda w: jq.quantize(w, scheme), WEIGHTS)

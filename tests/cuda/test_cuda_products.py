@@ -1,5 +1,6 @@
 """The cuda backend's products keep to the contract's bound."""
 
+import re
 from functools import cache
 
 import jax
@@ -71,8 +72,8 @@ def test_every_format(name, k, cuda):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("rows", [1, 2, 5, 9, 16, 17, 32])
-@pytest.mark.parametrize("name", ["q4_0", "q2_k", "int8 outputs"])
+@pytest.mark.parametrize("rows", [1, 2, 5, 9, 16, 17, 21])
+@pytest.mark.parametrize("name", ["q4_0", "q2_k", "uint8 blocks"])
 def test_any_rows_of_any_float(name, rows, dtype, cuda):
     (q, w), x = weights(name, 70, 768), normal(rows, 768).astype(dtype)
     y = jax.jit(lambda x, q: x @ q.T)(x, q)
@@ -166,6 +167,29 @@ def test_derivatives(cuda):
     # The gradient contracts the outputs, so it is XLA's product.
     with pytest.raises(NotImplementedError, match=r"not stored as \(out, in\)"):
         jax.grad(lambda x: layer(x, q).sum())(x)
+
+
+def test_each_shard_of_a_shard_map_runs_the_kernel(cuda):
+    (q, w), x = weights("q4_0", 64, 1024), normal(2, 1024)
+    mesh = jax.make_mesh((jax.device_count(),), ("k",), (jax.sharding.AxisType.Auto,))
+    specs = jax.P(None, "k"), jq.partition_specs(q, jax.P(None, "k"))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=jax.P())
+    def product(x, q):
+        return jax.lax.psum(layer(x, q), "k")
+
+    check(product(x, q), x, w)
+
+
+@pytest.mark.every_case
+def test_explain_says_what_is_left_to_xla(cuda):
+    def model(weights, x):
+        return x[:1] @ weights["few"].T, x @ weights["many"].T, x[:1] @ weights["in_out"]
+
+    q, x = weights("q4_0", 32, 32)[0], normal(100, 32)
+    lines = repr(jq.explain(model, dict.fromkeys(["few", "many", "in_out"], q), x)).splitlines()
+    assert [re.search(r"matmul on (\w+)", line)[1] for line in lines[1:4]] == ["cuda", "jax", "jax"]
 
 
 def test_a_result_repeats(cuda):

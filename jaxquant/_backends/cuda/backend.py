@@ -12,7 +12,7 @@ import numpy as np
 from jaxquant._backends.backend import NoKernelError, Run, Site
 from jaxquant._backends.cuda import convert
 from jaxquant._backends.cuda.launch import Launch, on_gpu
-from jaxquant._backends.cuda.library import why_no_cuda, why_not_lowerable
+from jaxquant._backends.cuda.library import why_no_cuda, why_no_handler
 from jaxquant._backends.cuda.matmul import matmul
 from jaxquant._backends.parts import calibrate_then_quantize
 from jaxquant._backends.xla.backend import XLA
@@ -42,7 +42,7 @@ class CudaBackend:
     def lower(self, site: Site) -> Sequence[Any]:
         if self.start is on_gpu:
             site.check_can_call_kernels("cuda", "NVIDIA GPUs")
-            if failure := why_not_lowerable():
+            if failure := why_no_handler():
                 raise NoKernelError(failure)
         if site.devices_to_share_among > 1:
             raise NoKernelError("it may be sharded. On several GPUs, the kernels need `shard_map`")

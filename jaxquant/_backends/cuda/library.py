@@ -8,10 +8,11 @@ from pathlib import Path
 
 import jax
 
-# Raise this whenever a kernel's job or template changes. XLA's persistent compilation cache finds
-# the handler by this name, and a cached program names its kernels.
-TARGET = "jaxquant_cuda_v1"
-OLDEST_ARCHITECTURE = 8.0  # The first with bfloat16 products and asynchronous copies.
+# Raise this, here and in ffi/cuda/launch.cc, whenever a kernel's job or template changes. XLA's
+# persistent compilation cache finds the handler by name, and a cached program names its kernels.
+INTERFACE_VERSION = 1
+TARGET = f"jaxquant_cuda_v{INTERFACE_VERSION}"
+_OLDEST_ARCHITECTURE = 8.0  # The first with bfloat16 products and asynchronous copies.
 
 
 @cache
@@ -22,6 +23,8 @@ def launcher() -> ctypes.CDLL:
         raise OSError("the kernels were not compiled when jaxquant was installed")
     file = Path(str(importlib.resources.files("jaxquant_kernels") / "libjaxquant_cuda.so"))
     handle = ctypes.CDLL(str(file))
+    if handle.jaxquant_cuda_interface_version() != INTERFACE_VERSION:
+        raise OSError(f"{file} belongs to another version of jaxquant")
     handle.jaxquant_cuda_locate(bytes(nvrtc), bytes(builtins), bytes(file.parent))
     handle.jaxquant_cuda_report.restype = ctypes.c_char_p
     return handle
@@ -29,47 +32,46 @@ def launcher() -> ctypes.CDLL:
 
 @cache
 def why_no_launcher() -> str | None:
-    """None once XLA has the handler, or will have it when JAX starts."""
     try:
-        handle = launcher()
+        launcher()
     except OSError as error:
         return str(error)
+    return None
+
+
+@cache
+def why_no_handler() -> str | None:
+    """None once XLA has it. It needs no GPU, since a program may be compiled without one."""
+    if failure := why_no_launcher():
+        return failure
+    # This starts JAX's backends. Before that, a refusal could not be caught.
+    if any(float(gpu.compute_capability) < _OLDEST_ARCHITECTURE for gpu in _gpus()):
+        return f"the kernels need a GPU of compute capability {_OLDEST_ARCHITECTURE} or later"
     stages = {
-        stage: jax.ffi.pycapsule(getattr(handle, f"jaxquant_cuda_{stage}"))
+        stage: jax.ffi.pycapsule(getattr(launcher(), f"jaxquant_cuda_{stage}"))
         for stage in ("initialize", "execute")
     }
-    jax.ffi.register_ffi_target(TARGET, stages, platform="CUDA")
+    try:
+        jax.ffi.register_ffi_target(TARGET, stages, platform="CUDA")
+    except RuntimeError as refusal:
+        return f"this jaxlib refuses the kernels: {str(refusal).rstrip('.')}"
     return None
 
 
 def why_no_cuda() -> str | None:
-    """None if the kernels can run here. This may start JAX's backends."""
-    if failure := why_no_launcher():
-        return failure
-    return _why_too_old() if _gpus() else "JAX has no NVIDIA GPU"
-
-
-def why_not_lowerable() -> str | None:
-    """Like `why_no_cuda`, but a program may be compiled for a GPU on a machine without one."""
-    return why_no_launcher() or _why_too_old()
+    """None if the kernels can run here."""
+    return why_no_handler() or (None if _gpus() else "JAX has no NVIDIA GPU")
 
 
 def _gpus() -> list[jax.Device]:
     return [d for d in jax.local_devices() if "cuda" in d.client.platform_version.lower()]
 
 
-def _why_too_old() -> str | None:
-    if any(float(gpu.compute_capability) < OLDEST_ARCHITECTURE for gpu in _gpus()):
-        return f"the kernels need a GPU of compute capability {OLDEST_ARCHITECTURE} or later"
-    return None
-
-
 def _find_nvrtc() -> tuple[Path, Path]:
-    """The newest that pip has installed, and its builtins."""
+    """The one that pip installed for JAX's version of CUDA, and its builtins."""
     spec = importlib.util.find_spec("nvidia")
-    roots = map(Path, (spec and spec.submodule_search_locations) or ())
-    found = [path for root in roots for path in root.glob("*/lib/libnvrtc.so.*")]
-    if not found:
-        raise OSError("NVRTC is not installed. `pip install 'jax[cuda13]'` brings it")
-    nvrtc = max(found, key=lambda path: path.name)
-    return nvrtc, next(nvrtc.parent.glob("libnvrtc-builtins.so.*"))
+    for root in spec.submodule_search_locations or () if spec else ():
+        for nvrtc in Path(root).glob("*/lib/libnvrtc.so.*"):
+            if importlib.util.find_spec(f"jax_cuda{nvrtc.suffixes[1][1:]}_plugin"):
+                return nvrtc, next(nvrtc.parent.glob("libnvrtc-builtins.so.*"))
+    raise OSError("it needs JAX for CUDA and NVRTC, which `pip install 'jax[cuda13]'` brings")

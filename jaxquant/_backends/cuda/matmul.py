@@ -18,9 +18,10 @@ from jaxquant._types.levels import IntegerLevels
 
 # Of how many bfloat16s an input is the exact sum. Each takes a column.
 _TERMS = {"bfloat16": 1, "float16": 2, "float32": 3}
-# Beyond this, XLA's product of dequantized weights is faster.
-MOST_COLUMNS = 96
+# Beyond these, XLA's product should be faster. It must dequantize blocks first, but not rows.
+_MOST_COLUMNS, _MOST_COLUMNS_WITHOUT_BLOCKS = 64, 32
 _MOST_BLOCKS = 65535  # Along an axis of the grid.
+_WARPS_AT_ONCE = 132 * 24  # On an H100, with one tile each.
 _SHARED_BYTES = 96 << 10  # Every GPU from compute capability 8.0 on lets a block have this much.
 
 
@@ -47,8 +48,8 @@ def matmul(plan: ProductPlan, operands: ProductOperands, levels: IntegerLevels |
     stack = x.shape[: len(weights.stack)] if weights.count > 1 else ()
     batches, terms = math.prod(stack), _TERMS[x.dtype.name]
     rows = math.prod(x.shape[len(stack) : -1])
-    if rows * terms > MOST_COLUMNS:
-        raise NoKernelError(f"{rows} rows of {x.dtype} are faster in XLA's own product")
+    if rows * terms > (_MOST_COLUMNS if weights.has_blocks else _MOST_COLUMNS_WITHOUT_BLOCKS):
+        raise NoKernelError(f"it has too many rows of {x.dtype}")
 
     # Inputs that pick the same matrix can share a block.
     tiling = tiling_for(weights, rows * terms * max(batches // weights.count, 1), batches)
@@ -63,17 +64,17 @@ def matmul(plan: ProductPlan, operands: ProductOperands, levels: IntegerLevels |
     blocks = -(-rows // window), batches, -(-weights.n // (16 * tiling.tiles))
     if max(blocks) > _MOST_BLOCKS:
         raise NoKernelError("it has too many batches or outputs for one launch")
-    warps = min(tiling.warps, -(-weights.k // STEP))
-    kernel = template("matmul", name, result_type, *tiling)
-    return Launch(kernel, blocks, 32 * warps, job, warps * warp_bytes)
+    kernel = template("matmul", name, result_type, tiling.tiles, tiling.octets, tiling.stages)
+    return Launch(kernel, blocks, 32 * tiling.warps, job, tiling.warps * warp_bytes)
 
 
 def tiling_for(weights: Matrices, columns: int, batches: int) -> Tiling:
-    octets = 1 if columns <= 8 else 2 if columns <= 16 else 4
-    tiling = Tiling(1 if octets == 1 else 2, octets, stages=2, warps=8)
-    while tiling.warps * tiling.warp_bytes(weights.bits) > _SHARED_BYTES:
-        tiling = tiling._replace(warps=tiling.warps // 2)
-    return tiling
+    """Two tiles share the loads of many inputs. Few outputs need more warps along K."""
+    octets = 1 if columns <= 8 else 2
+    tiles = batches * -(-weights.n // 16)
+    tiling = Tiling(octets, octets, stages=2, warps=8 if 8 * tiles <= _WARPS_AT_ONCE else 4)
+    most_warps = _SHARED_BYTES // tiling.warp_bytes(weights.bits)
+    return tiling._replace(warps=min(tiling.warps, most_warps, -(-weights.k // STEP)))
 
 
 def _as_terms(x: jax.Array, count: int) -> jax.Array:
