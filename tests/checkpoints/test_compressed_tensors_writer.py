@@ -241,6 +241,17 @@ def test_settings_for_activations_are_refused(format, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("scheme", [Scheme("int4", block_size=32), "mxfp4", Scheme("int8", axis=0)])
+def test_matrices_of_any_shape_count_as_one_scheme(scheme, tmp_path):
+    tensors = {
+        "fc.weight": jq.quantize(X, scheme),
+        "mlp.experts.0.up.weight": (q := jq.quantize(X[:4], scheme)),
+        "mlp.experts.0.down.weight": q[:2],
+    }
+    again = jq.load_checkpoint(save(tmp_path, tensors, {"model_type": "mixtral"}))
+    assert all(isinstance(again[name], jq.QArray) for name in tensors)
+
+
 def test_an_empty_path_and_a_projects_config_are_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.json").write_text('{"my": "project"}')

@@ -10,7 +10,7 @@ from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.names import CODE_FORMATS, DTYPES, VALUE_DTYPES
 from jaxquant._types.params import leaves_of
 from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._types.scheme import E8M0, Scheme, named_axes
+from jaxquant._types.scheme import E8M0, Scheme, extents_of, named_axes
 from jaxquant._types.transformed import TransformedQArray
 
 _FP4, _FP8 = CODE_FORMATS["float4_e2m1fn"], CODE_FORMATS["float8_e4m3fn"]
@@ -68,8 +68,8 @@ def compress(name: str, q: QArray) -> Compressed:
 
 def layout_of(scheme: Scheme, shape: Shape) -> str:
     """Matrices share a group of the config if this is the same for them. It needs no values."""
-    blocks = named_axes(scheme, 2)
-    rows, columns = (min(blocks.get(axis, shape[axis]), shape[axis]) for axis in (-2, -1))
+    extents = zip(extents_of(scheme, 2), shape, strict=True)
+    rows, columns = (min(extent or length, length) for extent, length in extents)
     has_byte_scales = np.dtype(scheme.scale_dtype).itemsize == 1
     strategy = _strategy(scheme, shape, (rows, columns))
     return str((scheme._bare_format, scheme.symmetric, has_byte_scales, strategy))
