@@ -260,6 +260,7 @@ def test_auto_round_in_the_layout_of_awq(tmp_path):
 def test_gguf_weights_that_need_more_than_their_blocks(metadata, tensors, message, tmp_path):
     gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(tmp_path / "a.gguf", "test")
+    writer.add_block_count(1)
     for key, value in metadata.items():
         writer.add_uint32(key, value)
     blocks = np.zeros((2, 34), "u1")

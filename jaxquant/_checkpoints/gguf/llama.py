@@ -104,3 +104,8 @@ def _gguf_rows(name: str, shape: Shape, metadata: Mapping[str, Any]) -> np.ndarr
             f"width, since {key!r} is {shown(heads)}."
         )
     return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def is_for_llama_cpp(metadata: Mapping[str, Any]) -> bool:
+    """Other programs keep their tensors in GGUF too. Each of its models counts its layers."""
+    return any(key.endswith(".block_count") for key in metadata)

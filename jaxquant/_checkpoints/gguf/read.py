@@ -21,7 +21,12 @@ from jaxquant._checkpoints.gguf.header import (
     alignment_of,
     parse_header,
 )
-from jaxquant._checkpoints.gguf.llama import Renaming, check_architecture, to_transformers
+from jaxquant._checkpoints.gguf.llama import (
+    Renaming,
+    check_architecture,
+    is_for_llama_cpp,
+    to_transformers,
+)
 from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES
 from jaxquant._checkpoints.place import Place, Version, version_of
 from jaxquant._checkpoints.text import shown
@@ -120,17 +125,19 @@ def _check_offsets(file: _File) -> None:
 def _check_meaning(files: list[_File], metadata: dict[str, Any]) -> None:
     """Any key may be a model's own, so those are refused that are known to change the weights."""
     label, infos = repr(str(files[0].path)), [i for file in files for i in file.header.tensors]
-    if rotations := [key for key in metadata if ".hadamard." in key]:
-        raise ValueError(
-            f"{label} has the key {rotations[0]!r}, so its weights are right only for inputs that "
-            f"are rotated. Such a file cannot be read."
-        )
     quantized = {info.name for info in infos if info.type in _BLOCK_TYPES}
     version = metadata.get("general.quantization_version", _QUANTIZATION_VERSION)
     if quantized and not np.array_equal(version, _QUANTIZATION_VERSION):
         raise ValueError(
             f"{label} has general.quantization_version = {shown(version)}, but only the blocks of "
             f"version {_QUANTIZATION_VERSION} can be read."
+        )
+    if not is_for_llama_cpp(metadata):
+        return
+    if rotations := [key for key in metadata if ".hadamard." in key]:
+        raise ValueError(
+            f"{label} has the key {rotations[0]!r}, so its weights are right only for inputs that "
+            f"are rotated. Such a file cannot be read."
         )
     for name, shape, *_ in infos:
         # Gemma 4 has longer ones, which are the model's own parameters.

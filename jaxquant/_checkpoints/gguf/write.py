@@ -21,7 +21,7 @@ from jaxquant._checkpoints.gguf.header import (
     alignment_of,
     header_bytes,
 )
-from jaxquant._checkpoints.gguf.llama import Renaming
+from jaxquant._checkpoints.gguf.llama import Renaming, is_for_llama_cpp
 from jaxquant._checkpoints.gguf.model import checked_renamings, has_names_of_transformers
 from jaxquant._checkpoints.gguf.types import PLAIN_TYPES
 from jaxquant._checkpoints.text import shown
@@ -49,8 +49,7 @@ def write_gguf(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, An
         renamings = checked_renamings(shapes, read, metadata, promises)
     else:
         renamings = {name: Renaming(name) for name in shapes}
-    # Other programs keep their tensors in GGUF too. Each model of llama.cpp's counts its layers.
-    if is_for_llama_cpp := any(key.endswith(".block_count") for key in metadata):
+    if is_model := is_for_llama_cpp(metadata):
         _check_llama_cpp_opens([new.name for new in renamings.values()], metadata)
     infos = {name: TensorInfo(new.name, shapes[name], 0, 0) for name, new in renamings.items()}
     alignment, length = alignment_of(metadata), len(header_bytes(metadata, infos.values()))
@@ -59,7 +58,7 @@ def write_gguf(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, An
         start = file.seek(length + -length % alignment)
         for name, renaming in renamings.items():
             tensor = _as_weight(name, read(name)) if is_renamed else read(name)
-            if is_for_llama_cpp and needs_float32(renaming.name, shapes[name]):
+            if is_model and needs_float32(renaming.name, shapes[name]):
                 tensor = _widened(tensor)
             number, data = _encoded(name, tensor, renaming)
             infos[name] = infos[name]._replace(type=number, offset=file.tell() - start)

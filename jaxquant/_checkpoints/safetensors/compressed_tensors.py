@@ -32,12 +32,15 @@ from jaxquant._checkpoints.safetensors.parts import (
     zero_points,
 )
 from jaxquant._checkpoints.safetensors.patterns import first_matches
+from jaxquant._checkpoints.safetensors.rotations import online_rotation
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPES
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import E8M0, Scheme
+from jaxquant._types.suspect import warn
 
 _KNOWN = ("config_groups", "format", "sparsity_config", "moe_sparsity_config", "transform_config")
+_OF_OUR_EXPORTS = {"quant_method", "format", "quantization_status", "config_groups", "ignore"}
 _OF_GROUPS = ("targets", "weights", "format")
 _OF_WEIGHTS = (
     *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"),
@@ -56,7 +59,11 @@ def read_compressed_tensors(parts: Parts, config: Config) -> Weights:
     settings.check_known(_KNOWN)
     settings.section("sparsity_config").choice("format", ("dense",), "dense")
     settings.section("moe_sparsity_config").choice("method", ("prune",), "prune")
-    _check_transforms(settings.section("transform_config").section("config_groups"))
+    if rotation := online_rotation(settings):
+        if not is_our_export(settings):
+            why = "only rotations that are folded into the weights can be read"
+            raise rotation.refusal("location", why)
+        warn("These weights are rotated. The model must apply its config's `transform_config`.")
     names = {name for name in parts.stems("_scale") if name in parts or f"{name}_packed" in parts}
     names.update(parts.weights_of("int8", *FP8))
     groups = _groups_by_module({name.removesuffix(".weight") for name in names}, settings)
@@ -71,16 +78,15 @@ def read_compressed_tensors(parts: Parts, config: Config) -> Weights:
         yield name, q
 
 
-def _check_transforms(transforms: Settings) -> None:
-    """Those of weights are folded into them. Any other is a step that the float model lacks."""
-    for transform in map(transforms.section, transforms.values):
-        if not isinstance(uses := transform.get("apply", []), list):
-            raise transform.refusal("apply", "must be a list")
-        for use in uses:
-            settings = Settings({"apply": use}, transform.origin).section("apply")
-            if settings.get("location") not in ("weight_input", "weight_output"):
-                why = "only rotations that are folded into the weights can be read"
-                raise settings.refusal("location", why)
+def is_our_export(settings: Settings) -> bool:
+    """Whether `save_checkpoint` wrote them. The format's own package writes many more keys."""
+    if settings.values.keys() - {"dequantize", "transform_config"} != _OF_OUR_EXPORTS:
+        return False
+    groups = settings.section("config_groups")
+    return all(
+        group.values.keys() == {*_OF_GROUPS} and group.get("targets") != ["Linear"]
+        for group in map(groups.section, groups.values)
+    )
 
 
 def _groups_by_module(modules: set[str], settings: Settings) -> dict[str, Settings]:

@@ -9,7 +9,10 @@ from jaxquant._checkpoints.folders import INDEX, Folder
 from jaxquant._checkpoints.safetensors.auto_round import read_auto_round
 from jaxquant._checkpoints.safetensors.awq import read_awq
 from jaxquant._checkpoints.safetensors.bitsandbytes import STATE, read_bitsandbytes
-from jaxquant._checkpoints.safetensors.compressed_tensors import read_compressed_tensors
+from jaxquant._checkpoints.safetensors.compressed_tensors import (
+    is_our_export,
+    read_compressed_tensors,
+)
 from jaxquant._checkpoints.safetensors.config import Config, read_config, read_json
 from jaxquant._checkpoints.safetensors.container import open_tensors
 from jaxquant._checkpoints.safetensors.fp8 import read_fp8
@@ -17,7 +20,7 @@ from jaxquant._checkpoints.safetensors.gptq import read_gptq
 from jaxquant._checkpoints.safetensors.mlx import read_mlx
 from jaxquant._checkpoints.safetensors.mxfp4 import read_mxfp4
 from jaxquant._checkpoints.safetensors.parts import Parts, Weights
-from jaxquant._checkpoints.safetensors.strays import strays_in
+from jaxquant._checkpoints.safetensors.strays import leftover_parts, strays_in
 from jaxquant._checkpoints.text import shown
 
 READERS: dict[str, Callable[[Parts, Config], Weights]] = {
@@ -45,7 +48,12 @@ def read_safetensors(folder: Folder, files: list[str]) -> tuple[dict[str, Entry]
     weights = dict(READERS[method](parts, config)) if method else {}
     if twice := [name for name in weights if name in parts]:
         raise ValueError(f"The checkpoint holds {listed(twice)} both quantized and not.")
-    if stray := next(strays_in(parts, weights, method is not None), None):
+    if method == "compressed-tensors" and is_our_export(settings):
+        # Its other tensors are those that the user gave.
+        strays = leftover_parts(parts)
+    else:
+        strays = strays_in(parts, weights, method is not None)
+    if stray := next(strays, None):
         cause = (
             f"{method} has no use for it. Is a shard missing, or the config another model's?"
             if method

@@ -11,10 +11,15 @@ _PARTS_OF_WEIGHTS = (
 )
 
 
-def strays_in(parts: Parts, quantized: Collection[str], has_method: bool) -> Iterator[str]:
-    """`quantized` are the names of the weights that were read, and `parts` what is left."""
+def leftover_parts(parts: Parts) -> Iterator[str]:
+    """Those whose names or types show that they are part of a quantized weight."""
     yield from (name for name in parts if name.endswith(_PARTS_OF_WEIGHTS))
     yield from parts.weights_of("uint32")
+
+
+def strays_in(parts: Parts, quantized: Collection[str], has_method: bool) -> Iterator[str]:
+    """`quantized` are the names of the weights that were read, and `parts` what is left."""
+    yield from leftover_parts(parts)
     # A model may hold plain bytes or 8-bit floats. They are codes if anything lies beside them.
     codes = parts.weights_of("int8", "uint8", *FP8)
     if has_method:
