@@ -5,20 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxquant._arguments.paths import listed
+from jaxquant._checkpoints.activations import check_settings, checked_weight
 from jaxquant._checkpoints.checkpoint import Checkpoint, Entry
-from jaxquant._checkpoints.safetensors.config import Settings, quantization_of
 from jaxquant._checkpoints.safetensors.write import write_compressed_tensors
 from jaxquant._extras import needs_extra
 from jaxquant._files.container import _check_path
 from jaxquant._types.checks import check_choice
-from jaxquant._types.rotated import RotatedQArray
-from jaxquant._types.with_activations import QArrayWithActivations
-
-_OF_ACTIVATIONS = (".input_scale", ".input_zero_point", ".input_global_scale")
-_SETTINGS_OF_ACTIVATIONS = (
-    *("input_activations", "output_activations", "kv_cache_scheme", "activation_scheme"),
-)
 
 
 def save_checkpoint(
@@ -30,10 +22,10 @@ def save_checkpoint(
 ) -> None:
     """Writes a model for other tools to read. No weight is quantized again.
 
-    A scheme that the format cannot hold is refused by name, and so are settings for activations. A
-    weight that the format's runtimes take only as floats is dequantized, with a warning. The
-    checkpoint at `path` is replaced only once the new files are complete, and a folder's other
-    files stay. It needs `jaxquant[checkpoints]`.
+    A scheme that the format cannot hold is refused by name, and so are settings for activations,
+    except "int8" in GGUF. A weight that the format's runtimes take only as floats is dequantized,
+    with a warning. The checkpoint at `path` is replaced only once the new files are complete, and
+    a folder's other files stay. It needs `jaxquant[checkpoints]`.
 
     Args:
       path: A file for GGUF, and a folder for compressed-tensors.
@@ -63,12 +55,12 @@ def save_checkpoint(
         metadata = {} if is_gguf and format != "gguf" else tensors.metadata
     if isinstance(tensors, Checkpoint):
         # So that each is still read only when its turn comes.
-        entries = {name: _checked(name, entry) for name, entry in tensors._entries.items()}
+        entries = {name: _checked(name, entry, format) for name, entry in tensors._entries.items()}
         tensors = Checkpoint(entries, tensors.metadata, tensors._shardings)
     else:
         for name, tensor in tensors.items():
-            _check_no_activations(name, tensor)
-    _check_only_weights(tensors, metadata)
+            checked_weight(name, tensor, format)
+    check_settings(tensors, metadata, format)
     with needs_extra("checkpoints", "`save_checkpoint`"):
         if format == "gguf":
             from jaxquant._checkpoints.gguf.write import write_gguf
@@ -86,29 +78,6 @@ def check_target(argument: str, path: Any) -> Path:
     return target
 
 
-def _checked(name: str, entry: Entry) -> Entry:
-    _check_no_activations(name, entry.deferred)
-    return entry._replace(read=lambda: _check_no_activations(name, entry.read()))
-
-
-def _check_no_activations(name: str, tensor: Any) -> Any:
-    if isinstance(tensor, QArrayWithActivations):
-        rotation = " and a rotation of its inputs" if isinstance(tensor, RotatedQArray) else ""
-        raise ValueError(
-            f"{name!r} has activations={tensor.activations!r}{rotation}, which an export would "
-            f"lose. Quantize the model without `activations`, or store it with `jaxquant.save`."
-        )
-    return tensor
-
-
-def _check_only_weights(tensors: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
-    """Another tool's checkpoint keeps such settings in its config, and in tensors of their own."""
-    settings = quantization_of(Settings(dict(metadata), "`metadata`"))
-    groups = settings.section("config_groups")
-    places = [settings, *map(groups.section, groups.values)]
-    found = [key for key in _SETTINGS_OF_ACTIVATIONS if any(place.get(key) for place in places)]
-    if found := found + [name for name in tensors if name.endswith(_OF_ACTIVATIONS)]:
-        raise ValueError(
-            f"The model quantizes its activations, which an export would lose: {listed(found)}. "
-            f"To export only its weights, call `save_checkpoint` without these."
-        )
+def _checked(name: str, entry: Entry, format: str) -> Entry:
+    checked_weight(name, entry.deferred, format)
+    return entry._replace(read=lambda: checked_weight(name, entry.read(), format))

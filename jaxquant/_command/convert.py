@@ -19,6 +19,7 @@ from jaxquant._checkpoints.gguf.types import BLOCK_TYPES
 from jaxquant._checkpoints.outcomes import report
 from jaxquant._checkpoints.safetensors.config import Settings, quantization_of
 from jaxquant._checkpoints.safetensors.read import shard_names
+from jaxquant._checkpoints.safetensors.rotations import online_rotation
 from jaxquant._checkpoints.save import check_target, save_checkpoint
 from jaxquant._checkpoints.text import shown
 from jaxquant._command.choices import FLOAT, Choices, Request, choose_schemes
@@ -113,12 +114,11 @@ def _format_of(path: Path) -> str:
 
 
 def _check_gguf_holds(weights: str | None, embeddings: str | None, block_size: int | None) -> None:
-    presets = [kind.preset for kind in BLOCK_TYPES]
+    # For a model, these two have the blocks and scales of Q4_0 and Q5_0.
+    names = [*(kind.preset for kind in BLOCK_TYPES), "int4", "int5"]
     for option, name in ("--weights", weights), ("--embeddings", embeddings):
-        if name not in (None, FLOAT, *presets):
-            raise ValueError(
-                f"GGUF has no {name}, so {option} must be one of {', '.join(presets)}."
-            )
+        if name not in (None, FLOAT, *names):
+            raise ValueError(f"GGUF has no {name}, so {option} must be one of {', '.join(names)}.")
     if block_size is not None:
         raise ValueError("GGUF's types have fixed blocks, so they take no --block-size.")
 
@@ -136,7 +136,7 @@ def _metadata_for(
     is_gguf = "general.architecture" in metadata
     if format == _FOLDER and is_gguf:
         raise ValueError("A folder needs the config of transformers, which a GGUF file lacks.")
-    if format == _OURS and quantization_of(Settings(metadata, "IN")).get("transform_config"):
+    if format == _OURS and online_rotation(quantization_of(Settings(metadata, "IN"))):
         raise ValueError("IN's weights need the rotations in its config, which OUT cannot hold.")
     if format == _GGUF and is_config(metadata):
         if "tokenizer.json" not in companions:

@@ -80,6 +80,15 @@ def test_convert_quantizes_for_llama_cpp(run):
             assert_same_bits(out[name], np.float32(weight) if weight.ndim == 1 else weight)
 
 
+@pytest.mark.parametrize(("name", "held_as"), [("int4", "q4_0"), ("int5", "q5_0")])
+def test_a_name_means_in_gguf_what_it_does_in_a_folder(name, held_as, run):
+    for out in "out.gguf", "out":
+        run(f"convert in {out} --weights {name}")
+    q = jq.load_checkpoint("out.gguf", names="transformers")[DOWN]
+    assert q.scheme == jq.Scheme(held_as)
+    assert_same_bits(jq.dequantize(q), jq.dequantize(jq.load_checkpoint("out")[DOWN], "float32"))
+
+
 def test_convert_changes_containers_and_no_value(run, tmp_path):
     run("convert in folder --weights int4 --block-size 128 --quiet")
     assert (tmp_path / "folder/tokenizer.json").exists()
@@ -241,11 +250,11 @@ def test_of_a_gguf_model_experts_are_quantized_and_what_llama_cpp_reads_as_float
 
 @pytest.mark.parametrize("out", ["out", "out.gguf"])
 def test_activations_in_a_saved_file_are_not_dropped(out, run):
-    jq.save("tree", {DOWN: with_activations(jq.quantize(WEIGHTS[DOWN], "q8_0"), "int8")})
-    with pytest.raises(SystemExit, match="has activations='int8'"):
+    jq.save("tree", {DOWN: with_activations(jq.quantize(WEIGHTS[DOWN], "q8_0"), "int4")})
+    with pytest.raises(SystemExit, match="has activations='int4'"):
         run(f"convert tree {out}")
     run("convert tree again.safetensors")
-    assert jq.load("again.safetensors")[DOWN].activations == "int8"
+    assert jq.load("again.safetensors")[DOWN].activations == "int4"
 
 
 def test_an_adapter_does_not_lose_its_alpha(run):

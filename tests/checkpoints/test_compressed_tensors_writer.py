@@ -232,7 +232,7 @@ def test_settings_for_activations_are_refused(format, tmp_path):
     q = jq.quantize(X, "q8_0")
     settings = {"config_groups": {"a": {"input_activations": {"num_bits": 8}}}}
     for tensors, config, message in [
-        ({"up.weight": with_activations(q, "int8")}, {}, "'up.weight' has activations='int8'"),
+        ({"up.weight": with_activations(q, "int4")}, {}, "'up.weight' has activations='int4'"),
         ({"up.weight": q, "up.input_scale": X[0, :1]}, {}, "lose: 'up.input_scale'"),
         ({"up.weight": q}, {"quantization_config": settings}, "lose: 'input_activations'"),
     ]:

@@ -11,7 +11,7 @@ import jaxquant as jq
 from jaxquant._checkpoints.safetensors.runtimes import PLAIN_DECODERS
 from jaxquant._command.main import main
 
-SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 48, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 32}
@@ -138,9 +138,10 @@ def test_a_converted_model_is_close_to_the_float_one(name, transformers, tmp_pat
         *("float8_e4m3fn --block-size 32", "int4 --embeddings int8"),
     ],
 )
-def test_each_scheme_is_loaded_with_its_values(name, options, transformers, tmp_path):
+def test_each_scheme_is_loaded_with_its_values(name, options, transformers, tmp_path, capsys):
     # The package computes in the type of the scales, and fp4 and fp8 under bytes in bfloat16.
     assert error_of_loading(*converted(name, options, transformers, tmp_path)) < 0.01
+    assert "--embeddings" in options or "only one scheme" not in capsys.readouterr().err
 
 
 def test_a_bfloat16_model_takes_float16_scales(transformers, tmp_path):

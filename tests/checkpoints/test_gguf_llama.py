@@ -117,7 +117,14 @@ def test_the_rotations_of_llama_3(tmp_path):
     np.testing.assert_allclose(written["rope_freqs.weight"], expected, rtol=1e-6)
 
 
-INT4_INPUTS = {"input_activations": {"type": "int", "num_bits": 4, "dynamic": True}}
+def with_inputs(**changes):
+    inputs = {"type": "int", "num_bits": 8, "dynamic": True} | changes
+    return {"quantization_config": {"config_groups": {"a": {"input_activations": inputs}}}}
+
+
+def rotated(location):
+    rotations = {"config_groups": {"u": {"apply": [{"location": location}]}}}
+    return {"quantization_config": {"transform_config": rotations}}
 
 
 @pytest.mark.parametrize(
@@ -131,8 +138,9 @@ INT4_INPUTS = {"input_activations": {"type": "int", "num_bits": 4, "dynamic": Tr
         ({"vocab_size": 10**12}, "may be at most"),
         ({"rope_scaling": "linear"}, "`rope_scaling` .* must be an object"),
         ({"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "yarn"}}, "'yarn'"),
-        ({"quantization_config": {"transform_config": {"a": 1}}}, "names rotations"),
-        ({"quantization_config": {"config_groups": {"a": INT4_INPUTS}}}, "round activations"),
+        (rotated("input"), "names rotations"),
+        (with_inputs(num_bits=4), "lose: 'input_activations'"),
+        (with_inputs(dynamic=False), "lose: 'input_activations'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "have 'full_attention'"),
         ({"is_causal": False}, "'is_causal' is False"),
         ({"sliding_window": 8}, "'sliding_window' is 8"),
@@ -224,10 +232,14 @@ def test_other_spellings_of_a_model_give_the_same_tensors(tensors, tmp_path):
 
 def test_only_the_activations_that_llama_cpp_has_are_taken(tmp_path):
     q = jq.QArray.from_codes(np.ones((16, 32), np.int8), "q8_0", np.ones((16, 1)))
-    saved(tmp_path, WEIGHTS | {KEYS: with_activations(q, "int8")})
+    saved(tmp_path, WEIGHTS | {KEYS: with_activations(q, "int8")}, **with_inputs())
     for settings in ["int4"], [jq.Scheme("int8"), np.float32([[-1]]), np.float32([[1]])]:
-        with pytest.raises(ValueError, match=f"cannot hold {KEYS!r}, which has .*activations="):
+        with pytest.raises(ValueError, match=f"{KEYS!r} has .*activations="):
             saved(tmp_path, WEIGHTS | {KEYS: with_activations(q, *settings)})
+
+
+def test_rotations_that_are_folded_into_the_weights_need_nothing_of_llama_cpp(tmp_path):
+    assert_same_tensors(saved(tmp_path, **rotated("weight_input"))[0], saved(tmp_path)[0])
 
 
 RWKV = {"general.architecture": "rwkv6", "rwkv6.block_count": 1}

@@ -12,12 +12,10 @@ from jaxquant._checkpoints.gguf.types import BLOCK_TYPES, BlockType, Fields
 from jaxquant._checkpoints.streams import unpack
 from jaxquant._types.formats import IntFormat, level_range, storage_bits
 from jaxquant._types.groups import Shape
-from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.params import has_offset
 from jaxquant._types.qarray import QArray, checked_shape, stored_params
 from jaxquant._types.scheme import Scheme, extents_of, spelled
 from jaxquant._types.transformed import TransformedQArray
-from jaxquant._types.with_activations import QArrayWithActivations
 
 
 class _MisfitError(Exception):
@@ -26,8 +24,6 @@ class _MisfitError(Exception):
 
 def choose_type(name: str, q: QArray) -> tuple[BlockType, Fields]:
     checked_shape(q)
-    if isinstance(q, QArrayWithActivations) and not isinstance(q, TransformedQArray):
-        _check_activations(name, q)
     reason = f"its types are {', '.join(kind.preset for kind in BLOCK_TYPES)}"
     for kind in BLOCK_TYPES:
         if _has_room(q, kind.scheme):
@@ -39,17 +35,6 @@ def choose_type(name: str, q: QArray) -> tuple[BlockType, Fields]:
         f"GGUF cannot hold {name!r}, which has {spelled(q.scheme, q.ndim)} and the shape "
         f"{q.shape}: {reason}."
     )
-
-
-def _check_activations(name: str, q: QArrayWithActivations) -> None:
-    """GGUF has no field for them. llama.cpp rounds inputs as they come, to blocks of int8."""
-    is_static = q.input_low is not None
-    if is_static or activation_scheme(q.activations) != activation_scheme("int8"):
-        raise ValueError(
-            f"GGUF cannot hold {name!r}, which has {'static ' * is_static}activations="
-            f"{q.activations!r}: llama.cpp chooses their rounding itself. Quantize the model with "
-            f'activations="int8", which is nearest to that, or with none.'
-        )
 
 
 def _has_room(q: QArray, scheme: Scheme) -> bool:

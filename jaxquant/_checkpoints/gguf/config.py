@@ -15,6 +15,7 @@ from jaxquant._checkpoints.gguf.llama import (
 from jaxquant._checkpoints.gguf.model import Promises
 from jaxquant._checkpoints.gguf.tokenizer import tokenizer_metadata
 from jaxquant._checkpoints.safetensors.config import Settings, quantization_of
+from jaxquant._checkpoints.safetensors.rotations import online_rotation
 from jaxquant._checkpoints.text import shown
 
 _INTEGERS = {
@@ -37,7 +38,6 @@ _FIXED = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
 }
-_DYNAMIC_INT8 = {"type": "int", "num_bits": 8, "dynamic": True}
 _ROPE_KEYS = (
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
     *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
@@ -102,7 +102,10 @@ def from_config(config: Mapping[str, Any]) -> Translation:
 
 def _check_is_computed_alike(settings: dict[str, Any]) -> None:
     whole = Settings(settings, "the config")
-    _check_quantization(quantization_of(whole))
+    if online_rotation(quantization_of(whole)):
+        raise ValueError(
+            "The config's 'transform_config' names rotations, which llama.cpp would not apply."
+        )
     if any(key.startswith("AutoModel") for key in whole.section("auto_map").values):
         raise ValueError(
             "The config's 'auto_map' names code of the model's own, which llama.cpp would not run. "
@@ -127,22 +130,6 @@ def _check_is_computed_alike(settings: dict[str, Any]) -> None:
             raise ValueError(
                 f"The config's 'sliding_window' is {window}, but llama.cpp would attend to the "
                 f"whole context."
-            )
-
-
-def _check_quantization(settings: Settings) -> None:
-    if settings.get("transform_config"):
-        raise ValueError(
-            "The config's 'transform_config' names rotations, which llama.cpp would not apply."
-        )
-    groups = settings.section("config_groups")
-    for group in map(groups.section, groups.values):
-        inputs = group.section("input_activations").values
-        is_int8 = all(inputs.get(key) == value for key, value in _DYNAMIC_INT8.items())
-        if (inputs and not is_int8) or group.get("output_activations"):
-            raise ValueError(
-                "The config's 'config_groups' round activations otherwise than llama.cpp, which "
-                "takes inputs to int8 as they come. Remove those settings to write the weights."
             )
 
 
