@@ -1,6 +1,6 @@
 """A traced program, cut after each of its effects so that it can be run a stage at a time."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +38,7 @@ class Staged:
         self._jaxpr = jaxpr = closed.jaxpr
         self._consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
         self._positions = {variable: i for i, variable in enumerate(jaxpr.invars[:count])}
+        self._preludes: dict[Hashable, Any] = {}
         self._data = jaxpr.invars[count:]
         varying = set(self._data)
         # The equations without data, each with its place, by the variables that they make.
@@ -69,14 +70,15 @@ class Staged:
         return {v: x for v, x in zip(self._data, data, strict=True) if v in self._live}
 
     def _prelude(self, results: list[Any]) -> tuple[Any, list[Any], list[int]]:
-        eqns = self._makers(results)
+        """Those of layers differ only in an index, so without it they are compiled once."""
+        eqns, values = _without_literals(self._makers(results))
         made = {variable for eqn in eqns for variable in eqn.outvars}
         given = [v for v in dict.fromkeys([*_inputs(eqns), *results]) if v not in made]
-        consts = [variable for variable in given if variable in self._consts]
+        values |= {v: self._consts[v] for v in given if v in self._consts}
         parameters = [variable for variable in given if variable in self._positions]
-        run = self._function([*consts, *parameters], eqns, results)
-        values = [self._consts[variable] for variable in consts]
-        return jax.jit(run), values, [self._positions[v] for v in parameters]
+        program = [*values, *parameters], eqns, results
+        run = self._preludes.setdefault(_form(*program), jax.jit(self._function(*program)))
+        return run, list(values.values()), [self._positions[v] for v in parameters]
 
     def _makers(self, variables: list[Any]) -> list[Any]:
         """The equations without data that these depend on, in order."""
@@ -101,6 +103,42 @@ def _inputs(eqns: Sequence[Any]) -> list[Any]:
     made = {variable for eqn in eqns for variable in eqn.outvars}
     atoms = (atom for eqn in eqns for atom in eqn.invars if not isinstance(atom, core.Literal))
     return [variable for variable in dict.fromkeys(atoms) if variable not in made]
+
+
+def _without_literals(eqns: Sequence[Any]) -> tuple[list[Any], dict[Any, Any]]:
+    """With a new variable for each literal, and the values of those."""
+    values = {}
+
+    def variable(atom: Any) -> Any:
+        if not isinstance(atom, core.Literal):
+            return atom
+        values[new := core.Var(atom.aval)] = atom.val
+        return new
+
+    return [eqn.replace(invars=list(map(variable, eqn.invars))) for eqn in eqns], values
+
+
+def _form(inputs: list[Any], eqns: list[Any], outputs: list[Any]) -> Hashable:
+    """Equal for programs that differ only in the names of their variables."""
+    numbers: dict[Any, int] = {}
+
+    def numbered(variables: Sequence[Any]) -> Hashable:
+        return tuple((numbers.setdefault(v, len(numbers)), v.aval) for v in variables)
+
+    def step(eqn: Any) -> Hashable:
+        parameters = ((name, _as_key(value)) for name, value in eqn.params.items())
+        return eqn.primitive, *parameters, eqn.ctx, numbered([*eqn.invars, *eqn.outvars])
+
+    return numbered(inputs), *map(step, eqns), numbered(outputs)
+
+
+def _as_key(value: Any) -> Hashable:
+    """The rule of a custom derivative may hold any object."""
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return value
 
 
 def _needed(eqns: Sequence[Any]) -> list[Any]:

@@ -122,8 +122,8 @@ def _steps(x: jax.Array, roles: Roles) -> jax.Array:
 
 @partial(jax.jit, static_argnums=1)
 def _as_codes(x: jax.Array, roles: Roles, steps: jax.Array) -> QArray:
-    """Value by value and without a kernel, so that taking a layer of it reads only that layer."""
-    codes = jnp.rint(as_matrices(x, roles).astype(jnp.float32) / steps).astype(jnp.int32)
+    """With no kernel and no division, XLA fuses it into a slice, which then reads one layer."""
+    codes = jnp.rint(as_matrices(x, roles).astype(jnp.float32) * (1 / steps)).astype(jnp.int32)
     scheme = Scheme("int32", batch_dims=len(roles.stack))
     return from_matrices(QArray.from_codes(codes, scheme, steps, dtype=x.dtype), x.shape, roles)
 

@@ -1,5 +1,6 @@
 """Each matrix is shown the inputs that it really meets, wherever the model keeps it."""
 
+from functools import partial
 from unittest import mock
 
 import jax
@@ -111,6 +112,20 @@ def test_columns_are_in_the_order_of_the_matrix_whichever_axes_make_them():
     w, matrices = floats(4, 2, 5), []
     (moments,) = moments_of(heads, w, [(X,)], matrices.append).values()
     assert_close(matrices[0] @ moments.squares @ matrices[0].T, heads(w, X).T @ heads(w, X))
+
+
+def test_parameters_may_pass_through_functions_with_their_own_derivatives():
+    @partial(jax.custom_vjp, nondiff_argnums=(0,))
+    def scaled(factors, gain):
+        return gain * factors[0]
+
+    scaled.defvjp(lambda factors, gain: (gain * factors[0], None), lambda _, __, g: (g,))
+
+    def fn(p, x):
+        return (x * scaled([2.0], jax.nn.relu(p["gain"]))) @ p["w"]
+
+    (moments,) = moments_of(fn, {"gain": np.ones((1, 8), np.float32), "w": W[0]}, [(X,)]).values()
+    assert_close(moments.squares, 4 * X.T @ X)
 
 
 def test_rows_are_paired_within_their_shard():
