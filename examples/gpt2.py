@@ -170,7 +170,8 @@ def main() -> None:
     logits, write = partial(all_logits, model), partial(generate, model)
     params = load_params(model)
 
-    small = jq.quantize_model(logits, params, text, weights=arguments.weights)
+    weights = {"positions/*": None, "*": arguments.weights}
+    small = jq.quantize_model(logits, params, text, weights=weights)
     print(jq.explain(logits, small, text, activations=arguments.activations), end="\n\n")
     # Strict, so that a weight that would be dequantized is an error.
     on_kernels = partial(jq.quantized, activations=arguments.activations, strict=True)

@@ -86,7 +86,9 @@ def main() -> None:
     arguments = parse_arguments()
     training, held_out = passages(arguments.length)
     weights = llama.from_checkpoint(CONFIG, jq.load_checkpoint(download("model.safetensors")))
-    small = jq.quantize_model(float_loss, weights, training[0], weights="nf4")
+    small = jq.quantize_model(
+        float_loss, weights, training[0], weights={"embedding": "int8", "*": "nf4"}
+    )
     params = jq.add_adapters(small, {"layers/*": arguments.rank}, jax.random.key(0))
     print(
         f"{megabytes(weights):.0f} MB of float32 weights, {megabytes(weights['layers'][0]):.0f} a "

@@ -60,7 +60,7 @@ def decoding(activations: str | None, quick: bool) -> Contest:
         params = gpt2.load_params(model)
     text = np.int32(text[:SCORED_TOKENS])
     logits, write = partial(gpt2.all_logits, model), partial(gpt2.generate, model)
-    small = jq.quantize_model(logits, params, text, weights="int8")
+    small = jq.quantize_model(logits, params, text, weights={"positions/*": None, "*": "int8"})
     on_kernels = partial(jq.quantized, activations=activations, strict=True)
 
     tokens = text[: DECODED_TOKENS + 1]

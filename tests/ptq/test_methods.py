@@ -44,7 +44,7 @@ def test_each_method_loses_less_than_the_one_before():
 @pytest.mark.parametrize(
     "weights",
     [
-        *("mxfp4", "nvfp4", "iq4_nl", "q2_k", "q3_k", "q4_1", "float8_e5m2"),
+        *("mxfp4", "nvfp4", "nf4", "iq4_nl", "q2_k", "q3_k", "q4_1", "float8_e5m2"),
         jq.Scheme("binary", block_size=16),
         jq.Scheme("uint2", axis=0),
         jq.Scheme("int4", block_size=(8, 24)),

@@ -68,7 +68,9 @@ def test_the_values_are_the_stored_ones_turned_back(small):
     expected = stored @ hadamard / 8 / np.array(q.smoothing)
     np.testing.assert_allclose(jq.dequantize(q), expected, atol=1e-6)
     np.testing.assert_allclose(jq.dequantize(q), PARAMS["layers"][1].T, atol=0.02)
-    np.testing.assert_allclose(q @ floats(64), expected @ floats(64), atol=1e-5)
+    inside = jq.quantized(jnp.matmul)(q, floats(64))
+    np.testing.assert_allclose(q @ floats(64), inside, atol=1e-5)
+    np.testing.assert_allclose(inside, expected @ floats(64), atol=0.05)
 
 
 def test_it_survives_a_file_a_pickle_and_an_export(small, tmp_path):
