@@ -42,7 +42,7 @@ class Snapshot:
         self._boxes = {id(box) for part, box in pairs if is_leaf(part) and not is_leaf(box)}
         self._originals = {id(own): (own, part) for part, own in pairs}
         self._nodes = [own for part, own in pairs if not is_leaf(part)]
-        self._before = [(self._entries(node), *_one_level(node)) for node in self._nodes]
+        self._before = [(self._entries(node), *_state(node)) for node in self._nodes]
 
     def changes(self) -> Changes:
         found: dict[Edit, Any] = {}
@@ -51,7 +51,7 @@ class Snapshot:
             entries, subtrees, structure = self._before[index]
             edits = _differences(entries, self._entries(node))
             found |= {Edit(index, key): value for key, value in edits.items()}
-            now = _one_level(node)
+            now = _state(node)
             if now[1] != structure:
                 structures[index] = now[1]
             elif not (edits or _is_same(subtrees, now[0])):
@@ -89,7 +89,7 @@ def carry_back(tree: Any, changes: Changes) -> None:
         except (AttributeError, TypeError) as error:
             raise TypeError(_cannot_carry(nodes[index])) from error
     for index, structure in changes.structures.items():
-        if _one_level(nodes[index])[1] != structure:
+        if _state(nodes[index])[1] != structure:
             raise TypeError(_cannot_carry(nodes[index]))
 
 
@@ -101,10 +101,12 @@ def _side_by_side(tree: Any, copy: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _one_level(node: Any) -> tuple[list[Any], Any]:
-    """The subtrees and the structure of an object. Of a plain container, its entries say all."""
-    if not is_stateful(node):
-        return [], None
     return jax.tree.flatten(node, lambda part: part is not node)
+
+
+def _state(node: Any) -> tuple[list[Any], Any]:
+    """The subtrees and the structure of an object. Of a plain container, its entries say all."""
+    return ([], None) if isinstance(node, dict | list | tuple) else _one_level(node)
 
 
 def _entries(node: Any) -> dict[Hashable, Any]:
@@ -132,9 +134,7 @@ def _is_same(old: Any, new: Any) -> bool:
         return True
     if type(old) is not type(new) or is_leaf(old):
         return False
-    (olds, structure), (news, other) = (
-        jax.tree.flatten(node, lambda part, node=node: part is not node) for node in (old, new)
-    )
+    (olds, structure), (news, other) = _one_level(old), _one_level(new)
     return structure == other and all(map(_is_same, olds, news))
 
 

@@ -130,7 +130,7 @@ class Interpreter:
         self.uses.update(own.uses)
         self.lost.update(own.lost)
         leaves = core.jaxpr_as_fun(closed)(*jax.tree.leaves((self.place, arguments)))
-        return jax.tree.structure(results).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
     def in_loop(self, step: jax.Array, length: int | None) -> "Interpreter":
         return self._moved(loops=(*self.place.loops, Loop(step, length)))

@@ -25,6 +25,9 @@ def quantized(
     only updated, as a KV cache is, comes back as a `QArray`. `fn` is traced at each call, so put
     `jax.jit` around the result.
 
+    What `fn` changes in its arguments is changed in the caller's. Derivatives may be taken inside
+    or outside, and pass straight through the rounding of activations and of writes to a cache.
+
     Args:
       fn: Any function that JAX can trace. If it is a pytree, it may hold `QArray`s too.
       activations: As in `matmul`, for weights to which `quantize_model` gave no setting.

@@ -25,7 +25,7 @@ def through_writes(interpreter: Interpreter, closed: Any, arguments: Sequence[An
     def is_cache(y: Any) -> bool:
         return isinstance(y, Weight) and any(leaf in written for leaf, _ in y.origins)
 
-    def settled(y: Weight) -> Value:
+    def settled(y: Any) -> Value:
         return y.gathered() if y.is_whole else interpreter.returned(y)
 
     results = [settled(y) if is_cache(y) else y for y in results]

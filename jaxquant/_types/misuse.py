@@ -42,7 +42,10 @@ def _holds_codes(data: Any) -> bool:
 
 def _check_mapped_axis(data: jax.Array, own_axes: int, vmap: dict[str, Any]) -> None:
     """`vmap` holds the variables of that function, as it builds its arguments or its results."""
+    whole: Any
     if "out_flat" in vmap:
+        if not any(jax.tree.leaves(vmap["out_axes"])):
+            return
         tree = vmap["out_tree"]
         axes = jax.api_util.flatten_axes(
             "out_axes", tree() if callable(tree) else tree, vmap["out_axes"]

@@ -28,7 +28,8 @@ def exchanged(
     piece, groups = list(checked_shape(q)), groups_of(q)
     if split is not None:
         piece[split] //= count
-    for axis in {join, split} - {None}:
+    axes = [join] if split is None else [join, split]
+    for axis in axes:
         if piece[axis] % q._layout.unit(axis - q.ndim):
             raise DeclinedError("its shards do not hold whole blocks and bytes")
 
@@ -36,7 +37,7 @@ def exchanged(
         return (
             not isinstance(leaf, QArray)
             and is_shared(leaf)
-            and all(leaf.shape[a] == 1 for a in (join, split) if a is not None)
+            and all(leaf.shape[a] == 1 for a in axes)
         )
 
     is_one_group = all(leaf.shape[join] == 1 for leaf in parameters(q))
@@ -53,7 +54,7 @@ def exchanged(
         return send(leaf, join, split)
 
     def move_quantized(scales: QArray) -> QArray:
-        if 1 in (scales.shape[a] for a in (join, split) if a is not None):
+        if 1 in (scales.shape[a] for a in axes):
             raise DeclinedError("its scales would be repeated")
         return exchanged(scales, send, is_shared, count, join, split)
 

@@ -21,12 +21,13 @@ PARAMS = {"layers": [{"w": W}] * 3, "table": jq.quantize(floats(4, 64), "int8")}
 def test_each_use_has_a_record(either_backend):
     *products, lookup, total = jq.explain(layers, PARAMS, X, activations="int8").records
     assert [record["path"] for record in products] == [f"layers/{i}/w" for i in range(3)]
+    # A build such as "avx512+vnni" adds its extension to the backend's name.
+    assert products[0].pop("kernel").partition("+")[0] == f"integer_matmul on {either_backend}"
     assert products[0] == {
         "path": "layers/0/w",
         "shape": (64, 64),
         "bits_per_value": 4.25,
         "operation": "dot_general",
-        "kernel": f"integer_matmul on {either_backend}",
         "dequantized": False,
         "reason": None,
     }

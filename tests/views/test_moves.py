@@ -18,6 +18,7 @@ from qarray_samples import W, values
 
 import jaxquant as jq
 from jaxquant import QArray, Scheme
+from jaxquant._types.declined import DeclinedError
 from jaxquant._views.index import dynamic_slice
 from jaxquant._views.leaves import spread
 from jaxquant._views.transpose import stored_as
@@ -77,7 +78,7 @@ def test_reshape(random):
         yield q.reshape(1, *q.shape, 1), lambda x: x[None, ..., None]
         for shape in (any_shape(random, q.size) for _ in range(4)):
             note(shape)
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(DeclinedError):
                 yield q.reshape(shape), lambda x, shape=shape: x.reshape(shape)
 
     check(case, moves)
@@ -92,7 +93,7 @@ def test_reshape_succeeds_where_groups_stay_whole(random):
         for shape in (any_shape(random, q.size) for _ in range(6)):
             try:
                 assert q.reshape(shape).shape == tuple(shape)
-            except ValueError as error:
+            except DeclinedError as error:
                 assert "would cut its groups" in str(error)
                 assert not groups_stay_whole(case, shape), shape
 
@@ -165,9 +166,9 @@ def test_moved_arrays_can_be_stored_and_multiplied(tmp_path, random):
     def traced(x):
         q = case.quantize(x)
         moved = [q[index].reshape(1, *q[index].shape)]
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(DeclinedError):
             moved.append(q.reshape(shape))
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(DeclinedError):
             moved.append(jq.concatenate([q, case.quantize(3 * x)], random.randrange(q.ndim)))
         q = random.choice(moved)
         note(q)
