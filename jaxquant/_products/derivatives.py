@@ -72,7 +72,7 @@ def _convolution_cotangent(
     plan: ConvolutionPlan, operands: ProductOperands, d_y: jax.Array
 ) -> jax.Array:
     without_fusion("the gradient of a convolution dequantizes its filters")
-    filters = Decoder(plan.weights, operands.data, operands.params).values()
+    filters = Decoder.of(plan.weights, operands.data, operands.params).values()
     return jax.linear_transpose(partial(dense_convolution, plan, w=filters), operands.x)(d_y)[0]
 
 

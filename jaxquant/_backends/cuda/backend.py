@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,10 @@ from jaxquant._backends.cuda.library import why_no_cuda, why_no_handler
 from jaxquant._backends.cuda.matmul import matmul
 from jaxquant._backends.parts import calibrate_then_quantize
 from jaxquant._backends.xla.backend import XLA
-from jaxquant._backends.xla.matmul import input_values
+from jaxquant._backends.xla.matmul import input_rounding, input_values
 from jaxquant._backends.xla.precision import allows_bfloat16
 from jaxquant._plans.calibrate import CalibrateOperands, CalibratePlan
-from jaxquant._plans.convert import DequantizePlan, QuantizePlan, Rounding
+from jaxquant._plans.convert import DequantizePlan, QuantizePlan
 from jaxquant._plans.plan import Plan
 from jaxquant._plans.products import (
     NO_PARAMS,
@@ -29,7 +29,6 @@ from jaxquant._plans.products import (
     ProductPlan,
 )
 from jaxquant._types.names import FLOAT32, is_float
-from jaxquant._types.scheme import Scheme
 
 _logger = logging.getLogger("jaxquant")
 
@@ -83,8 +82,5 @@ def _inputs(run: Run, plan: ProductPlan, operands: ProductOperands) -> jax.Array
         raise NoKernelError("the kernels have no integer sums")
     if not (isinstance(plan, IntegerMatmulPlan) and is_float(x.dtype)):
         return input_values(plan, x, x_params)
-    int8, extents = Scheme("int8"), (plan.block,)
-    values = QuantizePlan(int8._code_format, extents, plan.formula, Rounding(), "values")
-    rounding = replace(CalibratePlan.for_scheme(int8, extents, values), marks_nonfinite=True)
     x = x if allows_bfloat16(plan.precision, x.dtype) else x.astype(FLOAT32)
-    return run(rounding, CalibrateOperands(x))[-1]
+    return run(input_rounding(plan, "values"), CalibrateOperands(x))[-1]

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from jax import lax
 
 from jaxquant._backends.backend import Site
 from jaxquant._backends.xla.calibrate import calibrate, extremes
@@ -14,7 +17,7 @@ from jaxquant._backends.xla.picks import with_picks
 from jaxquant._backends.xla.quantize import quantize
 from jaxquant._backends.xla.requantize import requantize
 from jaxquant._backends.xla.tangent import tangent
-from jaxquant._backends.xla.weights import after_input
+from jaxquant._backends.xla.target import Target
 from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._plans.convert import (
     CastPlan,
@@ -29,9 +32,13 @@ from jaxquant._plans.products import (
     ConvolutionPlan,
     IntegerMatmulPlan,
     MatmulPlan,
+    ProductOperands,
     ProductPlan,
 )
 
+_KINDS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
+
+# Those of products take a `Target` first.
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     CastPlan: cast,
     QuantizePlan: quantize,
@@ -50,19 +57,30 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
 @dataclass(frozen=True)
 class XlaBackend:
     def evaluate(self, plan: Plan[Operands], operands: Operands) -> Sequence[Any]:
-        return IMPLEMENTATIONS[type(plan)](plan, *operands)
+        """In a form that suits any platform and any sharding."""
+        target = (Target(),) if isinstance(plan, ProductPlan) else ()
+        return IMPLEMENTATIONS[type(plan)](*target, plan, *operands)
 
     def lower(self, site: Site) -> Sequence[Any]:
-        def evaluate(operands: Any) -> Sequence[Any]:
-            if isinstance(site.plan, ProductPlan):
-                devices = getattr(site.context.module_context.axis_context, "num_devices", None)
-                operands = after_input(operands, is_whole=devices == 1)
-            return self.evaluate(site.plan, operands)
-
-        return site.trace(evaluate)
+        if isinstance(site.plan, ProductPlan):
+            return site.trace(partial(_product, site))
+        return site.trace(partial(self.evaluate, site.plan))
 
     def name_for(self, plan: Plan[Any], operands: Any) -> str:
         return "jax"
+
+
+def _product(site: Site, operands: ProductOperands) -> Sequence[Any]:
+    def on(platform: str, operands: ProductOperands) -> Sequence[Any]:
+        target = Target(_KINDS.get(platform), is_whole=site.devices_to_share_among == 1)
+        # Otherwise XLA decodes all of a model's weights first, and keeps them for the backward pass.
+        x, data, params = lax.optimization_barrier((operands.x, operands.data, operands.params))
+        operands = operands._replace(x=x, data=data, params=params)
+        return IMPLEMENTATIONS[type(site.plan)](target, site.plan, *operands)
+
+    if len(site.platforms) == 1:
+        return on(site.platforms[0], operands)
+    return lax.platform_dependent(operands, **{name: partial(on, name) for name in site.platforms})
 
 
 XLA = XlaBackend()

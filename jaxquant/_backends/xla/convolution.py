@@ -3,19 +3,20 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._backends.xla.precision import operand_dtype, sum_dtype
+from jaxquant._backends.xla.target import Target
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
 from jaxquant._plans.products import ConvolutionPlan
 from jaxquant._types.params import QParams
 
 
 def convolution(
-    plan: ConvolutionPlan, x: jax.Array, x_params: QParams, data: jax.Array, params: QParams, _: Any
+    target: Target, plan: ConvolutionPlan, x: jax.Array, x_params: QParams, data: jax.Array, params: QParams, _: Any
 ) -> tuple[jax.Array]:
-    filters = Decoder(plan.weights, data, params, plan.levels).values()
+    filters = Decoder.of(plan.weights, target.after(x, data), params, plan.levels, target).values()
     return (dense_convolution(plan, image_values(plan, x, x_params), filters),)
 
 
@@ -28,7 +29,10 @@ def image_values(plan: ConvolutionPlan, x: jax.Array, x_params: QParams) -> jax.
 
 def dense_convolution(plan: ConvolutionPlan, x: jax.Array, w: jax.Array) -> jax.Array:
     """For float filters with the stored axes."""
-    sums = np.float64 if np.float64 in (x.dtype, plan.dtype) else np.float32
+    # Operands have the type of their result, or XLA widens them. Codes count as values of that type.
+    inputs = plan.dtype if plan.block or x.dtype == plan.dtype else sum_dtype(x.dtype)
+    sums = operand_dtype(plan.precision, inputs, plan.dtype)
+    sums = sums if sums == plan.dtype else sum_dtype(sums)
     rank, channels = len(plan.windows), x.shape[-1]
     sizes, strides, padding, of_x, of_w = zip(*plan.windows, strict=True)
     images = (0, rank + 1, *range(1, rank + 1))

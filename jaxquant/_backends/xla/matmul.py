@@ -1,6 +1,9 @@
-"""Products with quantized weights, in the narrowest dot that keeps to the error bound."""
+"""Products with quantized weights, in the narrowest dot that their precision allows."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,88 +13,108 @@ from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.calibrate import calibrate
+from jaxquant._backends.xla.few_rows import strand_count, times_few_rows
+from jaxquant._backends.xla.levels import NATIVE_FLOATS
 from jaxquant._backends.xla.packing import unpack
+from jaxquant._backends.xla.panels import by_panels, panel_width
+from jaxquant._backends.xla.precision import BFLOAT16, is_lowest, operand_dtype, sum_dtype
+from jaxquant._backends.xla.target import Target
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
 from jaxquant._plans.calibrate import CalibratePlan
 from jaxquant._plans.convert import QuantizePlan, Rounding
 from jaxquant._plans.products import BinaryMatmulPlan, IntegerMatmulPlan, MatmulPlan, ProductPlan
-from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat
-from jaxquant._types.names import DTYPES, FLOAT32, NATIVE_FP8, is_float
+from jaxquant._types.formats import FloatFormat, IntFormat
+from jaxquant._types.names import FLOAT32, NATIVE_FP8, VALUE_DTYPES, is_float
 from jaxquant._types.params import QParams
 from jaxquant._types.scheme import E8M0, Scheme
 
-_BFLOAT16 = DTYPES["bfloat16"]
 # This many products of 8-bit steps cannot wrap an int32.
 LONGEST_INTEGER_SUM = 1 << 15
+# Up to this many rows, decoding the weights for each costs less than storing their floats.
+_FEW_ROWS = 4
+# Fewer weights take less time to multiply than their strands take to compile.
+import os
+
+FEWEST_IN_STRANDS = int(os.environ.get("FS", 1 << 16))
+# A GPU transposes fp8 codes that run down K. That pays only for more rows than these.
+_ROWS_WORTH_A_TRANSPOSE = 256
 
 
 def matmul(
-    plan: MatmulPlan, x: jax.Array, x_params: QParams, data: jax.Array, params: QParams
+    target: Target,
+    plan: MatmulPlan,
+    x: jax.Array,
+    x_params: QParams,
+    data: jax.Array,
+    params: QParams,
 ) -> tuple[jax.Array]:
-    w = Decoder(plan.weights, data, params)
-    levels, scale = w.levels(), w.scale()
-    if x_params.scale is not None:
-        if levels.dtype in NATIVE_FP8 and w.offset is None and w.is_constant_along_k(scale):
-            sums = _product(x, as_matrices(plan.weights, levels), FLOAT32, plan.precision)
-            return (_times_both(sums, x_params.scale, w.per_output(scale)).astype(plan.dtype),)
-        x = x.astype(FLOAT32) * x_params.scale
+    w = Decoder.of(plan.weights, data, params, None, target)
+    are_fp8 = x_params.scale is not None and NATIVE_FLOATS.get(w.weights.stored.format) in NATIVE_FP8
+    if not are_fp8 or w.offset is not None or w.has_blocks_along_k or _is_better_in_floats(x, w):
+        return (_in_floats(plan, x, x_params, w),)
 
-    def in_bfloat16(values: jax.Array) -> jax.Array:
-        return _product(
-            x, as_matrices(plan.weights, values.astype(_BFLOAT16)), FLOAT32, plan.precision
-        )
+    def times(w: Decoder) -> jax.Array:
+        a, b = x, as_matrices(w.weights, w.native_codes())
+        is_short = _has_at_most(_ROWS_WORTH_A_TRANSPOSE, x, w)
+        if target.platform == "gpu" and w.weights.sums_rows and is_short:
+            a, b = a.astype(BFLOAT16), b.astype(BFLOAT16)
+        sums = _product(a, b, _unscaled_dtype(plan, target), plan.precision).astype(FLOAT32)
+        return _times_both(sums, x_params.scale, w.per_output(w.scale()))
 
-    if x.dtype == _BFLOAT16 and plan.dtype.itemsize <= 4:
-        is_exact = w.offset is None and _fits_bfloat16(
-            plan.weights.stored.format, params.zero_point
-        )
-        by_powers_of_two = params.scale.dtype == E8M0 and params.tensor_scale is None
-        if _is_lowest(plan.precision) or (is_exact and by_powers_of_two):
-            return (in_bfloat16(w.values()).astype(plan.dtype),)
-        if is_exact and w.is_constant_along_k(scale):
-            # A scale's exponent stays with the weights, or the sums could overflow.
-            exponent, rest = _split_exponent(scale)
-            sums = in_bfloat16(w.values(exponent))
-            return ((sums * _for_rows(w.per_output(rest), x)).astype(plan.dtype),)
-    return (dense_matmul(plan, x, w.values()),)
+    return (_decoding_late(times, x, w).astype(plan.dtype),)
 
 
 def integer_matmul(
-    plan: IntegerMatmulPlan, x: jax.Array, x_params: QParams, data: jax.Array, params: QParams
+    target: Target,
+    plan: IntegerMatmulPlan,
+    x: jax.Array,
+    x_params: QParams,
+    data: jax.Array,
+    params: QParams,
 ) -> tuple[jax.Array]:
-    x, x_params = _quantized(plan, x, x_params)
-    w = Decoder(plan.weights, data, params, plan.levels)
-    if plan.dtype == np.int32:
-        return (_integer_sums(plan, x, x_params.zero_point, w, params.zero_point),)
-    scale, k = w.scale(), x.shape[-1]
-    is_one_block = w.is_constant_along_k(scale) and w.is_constant_along_k(params.zero_point)
+    w = Decoder.of(plan.weights, data, params, plan.levels, target)
     are_steps = plan.levels is None and w.offset is None
-    if is_one_block and are_steps and k <= min(plan.block, LONGEST_INTEGER_SUM):
-        sums = _integer_sums(plan, x, x_params.zero_point, w, params.zero_point).astype(FLOAT32)
-        return (_times_both(sums, x_params.scale, w.per_output(scale)).astype(plan.dtype),)
-    # A sum for each block would take K / block times the result's memory. Scaling the steps
-    # instead keeps to the error bound, and is one float product on any accelerator.
-    return (dense_matmul(plan, input_values(plan, x, x_params), w.values()),)
+    is_one_sum = x.shape[-1] <= min(plan.block, LONGEST_INTEGER_SUM) and not w.has_blocks_along_k
+    if plan.dtype != np.int32 and (not (are_steps and is_one_sum) or _is_better_in_floats(x, w)):
+        # A sum for each block would take K / block times the result's memory. Scaling the steps
+        # instead keeps to the error bound, and is one float product on any accelerator.
+        return (_in_floats(plan, x, x_params, w),)
+    codes, x_params = _quantized(plan, x, x_params)
+
+    def times(w: Decoder) -> jax.Array:
+        sums = _integer_sums(codes, x_params.zero_point, w)
+        if plan.dtype == np.int32:
+            return sums
+        return _times_both(sums.astype(FLOAT32), x_params.scale, w.per_output(w.scale()))
+
+    return (_decoding_late(times, x, w).astype(plan.dtype),)
 
 
 def binary_matmul(
-    plan: BinaryMatmulPlan, x: jax.Array, x_params: QParams, data: jax.Array, params: QParams
+    target: Target,
+    plan: BinaryMatmulPlan,
+    x: jax.Array,
+    x_params: QParams,
+    data: jax.Array,
+    params: QParams,
 ) -> tuple[jax.Array]:
-    w = Decoder(plan.weights, data, params)
-    scale = w.scale()
-    if x_params.scale.shape[-1] == 1 and w.is_constant_along_k(scale):
-        a, b = _signs(unpack(x, plan.weights.stored)), as_matrices(plan.weights, _signs(w.codes))
+    w = Decoder.of(plan.weights, data, params, None, target)
+    if x_params.scale.shape[-1] != 1 or w.has_blocks_along_k or _is_better_in_floats(x, w):
+        return (_in_floats(plan, x, x_params, w),)
+
+    def times(w: Decoder) -> jax.Array:
+        a, b = _signs(unpack(x, plan.weights.stored)), as_matrices(w.weights, _signs(w.codes()))
         sums = _product(a, b, np.dtype(np.int32)).astype(FLOAT32)
-        y = _times_both(sums, x_params.scale, w.per_output(scale * plan.unit))
-        return (y.astype(plan.dtype),)
-    return (dense_matmul(plan, input_values(plan, x, x_params), w.values()),)
+        return _times_both(sums, x_params.scale, w.per_output(w.scale() * plan.unit))
+
+    return (_decoding_late(times, x, w).astype(plan.dtype),)
 
 
 def dense_matmul(plan: ProductPlan, x: jax.Array, w: jax.Array) -> jax.Array:
     """For float weights with the stored axes."""
-    sums = np.dtype(np.float64 if np.float64 in (x.dtype, plan.dtype) else np.float32)
-    w = as_matrices(plan.weights, w.astype(sums))
-    return _product(x.astype(sums), w, sums, plan.precision).astype(plan.dtype)
+    dtype = operand_dtype(plan.precision, x.dtype, plan.dtype)
+    w = as_matrices(plan.weights, w.astype(dtype))
+    return _product(x.astype(dtype), w, sum_dtype(dtype), plan.precision).astype(plan.dtype)
 
 
 def input_values(plan: ProductPlan, x: jax.Array, x_params: QParams) -> jax.Array:
@@ -106,6 +129,109 @@ def input_values(plan: ProductPlan, x: jax.Array, x_params: QParams) -> jax.Arra
     return x if x_params.scale is None else x.astype(FLOAT32) * x_params.scale
 
 
+def input_rounding(plan: IntegerMatmulPlan, output: Any) -> CalibratePlan:
+    """How a product quantizes inputs that are floats, to their "codes" or their "values"."""
+    int8, extents = Scheme("int8"), (plan.block,)
+    quantize = QuantizePlan(int8._code_format, extents, plan.formula, Rounding(), output)
+    return replace(CalibratePlan.for_scheme(int8, extents, quantize), marks_nonfinite=True)
+
+
+def _in_floats(plan: ProductPlan, x: jax.Array, x_params: QParams, w: Decoder) -> jax.Array:
+    target, are_values = w.target, x_params.scale is None
+    dtype = operand_dtype(plan.precision, x.dtype if are_values else plan.dtype, plan.dtype)
+    given, x = x, input_values(plan, x, x_params)
+    is_direct = _reads_codes_in_the_dot(plan, w, dtype)
+    count = _strands_for(x, w, 1 if is_direct else _FEW_ROWS) if dtype != np.float64 else None
+    if count:
+        if x is not given and target.platform != "cpu":
+            x = target.computed_once(x)
+        floats = math.prod(w.shape) * _rows(x, w) // count
+        width = _panel_width(w, floats)
+        times = times_few_rows(x, w, count)
+        return (by_panels(times, w, width) if width else times(w)).astype(plan.dtype)
+
+    if dtype == FLOAT32 and (x.dtype == BFLOAT16 or (is_direct and x.dtype in VALUE_DTYPES)):
+        dtype = x.dtype if is_direct or _is_exact_in_bfloat16(w) else dtype
+    narrow = x.astype(dtype)
+    if x is not given:
+        narrow = lax.optimization_barrier(narrow)
+    times = partial(_times_codes if is_direct else _times_values, plan, narrow)
+    return _decoding_late(times, given, w).astype(plan.dtype)
+
+
+def _times_values(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
+    def times(values: jax.Array, dtype: np.dtype) -> jax.Array:
+        return _product(x, as_matrices(w.weights, values.astype(x.dtype)), dtype, plan.precision)
+
+    if x.dtype == BFLOAT16 and not (is_lowest(plan.precision) or _has_exact_scales(w)):
+        # A scale's exponent stays with the weights, or the sums could overflow.
+        exponent, rest = _split_exponent(w.scale())
+        return times(w.values(exponent), FLOAT32) * _for_rows(w.per_output(rest), x)
+    return times(w.values(), sum_dtype(x.dtype))
+
+
+def _times_codes(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
+    """A GPU's dot converts codes as it reads them, but only if nothing else is done to them."""
+
+    def per_output(parameter: jax.Array) -> jax.Array:
+        return _for_rows(w.per_output(parameter.astype(FLOAT32)), x)
+
+    codes = as_matrices(w.weights, w.native_codes().astype(x.dtype))
+    if w.params.zero_point is None and not w.native_zero:
+        sums = _product(x, codes, _unscaled_dtype(plan, w.target), plan.precision)
+        return sums.astype(FLOAT32) * per_output(w.scale())
+    total = x.sum(-1, FLOAT32, keepdims=True)
+    zero = (0 if w.zero_point is None else per_output(w.zero_point)) - w.native_zero
+    y = (_product(x, codes, FLOAT32, plan.precision) - total * zero) * per_output(w.scale())
+    return y if w.offset is None else y + total * per_output(w.offset)
+
+
+def _reads_codes_in_the_dot(plan: ProductPlan, w: Decoder, dtype: np.dtype) -> bool:
+    if w.target.platform == "cpu" or dtype == np.float64 or not is_lowest(plan.precision):
+        return False
+    return not w.has_blocks_along_k and w.has_native_codes
+
+
+def _unscaled_dtype(plan: ProductPlan, target: Target) -> np.dtype:
+    """A GPU scales a dot's result in a pass of its own, which need not be wider than the product."""
+    may_round = plan.dtype == BFLOAT16 and is_lowest(plan.precision)
+    return BFLOAT16 if may_round and target == ("gpu", True) else FLOAT32
+
+
+def _decoding_late(times: Callable[[Decoder], jax.Array], x: jax.Array, w: Decoder) -> jax.Array:
+    """`times(w)`. Left to itself, XLA on a CPU decodes all of a model's weights first."""
+    if width := _panel_width(w, math.prod(w.shape)):
+        return by_panels(times, w, width)
+    return times(replace(w, data=w.target.after(x, w.data)))
+
+
+def _panel_width(w: Decoder, floats: int) -> int | None:
+    return panel_width(w, floats) if w.target == ("cpu", True) else None
+
+
+def _strands_for(x: jax.Array, w: Decoder, most_rows: int) -> int | None:
+    """In how many strands to multiply, if at all."""
+    is_sharded = any(any(jax.typeof(array).sharding.spec) for array in (x, w.data))
+    if w.target.platform is None or is_sharded or not (x.size and _has_at_most(most_rows, x, w)):
+        return None
+    return strand_count(w) if math.prod(w.shape) >= FEWEST_IN_STRANDS else None
+
+
+def _is_better_in_floats(x: jax.Array, w: Decoder) -> bool:
+    """For codes on both sides, whose dot needs many rows."""
+    return bool(_strands_for(x, w, _FEW_ROWS if w.target.platform == "cpu" else 1))
+
+
+def _rows(x: jax.Array, w: Decoder) -> int:
+    """How many meet each matrix."""
+    return math.prod(x.shape[:-1]) // max(math.prod(w.shape[axis] for axis in w.batch), 1)
+
+
+def _has_at_most(rows: int, x: jax.Array, w: Decoder) -> bool:
+    is_known = not any(map(jax.export.is_symbolic_dim, (*x.shape, *w.shape)))
+    return is_known and _rows(x, w) <= rows
+
+
 def _signs(bits: jax.Array) -> jax.Array:
     return 2 * bits.astype(jnp.int8) - 1
 
@@ -113,22 +239,21 @@ def _signs(bits: jax.Array) -> jax.Array:
 def _quantized(plan: IntegerMatmulPlan, x: jax.Array, x_params: QParams) -> tuple[Any, QParams]:
     if not is_float(x.dtype):
         return x, x_params
-    int8, extents = Scheme("int8"), (plan.block,)
-    quantize = QuantizePlan(int8._code_format, extents, plan.formula, Rounding(), "codes")
-    marking = replace(CalibratePlan.for_scheme(int8, extents, quantize), marks_nonfinite=True)
-    scale, _, codes = calibrate(marking, x, None, None)
+    scale, _, codes = calibrate(input_rounding(plan, "codes"), x, None, None)
     return codes, QParams(scale)
 
 
-def _integer_sums(
-    plan: IntegerMatmulPlan, x: jax.Array, x_zero_point: Any, w: Decoder, w_zero_point: Any
-) -> jax.Array:
-    """The sums of `(x - zx)(w - zw)`, modulo 2^32, around a dot of the bare codes."""
-    a, b = x, as_matrices(plan.weights, w.codes)
-    za = x_zero_point
-    zb = (
-        None if w_zero_point is None else _for_rows(w.per_output(w_zero_point.astype(jnp.int32)), x)
-    )
+def _integer_sums(x: jax.Array, za: Any, w: Decoder) -> jax.Array:
+    """The sums of `(x - za)(w - zb)`, modulo 2^32, around a dot of the bare codes."""
+    zb: Any = w.zero_point
+    if zb is not None:
+        zb = _for_rows(w.per_output(zb.astype(jnp.int32)), x)
+    if w.target.platform == "gpu" and w.has_native_codes:
+        codes = w.native_codes().astype(jnp.int8)
+        zb = (0 if zb is None else zb) - w.native_zero if w.native_zero else zb
+    else:
+        codes = w.codes()
+    a, b = x, as_matrices(w.weights, codes)
     if a.dtype.itemsize == b.dtype.itemsize == 1:
         (a, za), (b, zb) = _as_int8(a, za), _as_int8(b, zb)
     else:
@@ -147,7 +272,7 @@ def _as_int8(codes: jax.Array, zero_point: Any) -> tuple[jax.Array, Any]:
     return (codes ^ 128).astype(jnp.int8), (0 if zero_point is None else zero_point) - 128
 
 
-def _product(x: jax.Array, w: jax.Array, dtype: np.dtype, precision: Any = None) -> jax.Array:
+def _product(x: jax.Array, w: jax.Array, dtype: np.dtype, precision: Any = "default") -> jax.Array:
     """(*batch, *rows, K) times (*batch, K, N). Merging the row axes could gather a sharded one."""
     shared = tuple(axis for axis in range(w.ndim - 2) if w.shape[axis] == 1)
     batch = tuple(axis for axis in range(w.ndim - 2) if axis not in shared)
@@ -177,13 +302,15 @@ def _split_exponent(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     return exponent, jnp.where(jnp.isnan(scale), scale, rest)
 
 
-def _fits_bfloat16(format: CodeFormat, zero_point: jax.Array | None) -> bool:
+def _is_exact_in_bfloat16(w: Decoder) -> bool:
+    """Whether the weights are, apart from a factor for each output."""
+    format, zero_point = w.weights.stored.format, w.zero_point
     if isinstance(format, IntFormat):
-        return format.bits <= 8 and (zero_point is None or zero_point.dtype.itemsize == 1)
-    return isinstance(format, FloatFormat) and format.mantissa_bits <= 7
+        fits = format.bits <= 8 and (zero_point is None or zero_point.dtype.itemsize == 1)
+    else:
+        fits = isinstance(format, FloatFormat) and format.mantissa_bits <= 7
+    return fits and w.offset is None and (_has_exact_scales(w) or not w.has_blocks_along_k)
 
 
-def _is_lowest(precision: Any) -> bool:
-    """Whether the caller settles for bfloat16's precision in the weights."""
-    both = precision if isinstance(precision, tuple) else (precision,)
-    return all(each in ("default", "bfloat16", "fastest", lax.Precision.DEFAULT) for each in both)
+def _has_exact_scales(w: Decoder) -> bool:
+    return bool(w.params.scale.dtype == E8M0 and w.params.tensor_scale is None)

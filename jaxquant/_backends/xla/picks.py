@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._backends.xla.target import Target
 from jaxquant._plans.products import ProductPlan, Weights
 from jaxquant._types.params import QParams
 
@@ -15,10 +16,10 @@ Product = Callable[..., tuple[jax.Array]]
 
 def with_picks(product: Product) -> Product:
     def picking(
-        plan: ProductPlan, x: Any, x_params: QParams, data: Any, params: QParams, picks: Any
+        target: Target, plan: ProductPlan, x: Any, x_params: QParams, data: Any, params: QParams, picks: Any
     ) -> tuple[jax.Array]:
         def multiply(data: jax.Array, params: QParams) -> jax.Array:
-            return product(plan, x, x_params, data, params)[0]
+            return product(target, plan, x, x_params, data, params)[0]
 
         return (by_picks(plan.weights, picks, multiply, data, params),)
 

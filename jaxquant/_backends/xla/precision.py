@@ -5,9 +5,30 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jaxquant._types.names import DTYPES, FLOAT32
+
+BFLOAT16 = DTYPES["bfloat16"]
+_LOWEST = "default", "bfloat16", "fastest", lax.Precision.DEFAULT
+_IN_BFLOAT16 = "BF16_BF16_F32", lax.DotAlgorithmPreset.BF16_BF16_F32
+
+
+def is_lowest(precision: Any) -> bool:
+    """Whether the caller settles for what the platform does fastest."""
+    both = precision if type(precision) is tuple else (precision,)
+    return all(each in _LOWEST + _IN_BFLOAT16 for each in both)
+
 
 def allows_bfloat16(precision: Any, inputs: np.dtype) -> bool:
     """Whether the weights may be rounded to bfloat16, as a float model's would be."""
-    both = precision if isinstance(precision, tuple) else (precision,)
-    lowest = "default", "bfloat16", "fastest", lax.Precision.DEFAULT
-    return inputs.name == "bfloat16" and all(each in lowest for each in both)
+    return precision in _IN_BFLOAT16 or (inputs == BFLOAT16 and is_lowest(precision))
+
+
+def operand_dtype(precision: Any, inputs: np.dtype, result: np.dtype) -> np.dtype:
+    """The floats in which both sides of a product reach the dot."""
+    if np.float64 in (inputs, result):
+        return np.dtype(np.float64)
+    return BFLOAT16 if allows_bfloat16(precision, inputs) else FLOAT32
+
+
+def sum_dtype(operands: np.dtype) -> np.dtype:
+    return operands if operands == np.float64 else FLOAT32

@@ -4,6 +4,7 @@ Products are not exact across backends, so unlike the conversions this uses XLA'
 """
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,76 +13,163 @@ import numpy as np
 from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
-from jaxquant._backends.xla.dequantize import look_up
-from jaxquant._backends.xla.packing import unpack
-from jaxquant._plans.products import ProductOperands, Weights
+from jaxquant._backends.xla.levels import NATIVE_FLOATS, code_levels
+from jaxquant._backends.xla.packing import as_words, fields, run_bytes, unpack
+from jaxquant._backends.xla.target import Target
+from jaxquant._plans.products import Weights
 from jaxquant._plans.stored import stored_operands
-from jaxquant._types.formats import IntFormat
-from jaxquant._types.levels import IntegerLevels, code_values
-from jaxquant._types.names import DTYPE_FORMATS, FLOAT32, NATIVE_FP8, VALUE_DTYPES
-from jaxquant._types.params import QParams, leaves_of, without_offset
+from jaxquant._types.formats import IntFormat, is_packed, storage_bits
+from jaxquant._types.groups import Shape, align_extents
+from jaxquant._types.levels import IntegerLevels
+from jaxquant._types.names import FLOAT32, NATIVE_FP8
+from jaxquant._types.params import QParams, has_offset, leaves_of
 from jaxquant._types.qarray import QArray
 
-_NATIVE_FLOATS = {DTYPE_FORMATS[dtype]: dtype for dtype in (*NATIVE_FP8, *VALUE_DTYPES)}
 
-
+@dataclass(frozen=True)
 class Decoder:
     """Its arrays have the stored axes, which `as_matrices` turns into (*batch, K, N)."""
 
-    def __init__(
-        self, weights: Weights, data: jax.Array, params: QParams, table: IntegerLevels | None = None
-    ) -> None:
-        self.codes = unpack(data, weights.stored)
-        self._params, self.offset = without_offset(QParams(*map(unquantized, leaves_of(params))))
-        self._weights, self._table = weights, table
-        self._blocks = Blocks(self.codes.shape, weights.stored.extents)
+    weights: Weights
+    data: jax.Array
+    params: QParams  # Of arrays.
+    table: IntegerLevels | None = None
+    target: Target = Target()  # noqa: RUF009
+    had_coded_params: bool = False
 
-    def levels(self) -> jax.Array:
-        """What the scales multiply: int32, or floats in a type that holds them exactly."""
-        format, zero_point = self._weights.stored.format, self._params.zero_point
-        if isinstance(format, IntFormat):
-            return steps(self._blocks, self.codes, zero_point)
-        if self._table:
-            return look_up(np.array(self._table.levels, np.float32) * self._table.unit, self.codes)
-        if format in _NATIVE_FLOATS:
-            return lax.bitcast_convert_type(self.codes, _NATIVE_FLOATS[format])
-        return look_up(np.append(code_values(format), np.float32(np.nan)), self.codes)
+    @staticmethod
+    def of(
+        weights: Weights,
+        data: jax.Array,
+        params: QParams,
+        table: IntegerLevels | None = None,
+        target: Target = Target(),  # noqa: B008
+    ) -> "Decoder":
+        """For parameters that may be quantized themselves."""
+        are_coded = any(isinstance(leaf, QArray) for leaf in leaves_of(params))
+        params = QParams(*map(unquantized, leaves_of(params)))
+        return Decoder(weights, data, params, table, target, are_coded)
+
+    @property
+    def shape(self) -> Shape:
+        return self.weights.stored.shape(self.data)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.weights.axes(self.data.ndim).batch
+
+    @property
+    def summed(self) -> tuple[int, ...]:
+        return self.weights.summed_and_free(self.data.ndim)[0]
+
+    @property
+    def free(self) -> tuple[int, ...]:
+        return self.weights.summed_and_free(self.data.ndim)[1]
+
+    @property
+    def zero_point(self) -> jax.Array | None:
+        return None if has_offset(self.params) else self.params.zero_point
+
+    @property
+    def offset(self) -> jax.Array | None:
+        return self.params.zero_point if has_offset(self.params) else None
+
+    def codes(self) -> jax.Array:
+        return unpack(self.data, self.weights.stored)
 
     def scale(self) -> jax.Array:
-        scale, factor = self._params.scale.astype(FLOAT32), self._params.tensor_scale
+        scale, factor = self.params.scale.astype(FLOAT32), self.params.tensor_scale
         return scale if factor is None else scale * factor
 
+    def decoded(self, codes: jax.Array) -> jax.Array:
+        """What the codes of a float format or a codebook stand for, in float32."""
+        format = self.weights.stored.format
+        assert not isinstance(format, IntFormat)
+        return code_levels(codes, format, self.table, self.target)
+
     def values(self, scale: jax.Array | None = None) -> jax.Array:
-        blocks = self._blocks
-        values = scaled(blocks, self.levels(), self.scale() if scale is None else scale)
+        stored = self.weights.stored
+        if self.target == ("cpu", True) and is_packed(stored.format) and self.data.size:
+            words = as_words(self.data, run_bytes(self.data, stored.format))
+            codes = lax.collapse(fields(words, stored.format), self.data.ndim - 1)
+            codes = lax.slice_in_dim(codes, 0, self.shape[-1], axis=-1)
+        else:
+            codes = self.codes()
+        blocks = Blocks(codes.shape, stored.extents)
+        if isinstance(stored.format, IntFormat):
+            levels = steps(blocks, codes, self.zero_point)
+        else:
+            levels = self.decoded(codes)
+        values = scaled(blocks, levels, self.scale() if scale is None else scale)
         if self.offset is None:
             return values
         return blocks.join(blocks.split(values) + blocks.split(self.offset.astype(FLOAT32)))
 
-    def is_constant_along_k(self, parameter: jax.Array | None) -> bool:
-        summed, _ = self._weights.summed_and_free(self.codes.ndim)
-        return parameter is None or all(parameter.shape[axis] == 1 for axis in summed)
+    @property
+    def has_native_codes(self) -> bool:
+        """Whether XLA has a dtype of up to 8 bits for the codes as they lie."""
+        format = self.weights.stored.format
+        if isinstance(format, IntFormat):
+            return storage_bits(format) in (4, 8)
+        return NATIVE_FLOATS.get(format) in NATIVE_FP8
+
+    def native_codes(self) -> jax.Array:
+        """The codes less `native_zero`, since a GPU's dot reads no unsigned ones."""
+        format, data = self.weights.stored.format, self.data
+        if not isinstance(format, IntFormat):
+            return lax.bitcast_convert_type(data, NATIVE_FLOATS[format])
+        if not format.signed:
+            data ^= np.uint8(0x88 if is_packed(format) else 0x80)
+        if not is_packed(format):
+            return lax.bitcast_convert_type(data, jnp.int8)
+        codes = lax.collapse(lax.bitcast_convert_type(data, jnp.int4), data.ndim - 1)
+        return lax.slice_in_dim(codes, 0, self.shape[-1], axis=-1)
+
+    @property
+    def native_zero(self) -> int:
+        format = self.weights.stored.format
+        is_unsigned = isinstance(format, IntFormat) and not format.signed
+        return is_unsigned << (storage_bits(format) - 1)
+
+    @property
+    def has_blocks_along_k(self) -> bool:
+        leaves = jax.tree.leaves(self.params)
+        return any(leaf.shape[axis] != 1 for leaf in leaves for axis in self.summed)
 
     def per_output(self, parameter: jax.Array) -> jax.Array:
         """A parameter that is constant along K, as (*batch, 1, N)."""
-        summed, _ = self._weights.summed_and_free(self.codes.ndim)
-        first = self.codes[tuple(slice(1 if i in summed else None) for i in range(parameter.ndim))]
-        blocks = Blocks(first.shape, self._weights.stored.extents)
+        first = self.codes()[tuple(slice(1 if i in self.summed else None) for i in range(self.data.ndim))]
+        blocks = Blocks(first.shape, self.weights.stored.extents)
         ones = jnp.ones_like(first, parameter.dtype)
-        return as_matrices(self._weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))
+        return as_matrices(self.weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))
 
+    @property
+    def output_axis(self) -> int:
+        """The outermost stored axis along which there are several outputs."""
+        return next((axis for axis in self.free if self.shape[axis] > 1), self.free[0])
 
-def after_input(operands: ProductOperands, is_whole: bool) -> ProductOperands:
-    """The same operands, with codes that cannot be decoded before the input is there.
+    def block_along(self, axis: int) -> int:
+        """How many values share their parameters. 1 if all do."""
+        return align_extents(self.weights.stored.extents, self.data.ndim)[axis] or 1
 
-    Otherwise XLA decodes all of a model's weights first, and keeps them for the backward pass.
-    """
-    x, data = lax.optimization_barrier((operands.x, operands.data))
-    if is_whole and x.size:
-        # JAX 0.10 drops barriers too early on a CPU. Across devices, this would send a value.
-        first = x[(0,) * x.ndim].astype(FLOAT32)
-        data = jnp.where((first < 1) & (first > 1), 0, data)
-    return operands._replace(x=x, data=data)
+    def outputs(self, start: jax.Array | int, count: int) -> "Decoder":
+        """Some along `output_axis`, from the start of a block and of a byte."""
+        axis, stored = self.output_axis, self.weights.stored
+
+        def part(array: jax.Array, entries: int, values: int) -> jax.Array:
+            """Of an array that has so many entries for so many values."""
+            if array.shape[axis] == 1:
+                return array
+            size = -(-count * entries // values)
+            return lax.dynamic_slice_in_dim(array, start // values * entries, size, axis)
+
+        if axis == self.data.ndim - 1 and is_packed(stored.format):
+            data = part(self.data, storage_bits(stored.format), 8)
+            stored = stored._replace(padding=stored._replace(padding=0).shape(data)[-1] - count)
+        else:
+            data = part(self.data, 1, 1)
+        params = jax.tree.map(lambda leaf: part(leaf, 1, self.block_along(axis)), self.params)
+        return replace(self, weights=self.weights._replace(stored=stored), data=data, params=params)
 
 
 def unquantized(parameter: Any) -> Any:
@@ -89,7 +177,7 @@ def unquantized(parameter: Any) -> Any:
     if not isinstance(parameter, QArray):
         return parameter
     stored, data, params = stored_operands(parameter)
-    values = Decoder(Weights(stored, 0, 0, data.ndim, sums_rows=False), data, params).values()
+    values = Decoder.of(Weights(stored, 0, 0, data.ndim, sums_rows=False), data, params).values()
     return values.reshape(parameter.shape)
 
 

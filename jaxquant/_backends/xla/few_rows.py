@@ -1,0 +1,161 @@
+"""A product of a few rows, which multiplies each code as it reads it and builds no float weights.
+
+K is dealt out into strands: of `count` strands, the i-th has every k with `k % count == i`. Adding
+up their products is elementwise, so it becomes one loop of whole vectors, which reads each word
+once and scales once for `count` codes. That leaves a sum over K / count.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxquant._backends.xla.levels import is_looked_up
+
+from jaxquant._backends.xla.packing import as_words, field, fields, in_runs, run_bytes
+from jaxquant._backends.xla.weights import Decoder
+from jaxquant._types.formats import IntFormat, is_packed, storage_bits
+from jaxquant._types.names import FLOAT32
+
+_STRANDS = 8
+# A GPU stores the sums of strands that run down columns, so it takes more of them.
+_MANY_STRANDS = 32
+
+
+def strand_count(w: Decoder) -> int | None:
+    """None if the codes do not fall into strands."""
+    bits = storage_bits(w.weights.stored.format)
+    if not (w.summed and w.free) or bits > 8:
+        return None
+    if w.weights.sums_rows:
+        count = _STRANDS if w.target.platform == "cpu" else _MANY_STRANDS
+    elif w.had_coded_params:
+        # A GPU decodes scales within the loop only if it uses each of them once.
+        count = _MANY_STRANDS
+    else:
+        count = max(_STRANDS, 32 // math.gcd(bits, 32))
+    block = w.block_along(w.summed[-1])
+    if count % block and block < w.shape[w.summed[-1]]:
+        count = math.gcd(count, block)
+    return count if w.weights.sums_rows or count * bits % 8 == 0 else None
+
+
+def times_few_rows(x: jax.Array, w: Decoder, count: int) -> Callable[[Decoder], jax.Array]:
+    """A function that multiplies `x` by `w`, or by some of its outputs, to sums in float32."""
+    axis = w.summed[-1] + 1
+    inputs = in_runs(_along_stored_axes(x.astype(FLOAT32), w), axis, count)
+    inputs = jnp.moveaxis(inputs, axis + 1, 0)
+    if w.target.platform == "cpu":
+        inputs = w.target.computed_once(inputs)
+
+    def times(w: Decoder) -> jax.Array:
+        y = _down_columns(inputs, w) if w.weights.sums_rows else _along_rows(inputs, w)
+        places = 1 + np.argsort(np.argsort(w.batch + w.free))
+        y = y.transpose(np.insert(places, len(w.batch), 0))
+        return y.reshape(*x.shape[:-1], math.prod(w.shape[axis] for axis in w.free))
+
+    return times
+
+
+def _along_rows(inputs: jax.Array, w: Decoder) -> jax.Array:
+    """Where K is the last stored axis, so that the strands share their words."""
+    count, format = len(inputs), w.weights.stored.format
+    words = w.target.after(inputs, as_words(w.data, count * storage_bits(format) // 8))
+    sums = _partial_sums(inputs, [field(words, i, format) for i in range(count)], w)
+    summed = tuple(axis + 1 for axis in w.summed)
+    if w.target.platform != "cpu":
+        return sums.sum(summed)
+    # On a CPU a sum would take the loop apart, and store each array in it. A dot leaves it be.
+    ones = jnp.ones(sums.shape[summed[0] :], FLOAT32)
+    return lax.dot_general(sums, ones, ((summed, range(ones.ndim)), ((), ())), "highest")
+
+
+def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
+    """Where the last stored axis has outputs. Each place in its words is a lane."""
+    axis, format, is_cpu = w.summed[-1], w.weights.stored.format, w.target.platform == "cpu"
+    # A GPU fuses no table look-up with a broadcast, so that takes a lane at a time.
+    is_by_lanes = is_looked_up(format, w.target) and not is_cpu
+    shortest = math.lcm(storage_bits(format), 8) // 8
+    size = run_bytes(w.data, format) if is_packed(format) and not is_by_lanes else shortest
+    words = w.target.after(inputs, as_words(in_runs(w.data, axis, len(inputs)), size))
+    strands, lanes = _each(words, axis), 8 * size // storage_bits(format)
+
+    def in_lanes(parameter: jax.Array) -> jax.Array:
+        return in_runs(parameter, parameter.ndim - 1, lanes if parameter.shape[-1] > 1 else 1)
+
+    def lane(i: int) -> jax.Array:
+        codes = [field(each, i, format) for each in strands]
+        return _partial_sums(inputs, codes, w, lambda p: in_lanes(p)[..., i * (p.shape[-1] > 1)])
+
+    if is_by_lanes:
+        sums = jnp.stack([lane(i) for i in range(lanes)], -1)
+    else:
+        sums = _partial_sums(inputs[..., None], [fields(each, format) for each in strands], w, in_lanes)
+    sums, summed = lax.collapse(sums, w.data.ndim), tuple(axis + 1 for axis in w.summed)
+    if is_cpu:
+        ones, outer = jnp.ones(sums.shape[: axis + 2], FLOAT32), range(summed[0])
+        y = lax.dot_general(ones, sums, ((summed, summed), (outer, outer)), "highest")
+    else:
+        # Without the barrier XLA would transpose the codes, to sum along rows.
+        y = lax.optimization_barrier(sums).sum(summed)
+    return y[..., : w.shape[-1]]
+
+
+def _partial_sums(
+    inputs: jax.Array,
+    strands: list[jax.Array],
+    w: Decoder,
+    like_codes: Callable[[jax.Array], jax.Array] = lambda parameter: parameter,
+) -> jax.Array:
+    """The sum of the strands' products, with a leading axis for the rows."""
+    count, axis, xs = len(inputs), w.summed[-1], list(inputs)
+
+    def by_blocks(parameter: jax.Array) -> list[jax.Array]:
+        """An array for each block that the strands span."""
+        for other in set(range(parameter.ndim)) - {axis}:
+            parameter = _repeated(parameter, other, w.block_along(other), w.shape[other])
+        block = w.block_along(axis)
+        if parameter.shape[axis] > 1 and block < count:
+            parts = _each(in_runs(parameter, axis, count // block), axis)
+        else:
+            parts = [_repeated(parameter, axis, block // count, strands[0].shape[axis])]
+        return list(map(like_codes, parts))
+
+    def weighted(terms: list[jax.Array], parameter: jax.Array) -> jax.Array:
+        factors = by_blocks(parameter.astype(FLOAT32))
+        n = count // len(factors)
+        return _sum(_sum(terms[i * n : (i + 1) * n]) * f[None] for i, f in enumerate(factors))
+
+    if not isinstance(w.weights.stored.format, IntFormat):
+        strands = [w.decoded(codes) for codes in strands]
+    elif w.zero_point is not None:
+        zeros = by_blocks(w.zero_point.astype(jnp.int32))
+        strands = [codes - zeros[i * len(zeros) // count] for i, codes in enumerate(strands)]
+    terms = [levels.astype(FLOAT32)[None] * x for levels, x in zip(strands, xs, strict=True)]
+    sums = weighted(terms, w.scale())
+    return sums if w.offset is None else sums + weighted(xs, w.offset)
+
+
+def _sum(terms: Iterable[jax.Array]) -> jax.Array:
+    return reduce(jnp.add, terms)
+
+
+def _each(runs: jax.Array, axis: int) -> list[jax.Array]:
+    """The strands of `in_runs(array, axis, count)`."""
+    return [lax.index_in_dim(runs, i, axis + 1, False) for i in range(runs.shape[axis + 1])]
+
+
+def _repeated(parameter: jax.Array, axis: int, block: int, length: int) -> jax.Array:
+    if parameter.shape[axis] in (1, length):
+        return parameter
+    return lax.slice_in_dim(jnp.repeat(parameter, block, axis), 0, length, axis=axis)
+
+
+def _along_stored_axes(x: jax.Array, w: Decoder) -> jax.Array:
+    """From (*batch, *rows, K) to (rows, *stored axes), with a length of 1 along the outputs."""
+    lengths = *(w.shape[axis] for axis in w.summed), *(1 for _ in w.free)
+    x = jnp.moveaxis(x.reshape(*x.shape[: len(w.batch)], -1, *lengths), len(w.batch), 0)
+    return x.transpose(0, *(1 + np.argsort(w.batch + w.summed + w.free)))
