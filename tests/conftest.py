@@ -16,6 +16,9 @@ pytest_plugins = ["pytester", "sampling"]
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+if jax.default_backend() != "cpu":
+    # The error bound is that of float32, and an accelerator's default is narrower.
+    jax.config.update("jax_default_matmul_precision", "highest")
 # Tracing makes so many objects that collecting them at the usual pace takes a tenth of the time.
 gc.set_threshold(100_000, 50, 100)
 

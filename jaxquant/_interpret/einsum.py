@@ -31,7 +31,7 @@ def einsum(
     """`jnp.einsum` for `QArray`s, with the numerics, float results and `activations` of `matmul`.
 
     A `QArray` is dequantized only if it has a diagonal taken, or an axis summed that no other
-    operand has. `precision=None` means the highest. Plain arrays go to JAX's own function.
+    operand has. `precision` means what it does in JAX. Plain arrays go to JAX's own function.
 
     >>> heads = jq.QArray.from_codes([[[1, 2]], [[3, 4]]], "int8", scale=0.5)
     >>> jq.einsum("td,hkd->thk", jnp.ones((1, 2)), heads).tolist()

@@ -53,6 +53,7 @@ class Product(NamedTuple):
     primitive: Any = None
     parameters: tuple[tuple[str, Any], ...] = ()
     window: tuple[int, ...] = ()  # A filter's taps, which are summed whichever way it is used.
+    precision: Any = "default"
 
     def bind(self, *operands: jax.Array) -> jax.Array:
         return self.primitive.bind(*operands, **dict(self.parameters))

@@ -31,7 +31,7 @@ class Contraction(NamedTuple):
     a_axes: Axes
     b_axes: Axes
     dtype: np.dtype | None
-    precision: Any = "highest"
+    precision: Any
     out_sharding: Any = None
 
 

@@ -40,7 +40,7 @@ def conv_general_dilated(
     patches. `activations="int8"` gives each pixel a scale for each group of 32 or more channels.
     Other names run along each pixel's channels. A `Scheme` gives the result for
     `quantize(lhs, scheme)`, and is fastest with one scale for each image or for all.
-    `precision=None` means the highest. Two plain arrays go to JAX's own function unchanged.
+    `precision` means what it does in JAX. Two plain arrays go to JAX's own function unchanged.
 
     >>> filters = jq.QArray.from_codes([[[1, 2]]], "int8", scale=0.5)  # (out, in, width)
     >>> jq.conv_general_dilated(jnp.array([[[1.0, 2.0, 4.0]]]), filters, [1], "VALID").tolist()

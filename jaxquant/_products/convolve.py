@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as, split_leaves
+from jaxquant._backends.xla.precision import convolution_dtype
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
 from jaxquant._plans.products import NO_PARAMS, ConvolutionPlan, ProductOperands, Window
@@ -211,8 +212,12 @@ def _integer_parameters(x: QArray, windows: tuple[Window, ...]) -> tuple[int, QP
 
 
 def _dense(how: Convolution, x: Operand, q: Operand) -> jax.Array:
-    x, w = source_values(x), source_values(q)
-    sums = np.float64 if np.float64 in (x.dtype, w.dtype, how.dtype) else np.float32
+    inputs = next((side.dtype for side in (x, q) if not isinstance(side, QArray)), how.dtype)
+    x, w, sums = (
+        source_values(x),
+        source_values(q),
+        convolution_dtype(how.precision, inputs, how.dtype),
+    )
     options = how._asdict()
     del options["dtype"]
     y = lax.conv_general_dilated(x.astype(sums), w.astype(sums), **options)

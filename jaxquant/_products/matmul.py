@@ -31,8 +31,8 @@ def matmul(
 ) -> jax.Array:
     """`a @ b` with NumPy's rules for shapes, where either operand or both may be a `QArray`.
 
-    Sums are in float32, and the result has the float operand's dtype. It is differentiable in the
-    float operand and, as `dequantize` is, in the scales.
+    Sums are in float32, at JAX's default precision, and the result has the float operand's dtype.
+    It is differentiable in the float operand and, as `dequantize` is, in the scales.
 
     Args:
       a, b: Arrays or `QArray`s.
@@ -72,7 +72,7 @@ def dot_general(
 ) -> jax.Array:
     """`jax.lax.dot_general` for `QArray`s, with the numerics and `activations` of `matmul`.
 
-    `precision=None` means the highest. Two plain arrays go to JAX's own function unchanged, so
+    `precision` means what it does in JAX. Two plain arrays go to JAX's own function unchanged, so
     this can stand in for it in a layer whose weights may or may not be quantized.
 
     >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
@@ -91,8 +91,9 @@ def dot_general(
 
 
 def check_precision(precision: Any) -> Any:
+    """None stands for JAX's default at the time of tracing."""
     if precision is None:
-        return "highest"
+        return jax.config.jax_default_matmul_precision or "default"
     # The kernels have one precision, so only this call would tell of a misspelled one.
     vector = jax.ShapeDtypeStruct((1,), FLOAT32)
     jax.eval_shape(partial(lax.dot, precision=precision), vector, vector)
@@ -106,7 +107,7 @@ def check_result_dtype(dtype: Any, choices: Sequence[str] = FLOAT_NAMES) -> np.d
 @partial(jax.jit, static_argnums=2)
 def _matmul(a: Operand, b: Operand, dtype: np.dtype | None, activations: Activations) -> jax.Array:
     if not isinstance(a, QArray) and not isinstance(b, QArray):
-        return jnp.matmul(a, b, precision="highest", preferred_element_type=dtype)
+        return jnp.matmul(a, b, preferred_element_type=dtype)
     mismatch = f"Operands of shapes {a.shape} and {b.shape} cannot be multiplied"
     if not a.ndim or not b.ndim:
         raise ValueError(f"{mismatch}: each needs at least one axis.")
@@ -120,7 +121,7 @@ def _matmul(a: Operand, b: Operand, dtype: np.dtype | None, activations: Activat
     for i, j in zip(a_axes.batch, b_axes.batch, strict=True):
         if a.shape[i] != b.shape[j] and 1 not in (a.shape[i], b.shape[j]):
             raise ValueError(f"{mismatch}: their batch axes do not broadcast.")
-    y, _ = contract(a, b, Contraction(a_axes, b_axes, dtype), activations)
+    y, _ = contract(a, b, Contraction(a_axes, b_axes, dtype, check_precision(None)), activations)
 
     # Each axis of `y` goes where it stood in its operand, counted from the right.
     places = [axis - a.ndim for axis in a_axes.batch + a_axes.free]

@@ -104,7 +104,7 @@ def input_operands(
         ) if plan.dtype == np.int32 else params
     if (
         isinstance(x, QArray)
-        and _is_native_fp8(x._layout.format, plan.weights.stored.format)
+        and is_native_fp8(x._layout.format, plan.weights.stored.format)
         and _is_scaled_codes(x)
         and not summed_block(x, axes)
     ):
@@ -132,7 +132,7 @@ def broadcast_batch(
     return x
 
 
-def _is_native_fp8(*formats: CodeFormat) -> bool:
+def is_native_fp8(*formats: CodeFormat) -> bool:
     return set(formats) <= {DTYPE_FORMATS[dtype] for dtype in NATIVE_FP8}
 
 

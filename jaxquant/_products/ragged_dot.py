@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._arguments.arrays import as_array, as_source, saturated_int32
 from jaxquant._arguments.shardings import split_leaves
+from jaxquant._backends.xla.precision import BFLOAT16, allows_bfloat16
 from jaxquant._convert.dequantize import source_values
 from jaxquant._products.activations import (
     Activations,
@@ -22,6 +23,7 @@ from jaxquant._products.explicit import automatically
 from jaxquant._products.matmul import check_precision, check_result_dtype
 from jaxquant._products.picked import contract_picked
 from jaxquant._products.route import Route
+from jaxquant._types.names import FLOAT32
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import SchemeLike
 
@@ -41,7 +43,7 @@ def ragged_dot(
 
     The first `group_sizes[0]` rows of `lhs`, (m, k), meet the first matrix of `rhs`, (groups, k,
     n), and so on. Rows that are left over give zeros. A kernel never reads the matrix of an empty
-    group. `precision=None` means the highest. Two plain arrays go to JAX's own function unchanged.
+    group. `precision` means what it does in JAX. Two plain arrays go to JAX's own function unchanged.
 
     >>> experts = jq.QArray.from_codes([[[1], [2]], [[3], [4]]], "int8", scale=0.5)
     >>> jq.ragged_dot(jnp.ones((3, 2)), experts, [2, 1]).tolist()
@@ -98,6 +100,8 @@ def contract_ragged(
 def _dense(how: Contraction, x: Operand, q: Operand, sizes: Any) -> jax.Array:
     summed = (how.a_axes.summed, how.b_axes.summed), ((), ())
     numbers = lax.RaggedDotDimensionNumbers(summed, how.a_axes.batch, how.b_axes.batch)
-    x, w = (source_values(operand).astype(jnp.float32) for operand in (x, q))
-    y = lax.ragged_dot_general(x, w, sizes, numbers, how.precision, out_sharding=how.out_sharding)
+    dtype = BFLOAT16 if allows_bfloat16(how.precision, x.dtype) else FLOAT32
+    x, w = (source_values(operand).astype(dtype) for operand in (x, q))
+    options = numbers, how.precision, FLOAT32
+    y = lax.ragged_dot_general(x, w, sizes, *options, out_sharding=how.out_sharding)
     return y.astype(how.dtype)

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._backends.xla.matmul import LONGEST_INTEGER_SUM
+from jaxquant._backends.xla.precision import operand_dtype, sum_dtype
 from jaxquant._convert.decode import with_plain_scales
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
@@ -275,8 +276,14 @@ def dense_product(
     if options.dtype == np.int32:
         return lax.dot_general(steps_of(a), steps_of(b), numbers, out_sharding=out_sharding)
     x, w = source_values(a), source_values(b)
-    sums = np.float64 if np.float64 in (x.dtype, w.dtype, options.dtype) else np.float32
+    inputs = next((side.dtype for side in (a, b) if not isinstance(side, QArray)), options.dtype)
+    dtype = operand_dtype(options.precision, inputs, options.dtype)
     y = lax.dot_general(
-        x.astype(sums), w.astype(sums), numbers, options.precision, out_sharding=out_sharding
+        x.astype(dtype),
+        w.astype(dtype),
+        numbers,
+        options.precision,
+        sum_dtype(dtype),
+        out_sharding=out_sharding,
     )
     return y.astype(options.dtype)

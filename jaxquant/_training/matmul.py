@@ -1,13 +1,15 @@
-"""The product of two rounded operands, in integers wherever their levels allow it."""
+"""The product of two rounded operands, in their codes wherever a dot can take those."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxquant._backends.xla.precision import IN_BFLOAT16
 from jaxquant._convert.dequantize import source_values
 from jaxquant._products.matmul import dot_general
-from jaxquant._products.operands import has_integer_steps
+from jaxquant._products.operands import has_integer_steps, is_native_fp8
 from jaxquant._training.operands import Matrices
 from jaxquant._types.formats import FloatFormat
 from jaxquant._types.levels import IntegerLevels, integer_levels
@@ -17,14 +19,26 @@ from jaxquant._types.scheme import Scheme
 from jaxquant._views.codes import assemble
 
 
-def matmul(a: Matrices, b: Matrices) -> jax.Array:
+def matmul(a: Matrices, b: Matrices, precision: Any, in_bfloat16: bool) -> jax.Array:
     """(batch, M, K) and (batch, N, K) give (batch, M, N) in float32."""
     (a, a_summed), (b, b_summed) = map(_as_stored, (a, b))
+    numbers = ([a_summed], [b_summed]), ([0], [0])
+    if _is_plain_fp8(a, a_summed) and _is_plain_fp8(b, b_summed):
+        # By default a GPU keeps the sums of fp8 in fewer bits, which gradients cannot spare.
+        return dot_general(a, b, numbers, "highest", jnp.float32)
     if not all(has_integer_steps(side, bits=8) or _fp4_levels(side) for side in (a, b)):
-        a, b = (source_values(side).astype(jnp.float32) for side in (a, b))
-    elif isinstance(a, QArray) and (levels := _fp4_levels(a)):
+        dtype = jnp.bfloat16 if in_bfloat16 else jnp.float32
+        a, b = (source_values(side).astype(dtype) for side in (a, b))
+        return dot_general(a, b, numbers, precision, jnp.float32)
+    if isinstance(a, QArray) and (levels := _fp4_levels(a)):
         a = _in_int8(a, levels.unit)
-    return dot_general(a, b, (([a_summed], [b_summed]), ([0], [0])), "highest", jnp.float32)
+    return dot_general(a, b, numbers, IN_BFLOAT16 if in_bfloat16 else precision, jnp.float32)
+
+
+def _is_plain_fp8(side: Matrices, summed: int) -> bool:
+    """Whether it is fp8 codes, which one dot can take since no scale changes along K."""
+    is_fp8 = isinstance(side, QArray) and is_native_fp8(side._layout.format)
+    return is_fp8 and side.scale.shape[summed] == 1
 
 
 def _as_stored(side: Matrices) -> tuple[Matrices, int]:

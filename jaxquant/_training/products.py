@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._backends.xla.precision import BFLOAT16, allows_bfloat16
 from jaxquant._interpret.float_weight import Product
 from jaxquant._products.contraction import Axes
 from jaxquant._training.matmul import matmul
@@ -100,18 +101,22 @@ def _flagged(matrices: Matrices, flag: jax.Array) -> Matrices:
 
 
 def _multiplied(layer: Layer, which: int, a: Matrices, b: Matrices, extras: Extras) -> jax.Array:
-    """The result, the input's gradient or the weight's, by `which`, in float32."""
+    """The result, the input's gradient or the weight's, by `which`."""
     product, (x_shape, w_shape, y_shape) = layer.product, layer.shapes
+    in_bfloat16 = all(allows_bfloat16(product.precision, dtype) for dtype in layer.dtypes[:2])
     if product.primitive is None:
         results = (y_shape, product.y), (x_shape, product.x), (w_shape, product.w.other_way)
         shape, axes = results[which]
         # The operands change places where that saves transposing the result.
         if axes.sums_rows:
             a, b, axes = b, a, axes.other_way
-        return restored(matmul(a, b), shape, axes)
+        return restored(matmul(a, b, product.precision, in_bfloat16), shape, axes)
 
     shapes = [(x_shape, w_shape), (y_shape, w_shape), (x_shape, y_shape)][which]
-    left, right = map(restored, (a, b), shapes, layer.axes[2 * which :])
+    dtype = BFLOAT16 if in_bfloat16 and layer.dtypes[2] == BFLOAT16 else jnp.float32
+    left, right = (
+        each.astype(dtype) for each in map(restored, (a, b), shapes, layer.axes[2 * which :])
+    )
     if which == 0:
         return product.bind(left, right, *extras.others)
     if which == 1:

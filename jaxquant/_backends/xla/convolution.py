@@ -6,7 +6,7 @@ import jax
 from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
-from jaxquant._backends.xla.precision import operand_dtype, sum_dtype
+from jaxquant._backends.xla.precision import convolution_dtype
 from jaxquant._backends.xla.target import Target
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
 from jaxquant._plans.products import ConvolutionPlan
@@ -14,7 +14,13 @@ from jaxquant._types.params import QParams
 
 
 def convolution(
-    target: Target, plan: ConvolutionPlan, x: jax.Array, x_params: QParams, data: jax.Array, params: QParams, _: Any
+    target: Target,
+    plan: ConvolutionPlan,
+    x: jax.Array,
+    x_params: QParams,
+    data: jax.Array,
+    params: QParams,
+    _: Any,
 ) -> tuple[jax.Array]:
     filters = Decoder.of(plan.weights, target.after(x, data), params, plan.levels, target).values()
     return (dense_convolution(plan, image_values(plan, x, x_params), filters),)
@@ -29,10 +35,7 @@ def image_values(plan: ConvolutionPlan, x: jax.Array, x_params: QParams) -> jax.
 
 def dense_convolution(plan: ConvolutionPlan, x: jax.Array, w: jax.Array) -> jax.Array:
     """For float filters with the stored axes."""
-    # Operands have the type of their result, or XLA widens them. Codes count as values of that type.
-    inputs = plan.dtype if plan.block or x.dtype == plan.dtype else sum_dtype(x.dtype)
-    sums = operand_dtype(plan.precision, inputs, plan.dtype)
-    sums = sums if sums == plan.dtype else sum_dtype(sums)
+    sums = convolution_dtype(plan.precision, plan.dtype if plan.block else x.dtype, plan.dtype)
     rank, channels = len(plan.windows), x.shape[-1]
     sizes, strides, padding, of_x, of_w = zip(*plan.windows, strict=True)
     images = (0, rank + 1, *range(1, rank + 1))

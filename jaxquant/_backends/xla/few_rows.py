@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxquant._backends.xla.levels import is_looked_up
 
+from jaxquant._backends.xla.levels import is_looked_up
 from jaxquant._backends.xla.packing import as_words, field, fields, in_runs, run_bytes
 from jaxquant._backends.xla.weights import Decoder
 from jaxquant._types.formats import IntFormat, is_packed, storage_bits
@@ -93,7 +93,9 @@ def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
     if is_by_lanes:
         sums = jnp.stack([lane(i) for i in range(lanes)], -1)
     else:
-        sums = _partial_sums(inputs[..., None], [fields(each, format) for each in strands], w, in_lanes)
+        sums = _partial_sums(
+            inputs[..., None], [fields(each, format) for each in strands], w, in_lanes
+        )
     sums, summed = lax.collapse(sums, w.data.ndim), tuple(axis + 1 for axis in w.summed)
     if is_cpu:
         ones, outer = jnp.ones(sums.shape[: axis + 2], FLOAT32), range(summed[0])

@@ -22,7 +22,9 @@ def code_levels(
         dtype = NATIVE_FLOATS.get(format)
         # A CPU has no instructions for fp8.
         if dtype and (format.bits > 8 or target.platform != "cpu"):
-            return lax.bitcast_convert_type(codes.astype(f"uint{format.bits}"), dtype).astype(FLOAT32)
+            return lax.bitcast_convert_type(codes.astype(f"uint{format.bits}"), dtype).astype(
+                FLOAT32
+            )
         if _fits_float16(format):
             return _through_float16(codes, format)
     values = np.array(table.levels, np.float32) * table.unit if table else code_values(format)
@@ -63,5 +65,7 @@ def _selected(values: np.ndarray, codes: jax.Array) -> jax.Array:
     entries = [*values, *[np.float32(np.nan)] * ((1 << width) - len(values))]
     for bit in range(width):
         is_set = codes & (1 << bit) != 0
-        entries = [jnp.where(is_set, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)]
+        entries = [
+            jnp.where(is_set, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)
+        ]
     return entries[0] if width in (2, 4) else jnp.where(codes >> width == 0, entries[0], np.nan)

@@ -33,9 +33,8 @@ LONGEST_INTEGER_SUM = 1 << 15
 # Up to this many rows, decoding the weights for each costs less than storing their floats.
 _FEW_ROWS = 4
 # Fewer weights take less time to multiply than their strands take to compile.
-import os
 
-FEWEST_IN_STRANDS = int(os.environ.get("FS", 1 << 16))
+FEWEST_IN_STRANDS = 1 << 16
 # A GPU transposes fp8 codes that run down K. That pays only for more rows than these.
 _ROWS_WORTH_A_TRANSPOSE = 256
 
@@ -49,7 +48,9 @@ def matmul(
     params: QParams,
 ) -> tuple[jax.Array]:
     w = Decoder.of(plan.weights, data, params, None, target)
-    are_fp8 = x_params.scale is not None and NATIVE_FLOATS.get(w.weights.stored.format) in NATIVE_FP8
+    are_fp8 = (
+        x_params.scale is not None and NATIVE_FLOATS.get(w.weights.stored.format) in NATIVE_FP8
+    )
     if not are_fp8 or w.offset is not None or w.has_blocks_along_k or _is_better_in_floats(x, w):
         return (_in_floats(plan, x, x_params, w),)
 
@@ -277,6 +278,8 @@ def _product(x: jax.Array, w: jax.Array, dtype: np.dtype, precision: Any = "defa
     shared = tuple(axis for axis in range(w.ndim - 2) if w.shape[axis] == 1)
     batch = tuple(axis for axis in range(w.ndim - 2) if axis not in shared)
     numbers = ((x.ndim - 1,), (len(batch),)), (batch, tuple(range(len(batch))))
+    # An algorithm would choose the operands' types again.
+    precision = "default" if x.dtype != FLOAT32 and is_lowest(precision) else precision
     y = lax.dot_general(x, w.squeeze(shared), numbers, precision, dtype)
     return jnp.moveaxis(y, range(len(batch)), batch)
 

@@ -1,7 +1,6 @@
 """A large product on a CPU, a few outputs at a time, so that their floats stay in the cache."""
 
 import math
-import os
 from collections.abc import Callable
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 
 from jaxquant._backends.xla.weights import Decoder
 
-PANEL = 1 << int(os.environ.get("PA", 20))  # Floats.
+PANEL = 1 << 20  # Floats.
 
 
 def by_panels(times: Callable[[Decoder], jax.Array], w: Decoder, width: int) -> jax.Array:

@@ -16,7 +16,13 @@ Product = Callable[..., tuple[jax.Array]]
 
 def with_picks(product: Product) -> Product:
     def picking(
-        target: Target, plan: ProductPlan, x: Any, x_params: QParams, data: Any, params: QParams, picks: Any
+        target: Target,
+        plan: ProductPlan,
+        x: Any,
+        x_params: QParams,
+        data: Any,
+        params: QParams,
+        picks: Any,
     ) -> tuple[jax.Array]:
         def multiply(data: jax.Array, params: QParams) -> jax.Array:
             return product(target, plan, x, x_params, data, params)[0]

@@ -9,7 +9,8 @@ from jaxquant._types.names import DTYPES, FLOAT32
 
 BFLOAT16 = DTYPES["bfloat16"]
 _LOWEST = "default", "bfloat16", "fastest", lax.Precision.DEFAULT
-_IN_BFLOAT16 = "BF16_BF16_F32", lax.DotAlgorithmPreset.BF16_BF16_F32
+IN_BFLOAT16 = "BF16_BF16_F32"  # Allows bfloat16 whatever the inputs are.
+_IN_BFLOAT16 = IN_BFLOAT16, lax.DotAlgorithmPreset.BF16_BF16_F32
 
 
 def is_lowest(precision: Any) -> bool:
@@ -28,6 +29,12 @@ def operand_dtype(precision: Any, inputs: np.dtype, result: np.dtype) -> np.dtyp
     if np.float64 in (inputs, result):
         return np.dtype(np.float64)
     return BFLOAT16 if allows_bfloat16(precision, inputs) else FLOAT32
+
+
+def convolution_dtype(precision: Any, inputs: np.dtype, result: np.dtype) -> np.dtype:
+    """Of a convolution's operands and result alike. XLA would widen narrower operands."""
+    dtype = operand_dtype(precision, inputs, result)
+    return dtype if dtype == result else sum_dtype(dtype)
 
 
 def sum_dtype(operands: np.dtype) -> np.dtype:

@@ -138,7 +138,9 @@ class Decoder:
 
     def per_output(self, parameter: jax.Array) -> jax.Array:
         """A parameter that is constant along K, as (*batch, 1, N)."""
-        first = self.codes()[tuple(slice(1 if i in self.summed else None) for i in range(self.data.ndim))]
+        first = self.codes()[
+            tuple(slice(1 if i in self.summed else None) for i in range(self.data.ndim))
+        ]
         blocks = Blocks(first.shape, self.weights.stored.extents)
         ones = jnp.ones_like(first, parameter.dtype)
         return as_matrices(self.weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))

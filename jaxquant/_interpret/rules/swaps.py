@@ -53,7 +53,7 @@ def _ragged_dot(
     x_axes = axes_from((), x_summed, plain(x).ndim)
     w_axes = axes_from(numbers.rhs_group_dimensions, w_summed, plain(w).ndim)
     y_axes = axes_from((), range(len(x_axes.free), site.result.ndim), site.result.ndim)
-    return _swapped(site, Product(x_axes, w_axes, y_axes, *_in_float32(site)), x, w, sizes)
+    return _swapped(site, Product(x_axes, w_axes, y_axes, *_for_any_floats(site)), x, w, sizes)
 
 
 @float_rule("conv_general_dilated")
@@ -63,7 +63,9 @@ def _convolution(
     images, (outputs, inputs, *window), results = dimension_numbers
     x_axes, y_axes = (axes_from((), spec[1:2], len(spec)) for spec in (images, results))
     w_axes = Axes((), (outputs,), (inputs,))
-    return _swapped(site, Product(x_axes, w_axes, y_axes, *_in_float32(site), tuple(window)), x, w)
+    return _swapped(
+        site, Product(x_axes, w_axes, y_axes, *_for_any_floats(site), tuple(window)), x, w
+    )
 
 
 @float_rule("gather")
@@ -99,9 +101,8 @@ def _likeness(value: Any, axes: Axes) -> tuple[int, ...]:
     return (not value.is_repeated, value.values.size) if _serves_as_matrix(value, axes) else ()
 
 
-def _in_float32(site: Site) -> tuple[Any, tuple[tuple[str, Any], ...]]:
-    parameters = {**site.eqn.params, "precision": (lax.Precision.HIGHEST,) * 2}
-    parameters |= {"preferred_element_type": None, "out_sharding": None}
+def _for_any_floats(site: Site) -> tuple[Any, tuple[tuple[str, Any], ...]]:
+    parameters = site.eqn.params | {"preferred_element_type": None, "out_sharding": None}
     return site.eqn.primitive, tuple((name, parameters[name]) for name in site.eqn.params)
 
 
@@ -113,6 +114,7 @@ def _swapped(site: Site, product: Product, *values: Any, is_left: bool = False) 
         if other := {a.dtype.name for a in (*operands[:2], site.result)} - set(FLOAT_NAMES):
             raise DeclinedError(f"its product is one of {min(other)}")
         swap: Any = site.interpreter.settings.swap
+        product = product._replace(precision=site.eqn.params["precision"] or "default")
         y = swap(w.paths, site.interpreter.place, product, operands, site.result)
     y = site.bind(*map(plain, values))[0] if y is None else y
     # As in `w + up @ down`. It is no weight by itself, but leaves one a weight.
