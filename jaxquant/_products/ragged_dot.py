@@ -43,7 +43,7 @@ def ragged_dot(
 
     The first `group_sizes[0]` rows of `lhs`, (m, k), meet the first matrix of `rhs`, (groups, k,
     n), and so on. Rows that are left over give zeros. A kernel never reads the matrix of an empty
-    group. `precision` means what it does in JAX. Two plain arrays go to JAX's own function unchanged.
+    group. `precision` is as in JAX. Two plain arrays go to JAX's own function unchanged.
 
     >>> experts = jq.QArray.from_codes([[[1], [2]], [[3], [4]]], "int8", scale=0.5)
     >>> jq.ragged_dot(jnp.ones((3, 2)), experts, [2, 1]).tolist()

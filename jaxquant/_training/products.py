@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     @property
     def axes(self) -> tuple[Axes, ...]:
         """Those of each operand, in its own product."""
-        x, w, y, *_, window = self.product
+        (x, w, y), window = self.product[:3], self.product.window
         return (
             x,
             w._replace(summed=window + w.summed),

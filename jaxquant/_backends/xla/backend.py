@@ -73,7 +73,7 @@ class XlaBackend:
 def _product(site: Site, operands: ProductOperands) -> Sequence[Any]:
     def on(platform: str, operands: ProductOperands) -> Sequence[Any]:
         target = Target(_KINDS.get(platform), is_whole=site.devices_to_share_among == 1)
-        # Otherwise XLA decodes all of a model's weights first, and keeps them for the backward pass.
+        # Or XLA decodes all of a model's weights first, and keeps them for the backward pass.
         x, data, params = lax.optimization_barrier((operands.x, operands.data, operands.params))
         operands = operands._replace(x=x, data=data, params=params)
         return IMPLEMENTATIONS[type(site.plan)](target, site.plan, *operands)

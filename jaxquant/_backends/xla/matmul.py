@@ -164,7 +164,7 @@ def _times_values(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
     def times(values: jax.Array, dtype: np.dtype) -> jax.Array:
         return _product(x, as_matrices(w.weights, values.astype(x.dtype)), dtype, plan.precision)
 
-    if x.dtype == BFLOAT16 and not (is_lowest(plan.precision) or _has_exact_scales(w)):
+    if x.dtype == BFLOAT16 and _is_exact_in_bfloat16(w) and not _has_exact_scales(w):
         # A scale's exponent stays with the weights, or the sums could overflow.
         exponent, rest = _split_exponent(w.scale())
         return times(w.values(exponent), FLOAT32) * _for_rows(w.per_output(rest), x)
@@ -194,7 +194,7 @@ def _reads_codes_in_the_dot(plan: ProductPlan, w: Decoder, dtype: np.dtype) -> b
 
 
 def _unscaled_dtype(plan: ProductPlan, target: Target) -> np.dtype:
-    """A GPU scales a dot's result in a pass of its own, which need not be wider than the product."""
+    """A GPU stores a dot's result before it scales it. That need not be wider than the product."""
     may_round = plan.dtype == BFLOAT16 and is_lowest(plan.precision)
     return BFLOAT16 if may_round and target == ("gpu", True) else FLOAT32
 
