@@ -15,7 +15,7 @@ import jaxquant as jq
 from jaxquant._backends.choice import Choice, use_choice
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cuda.backend import CudaBackend
-from jaxquant._backends.cuda.library import TARGET, why_no_cuda, why_not_lowerable
+from jaxquant._backends.cuda.library import TARGET, why_no_cuda, why_no_handler
 
 ANY_CALL = [jax.export.DisabledSafetyCheck.custom_call("ALL")]
 X = floats(3, 64)
@@ -148,7 +148,7 @@ with jq.use_backend("cuda"):
 
 
 def test_an_export_for_a_gpu_keeps_its_kernels_if_asked(small):
-    if failure := why_not_lowerable():
+    if failure := why_no_handler():
         pytest.skip(f"cuda: {failure}")
     for is_asked, x, is_kept in (False, X, False), (True, X, True), (True, ANY_BATCH, False):
         with use_choice(Choice("cuda", CudaBackend(), export_kernels=is_asked)):
