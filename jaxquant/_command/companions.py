@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from jaxquant._checkpoints.folders import Folder
+from jaxquant._checkpoints.folders import INDEX, Folder
 from jaxquant._checkpoints.safetensors.config import SIDE_FILES, read_json
 from jaxquant._checkpoints.safetensors.write import CONFIG
 
 # The model's weights in any format, and a trainer's state. Adapters and small heads are not.
 _WEIGHTS = re.compile(
-    r"(?!adapter).*\.(safetensors(\.index\.json)?|gguf|onnx(.data)?|tflite|mlmodel|nemo|partial)"
+    r"(?!adapter).*\.(safetensors\.index\.json|gguf|onnx(.data)?|tflite|mlmodel|nemo|partial)"
+    r"|(model|.*-\d{5}).*\.safetensors"
     r"|((pytorch|tf|flax|rust|openvino)_model|model|consolidated|optimizer)\b.*"
-    r"\.(bin|pt|pth|ckpt|h5|msgpack|ot|npz)(\.index\.json)?"
+    r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|npz)(\.index\.json)?"
 )
 # sentence-transformers numbers the folders of its modules, some of which have weights.
 _MODULE = re.compile(r"\d+_[A-Za-z]|\w+_\d+_[A-Z]")
@@ -32,7 +33,10 @@ def find_companions(folder: Folder, root: Path | None, model_type: object) -> Co
     names -= {str(parent) for name in names for parent in PurePosixPath(name).parents}
     paths = [PurePosixPath(name) for name in sorted(names - {CONFIG, *SIDE_FILES})]
     paths = [path for path in paths if not any(map(_is_hidden, path.parts))]
+    # Where the weights have no usual name, any file of their kind may be another copy.
+    are_usual = not names.isdisjoint({"model.safetensors", f"model{INDEX}"})
     tops = {path.parts[0] for path in paths if any(map(_WEIGHTS.fullmatch, path.parts))}
+    tops |= {path.parts[0] for path in paths if path.suffix == ".safetensors" and not are_usual}
 
     def is_part(subfolder: str) -> bool:
         """Such as a speech model's vocoder, and not the same model in another form."""

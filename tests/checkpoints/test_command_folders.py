@@ -77,8 +77,9 @@ def test_an_existing_folder_needs_force_and_is_then_replaced_whole(either_way):
 def test_companions_are_copied_and_other_forms_of_the_weights_are_not(capsys):
     companions = ["LICENSE", "modeling.py", "modules.json", "2_Dense/model.safetensors"]
     companions += ["sparse_linear.pt", "adapter.eng.safetensors", "vocoder/model.safetensors"]
+    companions += ["value_head.safetensors", "voices/anna.safetensors"]
     others = ["checkpoint-5/model.safetensors", "model.gguf", "onnx/model.onnx", "onnx/vocab.txt"]
-    others += ["pytorch_model.bin", ".git/HEAD"]
+    others += ["pytorch_model.bin", "consolidated.safetensors", ".git/HEAD"]
     write("in", {name: name for name in companions + others})
     write("in", {"vocoder/config.json": '{"model_type": "hifigan"}'})
     shutil.copy("in/config.json", "in/checkpoint-5")
@@ -89,8 +90,17 @@ def test_companions_are_copied_and_other_forms_of_the_weights_are_not(capsys):
     assert all(new[name] == name.encode() for name in companions)
     assert not new.keys() & {*others, "loop"}
     assert (new["linked.txt"], Path("new/linked.txt").is_symlink()) == (b"old", False)
-    listed = "'checkpoint-5', 'model.gguf', 'onnx', 'pytorch_model.bin'."
+    listed = (
+        "'checkpoint-5', 'consolidated.safetensors', 'model.gguf', 'onnx', 'pytorch_model.bin'."
+    )
     assert f"not copied: {listed}" in capsys.readouterr().out
+
+
+def test_the_checkpoints_that_were_not_chosen_are_not_copied():
+    os.rename("in/model.safetensors", "in/large.safetensors")
+    shutil.copy("in/large.safetensors", "in/small.safetensors")
+    convert("in", "new", "--file", "small.safetensors")
+    assert [name for name in contents("new") if "safetensors" in name] == ["model.safetensors"]
 
 
 def test_a_folder_within_in_is_not_copied_into_itself():
