@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 from jaxquant._plans.plan import Plan, slots
 
 # Takes a plan and its operands, and returns its results.
-Run = Callable[[Any, Any], tuple[Any, ...]]
+Run = Callable[[Any, Any], Sequence[Any]]
 
 
 class NoKernelError(Exception):

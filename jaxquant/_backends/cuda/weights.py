@@ -98,8 +98,8 @@ class Matrices:
         is_aligned = extent == self._group and grid.columns % of_lane == 0
         if isinstance(parameter, QArray) and is_aligned and (run := _run(parameter, of_lane)):
             code, factor = code_type(parameter._layout.format), element_type(parameter.scale)
-            fields = [parameter.data, parameter.scale, *layout, run.bit_length() - 1]
-            return template("Reader", code, extent, True, factor), fields
+            reader = template("Reader", code, extent, True, factor)
+            return reader, [parameter.data, parameter.scale, *layout, run.bit_length() - 1]
         plain = unquantized(parameter)
         reader = template("Reader", element_type(plain), extent, is_aligned)
         return reader, [plain, None, *layout, 0]
