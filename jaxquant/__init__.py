@@ -48,7 +48,7 @@ from jaxquant._types.scheme import Scheme
 from jaxquant._views.concatenate import concatenate
 from jaxquant._views.partition_specs import partition_specs
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AmaxHistory",
