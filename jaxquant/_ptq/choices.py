@@ -49,7 +49,9 @@ def find_choices(
     asked = {}
     for key, rule in model.rules_of(roles, rules).items():
         if rule.spares_vectors and key in tables:
-            surprises[key] = tables[key]
+            # Rows at fixed places are rather the gains of stacked layers.
+            if any(use.primitive != "slice" for use in model.matrix_uses[key]):
+                surprises[key] = tables[key]
         elif isinstance(given[rule.pattern], list | tuple):
             asked[key] = [weight_scheme(scheme) for scheme in given[rule.pattern]]
         elif rule.scheme:

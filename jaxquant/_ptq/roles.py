@@ -31,11 +31,14 @@ def find_roles(uses: Mapping[int, list[Use]]) -> dict[int, Roles]:
     return {key: roles for key, own in uses.items() if (roles := _roles(own))}
 
 
+def is_state(uses: list[Use]) -> bool:
+    """Whether the model writes to it, as to a cache."""
+    return any(use.primitive in ("dynamic_update_slice", "scatter") for use in uses)
+
+
 def _roles(uses: list[Use]) -> Roles | None:
-    if any(use.primitive in ("dynamic_update_slice", "scatter") for use in uses):
-        return None  # It is state, such as a cache.
-    # A row at a fixed place, as of stacked gains, does not make a table.
-    uses = [use for use in uses if use.primitive != "slice"]
+    if is_state(uses):
+        return None
     for use in sorted(uses, key=lambda use: use.kind != "product"):
         shape = use.leaf.shape
         inputs = _long(use.inputs, shape)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from jaxquant._ptq.models import Model
-from jaxquant._ptq.roles import Roles, find_roles
+from jaxquant._ptq.roles import Roles, find_roles, is_state
 
 _MINOR_SHARE, _MINOR_SIZE = 1 / 16, 2**22
 
@@ -58,8 +58,8 @@ def missed_weights(model: Model, roles: Mapping[int, Roles]) -> dict[int, str]:
     for key in model.matrices().keys() - roles.keys():
         if key not in uses:
             missed[key] = "floats, as `fn` computes nothing with it on `example_args`"
-        elif key in changed and all(use.kind == "dequantized" for use in uses[key]):
-            missed[key] = f"floats, as {uses[key][0].reason}"
+        elif key in changed and not is_state(uses[key]):
+            missed[key] = f"floats, as {uses[key][0].reason or 'it is the input of another weight'}"
     return missed
 
 

@@ -140,6 +140,20 @@ def test_a_weight_that_meets_a_mask_among_the_arguments_is_reported():
         template(fn, {"a": floats(64, 8), "b": floats(8, 8)}, X, floats(8, 8))
 
 
+def test_factors_that_are_added_to_a_weight_are_reported():
+    def fn(params, x):
+        return x @ (params["w"] + params["a"] @ params["b"])
+
+    with reports("'a': floats", "'w': floats, as `add` needs its values"):
+        template(fn, {"w": floats(64, 64), "a": floats(64, 4), "b": floats(4, 64)}, X)
+
+
+def test_an_embedding_is_found_from_one_token_that_is_not_traced():
+    params = {"embed": floats(16, 64), "w": floats(64, 8)}
+    small = template(lambda params, token: params["embed"][token] @ params["w"], params, 3)
+    assert quantized_paths(small) == {"embed", "w"}
+
+
 def test_a_budget_leaves_out_the_schemes_that_do_not_suit():
     choose = partial(jq.quantize_model, heads, floats(4, 80, 8), floats(2, 4, 80), bits=16)
     assert choose(weights=["q8_0", jq.Scheme("int4", block_size=16)]).scheme.format == "int4"
