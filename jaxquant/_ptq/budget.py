@@ -16,6 +16,7 @@ from jaxquant._ptq.models import Model
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.rules import holds_floats
+from jaxquant._ptq.shards import gathered, without_mesh
 from jaxquant._types.scheme import Scheme
 
 _MOST_BATCHES, _SAMPLED_ROWS = 8, 32
@@ -63,7 +64,8 @@ def within_budget(
     options = {}
     for key in with_progress(choices, "Trying schemes", unit=" weights"):
         share = _LEFT_BY_GPTQ if by_gptq and not roles[key].is_table else 1
-        losses = _losses(as_matrices(model.array(key), roles[key]), found[key], choices[key])
+        matrices = as_matrices(gathered(model.array(key)), roles[key])
+        losses = _losses(matrices, found[key], choices[key])
         options[key] = sorted(
             map(Option, sizes[key], share * losses, choices[key]), key=lambda o: o[:2]
         )
@@ -107,9 +109,10 @@ def _sensitivities(
         jax.block_until_ready(measure(batches[pick], floats, jax.random.key(seed)))
         for seed, pick in enumerate(with_progress(picks, "Measuring sensitivity", unit=" batches"))
     ]
-    return jax.tree.map(lambda *parts: np.mean(parts, axis=0), *found)
+    return jax.tree.map(lambda *parts: np.mean(parts, axis=0), *gathered(found))
 
 
+@without_mesh()
 def _losses(matrices: Any, found: Sensitivity, schemes: Sequence[Scheme]) -> np.ndarray:
     """What each scheme would cost a weight, going by a sample of the rows of each matrix."""
     losses = np.zeros(len(schemes))

@@ -36,7 +36,7 @@ def distilled(model: Model, weights: Weights, batches: Sequence[Any], loss: str)
     held_out = batches[_HELD_OUT - 1 :: _HELD_OUT] or batches[-1:]
     training = [batch for batch in batches if all(batch is not other for other in held_out)]
     zeros = jax.tree.map(
-        lambda x: jnp.zeros(x.shape, jnp.float32) if _is_tuned(x) else None, weights
+        lambda x: jnp.zeros_like(x, jnp.float32) if _is_tuned(x) else None, weights
     )
     if not training or not jax.tree.leaves(zeros):
         lack = "scales of 16 bits or more" if training else "two batches of `data` or more"

@@ -17,6 +17,7 @@ from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments
 from jaxquant._ptq.outliers import Rotation, with_spread_outliers
 from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.shards import without_mesh
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, extents_of
@@ -56,6 +57,7 @@ def fitted(
         importance = moments.diagonal / moments.diagonal.mean() + _LEAST_IMPORTANCE
         return _by_rows(by_importance, w, jnp.nan_to_num(importance), scheme)
 
+    @without_mesh()
     def visit(matrix: Matrix, w: jax.Array, moments: Moments | None) -> QArray:
         if moments is not None and not moments.diagonal.all():
             note(

@@ -19,6 +19,14 @@ from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments, Seen, add_moments
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.shards import (
+    automatic,
+    gathered,
+    scattered,
+    sharded_like,
+    sharding_of,
+    without_mesh,
+)
 from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
@@ -61,33 +69,39 @@ class Layers:
     def array(self, key: int) -> Any:
         return self._resident.get(key, self.model.array(key))
 
+    @without_mesh()
     def floats(self, matrix: Matrix) -> jax.Array:
-        return _matrix(self.array(matrix.key), self.roles[matrix.key], matrix.layer)
+        x = automatic(self.array(matrix.key))
+        return jnp.asarray(gathered(_matrix(x, self.roles[matrix.key], matrix.layer)))
 
     def finish(self, matrix: Matrix, q: QArray) -> None:
-        self.done[matrix] = q
+        self.done[matrix] = scattered(q, self.array(matrix.key))
         self._unwritten[matrix.key].append(matrix)
 
+    @without_mesh()
     def so_far(self, key: int) -> Any:
         """A leaf, with the values of those of its matrices that are quantized."""
         if key not in self._unwritten:
             return self.array(key)
         x = self._so_far.pop(key) if key in self._so_far else jnp.array(self.array(key))
         for matrix in self._unwritten[key]:
-            x = _with_matrix(
-                x, dequantize(self.done[matrix], jnp.float32), self.roles[key], matrix.layer
-            )
+            values = dequantize(gathered(self.done[matrix]), jnp.float32)
+            x = _with_matrix(automatic(x), values, self.roles[key], matrix.layer)
+        if sharding := sharding_of(self.array(key)):
+            x = jax.device_put(x, sharding)
         # A stack is kept and updated in place. Keeping the others would only double the model.
         if self.is_stack(key):
             self._so_far[key], self._unwritten[key] = x, []
         return x
 
+    @without_mesh()
     def quantized(self, key: int) -> QArray:
         """A weight, once all its matrices are."""
         x, stack = self.model.array(key), self.stacks[key]
-        layers = [self.done[Matrix(key, layer)] for layer in range(math.prod(stack))]
+        layers = gathered([self.done[Matrix(key, layer)] for layer in range(math.prod(stack))])
         q = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
-        return from_matrices(q, x.shape, self.roles[key]).astype(self.model.dtype(key))
+        q = from_matrices(q, x.shape, self.roles[key]).astype(self.model.dtype(key))
+        return sharded_like(q, x)
 
 
 def _window(shape: Shape, roles: Roles, layer: int) -> tuple[list[Any], Shape]:
@@ -176,7 +190,11 @@ class _Programs:
         self._keys = self._model.array_keys
         self._known: list[tuple[Any, Staged]] = []
         self._seen: list[tuple[int, Seen]] = []  # Each with its shard.
-        self._steps = {key: _steps(layers.array(key), roles) for key, roles in layers.roles.items()}
+        with without_mesh():
+            steps = {
+                key: _steps(automatic(layers.array(key)), r) for key, r in layers.roles.items()
+            }
+        self._steps = gathered(steps)
 
     def width_of(self, matrix: Matrix) -> int:
         return self._layers.roles[matrix.key].as_matrices(self._model.array(matrix.key).shape)[-1]
@@ -196,7 +214,7 @@ class _Programs:
     def advance(self, program: Staged, index: int, constants: Any, state: Any) -> list[Seen]:
         program.stages[index].advance(constants, state)
         jax.effects_barrier()
-        seen, self._seen = self._seen, []
+        seen, self._seen = self._model.seen_by_all(self._seen), []
         # Shards report in any order, but two runs must be compared row by row.
         return [product for _, product in sorted(seen, key=lambda pair: pair[0])]
 
@@ -222,7 +240,9 @@ class _Programs:
 
     def _observe(self, numbers: jax.Array, rows: jax.Array, is_stable: bool) -> None:
         def keep(shard: Any, numbers: Any, rows: Any) -> None:
-            self._seen.append((int(shard), Seen(np.asarray(numbers, int), rows, is_stable)))
+            # As a JAX array, `rows` would tie all that is fitted to it to the callback's device.
+            seen = Seen(np.asarray(numbers, int), np.asarray(rows), is_stable)
+            self._seen.append((int(shard), seen))
 
         axes = jax.sharding.get_abstract_mesh().manual_axes
         jax.debug.callback(keep, lax.axis_index(axes) if axes else 0, numbers, rows)

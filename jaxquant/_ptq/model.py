@@ -24,6 +24,7 @@ from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
 from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.shards import sharded_like
 from jaxquant._ptq.trees import noting_array
 from jaxquant._ptq.weights import default_loss
 from jaxquant._types.checks import check_choice, check_flag
@@ -126,10 +127,10 @@ def quantize_model(
             return model.call({**results, **numbered}, batch)
 
         batches = with_progress(batches, "Finding ranges", unit=" batches")
-        results |= with_static_ranges(multiplied, setting, run, batches)
+        results |= with_static_ranges(model, multiplied, setting, run, batches)
     elif setting is not None:
         results |= {key: with_activations(q, setting) for key, (q, _) in multiplied.items()}
-    return model.tree(results)
+    return model.tree({key: sharded_like(q, model.array(key)) for key, q in results.items()})
 
 
 def _each_by_itself(

@@ -17,6 +17,7 @@ from jaxquant._interpret.tracing import ARRAYS, Call
 from jaxquant._ptq.losses import float_outputs
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.rules import Rule, winning_rules
+from jaxquant._ptq.shards import from_all_processes, spans_processes
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.qarray import QArray
@@ -30,6 +31,7 @@ class Model:
         self._call = Call(fn, params, *example_args)
         self.leaves = leaves_with_paths(params)
         _check_has_arrays([x for _, x in self.leaves])
+        self._spans_processes = spans_processes((self.leaves, example_args))
         first: dict[Any, int] = {}
         self._keys = [first.setdefault(identity(x), i) for i, (_, x) in enumerate(self.leaves)]
         self._start = sum(keys[0] == 0 for keys in self._call.keys)
@@ -62,6 +64,10 @@ class Model:
             yield _copied(_as_arguments(batch, self._example_args))
         if batch is None:
             raise ValueError("`data` is empty, but must hold at least one batch.")
+
+    def seen_by_all(self, seen: list[Any]) -> list[Any]:
+        """What callbacks in the model saw, here and in any other processes that share it."""
+        return from_all_processes(seen) if self._spans_processes else seen
 
     def arrays_and_form(self, batch: Sequence[Any]) -> tuple[list[Any], Any]:
         """A batch's arrays, and what tells whether another can share its compilation."""

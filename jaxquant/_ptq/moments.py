@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._ptq.shards import without_mesh
+
 
 class Seen(NamedTuple):
     """The inputs of one product: each of the matrices `numbers[b]` meets `rows[b]`."""
 
     numbers: np.ndarray
-    rows: jax.Array
+    rows: np.ndarray
     # Whether a row stands for the same thing in every run on this data, whatever the weights are.
     is_stable: bool
 
@@ -30,6 +32,7 @@ class Moments(NamedTuple):
         return self.squares if self.squares.ndim == 1 else jnp.diagonal(self.squares)
 
 
+@without_mesh()
 def add_moments(
     totals: dict[int, Moments],
     widths: Mapping[int, int],
@@ -55,11 +58,11 @@ def _batches_of_each(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield int(number), (numbers == number).any(1)
 
 
-def _chosen(rows: jax.Array, batches: np.ndarray) -> jax.Array:
+def _chosen(rows: np.ndarray, batches: np.ndarray) -> np.ndarray:
     """Padded with zeros to a power of two, since each length is compiled anew."""
-    chosen = np.asarray(rows)[batches]
+    chosen = rows[batches]
     padding = (1 << (len(chosen) - 1).bit_length()) - len(chosen)
-    return jax.device_put(np.pad(chosen, [(0, padding), (0, 0), (0, 0)]))
+    return np.pad(chosen, [(0, padding), (0, 0), (0, 0)])
 
 
 @partial(jax.jit, static_argnums=2)

@@ -21,7 +21,11 @@ Run = Callable[[Mapping[int, QArray], Any], Call]
 
 
 def with_static_ranges(
-    weights: Mapping[int, tuple[QArray, int]], scheme: Scheme, run: Run, batches: Iterable[Any]
+    model: Model,
+    weights: Mapping[int, tuple[QArray, int]],
+    scheme: Scheme,
+    run: Run,
+    batches: Iterable[Any],
 ) -> dict[int, QArray]:
     """Each weight comes with its number of stacking axes, and each of its matrices gets a range.
 
@@ -37,7 +41,7 @@ def with_static_ranges(
         key: with_activations(q, scheme, *[jnp.asarray(numbers[key], jnp.float32)] * 2)
         for key, (q, _) in weights.items()
     }
-    lows, highs = _extremes((run(numbered, batch) for batch in batches), count)
+    lows, highs = _extremes(model, (run(numbered, batch) for batch in batches), count)
 
     def ranged(key: int) -> QArray:
         low, high = lows[numbers[key]], highs[numbers[key]]
@@ -55,7 +59,7 @@ def bytes_of_ranges(model: Model, roles: Mapping[int, Roles]) -> int:
     return 8 * sum(map(math.prod, stacks))
 
 
-def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray]:
+def _extremes(model: Model, calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and the highest finite input of each matrix, or NaN if it met only zeros."""
     lows, highs = np.full((2, count), np.nan, np.float32)
     seen: list[tuple[Any, ...]] = []
@@ -63,7 +67,7 @@ def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray
     def watch(numbers: jax.Array, x: jax.Array) -> None:
         x = jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32)
         ends = x.min(initial=0), x.max(initial=0)
-        jax.debug.callback(lambda *found: seen.append(found), numbers, *ends)
+        jax.debug.callback(lambda *found: seen.append(jax.device_get(found)), numbers, *ends)
 
     compiled: Any = None
     statics = None
@@ -73,10 +77,10 @@ def _extremes(calls: Iterable[Call], count: int) -> tuple[np.ndarray, np.ndarray
             compiled = jax.jit(call.for_effects(Interpreter(Settings(watch=watch))))
         compiled(*call.arrays)
         jax.effects_barrier()
-        while seen:
-            numbers, low, high = map(np.asarray, seen.pop())
+        for numbers, low, high in model.seen_by_all(seen):
             np.fmin.at(lows, numbers.astype(int), low)
             np.fmax.at(highs, numbers.astype(int), high)
+        seen.clear()
     only_zeros = lows == highs
     lows[only_zeros] = highs[only_zeros] = np.nan
     return lows, highs

@@ -7,11 +7,31 @@ import platform
 import tempfile
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 
+from jaxquant._ptq.shards import sharding_of, without_mesh
+from jaxquant._types.groups import Shape
+
 _MOST_IN_MEMORY = 1 << 29
+
+
+class _Spilled(NamedTuple):
+    path: Path
+    shape: Shape
+    sharding: jax.NamedSharding | None  # With one, the file holds this process's shards.
+
+    @without_mesh()
+    def read(self) -> Any:
+        with self.path.open("rb") as file:
+            stored = pickle.load(file)
+        if self.sharding is None:
+            return stored
+        shards = jax.device_put(
+            stored, [*self.sharding.addressable_devices_indices_map(self.shape)]
+        )
+        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, shards)
 
 
 class Spill:
@@ -29,19 +49,21 @@ class Spill:
         self._folder.cleanup()
 
     def put(self, array: Any) -> Any:
-        """The array, or the path that it now lies at."""
+        """The array, or where it now lies."""
         if (size := _size(array)) <= self._room:
             self._room -= size
             return array
         path = Path(self._folder.name, str(next(self._names)))
         # Unlike NumPy's files, a pickle keeps bfloat16 and random keys. Only we can reach it.
+        sharding = sharding_of(array)
+        stored = [shard.data for shard in array.addressable_shards] if sharding else array
         with path.open("wb") as file:
-            pickle.dump(array, file, pickle.HIGHEST_PROTOCOL)
-        return path
+            pickle.dump(stored, file, pickle.HIGHEST_PROTOCOL)
+        return _Spilled(path, array.shape, sharding)
 
     def drop(self, kept: Any) -> None:
-        if isinstance(kept, Path):
-            kept.unlink()
+        if isinstance(kept, _Spilled):
+            kept.path.unlink()
         else:
             self._room += _size(kept)
 
@@ -55,10 +77,8 @@ class SpilledDict(MutableMapping[Any, Any]):
         self.update(items)
 
     def __getitem__(self, key: Any) -> Any:
-        if not isinstance(kept := self._kept[key], Path):
-            return kept
-        with kept.open("rb") as file:
-            return pickle.load(file)
+        kept = self._kept[key]
+        return kept.read() if isinstance(kept, _Spilled) else kept
 
     def __setitem__(self, key: Any, array: Any) -> None:
         self._kept[key] = self._spill.put(array)

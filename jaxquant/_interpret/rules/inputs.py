@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._arguments.shardings import sharding_for
 from jaxquant._interpret.interpreter import Site
 from jaxquant._interpret.weight import Value, Weight, long_axes
 from jaxquant._products.contraction import Axes, lengths
@@ -31,7 +32,7 @@ def show_product(x: Value, x_axes: Axes, w: Weight, w_axes: Axes, observe: Any) 
     batch, x_batch = [*w_axes.batch, *picked], [*x_axes.batch, *map(pairs.__getitem__, picked)]
     shape = [n if axis in batch else numbers.shape[axis] for axis, n in enumerate(w.shape)]
     numbers = jnp.moveaxis(jnp.broadcast_to(numbers, shape), batch, range(len(batch)))
-    rows = _values(x).transpose(*x_batch, *x_axes.free, *map(pairs.__getitem__, summed))
+    rows = _whole(_values(x)).transpose(*x_batch, *x_axes.free, *map(pairs.__getitem__, summed))
     count, width = math.prod(lengths(w.shape, batch)), math.prod(lengths(w.shape, summed))
     observe(numbers.reshape(count, -1), rows.reshape(count, -1, width), True)
 
@@ -43,10 +44,10 @@ def show_ragged(
     if numbers is None:
         return
     pairs = dict(zip(w_axes.summed, x_axes.summed, strict=True))
-    rows = _values(x).transpose(*x_axes.batch, *map(pairs.__getitem__, summed))
+    rows = _whole(_values(x)).transpose(*x_axes.batch, *map(pairs.__getitem__, summed))
     numbers = jnp.moveaxis(numbers, w_axes.batch[0], 0)
     places = jnp.arange(len(rows), dtype=jnp.int32)
-    picks = jnp.searchsorted(jnp.cumsum(sizes, dtype=jnp.int32), places, "right")
+    picks = jnp.searchsorted(jnp.cumsum(_whole(sizes), dtype=jnp.int32), places, "right")
     rows = jnp.where((picks < len(sizes))[:, None, None], rows.reshape(len(rows), 1, -1), 0)
     observe(numbers.reshape(len(numbers), -1).take(picks, 0, mode="clip"), rows, False)
 
@@ -57,7 +58,7 @@ def show_convolution(x: Value, w: Weight, how: Convolution, observe: Any) -> Non
     if numbers is None or how.batch_group_count > 1:
         return
     window, groups = lengths(w.shape, taps), how.feature_group_count
-    pixels = _values(x).transpose(images, channels, *spatial)
+    pixels = _whole(_values(x)).transpose(images, channels, *spatial)
     patches = lax.conv_general_dilated_patches(pixels, window, *how[:4])
     # Each group's patches count as more rows, as all filters are rounded for the same inputs.
     patches = jnp.moveaxis(patches, 1, -1).reshape(-1, w.shape[inputs], *window)
@@ -77,7 +78,13 @@ def _numbers(w: Weight, summed: Sequence[int]) -> tuple[jax.Array | None, list[i
     if not (isinstance(q, QArrayWithActivations) and long and stored[-len(long) :] == long):
         return None, order
     assert q.input_low is not None
-    return q.input_low.transpose(q._permutation), order
+    return _whole(q.input_low).transpose(q._permutation), order
+
+
+def _whole(x: jax.Array) -> jax.Array:
+    """Explicit sharding would refuse to join the axes of shards. The observer gets all anyway."""
+    sharding = sharding_for((), x)
+    return x if sharding is None else jax.reshard(x, sharding)
 
 
 def _values(value: Any) -> jax.Array:
