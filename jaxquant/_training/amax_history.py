@@ -23,8 +23,8 @@ class AmaxHistory:
 
     With it, an operand that has one scale takes that from the window's maximum, and larger values
     saturate. A gradient's maximum is only known on the way back. So the new maxima come out as the
-    derivative by the history, in a form that only `update` reads. It finds the maxima in a sum or a
-    mean of such derivatives too, as over micro-batches.
+    derivative by the history, in a form that only `update` reads. In a sum or a mean of such
+    derivatives, as over micro-batches, it finds a bound a little above the maxima.
 
     Attributes:
       maxima: (products, 6, window), with the operands in the order of a `Recipe`, newest first.

@@ -40,13 +40,32 @@ def history():
     return empty.update(seen_in(empty, BATCHES[0]))
 
 
-@pytest.mark.parametrize("combine", [np.sum, np.mean, np.max])
-@pytest.mark.parametrize("growth", [1, 3])
-def test_micro_batches(history, combine, growth):
+def combined(history, batches, combine):
+    seen = jax.tree.map(lambda *each: combine(each, 0), *(seen_in(history, x) for x in batches))
+    return np.asarray(history.update(seen).maxima)[0, :, 0] / maxima_of(batches)
+
+
+@pytest.mark.parametrize("combine", [np.sum, np.mean])
+@pytest.mark.parametrize(
+    ("has_past", "growth", "most"), [(1, 1, 1.05), (1, 8, 1.3), (1, 1 / 8, 1.3), (0, 1e-5, 1.6)]
+)
+def test_micro_batches_err_upward(history, combine, has_past, growth, most):
+    history = jax.tree.map(lambda maxima: maxima * has_past, history)
     batches = BATCHES * np.float32(growth)
-    each = [seen_in(history, x) for x in batches]
-    seen = jax.tree.map(lambda *leaves: combine(leaves, 0), *each)
-    np.testing.assert_allclose(history.update(seen).maxima[0, :, 0], maxima_of(batches), 0.02)
+    for own in batches, np.concatenate([batches[:1] * np.float32(0.95)] * 63 + [batches[:1]]):
+        ratios = combined(history, own, combine)
+        assert 1 <= ratios[0] <= most
+        # The weight and the gradient are the same in each.
+        np.testing.assert_allclose(ratios[[1, 2, 3, 5]], 1, 1e-5)
+
+
+def test_the_maximum_of_derivatives_is_exact(history):
+    np.testing.assert_array_equal(combined(history, BATCHES, np.max), 1)
+
+
+def test_a_derivative_can_update_a_later_history(history):
+    seen = seen_in(jax.tree.map(np.zeros_like, history), BATCHES[1])
+    np.testing.assert_array_equal(history.update(seen).maxima[0, :, 0], maxima_of(BATCHES[1]))
 
 
 def under_vmap(history, batches):
