@@ -1,6 +1,5 @@
 """`psum`."""
 
-import dataclasses
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -17,6 +16,7 @@ from jaxquant._convert.arithmetic import exact_sum
 from jaxquant._convert.dequantize import dequantize
 from jaxquant._convert.quantize import quantize
 from jaxquant._training.gradient_schemes import without_clipping, without_float16
+from jaxquant._training.nan_unless import nan_unless
 from jaxquant._types.formats import Codebook
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.qarray import QArray
@@ -153,13 +153,4 @@ def _sum_of_rows(rows: jax.Array) -> jax.Array:
 
 def _packed(scheme: Scheme, chunk: jax.Array, key: Any) -> QArray:
     q = quantize(chunk, scheme, rounding=None if key is None else "stochastic", key=key)
-    return _nan_unless(jnp.isfinite(chunk).all(), q)
-
-
-def _nan_unless(is_finite: jax.Array, q: QArray) -> QArray:
-    """Most formats have no code for NaN, but every type of scale does."""
-    if isinstance(q.scale, QArray):
-        return dataclasses.replace(q, scale=_nan_unless(is_finite, q.scale))
-    return dataclasses.replace(
-        q, scale=jnp.where(is_finite, q.scale, jnp.full_like(q.scale, jnp.nan))
-    )
+    return nan_unless(jnp.isfinite(chunk).all(), q)

@@ -23,9 +23,9 @@ from jaxquant._training.learned.places import quantizers_of, ready_to_train, wit
 from jaxquant._training.learned.quantizer import Quantizer, Recalibrated
 from jaxquant._training.learned.rounding import LearnedRounding
 from jaxquant._training.learned.scales import LearnedScales
+from jaxquant._training.nan_unless import nan_unless
 from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.formats import Codebook
-from jaxquant._types.names import is_float
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 
@@ -216,7 +216,7 @@ def _check_learnable(learn: str | None, schemes: dict[int, Scheme]) -> None:
 def _merged(keys: Keys, q: Quantizer) -> QArray:
     is_finite, is_intact = _soundness(q)
     if isinstance(is_finite, jax.core.Tracer):
-        return _nan_unless(is_finite & is_intact, q.merged())
+        return nan_unless(is_finite & is_intact, q.merged())
     if not is_finite:
         raise ValueError(
             f"The quantizer at {path_of(keys)!r} holds NaN or ±inf, so its training diverged."
@@ -233,8 +233,3 @@ def _merged(keys: Keys, q: Quantizer) -> QArray:
 def _soundness(q: Quantizer) -> tuple[jax.Array, jax.Array | bool]:
     is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(q)]).all()
     return is_finite, q.has_intact_frozen_part()
-
-
-def _nan_unless(is_sound: jax.Array, q: QArray) -> QArray:
-    """Integer codes have no NaN, but every type of scale has."""
-    return jax.tree.map(lambda x: jnp.where(is_sound, x, jnp.nan) if is_float(x.dtype) else x, q)
