@@ -15,7 +15,6 @@ from jaxquant._arguments.paths import (
     leaves_with_keys,
     listed,
     path_of,
-    unboxed,
     with_children,
 )
 from jaxquant._arguments.ties import with_leaves_and_ties
@@ -24,7 +23,11 @@ from jaxquant._files.callables import arrays_held, is_function
 from jaxquant._files.nodes import Omitted, Settings
 from jaxquant._files.settings import base_checksum, has_settings, settings_of
 from jaxquant._training.learned.digits import HEXADECIMAL_BITS
+from jaxquant._training.learned.quantizer import Recalibrated
+from jaxquant._training.moment import Moment, is_moment
 from jaxquant._types.adapted import Adapted
+from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._types.scheme import E8M0
 from jaxquant._types.suspect import warn
 from jaxquant._views.low_rank import stacked_axes
 
@@ -32,8 +35,12 @@ from jaxquant._views.low_rank import stacked_axes
 def fill(like: Any, loaded: Any) -> Any:
     stored = dict(leaves_with_keys(loaded))
     found = {keys: leaf for keys, leaf in stored.items() if not isinstance(leaf, Settings)}
-    like = map_nodes(lambda keys, node: _as_saved(keys, node, stored), like, has_settings)
+    # Moments come first, since they stand within adapters and quantizers too.
+    for is_wanted in is_moment, has_settings:
+        like = map_nodes(lambda keys, node: _as_saved(keys, node, stored), like, is_wanted)
     wanted = list(leaves_with_keys(like, is_leaf=is_stored_leaf))
+    for keys, own in wanted:
+        _decompress(keys, own, found)
     expected = {keys for keys, _ in wanted}
     missing = [keys for keys, leaf in wanted if keys not in found and not callable(leaf)]
     extra = [keys for keys, leaf in found.items() if keys not in expected and _has_data(leaf)]
@@ -50,8 +57,11 @@ def fill(like: Any, loaded: Any) -> Any:
 def _as_saved(keys: Keys, node: Any, stored: dict[Keys, Any]) -> Any:
     """A node of `like`, with the static fields that go with the file's leaves."""
     if isinstance(node, Adapted):
-        node = _with_factors(node, stored.get((*keys, "down")), stored.get((*keys, "up")))
+        node = _with_factors(node, *(_outline((*keys, name), stored) for name in ("down", "up")))
+    if is_moment(node) and keys in stored:
+        return node.codes  # The file has it as floats, in the shape and the box of the codes.
     if (settings := stored.get((*keys, Settings))) is None:
+        _check_scale_rule(keys, node)
         return node
     if settings.fields.keys() != settings_of(node).keys():
         raise ValueError(
@@ -66,15 +76,44 @@ def _as_saved(keys: Keys, node: Any, stored: dict[Keys, Any]) -> Any:
     return dataclasses.replace(node, **settings.fields)
 
 
+def _check_scale_rule(keys: Keys, node: Any) -> None:
+    """Release 0.1 stored no schemes. Only a quantizer without stored scales needs their rule."""
+    if not isinstance(node, Recalibrated) or node.scheme.scale_rule != "ceil":
+        return
+    if node.scheme.scale_dtype == E8M0 and node.scheme._code_format.bits > 4:
+        warn(
+            f"The file has no scheme for the quantizer at {path_of(keys)!r}, so its MX scales "
+            f"round up, as those of `like` do. Under a name such as 'mxfp8', release 0.1 rounded "
+            f"them down. For those values, make `like` with the name in a Scheme, as in "
+            f"`weights=Scheme('mxfp8')`. Saving the result stores its scheme."
+        )
+
+
+def _decompress(keys: Keys, own: Any, found: dict[Keys, Any]) -> None:
+    """Where `like` has floats for a compressed moment, as for release 0.1's accumulators."""
+    parts = [(*keys, name) for name in ("codes", "grids", "age")]
+    dtypes = [str(getattr(found.get(part), "dtype", None)) for part in parts]
+    if dtypes == ["uint8", "uint16", "uint32"] and str(getattr(own, "dtype", "")) in FLOAT_NAMES:
+        codes, grids, age = map(found.pop, parts)
+        found[keys] = Moment(codes, grids, age, own.dtype.name).dequantize()
+
+
+def _outline(keys: Keys, stored: dict[Keys, Any]) -> jax.ShapeDtypeStruct | None:
+    """That of a factor in the file, or of its compressed moment."""
+    array: Any = stored.get(keys, stored.get((*keys, "codes")))
+    return jax.ShapeDtypeStruct(array.shape, "float32") if hasattr(array, "shape") else None
+
+
 def _with_factors(own: Adapted, down: Any, up: Any) -> Adapted:
     """Release 0.1 took heads for a stack, and gave each place of a tied weight its own factors."""
-    if not (hasattr(down, "shape") and hasattr(up, "shape")):
+    if down is None or up is None:
         return own
     if stacked_axes(own.base, down.shape, up.shape) is None:
         return own
     if own.up is None:
         return dataclasses.replace(own, down=down, up=up, _tie=None) if own._borrows else own
-    if unboxed(own.up).shape[-1] != up.shape[-1]:
+    shapes = [jax.tree.leaves(factor)[0].shape for factor in (own.down, own.up)]
+    if shapes == [down.shape, up.shape] or shapes[1][-1] != up.shape[-1]:
         return own
     if is_variable(own.up):
         down, up = with_children(own.down, [down]), with_children(own.up, [up])
@@ -117,6 +156,8 @@ def _has_hexadecimal_digits(keys: Keys, own: Any, stored: Any) -> bool:
     shape = getattr(stored, "shape", ())
     if not is_frozen or not shape:
         return False
+    if keys[-1] == "grids":  # Those of its moment go with the codes, whose shape is checked.
+        return True
     return getattr(own, "shape", ()) == (*shape[:-1], (shape[-1] - 1) * HEXADECIMAL_BITS + 1)
 
 

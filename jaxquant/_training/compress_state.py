@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxquant._arguments.paths import listed, path_of, unboxed
 from jaxquant._training.find_moments import find_moments, is_float_array, leaf_keys
-from jaxquant._training.moment import Moment
+from jaxquant._training.moment import Moment, is_moment
 from jaxquant._types.checks import check_integer
 
 
@@ -53,6 +53,7 @@ def compress_state(optimizer: Any, *, min_size: int = 4096, keep: str | None = N
     pattern = _check_pattern(keep)
 
     def init(params: Any) -> Any:
+        _refuse_map_params(params)
         params = _widened(params)
         state = optimizer.init(params)
         large = {
@@ -70,24 +71,35 @@ def compress_state(optimizer: Any, *, min_size: int = 4096, keep: str | None = N
         return jax.tree.map(start, state, is_leaf=_is_boxed_array)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
-        floats = jax.tree.map(_restored, state, is_leaf=_is_moment)
+        floats = jax.tree.map(_restored, state, is_leaf=is_moment)
         updates, floats = optimizer.update(
             _widened(updates), floats, _widened(params), **extra_args
         )
         streams = itertools.count(1)
 
         def store(old: Any, new: Any) -> Any:
-            return old.replaced(new, next(streams)) if _is_moment(old) else new
+            return old.replaced(new, next(streams)) if is_moment(old) else new
 
         # An optimizer may fill in a None at its first step.
         return updates, jax.tree.map(
-            store, state, floats, is_leaf=lambda node: node is None or _is_moment(node)
+            store, state, floats, is_leaf=lambda node: node is None or is_moment(node)
         )
 
     # By its type, optax knows whether to pass extra arguments.
     if getattr(optimizer, "_fields", None) == Optimizer._fields:
         return type(optimizer)(init, update)
     return Optimizer(init, update)
+
+
+def _refuse_map_params(params: Any) -> None:
+    """It calls `init` with a stand-in, to see where the state follows the parameters."""
+    if type(params).__name__ == "_ParamsPlaceholder":
+        raise TypeError(
+            "`optax.tree.map_params` takes one array for each parameter, but a moment of "
+            "`compress_state` has three. Give it the inner optimizer and that one's state, as from "
+            "`jax.eval_shape(inner.init, params)`. `jaxquant.partition_specs(state, specs)` "
+            "extends the resulting specs to the compressed state."
+        )
 
 
 def _check_pattern(keep: Any) -> re.Pattern[str] | None:
@@ -126,9 +138,5 @@ def _is_boxed_array(node: Any) -> bool:
     return is_float_array(unboxed(node))
 
 
-def _is_moment(node: Any) -> bool:
-    return isinstance(node, Moment)
-
-
 def _restored(node: Any) -> Any:
-    return node.dequantize() if _is_moment(node) else node
+    return node.dequantize() if is_moment(node) else node

@@ -69,6 +69,10 @@ class Moment:
         return jax.tree.map(lambda codes: _decode(codes, self.grids, self.dtype), self.codes)
 
 
+def is_moment(node: Any) -> bool:
+    return isinstance(node, Moment)
+
+
 def _block_axis(shape: tuple[int, ...]) -> int:
     """The last axis of whole blocks, or else the last of 32 values or more, or else the longest."""
     ranks = [(length % BLOCK == 0, min(length, BLOCK // 2), i) for i, length in enumerate(shape)]

@@ -272,6 +272,13 @@ def test_the_specs_of_the_float_state_place_a_compressed_one():
     assert state[0].mu["w"].codes.sharding.is_equivalent_to(split, 2)
 
 
+def test_map_params_names_the_way_that_works():
+    optimizer = optax.chain(optax.clip(1), jq.compress_state(ADAM))
+    state, specs = jax.eval_shape(optimizer.init, PARAMS), jax.tree.map(lambda _: jax.P(), PARAMS)
+    with pytest.raises(TypeError, match="partition_specs"):
+        optax.tree.map_params(optimizer, lambda _, spec: spec, state, specs)
+
+
 def test_equinox():
     shapes = eqx.filter_eval_shape(eqx.nn.MLP, 64, 1, 64, 1, key=jax.random.key(0))
     model = jax.tree.map(lambda leaf: leaf if callable(leaf) else normal(0, *leaf.shape), shapes)
