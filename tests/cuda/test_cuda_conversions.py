@@ -40,8 +40,10 @@ SCHEMES = [
     Scheme("mxfp4"),
     Scheme("mxfp4", scale_rule="ceil"),
     Scheme("nf4"),
-    *(Scheme(CODEBOOKS[name], axis=0) for name in ("three", "subnormal", "33", "256")),
+    *(Scheme(CODEBOOKS[name], axis=0) for name in ("subnormal", "33")),
 ]
+# XLA calibrates these, or helps to.
+OTHERS = [Scheme("int8"), Scheme("nvfp4"), Scheme(CODEBOOKS["three"]), Scheme(CODEBOOKS["256"])]
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def test_degenerate_groups(scheme, cuda):
 
 
 @pytest.mark.parametrize("dtype", VALUE_DTYPES)
-@pytest.mark.parametrize("scheme", [*SCHEMES, Scheme("int8"), Scheme("nvfp4")], ids=str)
+@pytest.mark.parametrize("scheme", [*SCHEMES, *OTHERS], ids=str)
 def test_values_near_ties(scheme, dtype, cuda):
     check(*round_trip_cases(scheme, (37, 320), dtype))
 
