@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 import resumed_samples as samples
@@ -41,6 +42,30 @@ def test_compressed_moments_of_adapters_on_heads_and_tied_weights():
     assert_same_bits(moments["first"].down.dequantize(), VALUES["first"])
     for name in "tied", "heads":
         assert_same_bits(moments[name].down, VALUES[name])
+
+
+def test_the_step_for_a_state_of_nnx(tmp_path):
+    """A compressed trace is laid out as an accumulator was."""
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    plain = optax.chain(optax.trace(0))
+    model = nnx.Linear(32, 4, kernel_init=lambda *_: jax.device_put(W.T), rngs=nnx.Rngs(0))
+    old, new = (
+        nnx.Optimizer(model, each, wrt=nnx.Param)
+        for each in (jq.compress_state(plain, min_size=64), plain)
+    )
+    nnx.jit(lambda model, old: old.update(model, nnx.state(model)))(model, old)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "old", nnx.state(old))
+        checkpointer.wait_until_finished()
+        raw = checkpointer.restore(tmp_path / "old")
+
+    def is_box(node):
+        return isinstance(node, dict) and [*node] == ["value"]
+
+    raw = jax.tree.map(lambda node: node["value"] if is_box(node) else node, raw, is_leaf=is_box)
+    jq.save(tmp_path / "file", nnx.restore_int_paths(raw))
+    nnx.update(new, jq.load(tmp_path / "file", like=nnx.state(new)))
+    np.testing.assert_allclose(new.opt_state[0].trace["kernel"][...], W.T, 1 / 8)
 
 
 def mx_values(name, weights):
