@@ -1,23 +1,16 @@
 """Exact float32 arithmetic with the usual derivatives, for steps that no plan covers."""
 
-from typing import Any
-
 import jax
 from jax import lax
 
 from jaxquant._backends.exact import float32
 from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._convert.moving import moving
 
 
-@jax.custom_jvp
 def following(value: jax.Array, source: jax.Array) -> jax.Array:
     """`value`, with the derivatives of `source`."""
-    return value
-
-
-@following.defjvp
-def _following_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return following(*primals), tangents[1]
+    return moving(lambda _, tangents: tangents[1], value, source)
 
 
 def exact_sum(a: jax.Array, b: jax.Array) -> jax.Array:

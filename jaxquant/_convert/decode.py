@@ -13,7 +13,8 @@ from jaxquant._backends.dispatch import run
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._convert.arithmetic import exact_quotient, exact_sum
 from jaxquant._convert.floats import to_float
-from jaxquant._convert.tangents import moves_values, nonzero, value_tangent
+from jaxquant._convert.moving import moving
+from jaxquant._convert.tangents import moves_values, value_tangent
 from jaxquant._plans.convert import DequantizeOperands, DequantizePlan
 from jaxquant._plans.stored import stored_operands
 from jaxquant._types.names import FLOAT32, VALUE_DTYPES
@@ -59,20 +60,17 @@ def with_plain_scales(q: QArray) -> QArray:
     return dataclasses.replace(q, scale=plain(q.scale), zero_point=plain(q.zero_point))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _decode(plan: DequantizePlan, operands: DequantizeOperands) -> jax.Array:
-    return run(plan, operands)[0]
+    (y,) = run(plan, jax.lax.stop_gradient(operands))
+    return moving(partial(_tangent, plan), y, operands)
 
 
-@partial(_decode.defjvp, symbolic_zeros=True)
-def _decode_jvp(plan: DequantizePlan, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (operands,) = primals
-    y = _decode(plan, operands)
-    _, d_params, d_bias = jax.tree.map(nonzero, *tangents)
+def _tangent(plan: DequantizePlan, primals: Any, tangents: Any) -> jax.Array:
+    (y, operands), (_, d_params, d_bias) = primals, tangents[1]
     tangent = jnp.zeros_like(y, FLOAT32)
     if moves_values(d_params):
         tangent += value_tangent(plan.stored, operands.data, operands.params, d_params)
     if d_bias is not None:
         blocks = Blocks(y.shape, plan.stored.extents)
         tangent = blocks.join(blocks.split(tangent) + blocks.split(d_bias.astype(FLOAT32)))
-    return y, tangent.astype(y.dtype)
+    return tangent.astype(y.dtype)

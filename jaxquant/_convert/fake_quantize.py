@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr
 from jax.typing import ArrayLike
 
@@ -26,9 +25,10 @@ from jaxquant._convert.cast import nearest
 from jaxquant._convert.decode import plain_params
 from jaxquant._convert.encode import encode
 from jaxquant._convert.floats import to_float, to_values
+from jaxquant._convert.moving import moving
 from jaxquant._convert.parameters import rounded_params
 from jaxquant._convert.random import random_operand
-from jaxquant._convert.tangents import moves_scale, nonzero, scale_tangent
+from jaxquant._convert.tangents import moves_scale, scale_tangent
 from jaxquant._plans.convert import QuantizePlan, TangentOperands, TangentPlan
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
@@ -106,7 +106,7 @@ def _fake_quantize(
     x = as_varying_as(x, (params, random))
     slope, captured = _traced_slope(estimator, x) if callable(estimator) else (estimator, [])
     options = _Options(scheme, QuantizePlan.for_scheme(scheme, x.ndim, "values", rounding), slope)
-    y, _ = _snap(options, x, params, random, captured)
+    y = _snap(options, x, params, random, captured)
     return y if y.dtype == source.dtype else nearest(y, source.dtype)
 
 
@@ -173,29 +173,24 @@ def _traced_slope(estimator: Callable[..., ArrayLike], x: jax.Array) -> tuple[Ja
     return traced.jaxpr, list(traced.consts)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _snap(
     options: _Options, x: jax.Array, params: QParams | None, random: Any, captured: list[Any]
-) -> tuple[jax.Array, QParams]:
-    """The values, and the stored parameters that gave them."""
-    if params is None:
-        stored, y = minmax(x, options.scheme, options.plan, random)
-        return y, stored
-    stored = rounded_params(params, options.scheme)
-    return encode(options.plan, x, stored, random), stored
+) -> jax.Array:
+    constant, given = lax.stop_gradient((x, params))
+    if given is None:
+        stored, y = minmax(constant, options.scheme, options.plan, random)
+    else:
+        stored = rounded_params(given, options.scheme)
+        y = encode(options.plan, constant, stored, random)
 
+    def tangent(primals: Any, tangents: Any) -> jax.Array:
+        _, d_x, d_params, *_ = tangents
+        # As a checkpoint, it keeps only its arguments for the backward pass, and no mask.
+        return jax.checkpoint(partial(_tangent, options), prevent_cse=False)(
+            *primals[1:], d_x, d_params or QParams(None)
+        )
 
-@partial(_snap.defjvp, symbolic_zeros=True)
-def _snap_jvp(options: _Options, primals: Any, tangents: Any) -> Any:
-    x, params, random, captured = primals
-    y, stored = _snap(options, *primals)
-    d_x, d_params = jax.tree.map(nonzero, tangents[:2])
-    # As a checkpoint, it keeps only its arguments for the backward pass, and no mask.
-    tangent = jax.checkpoint(partial(_tangent, options), prevent_cse=False)(
-        x, params, stored, random, captured, d_x, d_params or QParams(None)
-    )
-    constant = jax.tree.map(lambda leaf: SymbolicZero(jax.typeof(leaf).to_tangent_aval()), stored)
-    return (y, stored), (tangent, constant)
+    return moving(tangent, y, x, params, stored, random, captured)
 
 
 def _tangent(

@@ -1,6 +1,5 @@
 """Casts and their derivative, for the operations that convert on the way."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._backends.dispatch import run
+from jaxquant._convert.moving import moving
 from jaxquant._plans.convert import CastOperands, CastPlan, Rounding
 from jaxquant._types.formats import FloatFormat, largest_value
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT32, VALUE_DTYPES, is_float
@@ -21,15 +21,11 @@ def convert(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> jax.Array
     return run(plan, CastOperands(lax.stop_gradient(x), random))[0]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _between_floats(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> jax.Array:
-    return run(plan, CastOperands(x, random))[0]
+    def tangent(primals: Any, tangents: Any) -> jax.Array:
+        return passed_tangent(primals[1], tangents[1], plan.dtype, plan.overflow)
 
-
-@_between_floats.defjvp
-def _between_floats_jvp(plan: CastPlan, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-    tangent = passed_tangent(primals[0], tangents[0], plan.dtype, plan.overflow)
-    return _between_floats(plan, *primals), tangent
+    return moving(tangent, run(plan, CastOperands(lax.stop_gradient(x), random))[0], x)
 
 
 def passed_tangent(x: jax.Array, tangent: jax.Array, dtype: np.dtype, overflow: str) -> jax.Array:

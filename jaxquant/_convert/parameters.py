@@ -11,6 +11,7 @@ from jax import lax
 from jaxquant._arguments.parameters import shaped_params
 from jaxquant._backends.xla.calibrate import stored_scale
 from jaxquant._convert.floats import convert, to_float
+from jaxquant._convert.moving import moving
 from jaxquant._plans.convert import CastPlan, Rounding
 from jaxquant._types.formats import IntFormat, integer_dtype
 from jaxquant._types.groups import Shape
@@ -83,12 +84,9 @@ def _scale_blocks(scheme: Scheme, ndim: int) -> dict[int, int]:
     )
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _rounded_scale(scale: jax.Array, dtype: np.dtype) -> jax.Array:
-    return stored_scale(scale, dtype)
-
-
-_rounded_scale.defjvp(lambda dtype, x, dx: (_rounded_scale(x[0], dtype), dx[0].astype(dtype)))
+    rounded = stored_scale(lax.stop_gradient(scale), dtype)
+    return moving(lambda _, tangents: tangents[1].astype(dtype), rounded, scale)
 
 
 def _rounded_zero_point(zero_point: jax.Array, scheme: Scheme) -> jax.Array:

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxquant._backends.dispatch import define_jvp, define_transpose, run, without_fusion
 from jaxquant._backends.xla.convolution import dense_convolution, image_values
 from jaxquant._backends.xla.matmul import dense_matmul, input_values
 from jaxquant._backends.xla.picks import by_picks
 from jaxquant._backends.xla.weights import Decoder
-from jaxquant._convert.tangents import moves_values, nonzero, value_tangent
+from jaxquant._convert.moving import moving
+from jaxquant._convert.tangents import moves_values, value_tangent
 from jaxquant._plans.products import (
     NO_PARAMS,
     BinaryMatmulPlan,
@@ -84,17 +84,15 @@ define_transpose(MatmulPlan, _cotangent)
 define_transpose(ConvolutionPlan, _convolution_cotangent)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def straight_through(
     in_floats: Callable[[jax.Array, Any], jax.Array], y: jax.Array, x: jax.Array, q: Any
 ) -> jax.Array:
     """`y`, which came from a constant `x`, moving with `x` as `in_floats(x, q)` does."""
-    return y
 
+    def tangent(primals: Any, tangents: Any) -> jax.Array | None:
+        (_, _, q), (d_y, d_x, _) = primals, tangents
+        if d_x is None:
+            return d_y
+        return in_floats(d_x, q) if d_y is None else d_y + in_floats(d_x, q)
 
-@partial(straight_through.defjvp, symbolic_zeros=True)
-def _straight_through_jvp(in_floats: Callable[..., jax.Array], primals: Any, tangents: Any) -> Any:
-    (y, _, q), d_y, d_x = primals, nonzero(tangents[0]), nonzero(tangents[1])
-    if d_x is not None:
-        d_y = in_floats(d_x, q) if d_y is None else d_y + in_floats(d_x, q)
-    return straight_through(in_floats, *primals), jnp.zeros_like(y) if d_y is None else d_y
+    return moving(tangent, y, x, q)

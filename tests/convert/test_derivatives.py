@@ -319,3 +319,27 @@ def test_the_compat_dequantizers_are_differentiable():
     by_range = slope_of(lambda pair: jq.compat.dequantize_minmax(codes, pair), [0.0, 1.0])
     assert_close_tree(by_range, np.float32([1.8, 0.2]))
     assert slope_of(lambda s: jq.compat.bolt_dequantize(np.int8([8]), s), 2.0) == -2
+
+
+def by_scales(x):
+    return jq.dequantize(jq.QArray.from_codes(np.full(X.shape, 3), Scheme("int8", axis=1), x[0]))
+
+
+LAYERS = {
+    "activations": lambda x: jq.matmul(x, jq.quantize(normal(10, 10), "int8"), activations="int8"),
+    "fake_quantize": lambda x: jq.fake_quantize(x, "int8", 0.05),
+    "offset": lambda x: jq.fake_quantize(x, Scheme("uint8", offset=True)),
+    "cast": lambda x: jq.cast(x, "bfloat16").astype("float32"),
+    "dequantize": by_scales,
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled
+def test_a_second_derivative_passes_through_a_scan(name):
+    step = lambda x: jnp.sin(LAYERS[name](x))
+    looped = lambda x: jax.lax.scan(lambda x, _: (step(x), None), x, length=2)[0].sum()
+    second = lambda f: jax.jit(lambda x: jax.jvp(jax.grad(f), (x,), (COTANGENT,))[1])(X)
+    expected = second(lambda x: step(step(x)).sum())
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(second(looped), expected, atol=1e-4 * np.abs(expected).max())
