@@ -57,7 +57,7 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.rotated import RotatedQArray
 from jaxquant._types.scheme import CONVENTIONS
 from jaxquant._views.codes import assemble
-from jaxquant._views.reshape import reshape, reshapes_in_place
+from jaxquant._views.reshape import reshapes_in_place
 
 _logger = logging.getLogger("jaxquant")
 # Fewer are quantized again by each product in less time than one more call takes.
@@ -203,9 +203,13 @@ def _rearranged(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, options: Options
 ) -> jax.Array:
     """For codes that do not lie as a batch of matrices."""
-    if (kept := _without_short_free_axes(q, q_axes)) is not None:
+    if (kept := _without_short_axes(q, q_axes, q_axes.free)) is not None:
         y = times_weights(x, x_axes, *kept, options)
         return y.reshape(*y.shape[: y.ndim - len(kept[1].free)], *lengths(q.shape, q_axes.free))
+    if (kept := _without_short_axes(q, q_axes, q_axes.summed)) and (
+        inputs := _without_short_axes(x, x_axes, x_axes.summed)
+    ):
+        return times_weights(*inputs, *kept, options)
     if (axis := _stacking_axis(q, q_axes)) is not None:
         stack = broadcast(x, (q.shape[axis], *x.shape))
         stack_axes = axes_from(
@@ -233,14 +237,16 @@ def _dense(
     return dense_product(x, x_axes, broadcast_batch(w, q_axes, x, x_axes), q_axes, options)
 
 
-def _without_short_free_axes(q: QArray, axes: Axes) -> tuple[QArray, Axes] | None:
+def _without_short_axes(x: Any, axes: Axes, among: tuple[int, ...]) -> tuple[Any, Axes] | None:
     """An axis of length 1 may be stored anywhere, and so part the axes that belong together."""
-    kept = [axis for axis in range(q.ndim) if q.shape[axis] != 1 or axis not in axes.free]
-    shape = lengths(q.shape, kept)
-    if len(kept) in (q.ndim, q.ndim - len(axes.free)) or not reshapes_in_place(q, shape):
+    kept = [axis for axis in range(x.ndim) if x.shape[axis] != 1 or axis not in among]
+    shape = lengths(x.shape, kept)
+    if len(kept) in (x.ndim, x.ndim - len(among)):
+        return None
+    if isinstance(x, QArray) and not reshapes_in_place(x, shape):
         return None
     parts = (tuple(kept.index(axis) for axis in part if axis in kept) for part in axes)
-    return reshape(q, shape), Axes(*parts)
+    return x.reshape(shape), Axes(*parts)
 
 
 def _stacking_axis(q: QArray, axes: Axes) -> int | None:

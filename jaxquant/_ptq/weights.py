@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from jaxquant._interpret.flow import Flow
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.roles import Roles, find_roles, is_state
 
@@ -43,16 +44,21 @@ def doubtful_tables(model: Model, roles: Mapping[int, Roles]) -> dict[int, str]:
 def missed_weights(model: Model, roles: Mapping[int, Roles]) -> dict[int, str]:
     """The matrices that the example does not use, or changes before their product, and why."""
     keys, uses = model.array_keys, model.matrix_uses
+
+    def is_weight_in(operand: Flow, other: Flow, key: int) -> bool:
+        array = model.array(key)
+        if operand.has_data:
+            # It must still look like the matrix, and not be the input of another.
+            return other.has_data and operand.shape[-2:] == array.shape[-2:]
+        # What is added to more values than it has is a bias, as that of learned queries is.
+        is_added = all(use.primitive == "add" for use in uses.get(key, ()))
+        return not (is_added and math.prod(operand.shape) > array.size)
+
     changed = {
         keys[i]
         for operand, other in model.flows.operands
         for i in operand.sources
-        if i < len(keys)
-        # With data in it, it must still look like the matrix, and not be the input of another.
-        and (
-            not operand.has_data
-            or (other.has_data and operand.shape[-2:] == model.array(keys[i]).shape[-2:])
-        )
+        if i < len(keys) and is_weight_in(operand, other, keys[i])
     }
     missed = {}
     for key in model.matrices().keys() - roles.keys():

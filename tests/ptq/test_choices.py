@@ -148,6 +148,29 @@ def test_factors_that_are_added_to_a_weight_are_reported():
         template(fn, {"w": floats(64, 64), "a": floats(64, 4), "b": floats(4, 64)}, X)
 
 
+@pytest.mark.parametrize("activations", [None, "int4"])
+def test_the_output_of_a_single_head_stays_packed(activations):
+    def fn(w, x):
+        return jnp.tensordot(x, w, 2)
+
+    w, x = floats(1, 64, 8), floats(3, 1, 64)
+    small = jq.quantize_model(fn, w, x, weights="int4", activations=activations)
+    assert small.scheme.format == "int4"
+    rounded = jq.fake_quantize(x, jq.Scheme("int4", block_size=32)) if activations else x
+    y = jq.quantized(fn, strict=True)(small, x)
+    np.testing.assert_allclose(y, fn(jq.dequantize(small), rounded), atol=1e-4)
+
+
+def test_the_bias_of_learned_queries_is_not_reported():
+    def fn(params, x):
+        queries = jnp.einsum("li,ihd->lhd", params["latents"] * 2, params["w"])
+        queries += params["bias"][None]
+        return jnp.einsum("lhd,thd->hlt", queries, x.reshape(3, 2, 32))
+
+    params = {"latents": floats(8, 64), "w": floats(64, 2, 32), "bias": floats(2, 32)}
+    assert quantized_paths(template(fn, params, X, weights={"latents": None, "*": "int8"})) == {"w"}
+
+
 def test_an_embedding_is_found_from_one_token_that_is_not_traced():
     params = {"embed": floats(16, 64), "w": floats(64, 8)}
     small = template(lambda params, token: params["embed"][token] @ params["w"], params, 3)
