@@ -8,7 +8,7 @@ from jaxquant._arguments.paths import is_leaf, is_quantized
 from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.tracing import Call, check_function
-from jaxquant._products.activations import check_activations
+from jaxquant._products.activations import check_activations, in_model
 from jaxquant._types.scheme import SchemeLike
 from jaxquant._types.suspect import warn
 
@@ -30,7 +30,7 @@ def quantized(
 
     Args:
       fn: Any function that JAX can trace. If it is a pytree, it may hold `QArray`s too.
-      activations: As in `matmul`, for weights to which `quantize_model` gave no setting.
+      activations: As in `quantize_model`, for weights to which that gave no setting.
       strict: Raise a ValueError if a `QArray` is dequantized, other than by a lookup of rows.
 
     >>> def model(weights, x):
@@ -40,7 +40,7 @@ def quantized(
     [[1.0, 1.0, 1.0]]
     """
     check_function(fn)
-    settings = Settings(check_activations(activations))
+    settings = Settings(in_model(check_activations(activations)))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call, interpreter = Call(fn, *args, **kwargs), Interpreter(settings)

@@ -15,14 +15,21 @@ from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.groups import align_extents
 from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, as_scheme, extents_of, with_axes
+from jaxquant._types.scheme import Scheme, as_scheme, as_tuple, extents_of, with_axes
 
 # What the kernels can quantize by, in blocks of whole vectors.
 _IN_KERNEL = Scheme("int8"), Scheme("int8", convention="torch")
 _BLOCK_MULTIPLE = 16
 
-# A `Scheme` is for the input's own axes. Anything else is a name, which `activation_scheme` reads.
-Rule = Scheme | str | FloatFormat | Codebook
+
+class ForRows(NamedTuple):
+    """A scheme for the input as a (rows, K) matrix, whatever its own axes are."""
+
+    scheme: Scheme
+
+
+# A bare `Scheme` is for the input's own axes. The last three are names, for `activation_scheme`.
+Rule = Scheme | ForRows | str | FloatFormat | Codebook
 
 
 class InputBlocks(NamedTuple):
@@ -66,6 +73,16 @@ def check_activations(activations: Any) -> Activations:
     return Activations(scheme.format if scheme.block_size is None else activations)
 
 
+def in_model(activations: Activations) -> Activations:
+    """A model's inputs have many layouts. A scheme for the rows of a matrix follows their rows."""
+    rule = activations.rule
+    if not isinstance(rule, Scheme) or rule.batch_dims:
+        return activations
+    if as_tuple(rule.axis) not in ([(0,), (-2,)] if rule.block_size is None else [(1,), (-1,)]):
+        return activations
+    return dataclasses.replace(activations, rule=ForRows(rule))
+
+
 def with_activations(
     product: Callable[[InputBlocks | None, Any, Any], jax.Array],
     x: jax.Array | QArray,
@@ -84,7 +101,8 @@ def with_activations(
     elif isinstance(rule, Scheme):
         constant = quantized_by(rule, constant, axes, lax.stop_gradient(bounds))
     else:
-        constant = quantized_along_k(activation_scheme(rule), constant, axes)
+        given = rule.scheme if isinstance(rule, ForRows) else rule
+        constant = quantized_along_k(activation_scheme(given), constant, axes)
     return straight_through(partial(product, None), product(blocks, constant, weights), x, weights)
 
 
@@ -98,11 +116,17 @@ def _as_blocks(rule: Rule, x: jax.Array, axes: Axes) -> InputBlocks | None:
     if rule == "int8":
         named: Any = activation_scheme(rule)
         return InputBlocks(named.block_size, named.convention, is_named=True)
-    if not isinstance(rule, Scheme) or spans_rows(rule, x, axes) or len(axes.summed) != 1:
+    if len(axes.summed) != 1:
+        return None
+    (summed,), k = axes.summed, x.shape[axes.summed[0]]
+    if isinstance(rule, ForRows):
+        rule, extent = rule.scheme, extents_of(rule.scheme, 2)[-1]
+    elif isinstance(rule, Scheme) and not spans_rows(rule, x, axes):
+        extent = align_extents(extents_of(rule, x.ndim), x.ndim)[summed]
+    else:
         return None
     is_plain_int8 = not rule.scale_scheme and with_axes(rule, {}) in _IN_KERNEL
-    (summed,), k = axes.summed, x.shape[axes.summed[0]]
-    size = min(align_extents(extents_of(rule, x.ndim), x.ndim)[summed] or k, k)
+    size = min(extent or k, k)
     if not is_plain_int8 or not size or (size < k and size % _BLOCK_MULTIPLE):
         return None
     return InputBlocks(size, rule.convention)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._convert.hadamard import rotated
-from jaxquant._products.activations import Activations
+from jaxquant._products.activations import Activations, in_model
 from jaxquant._products.contraction import Axes
 from jaxquant._types.qarray import QArray
 from jaxquant._types.rotated import RotatedQArray
@@ -36,7 +36,7 @@ def split_activations(
     """`q` without its own setting, and that setting, or else `given`."""
     if not isinstance(q, QArrayWithActivations):
         return q, given
-    own = replace(given, rule=q.activations, bounds=None)
+    own = in_model(replace(given, rule=q.activations, bounds=None))
     if isinstance(q, RotatedQArray):
         own = Activations()  # It is meant for rotated inputs.
     elif q.input_low is not None and q.input_high is not None:

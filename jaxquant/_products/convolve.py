@@ -19,6 +19,7 @@ from jaxquant._convert.floats import to_float
 from jaxquant._plans.products import NO_PARAMS, ConvolutionPlan, ProductOperands, Window
 from jaxquant._products.activations import (
     Activations,
+    ForRows,
     InputBlocks,
     Rule,
     with_activations,
@@ -71,6 +72,9 @@ def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations)
     if isinstance(q, QArray):
         q, activations = split_activations(q, (*taps, inputs), activations)
     rule = activations.rule
+    if isinstance(rule, ForRows) and rule.scheme.axis == 0:
+        # That is the axis of the images, and a scale for each is the fastest kind.
+        activations = dataclasses.replace(activations, rule=(rule := rule.scheme))
     if rule is None or isinstance(x, QArray):
         return _on_any_mesh(how, False, x, q)
     if _suits_channels_last(rule, x, how):

@@ -64,7 +64,8 @@ def quantize_model(
         own asks for fewer.
       bits: The most bits a value that all float arrays may take, scales included. Each weight gets
         the scheme that serves the model best, of GGUF's types or of a list in `weights`.
-      activations: As in `matmul`. It is kept with each weight.
+      activations: As in `matmul`, but a `Scheme` for the rows of a (rows, in) matrix follows the
+        rows of any input, as in a `Recipe`. It is kept with each weight.
       spread_outliers: Smooths and rotates the inputs of products before `activations` rounds
         them, and the weights to match. It needs `data`.
       method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxquant._arguments.paths import is_qarray
 from jaxquant._interpret.interpreter import Settings
-from jaxquant._products.activations import check_activations
+from jaxquant._products.activations import check_activations, in_model
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
 from jaxquant._ptq.losses import LOSSES
 from jaxquant._ptq.models import Model
@@ -61,7 +61,7 @@ def compare(
     >>> {record["layer"]: round(record["share"], 3) for record in comparison.records}
     {'coarse': 1.0, 'fine': 0.0}
     """
-    settings = Settings(check_activations(activations))
+    settings = Settings(in_model(check_activations(activations)))
     loss = loss if loss is None else check_choice("loss", loss, LOSSES)
     example, data = _with_example(data, (params, quantized_params))
     model = Model(fn, aligned(params, quantized_params), example)

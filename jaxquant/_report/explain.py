@@ -8,7 +8,7 @@ from typing import Any
 from jaxquant._arguments.paths import is_qarray, is_quantized, path_of
 from jaxquant._interpret.interpreter import Settings, Use
 from jaxquant._interpret.tracing import Call
-from jaxquant._products.activations import check_activations
+from jaxquant._products.activations import check_activations, in_model
 from jaxquant._report.tables import Table, printable
 from jaxquant._types.scheme import SchemeLike
 
@@ -32,7 +32,8 @@ def explain(
     1 of 2 uses is dequantized.
     """
     call = Call(fn, *args)
-    return Explanation(call.uses(Settings(check_activations(activations))), _note_on_floats(call))
+    settings = Settings(in_model(check_activations(activations)))
+    return Explanation(call.uses(settings), _note_on_floats(call))
 
 
 class Explanation:

@@ -1,6 +1,7 @@
 """Outside `quantized` too, products obey what `quantize_model` leaves with a weight."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from operations import normal
@@ -10,7 +11,7 @@ import jaxquant as jq
 from jaxquant import Scheme
 from jaxquant._convert.hadamard import rotated
 from jaxquant._types.rotated import with_rotation
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.with_activations import with_activations, without_activations
 
 STATIC, BOUNDS = Scheme("uint4"), np.float32([-0.5, 1])
 # Each is `x @ w.T`, for (5, 64) weights.
@@ -68,3 +69,28 @@ def test_rotated_weights_meet_rotated_inputs():
     np.testing.assert_allclose(y, jq.quantized(PRODUCTS["right"])(x, q), atol=1e-4)
     # A sum over the outputs meets no such input.
     assert_within_bound(y @ q, y, values_of(q))
+
+
+# Each is `x @ w.T`, for inputs with two axes of rows.
+LAYOUTS = {
+    "tokens": lambda w, x: x @ w.T,
+    "columns": lambda w, x: (w @ x.reshape(6, 64).T).T.reshape(2, 3, 5),
+    "heads": lambda w, x: jnp.tensordot(
+        x.reshape(2, 3, 2, 32), w.reshape(5, 2, 32), [[2, 3], [1, 2]]
+    ),
+    "channels first": lambda w, x: jax.lax.conv(x.mT, w.reshape(5, 64, 1), [1], "VALID").mT,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "scheme", [Scheme("int8", axis=0), Scheme("int4", axis=-2), Scheme("mxfp4")], ids=str
+)
+@pytest.mark.sampled
+def test_in_a_model_a_scheme_for_rows_follows_the_rows(scheme, layout):
+    x, q, fn = normal(2, 3, 64), weights(scheme), LAYOUTS[layout]
+    rows = 2 if layout == "channels first" and scheme.axis == 0 else 6
+    rounded = jq.fake_quantize(x.reshape(rows, -1), scheme).reshape(x.shape)
+    given = jq.quantized(fn, activations=scheme)(without_activations(q), x)
+    for y in given, jq.quantized(fn)(q, x):
+        assert_within_bound(y, rounded, values_of(q).T)
