@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -153,9 +153,7 @@ class Weight:
             return self
         axes = self.row_axes
         others = [axis for axis in range(self.ndim) if axis not in axes]
-        # The mesh's axes may have changed their kind since the rows were picked.
-        mesh = jax.typeof(self.array.data).sharding.mesh
-        with nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
+        with self._own_mesh():
             q = take(self.table_without(axes), self.rows.squeeze(others), 0)
             q = q.transpose(np.argsort([*axes, *others]).tolist())
             if self.found is not None:
@@ -175,8 +173,14 @@ class Weight:
 
     def values(self) -> jax.Array:
         w = dataclasses.replace(self, found=None).gathered()
-        values = with_low_rank(w.array, w.adapter, w.dtype)
-        return values if self.found is None else jnp.where(self.found, values, jnp.nan)
+        with self._own_mesh():
+            values = with_low_rank(w.array, w.adapter, w.dtype)
+            return values if self.found is None else jnp.where(self.found, values, jnp.nan)
+
+    def _own_mesh(self) -> AbstractContextManager[Any]:
+        """The axes of the mesh in force may have changed their kind since the weight was placed."""
+        mesh = jax.typeof(self.array.data).sharding.mesh
+        return nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh)
 
 
 Value = jax.Array | Weight

@@ -77,3 +77,23 @@ def test_explicitly_sharded_floats_are_quantized_where_they_lie():
         small = jq.quantize_model(explicit, *placed, weights=WEIGHTS)
     assert_close(small, expected, 0)
     assert small["up"].data.sharding.spec == P(None, "tensor", None)
+
+
+def resharded_rows(w):
+    return w[..., None].at[jnp.arange(4)].get(out_sharding=P(None, None, "x")) * 2
+
+
+def branches(w):
+    w = jnp.concatenate([w.at[jnp.arange(4)].get(out_sharding=P(None, "x")), w], 1)
+    return lax.cond(False, lambda: w, lambda: jnp.flip(w, 0)) * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "scheme", "spec"), [(resharded_rows, "q4_k", P("x")), (branches, "nvfp4", P(None, "x"))]
+)
+def test_a_move_that_the_shards_of_the_scales_forbid_takes_floats(fn, scheme, spec):
+    q = jq.quantize(floats(4, 8, 256), scheme)
+    w = jq.dequantize(q)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,))):
+        q, w = jax.device_put((q, w), (jq.partition_specs(q, spec), spec))
+        assert_close(jax.jit(jq.quantized(fn))(q), jax.jit(fn)(w), 0)

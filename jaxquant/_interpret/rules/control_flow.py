@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._arguments.shardings import spec_of
 from jaxquant._interpret.float_weight import FloatWeight, has_path, plain
 from jaxquant._interpret.interpreter import Site, call_rule
 from jaxquant._interpret.rules.lookups import picked
@@ -154,7 +155,7 @@ def _is_followed(value: Any) -> bool:
 def _is_alike(a: Any, b: Any) -> bool:
     def form(w: Weight) -> Any:
         leaves, structure = jax.tree.flatten((w.array, w.adapter))
-        return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+        return structure, [(leaf.shape, leaf.dtype, spec_of(leaf)) for leaf in leaves]
 
     if has_path(a) and has_path(b):
         return True
