@@ -134,8 +134,9 @@ def with_header(**record):
         (b"\xff" * 16, "no safetensors file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (with_header(dtype="F4", shape=[8]), "'x' .* has the type F4"),
+        (with_header(dtype="F7"), "needs a newer safetensors"),
     ],
-    ids=["cut", "huge", "huge shape", "huge header", "pointer", "type"],
+    ids=["cut", "huge", "huge shape", "huge header", "pointer", "type", "unknown type"],
 )
 def test_a_damaged_file_is_refused_when_it_is_opened(content, message, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(content)

@@ -57,6 +57,9 @@ def open_tensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         except SafetensorError as error:
             is_pointer = file.read(24) == b"version https://git-lfs."
             cause = "is a Git LFS pointer" if is_pointer else "is truncated"
+            # The FNUZ types, for instance, came with safetensors 0.8.
+            if "unknown variant" in str(error):
+                cause = "has a type that needs a newer safetensors"
             raise ValueError(f"{str(path)!r} {cause}, or is no safetensors file: {error}") from None
         header = parse_json(file.read(length), f"The header of {str(path)!r}")
     metadata = header.pop("__metadata__", None) or {}
