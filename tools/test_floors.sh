@@ -26,7 +26,7 @@ tests=(
   tests/checkpoints/test_{checkpoint,command}_folders.py # huggingface_hub
   tests/checkpoints/test_checkpoint_limits.py # regex
   tests/checkpoints/test_onnx_weights.py # onnx
-  tests/checkpoints/test_command.py::test_tqdm_disable_hides_the_bar # tqdm
+  tests/checkpoints/test_command.py # tqdm
   tests/report/test_{analyze,compare}.py # matplotlib
 )
 "$VIRTUAL_ENV/bin/pytest" -q "${tests[@]}" -k 'not report or plot or drawn'

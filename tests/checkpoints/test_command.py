@@ -186,9 +186,10 @@ def test_a_name_means_what_it_does_for_quantize_model(name, run):
 @pytest.mark.parametrize("method", ["minmax", "mse"])
 def test_fused_projections_share_the_tensor_scale_of_their_largest(method, run):
     gate, up = (DOWN.replace("down", name) for name in ("gate", "up"))
-    save_file({gate: WEIGHTS[KEYS], up: WEIGHTS[KEYS] * 3}, "in/model.safetensors")
+    larger = (WEIGHTS[KEYS] * 3).astype(WEIGHTS[KEYS].dtype)
+    save_file({gate: WEIGHTS[KEYS], up: larger}, "in/model.safetensors")
     run(f"convert in out --weights nvfp4 --method {method} --quiet")
-    both = np.vstack([WEIGHTS[KEYS], WEIGHTS[KEYS] * 3])
+    both = np.vstack([WEIGHTS[KEYS], larger])
     scheme = jq.Scheme("nvfp4", divide_by_tensor_scale=True)
     expected = jq.dequantize(jq.quantize_tree(both, scheme, method=method))
     out = jq.dequantize_tree(dict(jq.load_checkpoint("out")))
