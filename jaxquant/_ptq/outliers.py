@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._arguments.paths import listed
 from jaxquant._convert.hadamard import block_for, rotated
 from jaxquant._ptq.matrices import as_matrices, from_matrices, quantize_weight
 from jaxquant._ptq.models import Model
@@ -21,6 +22,7 @@ from jaxquant._ptq.roles import Roles
 from jaxquant._types.qarray import QArray
 from jaxquant._types.rotated import with_rotation
 from jaxquant._types.scheme import Scheme
+from jaxquant._types.suspect import warn
 from jaxquant._types.with_activations import with_activations
 
 # Each square counts at least this share of this quantile, as a dead input may come to life.
@@ -46,9 +48,19 @@ def find_rotations(
         key: _trial.eval_shape(model.array(key), roles[key], schemes[key], block)
         for key, block in blocks.items()
     }
+    found = model.uses(outlines)
+    if split := [
+        model.path(key) or "params"
+        for key, uses in found.items()
+        if any((use.primitive, use.kind) == ("shard_map", "dequantized") for use in uses)
+    ]:
+        warn(
+            f"`spread_outliers` leaves out {listed(split)}, as `shard_map` splits their inputs. "
+            f"Shard their outputs instead, or give `activations` short blocks, as 'int8' has."
+        )
     return {
         key: Rotation(blocks[key], activations, 4 * outlines[key].smoothing.size)
-        for key, uses in model.uses(outlines).items()
+        for key, uses in found.items()
         if all(use.kind != "dequantized" for use in uses)
     }
 

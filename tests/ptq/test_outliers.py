@@ -183,3 +183,21 @@ def test_experts_are_known_by_the_data_though_the_example_has_one_token():
 def test_it_needs_data_and_activations(lack):
     with pytest.raises(ValueError, match="`spread_outliers` needs"):
         quantize(**{lack: None})
+
+
+def test_a_shard_map_spares_only_the_weights_whose_inputs_it_splits():
+    def on_shard(params, x):
+        return lax.psum(jnp.tanh(x @ params["up"]) @ params["down"], "x")
+
+    specs = {"up": jax.P(None, "x"), "down": jax.P("x")}, jax.P()
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    fn = jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=jax.P())
+    params, x = {"up": floats(64, 64) / 8, "down": floats(64, 64, seed=1) / 8}, floats(96, 64)
+    with (
+        pytest.warns(UserWarning, match="'down' met no data"),
+        pytest.warns(UserWarning, match="leaves out 'down', as `shard_map` splits"),
+    ):
+        small = quantize(fn, params, x, activations="int8")
+    assert [name for name, q in small.items() if hasattr(q, "smoothing")] == ["up"]
+    y = jax.jit(jq.quantized(fn, strict=True))(small, x)
+    np.testing.assert_allclose(y, jax.jit(fn)(params, x), atol=0.1)

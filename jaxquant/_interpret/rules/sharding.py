@@ -60,12 +60,22 @@ def _shard_map(
         _check_split_together(value.array, specs.array)
         return specs
 
+    def shardable(value: Value, spec: jax.P) -> Value:
+        """A weight that its shards would cut is dequantized, and the others stay packed."""
+        if not isinstance(value, Weight):
+            return value
+        try:
+            specs_for(value := value.gathered(), spec)
+        except DeclinedError as reason:
+            return site.dequantized(value, str(reason))
+        return value
+
     def on_one_shard(place: Place, *values: Value) -> tuple[Any, ...]:
         results = dataclasses.replace(site.interpreter, place=place).evaluate(jaxpr, *values)
         reason = "it is a result of `shard_map`"
         return tuple(site.dequantized(y, reason) if is_weight(y) else y for y in results)
 
-    values = tuple(value.gathered() if isinstance(value, Weight) else value for value in values)
+    values = tuple(map(shardable, values, in_specs))
     return jax.shard_map(
         on_one_shard,
         mesh=mesh,
