@@ -1,5 +1,6 @@
 """`quantize_model` with data on sharded parameters. As a script, this is one of two processes."""
 
+import os
 import pickle
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from effort import THOROUGH, thorough_only
 from jax import P, lax
 from jax.sharding import AxisType
 
@@ -96,11 +98,11 @@ def assert_alike(actual, expected):
     assert np.linalg.norm(y - wanted) < error / 2
 
 
-# A `shard_map` that splits the inputs of weights takes none that are rotated.
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    ("way", "options"), [case for case in product(WAYS, OPTIONS) if case != ("manual", "rotated")]
-)
+# A `shard_map` that splits the inputs of a weight keeps it from being rotated.
+CASES = [case for case in product(WAYS, OPTIONS) if case != ("manual", "rotated")]
+
+
+@pytest.mark.parametrize(("way", "options"), CASES if THOROUGH else [("automatic", "mse")])
 def test_the_result_is_that_of_one_device_and_sharded(way, options):
     assert_alike(on_a_mesh(way, options), on_one_device(options))
 
@@ -140,7 +142,7 @@ def run_one_process(address, rank, file, way, options):
     jax.distributed.shutdown()
 
 
-@pytest.mark.sampled
+@thorough_only
 @pytest.mark.parametrize(
     ("way", "options"),
     [("manual", "mse"), ("explicit", "static"), ("automatic", "bits"), ("explicit", "distill")],
@@ -149,11 +151,12 @@ def test_two_processes_give_the_result_of_one(way, options, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     files = [tmp_path / f"{rank}.pickle" for rank in range(2)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with ExitStack() as stack:
         processes = []
         for rank, file in enumerate(files):
             command = [sys.executable, __file__, address, str(rank), file, way, options]
-            processes.append(stack.enter_context(subprocess.Popen(command)))
+            processes.append(stack.enter_context(subprocess.Popen(command, env=environment)))
             stack.callback(processes[-1].kill)
         expected = on_one_device(options)
         assert [process.wait(timeout=240) for process in processes] == [0, 0]
