@@ -116,8 +116,7 @@ def test_awkward_shapes(shape, layout, kernel):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_inputs(dtype, layout, backend):
     q, w = weights("int4 blocks", 203, 77)
-    with jax.default_matmul_precision("highest"):
-        check_products(q[layout], w, rows=(2, 9), dtype=dtype)
+    check_products(q[layout], w, rows=(2, 9), dtype=dtype)
 
 
 def test_the_type_of_the_result(either_backend):

@@ -48,7 +48,7 @@ def check_ragged(y, x, q, sizes):
 
 def picked(x, q, picks, activations=None):
     """Each row of `x` meets the matrices in its row of `picks`."""
-    how = Contraction(Axes((0,), (), (1,)), Axes((0,), (2,), (1,)), FLOAT32)
+    how = Contraction(Axes((0,), (), (1,)), Axes((0,), (2,), (1,)), FLOAT32, "highest")
     return contract_picked(x, q, picks, how, check_activations(activations), False)[0]
 
 
@@ -89,7 +89,7 @@ def test_any_stack(jax_or_build, seed):
 def test_one_input_for_all_picks_and_several_free_axes(either_backend):
     x, q = normal(3, 64), quantized(normal(4, 2, 5, 64), BLOCKS)
     picks = np.int32([3, 0, 3])
-    how = Contraction(Axes((), (0,), (1,)), Axes((0,), (1, 2), (3,)), FLOAT32)
+    how = Contraction(Axes((), (0,), (1,)), Axes((0,), (1, 2), (3,)), FLOAT32, "highest")
     y, _ = contract_picked(x, q, picks, how, Activations(), False)
     check(y, "mk,jhdk->jmhd", x, values_of(q)[picks])
 

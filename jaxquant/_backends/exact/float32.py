@@ -74,15 +74,16 @@ def fused_multiply_add(x: Operand, y: Operand, z: Operand) -> jax.Array:
 
 def order_key(x: jax.Array) -> jax.Array:
     """int32s that sort as the float32s do, with -0 under +0. XLA takes subnormals for zero."""
-    return _flip_negatives(lax.bitcast_convert_type(x, jnp.int32))
+    return flip_negatives(lax.bitcast_convert_type(x, jnp.int32))
 
 
 def from_order_key(key: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(_flip_negatives(key), jnp.float32)
+    return lax.bitcast_convert_type(flip_negatives(key), jnp.float32)
 
 
-def _flip_negatives(bits: jax.Array) -> jax.Array:
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+def flip_negatives(bits: jax.Array) -> jax.Array:
+    """Between the bits of floats of any width and their order keys, either way."""
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
 
 
 def _number(x: Operand) -> Number:

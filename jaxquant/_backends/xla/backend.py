@@ -36,7 +36,7 @@ from jaxquant._plans.products import (
     ProductPlan,
 )
 
-_KINDS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
+KINDS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
 
 # Those of products take a `Target` first.
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
@@ -72,7 +72,7 @@ class XlaBackend:
 
 def _product(site: Site, operands: ProductOperands) -> Sequence[Any]:
     def on(platform: str, operands: ProductOperands) -> Sequence[Any]:
-        target = Target(_KINDS.get(platform), is_whole=site.devices_to_share_among == 1)
+        target = Target(KINDS.get(platform), is_whole=site.devices_to_share_among == 1)
         # Or XLA decodes all of a model's weights first, and keeps them for the backward pass.
         x, data, params = lax.optimization_barrier((operands.x, operands.data, operands.params))
         operands = operands._replace(x=x, data=data, params=params)

@@ -1,5 +1,7 @@
 """Parameters from the extremes of each group."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -22,14 +24,15 @@ _INFINITY = 0x7F800000  # As an order key. That of -inf is its complement.
 
 def extremes(plan: ExtremesPlan, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     blocks = Blocks(x.shape, plan.extents)
-    keys = blocks.split(_order_keys(x), fill=_INFINITY)
-    finite = (keys < _INFINITY) & (keys > ~_INFINITY)
-    axes = blocks.inner_axes
-    low = jnp.min(keys, axes, keepdims=True, where=finite, initial=_INFINITY)
-    high = jnp.max(keys, axes, keepdims=True, where=finite, initial=~_INFINITY)
-    return float32.from_order_key(blocks.per_group(low)), float32.from_order_key(
-        blocks.per_group(high)
-    )
+    keys = _order_keys(blocks.split(x, fill=np.inf))
+    infinity = int(np.array(np.inf, x.dtype).view(keys.dtype))
+
+    def end(reduce: Any, initial: int) -> jax.Array:
+        finite = jnp.where((keys < infinity) & (keys > ~infinity), keys, initial)
+        key = reduce(finite, blocks.inner_axes, keepdims=True, initial=initial)
+        return _from_order_keys(blocks.per_group(key), x.dtype)
+
+    return end(jnp.min, infinity), end(jnp.max, ~infinity)
 
 
 def calibrate(
@@ -52,7 +55,14 @@ def calibrate(
 
 
 def _order_keys(x: jax.Array) -> jax.Array:
-    return float32.order_key(convert(x, np.float32))
+    """As `float32.order_key`, in the width of `x`. XLA would store keys that took longer."""
+    return float32.flip_negatives(
+        lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+    )
+
+
+def _from_order_keys(keys: jax.Array, dtype: np.dtype) -> jax.Array:
+    return convert(lax.bitcast_convert_type(float32.flip_negatives(keys), dtype), np.float32)
 
 
 def _reach(plan: CalibratePlan, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -61,9 +71,13 @@ def _reach(plan: CalibratePlan, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         low, high = map(float32.order_key, extremes(ExtremesPlan(plan.extents), x))
         return jnp.maximum(~low, 0), jnp.maximum(high, 0)
     blocks = Blocks(x.shape, plan.extents)
-    keys = blocks.split(_order_keys(x))
-    under, over = (jnp.max(k, blocks.inner_axes, keepdims=True, initial=0) for k in (~keys, keys))
-    return blocks.per_group(under), blocks.per_group(over)
+    keys = _order_keys(blocks.split(x))
+    under, over = (
+        blocks.per_group(jnp.max(k, blocks.inner_axes, keepdims=True, initial=0))
+        for k in (~keys, keys)
+    )
+    under, over = (float32.order_key(_from_order_keys(k, x.dtype)) for k in (under, over))
+    return under, over
 
 
 def _symmetric(

@@ -7,7 +7,7 @@ once and scales once for `count` codes. That leaves a sum over K / count.
 
 import math
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -15,55 +15,63 @@ import numpy as np
 from jax import lax
 
 from jaxquant._backends.xla.levels import is_looked_up
-from jaxquant._backends.xla.packing import as_words, field, fields, in_runs, run_bytes
+from jaxquant._backends.xla.packing import as_words, field, fields, in_runs, joined, lane_count
+from jaxquant._backends.xla.panels import by_inputs, by_outputs
 from jaxquant._backends.xla.weights import Decoder
 from jaxquant._types.formats import IntFormat, is_packed, storage_bits
 from jaxquant._types.names import FLOAT32
 
-_STRANDS = 8
-# A GPU stores the sums of strands that run down columns, so it takes more of them.
-_MANY_STRANDS = 32
-
 
 def strand_count(w: Decoder) -> int | None:
-    """None if the codes do not fall into strands."""
-    bits = storage_bits(w.weights.stored.format)
+    """None if the codes do not fall into strands. The counts are those that XLA does best with."""
+    bits, is_cpu = storage_bits(w.weights.stored.format), w.target.platform == "cpu"
     if not (w.summed and w.free) or bits > 8:
         return None
-    if w.weights.sums_rows:
-        count = _STRANDS if w.target.platform == "cpu" else _MANY_STRANDS
-    elif w.had_coded_params:
-        # A GPU decodes scales within the loop only if it uses each of them once.
-        count = _MANY_STRANDS
+    axis = w.summed[-1]
+    block = w.block_along(axis)
+    if w.weights.sums_rows and is_cpu:
+        scales = w.params.scale.shape
+        if block == 1 and scales[axis] > 1 and scales[-1] > 1:
+            return None
+        count = 8 if w.params.zero_point is None else 4
+    elif w.weights.sums_rows or (w.had_coded_params and not is_cpu):
+        # A GPU stores the sums down columns, and any decoded scale that it would use twice.
+        count = 32
     else:
-        count = max(_STRANDS, 32 // math.gcd(bits, 32))
-    block = w.block_along(w.summed[-1])
-    if count % block and block < w.shape[w.summed[-1]]:
+        count = max(16 if is_cpu else 8, 32 // math.gcd(bits, 32))
+    if count % block and block < w.shape[axis]:
         count = math.gcd(count, block)
     return count if w.weights.sums_rows or count * bits % 8 == 0 else None
 
 
-def times_few_rows(x: jax.Array, w: Decoder, count: int) -> Callable[[Decoder], jax.Array]:
-    """A function that multiplies `x` by `w`, or by some of its outputs, to sums in float32."""
+def times_few_rows(x: jax.Array, w: Decoder, count: int) -> jax.Array:
+    """The sums in float32."""
+    rows = math.prod(x.shape[:-1]) // math.prod(w.shape[axis] for axis in w.batch)
+    floats, times = math.prod(w.shape) * rows // count, partial(_times, count)
+    if w.weights.sums_rows:
+        y = by_inputs(times, x, w, floats)
+    else:
+        # On a CPU, words are a copy of the bytes.
+        y = by_outputs(partial(times, x), w, floats + w.data.size // 4)
+    return times(x, w) if y is None else y
+
+
+def _times(count: int, x: jax.Array, w: Decoder) -> jax.Array:
     axis = w.summed[-1] + 1
     inputs = in_runs(_along_stored_axes(x.astype(FLOAT32), w), axis, count)
     inputs = jnp.moveaxis(inputs, axis + 1, 0)
     if w.target.platform == "cpu":
         inputs = w.target.computed_once(inputs)
-
-    def times(w: Decoder) -> jax.Array:
-        y = _down_columns(inputs, w) if w.weights.sums_rows else _along_rows(inputs, w)
-        places = 1 + np.argsort(np.argsort(w.batch + w.free))
-        y = y.transpose(np.insert(places, len(w.batch), 0))
-        return y.reshape(*x.shape[:-1], math.prod(w.shape[axis] for axis in w.free))
-
-    return times
+    y = _down_columns(inputs, w) if w.weights.sums_rows else _along_rows(inputs, w)
+    places = 1 + np.argsort(np.argsort(w.batch + w.free))
+    y = y.transpose(np.insert(places, len(w.batch), 0))
+    return y.reshape(*x.shape[:-1], math.prod(w.shape[axis] for axis in w.free))
 
 
 def _along_rows(inputs: jax.Array, w: Decoder) -> jax.Array:
     """Where K is the last stored axis, so that the strands share their words."""
     count, format = len(inputs), w.weights.stored.format
-    words = w.target.after(inputs, as_words(w.data, count * storage_bits(format) // 8))
+    words = w.target.after(inputs, as_words(w.data, count, format))
     sums = _partial_sums(inputs, [field(words, i, format) for i in range(count)], w)
     summed = tuple(axis + 1 for axis in w.summed)
     if w.target.platform != "cpu":
@@ -74,36 +82,42 @@ def _along_rows(inputs: jax.Array, w: Decoder) -> jax.Array:
 
 
 def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
-    """Where the last stored axis has outputs. Each place in its words is a lane."""
-    axis, format, is_cpu = w.summed[-1], w.weights.stored.format, w.target.platform == "cpu"
-    # A GPU fuses no table look-up with a broadcast, so that takes a lane at a time.
-    is_by_lanes = is_looked_up(format, w.target) and not is_cpu
-    shortest = math.lcm(storage_bits(format), 8) // 8
-    size = run_bytes(w.data, format) if is_packed(format) and not is_by_lanes else shortest
-    words = w.target.after(inputs, as_words(in_runs(w.data, axis, len(inputs)), size))
-    strands, lanes = _each(words, axis), 8 * size // storage_bits(format)
+    """Where the last stored axis has outputs, each of which is in one lane of its run."""
+    axis, format = w.summed[-1], w.weights.stored.format
+    lanes, summed = lane_count(format), tuple(axis + 1 for axis in w.summed)
+    is_by_lanes = w.target.platform == "cpu" or is_looked_up(format, w.target)
+    if not is_by_lanes and is_packed(format) and lanes * storage_bits(format) == 8:
+        lanes *= math.gcd(w.data.shape[-1], 4)
+    words = as_words(in_runs(w.data, axis, len(inputs)), lanes, format)
+    strands = _each(w.target.after(inputs, words), axis)
 
     def in_lanes(parameter: jax.Array) -> jax.Array:
-        return in_runs(parameter, parameter.ndim - 1, lanes if parameter.shape[-1] > 1 else 1)
+        block, runs = w.block_along(-1), words.shape[-2]
+        if parameter.shape[-1] == 1 or block % lanes == 0:
+            return _repeated(parameter, -1, block // lanes, runs)[..., None]
+        return in_runs(_repeated(parameter, -1, block, w.shape[-1]), parameter.ndim - 1, lanes)
 
     def lane(i: int) -> jax.Array:
-        codes = [field(each, i, format) for each in strands]
-        return _partial_sums(inputs, codes, w, lambda p: in_lanes(p)[..., i * (p.shape[-1] > 1)])
+        def own(parameter: jax.Array) -> jax.Array:
+            runs = in_lanes(parameter)
+            return runs[..., i % runs.shape[-1]]
 
+        return _partial_sums(inputs, [field(each, i, format) for each in strands], w, own)
+
+    def total(sums: jax.Array) -> jax.Array:
+        ones, outer = jnp.ones(sums.shape[: axis + 2], FLOAT32), range(summed[0])
+        return lax.dot_general(ones, sums, ((summed, summed), (outer, outer)), "highest")
+
+    if w.target.platform == "cpu":
+        return joined(jnp.stack([total(lane(i)) for i in range(lanes)], -1), w.shape[-1])
     if is_by_lanes:
+        # A GPU fuses no look-up with a broadcast.
         sums = jnp.stack([lane(i) for i in range(lanes)], -1)
     else:
-        sums = _partial_sums(
-            inputs[..., None], [fields(each, format) for each in strands], w, in_lanes
-        )
-    sums, summed = lax.collapse(sums, w.data.ndim), tuple(axis + 1 for axis in w.summed)
-    if is_cpu:
-        ones, outer = jnp.ones(sums.shape[: axis + 2], FLOAT32), range(summed[0])
-        y = lax.dot_general(ones, sums, ((summed, summed), (outer, outer)), "highest")
-    else:
-        # Without the barrier XLA would transpose the codes, to sum along rows.
-        y = lax.optimization_barrier(sums).sum(summed)
-    return y[..., : w.shape[-1]]
+        codes = [fields(each, format) for each in strands]
+        sums = _partial_sums(inputs[..., None], codes, w, in_lanes)
+    # Without the barrier XLA would transpose the codes, to sum along rows.
+    return joined(lax.optimization_barrier(sums).sum(summed), w.shape[-1])
 
 
 def _partial_sums(
@@ -117,7 +131,7 @@ def _partial_sums(
 
     def by_blocks(parameter: jax.Array) -> list[jax.Array]:
         """An array for each block that the strands span."""
-        for other in set(range(parameter.ndim)) - {axis}:
+        for other in set(range(parameter.ndim - 1)) - {axis}:
             parameter = _repeated(parameter, other, w.block_along(other), w.shape[other])
         block = w.block_along(axis)
         if parameter.shape[axis] > 1 and block < count:
@@ -127,7 +141,10 @@ def _partial_sums(
         return list(map(like_codes, parts))
 
     def weighted(terms: list[jax.Array], parameter: jax.Array) -> jax.Array:
-        factors = by_blocks(parameter.astype(FLOAT32))
+        parameter = parameter.astype(FLOAT32)
+        if w.target.platform == "cpu" and w.had_coded_params:
+            parameter = w.target.computed_once(parameter)
+        factors = by_blocks(parameter)
         n = count // len(factors)
         return _sum(_sum(terms[i * n : (i + 1) * n]) * f[None] for i, f in enumerate(factors))
 

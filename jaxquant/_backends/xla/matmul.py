@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,8 +15,8 @@ from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.calibrate import calibrate
 from jaxquant._backends.xla.few_rows import strand_count, times_few_rows
 from jaxquant._backends.xla.levels import NATIVE_FLOATS
-from jaxquant._backends.xla.packing import unpack
-from jaxquant._backends.xla.panels import by_panels, panel_width
+from jaxquant._backends.xla.packing import in_runs, joined, lane_count, unpack
+from jaxquant._backends.xla.panels import by_outputs
 from jaxquant._backends.xla.precision import BFLOAT16, is_lowest, operand_dtype, sum_dtype
 from jaxquant._backends.xla.target import Target
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
@@ -31,12 +31,12 @@ from jaxquant._types.scheme import E8M0, Scheme
 # This many products of 8-bit steps cannot wrap an int32.
 LONGEST_INTEGER_SUM = 1 << 15
 # Up to this many rows, decoding the weights for each costs less than storing their floats.
-_FEW_ROWS = 4
-# Fewer weights take less time to multiply than their strands take to compile.
-
-FEWEST_IN_STRANDS = 1 << 16
+_FEW_ROWS = {"cpu": 2, "gpu": 4}
 # A GPU transposes fp8 codes that run down K. That pays only for more rows than these.
 _ROWS_WORTH_A_TRANSPOSE = 256
+
+# Multiplies an input by the weights, or by some of their outputs.
+Times = Callable[[Decoder], jax.Array]
 
 
 def matmul(
@@ -142,33 +142,55 @@ def _in_floats(plan: ProductPlan, x: jax.Array, x_params: QParams, w: Decoder) -
     dtype = operand_dtype(plan.precision, x.dtype if are_values else plan.dtype, plan.dtype)
     given, x = x, input_values(plan, x, x_params)
     is_direct = _reads_codes_in_the_dot(plan, w, dtype)
-    count = _strands_for(x, w, 1 if is_direct else _FEW_ROWS) if dtype != np.float64 else None
+    count = _strands_for(x, w, is_direct) if dtype != np.float64 else None
     if count:
         if x is not given and target.platform != "cpu":
             x = target.computed_once(x)
-        floats = math.prod(w.shape) * _rows(x, w) // count
-        width = _panel_width(w, floats)
-        times = times_few_rows(x, w, count)
-        return (by_panels(times, w, width) if width else times(w)).astype(plan.dtype)
+        return times_few_rows(x, w, count).astype(plan.dtype)
 
     if dtype == FLOAT32 and (x.dtype == BFLOAT16 or (is_direct and x.dtype in VALUE_DTYPES)):
         dtype = x.dtype if is_direct or _is_exact_in_bfloat16(w) else dtype
     narrow = x.astype(dtype)
     if x is not given:
         narrow = lax.optimization_barrier(narrow)
-    times = partial(_times_codes if is_direct else _times_values, plan, narrow)
+    times = partial(_times_codes, plan, narrow) if is_direct else _times_values(plan, narrow, w)
     return _decoding_late(times, given, w).astype(plan.dtype)
 
 
-def _times_values(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
-    def times(values: jax.Array, dtype: np.dtype) -> jax.Array:
-        return _product(x, as_matrices(w.weights, values.astype(x.dtype)), dtype, plan.precision)
+def _times_values(plan: ProductPlan, x: jax.Array, w: Decoder) -> Times:
+    times = _times_floats(plan, x, w)
 
-    if x.dtype == BFLOAT16 and _is_exact_in_bfloat16(w) and not _has_exact_scales(w):
+    def exactly(w: Decoder) -> jax.Array:
         # A scale's exponent stays with the weights, or the sums could overflow.
         exponent, rest = _split_exponent(w.scale())
-        return times(w.values(exponent), FLOAT32) * _for_rows(w.per_output(rest), x)
-    return times(w.values(), sum_dtype(x.dtype))
+        sums = times(replace(w, params=QParams(exponent, w.zero_point)))
+        return sums * _for_rows(w.per_output(rest), x)
+
+    is_split = x.dtype == BFLOAT16 and _is_exact_in_bfloat16(w) and not _has_exact_scales(w)
+    return exactly if is_split else times
+
+
+def _times_floats(plan: ProductPlan, x: jax.Array, w: Decoder) -> Times:
+    def dot(x: jax.Array, values: jax.Array) -> jax.Array:
+        matrices = as_matrices(w.weights, values.astype(x.dtype))
+        return _product(x, matrices, sum_dtype(x.dtype), plan.precision)
+
+    if not (w.target == ("cpu", True) and w.is_large and w.has_lanes and w.summed and w.free):
+        return lambda w: dot(x, w.values())
+    # On a CPU, putting the lanes in order would take several times as long as decoding them.
+    lanes, rows, length = lane_count(w.weights.stored.format), x.shape[:-1], w.shape[-1]
+
+    def interleaved(w: Decoder) -> jax.Array:
+        outer = math.prod(w.shape[axis] for axis in w.free[:-1])
+        y = jnp.stack([dot(x, w.lane(i)) for i in range(lanes)], -1)
+        y = y.reshape(*rows, outer, y.shape[-2] // outer, lanes)
+        return lax.collapse(joined(y, w.shape[-1]), len(rows))
+
+    if w.weights.sums_rows:
+        return interleaved
+    runs = in_runs(x.reshape(*rows, x.shape[-1] // length, length), x.ndim, lanes)
+    xs = [lax.collapse(runs[..., i], len(rows)) for i in range(lanes)]
+    return lambda w: reduce(jnp.add, (dot(x, w.lane(i)) for i, x in enumerate(xs)))
 
 
 def _times_codes(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
@@ -199,28 +221,24 @@ def _unscaled_dtype(plan: ProductPlan, target: Target) -> np.dtype:
     return BFLOAT16 if may_round and target == ("gpu", True) else FLOAT32
 
 
-def _decoding_late(times: Callable[[Decoder], jax.Array], x: jax.Array, w: Decoder) -> jax.Array:
+def _decoding_late(times: Times, x: jax.Array, w: Decoder) -> jax.Array:
     """`times(w)`. Left to itself, XLA on a CPU decodes all of a model's weights first."""
-    if width := _panel_width(w, math.prod(w.shape)):
-        return by_panels(times, w, width)
-    return times(replace(w, data=w.target.after(x, w.data)))
+    y = by_outputs(times, w, math.prod(w.shape))
+    return times(replace(w, data=w.target.after(x, w.data))) if y is None else y
 
 
-def _panel_width(w: Decoder, floats: int) -> int | None:
-    return panel_width(w, floats) if w.target == ("cpu", True) else None
-
-
-def _strands_for(x: jax.Array, w: Decoder, most_rows: int) -> int | None:
-    """In how many strands to multiply, if at all."""
+def _strands_for(x: jax.Array, w: Decoder, is_direct: bool) -> int | None:
+    """In how many strands to multiply, if at all. `is_direct` if a dot could read the codes."""
     is_sharded = any(any(jax.typeof(array).sharding.spec) for array in (x, w.data))
-    if w.target.platform is None or is_sharded or not (x.size and _has_at_most(most_rows, x, w)):
+    if w.target.platform is None or is_sharded or not (x.size and w.is_large):
         return None
-    return strand_count(w) if math.prod(w.shape) >= FEWEST_IN_STRANDS else None
+    is_few = _has_at_most(1 if is_direct else _FEW_ROWS[w.target.platform], x, w)
+    return strand_count(w) if is_few else None
 
 
 def _is_better_in_floats(x: jax.Array, w: Decoder) -> bool:
     """For codes on both sides, whose dot needs many rows."""
-    return bool(_strands_for(x, w, _FEW_ROWS if w.target.platform == "cpu" else 1))
+    return bool(_strands_for(x, w, is_direct=w.target.platform != "cpu"))
 
 
 def _rows(x: jax.Array, w: Decoder) -> int:

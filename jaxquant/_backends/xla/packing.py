@@ -24,27 +24,51 @@ from jaxquant._types.formats import (
 def pack(codes: jax.Array, format: CodeFormat) -> jax.Array:
     if not is_packed(format):
         return codes.astype(data_dtype(format))
-    bits = storage_bits(format)
-    fields = codes.astype(jnp.uint8) & ((1 << bits) - 1)
-    return _regroup(fields, bits, 8, data_shape(format, codes.shape)[-1])
+    bits, lanes, rows = storage_bits(format), lane_count(format), codes.ndim - 1
+    _check_whole_runs(codes, lanes, format)
+    runs = in_runs(codes.astype(jnp.uint8) & ((1 << bits) - 1), rows, lanes)
+    starts = np.arange(0, lanes * bits, 8).reshape(*[1] * codes.ndim, -1)
+
+    def share(i: int) -> jax.Array:
+        """The bits that code `i` gives to each byte. A shift of 8 or more leaves none."""
+        above = i * bits - starts
+        up, down = (np.clip(shift, 0, 8).astype(np.uint8) for shift in (above, -above))
+        return runs[..., i : i + 1] << up >> down
+
+    return joined(
+        functools.reduce(operator.or_, map(share, range(lanes))),
+        data_shape(format, codes.shape)[-1],
+    )
 
 
 def unpack(data: jax.Array, stored: Stored) -> jax.Array:
     """One code an element, in the format's `integer_dtype`."""
-    if not is_packed(stored.format):
+    format = stored.format
+    if not is_packed(format):
         return data
-    bits = storage_bits(stored.format)
-    fields = _regroup(data, 8, bits, stored.shape(data)[-1])
-    # Up and down again extends the sign, where the dtype has one.
-    return (fields << (8 - bits)).astype(integer_dtype(stored.format)) >> (8 - bits)
+    lanes = lane_count(format)
+    _check_whole_runs(data, lanes * storage_bits(format) // 8, format)
+    codes = fields(as_words(data, lanes, format), format).astype(integer_dtype(format))
+    return joined(codes, stored.shape(data)[-1])
 
 
-def as_words(data: jax.Array, run: int) -> jax.Array:
-    """Cuts rows of bytes into runs of this many, each in the widest integers that make it up."""
-    size = math.gcd(run, 4)
-    runs = in_runs(data, data.ndim - 1, run)
-    runs = runs if size == 1 else runs.reshape(*runs.shape[:-1], run // size, size)
+def lane_count(format: CodeFormat) -> int:
+    """The fewest codes that fill whole bytes. Each place in such a run is a lane."""
+    return 8 // math.gcd(storage_bits(format), 8)
+
+
+def as_words(data: jax.Array, count: int, format: CodeFormat) -> jax.Array:
+    """Cuts rows of bytes into runs of `count` codes, each in the widest integers that make it up."""
+    length = count * storage_bits(format) // 8
+    size, runs = math.gcd(length, 4), in_runs(data, data.ndim - 1, length)
+    runs = runs if size == 1 else runs.reshape(*runs.shape[:-1], length // size, size)
     return lax.bitcast_convert_type(runs, np.dtype(f"uint{8 * size}"))
+
+
+def joined(runs: jax.Array, length: int) -> jax.Array:
+    """Undoes `in_runs` for the last axis."""
+    stream = lax.collapse(runs, runs.ndim - 2)
+    return stream if stream.shape[-1] == length else lax.slice_in_dim(stream, 0, length, axis=-1)
 
 
 def in_runs(array: jax.Array, axis: int, length: int) -> jax.Array:
@@ -60,12 +84,6 @@ def field(words: jax.Array, index: int, format: CodeFormat) -> jax.Array:
     bits = storage_bits(format)
     window, low = _window(words, index * bits, bits)
     return _top_field(window << (32 - bits - low), format)
-
-
-def run_bytes(data: jax.Array, format: CodeFormat) -> int:
-    """The length of a run for `fields`."""
-    bits = storage_bits(format)
-    return math.gcd(data.shape[-1], 4) if 8 % bits == 0 else math.lcm(bits, 8) // 8
 
 
 def fields(words: jax.Array, format: CodeFormat) -> jax.Array:
@@ -102,24 +120,6 @@ def _top_field(words: jax.Array, format: CodeFormat) -> jax.Array:
     return (words >> (32 - storage_bits(format))).astype(jnp.int32)
 
 
-def _regroup(fields: jax.Array, old_bits: int, new_bits: int, length: int) -> jax.Array:
-    """Cuts each row's bit stream into `length` fields of another width."""
-    word_bits = math.lcm(old_bits, new_bits)
-    old_count, new_count = word_bits // old_bits, word_bits // new_bits
-    *rows, old_length = fields.shape
-    words = (old_length + old_count - 1) // old_count
-    check_whole_shards(fields, len(rows), words, f"runs of {word_bits} bits")
-    if padding := words * old_count - old_length:
-        fields = jnp.pad(fields, [(0, 0)] * len(rows) + [(0, padding)])
-
-    grouped = fields.reshape(*rows, words, old_count)
-
-    def share(i: int) -> jax.Array:
-        """The bits that old field `i` gives to each new one. A shift of 8 or more leaves none."""
-        above = i * old_bits - np.arange(0, word_bits, new_bits).reshape(*[1] * fields.ndim, -1)
-        up, down = (np.clip(shift, 0, 8).astype(np.uint8) for shift in (above, -above))
-        return grouped[..., i : i + 1] << up >> down
-
-    cut = functools.reduce(operator.or_, map(share, range(old_count))) & ((1 << new_bits) - 1)
-    stream = cut.reshape(*rows, words * new_count)
-    return stream if stream.shape[-1] == length else lax.slice_in_dim(stream, 0, length, axis=-1)
+def _check_whole_runs(array: jax.Array, length: int, format: CodeFormat) -> None:
+    units = f"runs of {lane_count(format) * storage_bits(format)} bits"
+    check_whole_shards(array, array.ndim - 1, -(-array.shape[-1] // length), units)

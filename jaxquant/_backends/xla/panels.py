@@ -1,7 +1,9 @@
-"""A large product on a CPU, a few outputs at a time, so that their floats stay in the cache."""
+"""A large product on a CPU, a panel of weights at a time, so that their floats stay in the cache."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +14,54 @@ from jaxquant._backends.xla.weights import Decoder
 PANEL = 1 << 20  # Floats.
 
 
-def by_panels(times: Callable[[Decoder], jax.Array], w: Decoder, width: int) -> jax.Array:
-    """`times(w)`, for `width` along `w.output_axis` at a time."""
-    length = w.shape[w.output_axis]
-    count = length // width
-
-    def panel(index: jax.Array) -> jax.Array:
-        return times(w.outputs(index * width, width))
-
-    y = lax.map(panel, jnp.arange(count, dtype=jnp.int32))
-    y = lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2)
-    if rest := length % width:
-        y = jnp.concatenate([y, times(w.outputs(length - rest, rest))], -1)
-    return y
-
-
-def panel_width(w: Decoder, floats: int) -> int | None:
-    """For a product that would store this many floats. None if one panel takes them all."""
-    if floats <= 2 * PANEL or not w.free:
+def by_outputs(times: Callable[[Decoder], jax.Array], w: Decoder, floats: int) -> jax.Array | None:
+    """`times(w)`, which would store that many floats. None if they fit as they are."""
+    if not (cut := _cut(w, w.free, floats)):
         return None
-    length = w.shape[w.output_axis]
-    # Whole blocks, and whole words.
-    is_packed_along_it = w.output_axis == w.data.ndim - 1
-    unit = math.lcm(w.block_along(w.output_axis), 32 if is_packed_along_it else 1)
+    axis, width = cut
+    count, rest = divmod(w.shape[axis], width)
+    y = lax.map(lambda start: times(w.part(axis, start, width)), _starts(count, width))
+    y = lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2)
+    return jnp.concatenate([y, times(w.part(axis, count * width, rest))], -1) if rest else y
+
+
+def by_inputs(
+    times: Callable[[jax.Array, Decoder], jax.Array], x: jax.Array, w: Decoder, floats: int
+) -> jax.Array | None:
+    """The same for `times(x, w)`, in panels of K."""
+    if not (cut := _cut(w, w.summed, floats)):
+        return None
+    axis, width = cut
+    (count, rest), stride = divmod(w.shape[axis], width), x.shape[-1] // w.shape[axis]
+
+    def inputs(start: jax.Array | int, width: int) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, start * stride, width * stride, x.ndim - 1)
+
+    def step(arrays: Any, start: jax.Array) -> tuple[Any, jax.Array]:
+        # The step before has copied the panel. XLA would fuse a slice, and then not vectorize.
+        y = times(inputs(start, width), replace(first, data=arrays[0], params=arrays[1]))
+        following = w.part(axis, start + width, width)
+        return (following.data, following.params), y
+
+    first = w.part(axis, 0, width)
+    y = lax.scan(step, (first.data, first.params), _starts(count, width))[1].sum(0)
+    end = count * width
+    return y + times(inputs(end, rest), w.part(axis, end, rest)) if rest else y
+
+
+def _starts(count: int, width: int) -> jax.Array:
+    return jnp.arange(count, dtype=jnp.int32) * width
+
+
+def _cut(w: Decoder, axes: tuple[int, ...], floats: int) -> tuple[int, int] | None:
+    """The outermost of these axes that has any length, and a panel's width along it."""
+    if w.target != ("cpu", True) or not w.is_large or floats <= 2 * PANEL:
+        return None
+    if (axis := next((axis for axis in axes if w.shape[axis] > 1), None)) is None:
+        return None
+    # Whole blocks and whole words.
+    length, unit = w.shape[axis], math.lcm(w.block_along(axis), 32)
     units = max(length * PANEL // floats // unit, 1)
     even = (n * unit for n in range(units, units // 2, -1) if length % (n * unit) == 0)
     width = next(even, units * unit)
-    return width if 2 * width <= length else None
+    return (axis, width) if 2 * width <= length else None

@@ -14,16 +14,19 @@ from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.levels import NATIVE_FLOATS, code_levels
-from jaxquant._backends.xla.packing import as_words, fields, run_bytes, unpack
+from jaxquant._backends.xla.packing import as_words, field, in_runs, joined, lane_count, unpack
 from jaxquant._backends.xla.target import Target
 from jaxquant._plans.products import Weights
 from jaxquant._plans.stored import stored_operands
 from jaxquant._types.formats import IntFormat, is_packed, storage_bits
-from jaxquant._types.groups import Shape, align_extents
+from jaxquant._types.groups import Extents, Shape, align_extents
 from jaxquant._types.levels import IntegerLevels
 from jaxquant._types.names import FLOAT32, NATIVE_FP8
 from jaxquant._types.params import QParams, has_offset, leaves_of
 from jaxquant._types.qarray import QArray
+
+# Fewer weights take less time to multiply than anything but the plainest form takes to compile.
+LARGE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ class Decoder:
     @property
     def shape(self) -> Shape:
         return self.weights.stored.shape(self.data)
+
+    @property
+    def is_large(self) -> bool:
+        size = math.prod(self.shape)
+        return not jax.export.is_symbolic_dim(size) and size >= LARGE
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -87,20 +95,38 @@ class Decoder:
         assert not isinstance(format, IntFormat)
         return code_levels(codes, format, self.table, self.target)
 
-    def values(self, scale: jax.Array | None = None) -> jax.Array:
-        stored = self.weights.stored
-        if self.target == ("cpu", True) and is_packed(stored.format) and self.data.size:
-            words = as_words(self.data, run_bytes(self.data, stored.format))
-            codes = lax.collapse(fields(words, stored.format), self.data.ndim - 1)
-            codes = lax.slice_in_dim(codes, 0, self.shape[-1], axis=-1)
-        else:
-            codes = self.codes()
-        blocks = Blocks(codes.shape, stored.extents)
-        if isinstance(stored.format, IntFormat):
+    def values(self) -> jax.Array:
+        return self._values(self.codes(), self.weights.stored.extents)
+
+    @property
+    def has_lanes(self) -> bool:
+        """Whether the codes are packed, and no block ends within a run of them."""
+        lanes, block = lane_count(self.weights.stored.format), self.block_along(-1)
+        return lanes > 1 and (block == 1 or block % lanes == 0)
+
+    def lane(self, index: int) -> jax.Array:
+        """The values at one place in each run. Unlike all of them, that takes no shuffles."""
+        format, block = self.weights.stored.format, self.block_along(-1)
+        lanes, extents = (
+            lane_count(format),
+            align_extents(self.weights.stored.extents, self.data.ndim),
+        )
+        codes = field(as_words(self.data, lanes, format), index, format)
+        if block > 1:
+            return self._values(codes, (*extents[:-1], block // lanes))
+
+        def own(leaf: jax.Array) -> jax.Array:
+            return leaf if leaf.shape[-1] == 1 else in_runs(leaf, leaf.ndim - 1, lanes)[..., index]
+
+        return replace(self, params=jax.tree.map(own, self.params))._values(codes, extents)
+
+    def _values(self, codes: jax.Array, extents: Extents) -> jax.Array:
+        blocks = Blocks(codes.shape, extents)
+        if isinstance(self.weights.stored.format, IntFormat):
             levels = steps(blocks, codes, self.zero_point)
         else:
             levels = self.decoded(codes)
-        values = scaled(blocks, levels, self.scale() if scale is None else scale)
+        values = scaled(blocks, levels, self.scale())
         if self.offset is None:
             return values
         return blocks.join(blocks.split(values) + blocks.split(self.offset.astype(FLOAT32)))
@@ -122,8 +148,7 @@ class Decoder:
             data ^= np.uint8(0x88 if is_packed(format) else 0x80)
         if not is_packed(format):
             return lax.bitcast_convert_type(data, jnp.int8)
-        codes = lax.collapse(lax.bitcast_convert_type(data, jnp.int4), data.ndim - 1)
-        return lax.slice_in_dim(codes, 0, self.shape[-1], axis=-1)
+        return joined(lax.bitcast_convert_type(data, jnp.int4), self.shape[-1])
 
     @property
     def native_zero(self) -> int:
@@ -145,20 +170,15 @@ class Decoder:
         ones = jnp.ones_like(first, parameter.dtype)
         return as_matrices(self.weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))
 
-    @property
-    def output_axis(self) -> int:
-        """The outermost stored axis along which there are several outputs."""
-        return next((axis for axis in self.free if self.shape[axis] > 1), self.free[0])
-
     def block_along(self, axis: int) -> int:
         """How many values share their parameters. 1 if all do."""
         return align_extents(self.weights.stored.extents, self.data.ndim)[axis] or 1
 
-    def outputs(self, start: jax.Array | int, count: int) -> "Decoder":
-        """Some along `output_axis`, from the start of a block and of a byte."""
-        axis, stored = self.output_axis, self.weights.stored
+    def part(self, axis: int, start: jax.Array | int, count: int) -> "Decoder":
+        """Some of the weights along an axis, from the start of a block and of a byte."""
+        stored = self.weights.stored
 
-        def part(array: jax.Array, entries: int, values: int) -> jax.Array:
+        def cut(array: jax.Array, entries: int, values: int) -> jax.Array:
             """Of an array that has so many entries for so many values."""
             if array.shape[axis] == 1:
                 return array
@@ -166,11 +186,11 @@ class Decoder:
             return lax.dynamic_slice_in_dim(array, start // values * entries, size, axis)
 
         if axis == self.data.ndim - 1 and is_packed(stored.format):
-            data = part(self.data, storage_bits(stored.format), 8)
+            data = cut(self.data, storage_bits(stored.format), 8)
             stored = stored._replace(padding=stored._replace(padding=0).shape(data)[-1] - count)
         else:
-            data = part(self.data, 1, 1)
-        params = jax.tree.map(lambda leaf: part(leaf, 1, self.block_along(axis)), self.params)
+            data = cut(self.data, 1, 1)
+        params = jax.tree.map(lambda leaf: cut(leaf, 1, self.block_along(axis)), self.params)
         return replace(self, weights=self.weights._replace(stored=stored), data=data, params=params)
 
 

@@ -1,0 +1,195 @@
+"""The forms that large products take on each platform, run on small arrays on any device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from products import assert_within, quickly, temporary_bytes, values_of
+
+import jaxquant as jq
+from jaxquant._backends.xla import backend, panels, weights
+
+ROWS_BY_STORED_ROWS, ROWS_BY_STORED_COLUMNS = (([1], [0]), ([], [])), (([1], [1]), ([], []))
+# Blocks lie along the stored axis that is given, whichever is summed.
+PRESETS = "q4_0 q4_1 q5_0 q8_0 q2_k q3_k q6_k nf4 binary nvfp4 mxfp6_e3m2 mxfp8 mxfp8_e5m2"
+SCHEMES = {
+    **{name: lambda axis, name=name: jq.Scheme(name, axis=axis) for name in PRESETS.split()},
+    "uint4 in blocks of 12": lambda axis: jq.Scheme(
+        "uint4", axis=axis, block_size=12, symmetric=False
+    ),
+    "int4 by channel": lambda axis: jq.Scheme("int4", axis=1 - axis),
+    "uint4 by channel": lambda axis: jq.Scheme("uint4", axis=1 - axis, symmetric=False),
+    "uint8 with offsets": lambda axis: jq.Scheme("uint8", axis=1 - axis, offset=True),
+    "fp8 by channel": lambda axis: jq.Scheme("float8_e4m3fn", axis=1 - axis),
+    "tiles": lambda axis: jq.Scheme("int4", axis=(0, 1), block_size=(16, 16)),
+    "three entries": lambda axis: jq.Scheme(jq.Codebook([-1, 0.25, 1]), axis=axis, block_size=32),
+}
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def form(request, monkeypatch):
+    monkeypatch.setattr(backend, "KINDS", dict.fromkeys(backend.KINDS, request.param))
+    monkeypatch.setattr(weights, "LARGE", 1)
+    monkeypatch.setattr(panels, "PANEL", 256)
+    with jq.use_backend("jax"):
+        yield request.param
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def quantized(scheme, *shape):
+    return quickly(lambda w: jq.quantize(w, scheme), normal(*shape, seed=1))
+
+
+def assert_product(x, q, numbers, precision="highest", terms=0, x_values=None, **options):
+    y = jax.jit(lambda x, q: jq.dot_general(x, q, numbers, precision, **options))(x, q)
+    x, w = values_of(x) if x_values is None else x_values, values_of(q)
+    # An offset's share of the bound is at most the range of the weights.
+    sizes = np.abs(x), np.abs(w) + q.scheme.offset * np.ptp(w)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        exact, size = (
+            np.asarray(jax.lax.dot_general(np.float64(a), np.float64(b), numbers))
+            for a, b in [(x, w), sizes]
+        )
+    assert_within(y, exact, size, terms + np.prod([x.shape[axis] for axis in numbers[0][0]]))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize(("summed", "blocks"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_highest_precision_keeps_the_bound(name, summed, blocks, rows, form):
+    shape = [(256, 256), (101, 75)][(rows + summed + len(name)) % 2]
+    q = quantized(SCHEMES[name](blocks), *shape)
+    assert_product(normal(rows, shape[summed]), q, (([1], [summed]), ([], [])))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("summed", [0, 1])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_by_default_the_weights_may_be_bfloat16(name, summed, form):
+    q = quantized(SCHEMES[name](summed), 101, 75)
+    x = normal(9, q.shape[summed]).astype(jnp.bfloat16)
+    assert_product(x, q, (([1], [summed]), ([], [])), "default", terms=2**16)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.parametrize("scheme", ["q4_0", jq.Scheme("int8", axis=(0, 1))], ids=["q4_0", "int8"])
+@pytest.mark.parametrize(
+    ("summed", "batch"), [([2], [0]), ([1], [0]), ([2], [1]), ([0], [1]), ([1, 2], []), ([0], [])]
+)
+def test_batches_and_several_axes(summed, batch, scheme, rows, form):
+    q = quantized(scheme, 70, 66, 40)
+    x = normal(*(q.shape[axis] for axis in batch), rows, *(q.shape[axis] for axis in summed))
+    of_x = range(x.ndim - len(summed), x.ndim), range(len(batch))
+    assert_product(x, q, ((tuple(of_x[0]), summed), (tuple(of_x[1]), batch)))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("summed", [0, 1])
+@pytest.mark.parametrize(
+    ("inputs", "name"),
+    [
+        (jq.Scheme("uint8", axis=0, symmetric=False), "uint4 by channel"),
+        (jq.Scheme("int8", axis=0), "int4 by channel"),
+        (jq.Scheme("int8", block_size=32), "q4_0"),
+        (jq.Scheme("float8_e5m2", axis=0), "fp8 by channel"),
+    ],
+    ids=["uint8", "int8", "blocks", "fp8"],
+)
+def test_codes_on_both_sides(inputs, name, summed, rows, form):
+    q = quantized(SCHEMES[name](summed), 101, 75)
+    assert_product(quantized(inputs, rows, q.shape[summed]), q, (([1], [summed]), ([], [])))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_product_rounds_its_own_input(rows, form):
+    x = normal(rows, 96)
+    scheme = jq.Scheme("int8", block_size=32, convention="torch")
+    rounded = quickly(lambda x: jq.fake_quantize(x, scheme), x)
+    q = quantized("q4_0", 70, 96)
+    assert_product(x, q, ROWS_BY_STORED_COLUMNS, x_values=rounded, activations="int8")
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "format",
+    [
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "float6_e2m3fn",
+        "float4_e2m1fn",
+        jq.FloatFormat(3, 4, specials="ieee"),
+        jq.FloatFormat(4, 3, specials="fnuz"),
+        jq.FloatFormat(5, 2, specials="none"),
+    ],
+    ids=str,
+)
+def test_every_code_of_a_float_format(format, form):
+    scheme = jq.Scheme(format)
+    q = quantized(scheme, 256, 24)
+    q = jax.tree.map(
+        lambda leaf: (
+            np.tile(np.arange(256, dtype="u1")[:, None], leaf.shape[1])
+            if leaf.dtype == np.uint8
+            else np.ones_like(leaf)
+        ),
+        q,
+    )
+    first = np.eye(1, 24, dtype="f4")
+    y = jax.jit(lambda q: jq.dot_general(first, q, ROWS_BY_STORED_COLUMNS, "highest"))(q)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y[0], (values_of(q) * first).sum(1))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
+@pytest.mark.sampled
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("summed", [0, 1])
+@pytest.mark.parametrize("name", ["q4_0", "q8_0", "nf4"])
+def test_a_cpu_holds_a_small_part_of_the_floats(name, summed, rows):
+    w = jax.ShapeDtypeStruct((8192, 8192), np.float32)
+    q = jax.eval_shape(lambda w: jq.quantize(w, SCHEMES[name](summed)), w)
+    with jq.use_backend("jax"):
+        numbers = ([1], [summed]), ([], [])
+        held = temporary_bytes(lambda x, q: jq.dot_general(x, q, numbers), normal(rows, 8192), q)
+    assert held < 4 * w.size / 16
+
+
+@pytest.mark.parametrize("rows", ["1", "rows"])
+def test_an_export_for_several_platforms(rows):
+    q, x = quantized("q4_0", 256, 256), normal(1, 256)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, 256"), np.float32)
+    with jq.use_backend("jax"), jax.default_matmul_precision("highest"):
+        product = jax.jit(lambda x: x @ q.T)
+        exported = jax.export.export(product, platforms=["cpu", "cuda", "tpu"])(shape)
+    np.testing.assert_allclose(exported.call(x), x @ values_of(q).T, atol=1e-3)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("setting", [None, "highest"])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, q: x @ q,
+        lambda x, q: jq.einsum("mk,kn->mn", x, q),
+        lambda x, q: jq.dot_general(x, q, ROWS_BY_STORED_ROWS),
+        lambda x, q: jq.ragged_dot(x, q[None], np.int32([8])),
+        lambda x, q: jq.conv_general_dilated(x[..., None], q.T[..., None], [1], "VALID"),
+    ],
+    ids=["matmul", "einsum", "dot_general", "ragged_dot", "convolution"],
+)
+def test_no_precision_means_the_default_of_jax(product, setting):
+    q = quantized(jq.Scheme("q4_0", axis=0), 64, 64)
+    x = jax.ShapeDtypeStruct((8, 64), jnp.bfloat16)
+    with jq.use_backend("jax"), jax.default_matmul_precision(setting):
+        text = jax.jit(product).trace(x, q).lower(lowering_platforms=("tpu",)).as_text()
+    dots = [line for line in text.splitlines() if ".dot_general" in line or ".convolution" in line]
+    operands = "xf32>)" if setting else "xbf16>)"
+    assert dots
+    assert all(operands in line and ("HIGHEST" in line) == bool(setting) for line in dots)
