@@ -117,6 +117,13 @@ def test_a_product_rounds_its_own_input(rows, form):
 
 
 @pytest.mark.sampled
+@pytest.mark.parametrize("numbers", [ROWS_BY_STORED_ROWS, ROWS_BY_STORED_COLUMNS])
+def test_a_huge_row_on_tiny_weights(numbers, form):
+    q = jq.QArray.from_codes(np.full((64, 64), 100), "int8", 1e-30)
+    assert_product(np.full((1, 64), 1e37, np.float32), q, numbers)
+
+
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "format",
     [

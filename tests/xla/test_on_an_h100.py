@@ -46,9 +46,9 @@ def product(rows, scheme, summed, activations=None):
 )
 def test_one_row_builds_no_copy(name, summed):
     program = product(1, jq.Scheme(name, axis=summed), summed)
-    print("XX", name, summed, program)
     assert program.temporary_bytes < COPY / 4
-    assert program.launches <= 2
+    # Offsets multiply sums of the inputs, which come first.
+    assert program.launches <= 1 + (summed == 0) + jq.Scheme(name).offset
 
 
 @either_layout
@@ -125,6 +125,5 @@ def test_layers_are_decoded_one_at_a_time_and_not_kept_for_the_gradient():
 )
 def test_conversions_keep_nothing_of_the_size_of_the_array(scheme):
     quantize = compiled(lambda w: jq.quantize(w, scheme), floats(SIDE, SIDE))
-    print("XX", scheme, quantize, compiled(jq.dequantize, weights(scheme)))
     assert quantize.temporary_bytes < COPY / 2
     assert compiled(jq.dequantize, weights(scheme)).temporary_bytes < COPY / 2

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxquant._backends.xla.levels import is_looked_up
 from jaxquant._backends.xla.packing import as_words, field, fields, in_runs, joined, lane_count
@@ -44,8 +45,13 @@ def strand_count(w: Decoder) -> int | None:
     return count if w.weights.sums_rows or count * bits % 8 == 0 else None
 
 
-def times_few_rows(x: jax.Array, w: Decoder, count: int) -> jax.Array:
-    """The sums in float32."""
+def times_few_rows(x: jax.Array, w: Decoder, count: int, takes_any_size: bool) -> jax.Array:
+    """The sums in float32. Huge inputs may overflow them, unless it `takes_any_size`."""
+    if takes_any_size:
+        x = x.astype(FLOAT32)
+        is_huge = jnp.abs(x).max(-1, keepdims=True) > 2.0**96
+        y = times_few_rows(jnp.where(is_huge, x * 2.0**-32, x), w, count, takes_any_size=False)
+        return jnp.where(is_huge, y * 2.0**32, y)
     rows = math.prod(x.shape[:-1]) // math.prod(w.shape[axis] for axis in w.batch)
     floats, times = math.prod(w.shape) * rows // count, partial(_times, count)
     if w.weights.sums_rows:
@@ -87,7 +93,7 @@ def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
     lanes, summed = lane_count(format), tuple(axis + 1 for axis in w.summed)
     is_by_lanes = w.target.platform == "cpu" or is_looked_up(format, w.target)
     if not is_by_lanes and is_packed(format) and lanes * storage_bits(format) == 8:
-        lanes *= math.gcd(w.data.shape[-1], 4)
+        lanes *= math.gcd(w.data.shape[-1], 8 // lanes)
     words = as_words(in_runs(w.data, axis, len(inputs)), lanes, format)
     strands = _each(w.target.after(inputs, words), axis)
 
@@ -116,7 +122,9 @@ def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
     else:
         codes = [fields(each, format) for each in strands]
         sums = _partial_sums(inputs[..., None], codes, w, in_lanes)
-    # Without the barrier XLA would transpose the codes, to sum along rows.
+    if w.target.is_whole:
+        # Or XLA would transpose the codes, to sum along rows.
+        sums = with_layout_constraint(sums, Layout(tuple(range(sums.ndim))))
     return joined(lax.optimization_barrier(sums).sum(summed), w.shape[-1])
 
 

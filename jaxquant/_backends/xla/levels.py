@@ -7,7 +7,14 @@ from jax import lax
 
 from jaxquant._backends.xla.dequantize import look_up
 from jaxquant._backends.xla.target import Target
-from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, IntFormat, special_codes
+from jaxquant._types.formats import (
+    Codebook,
+    CodeFormat,
+    FloatFormat,
+    IntFormat,
+    special_codes,
+    storage_bits,
+)
 from jaxquant._types.levels import IntegerLevels, code_values
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT32, NATIVE_FP8, VALUE_DTYPES
 
@@ -30,7 +37,7 @@ def code_levels(
     values = np.array(table.levels, np.float32) * table.unit if table else code_values(format)
     if is_looked_up(format, target):
         return look_up(np.append(values, np.float32(np.nan)), codes)
-    return _selected(values, codes)
+    return _selected(values, codes, storage_bits(format))
 
 
 def is_looked_up(format: CodeFormat, target: Target) -> bool:
@@ -59,7 +66,7 @@ def _through_float16(codes: jax.Array, format: FloatFormat) -> jax.Array:
     return halves.astype(FLOAT32) * np.float32(2.0 ** (15 - format.bias))
 
 
-def _selected(values: np.ndarray, codes: jax.Array) -> jax.Array:
+def _selected(values: np.ndarray, codes: jax.Array, code_bits: int) -> jax.Array:
     """`values[codes]`, a bit of the codes at a time. A code past the end gives NaN."""
     width = max(len(values) - 1, 1).bit_length()
     entries = [*values, *[np.float32(np.nan)] * ((1 << width) - len(values))]
@@ -68,4 +75,4 @@ def _selected(values: np.ndarray, codes: jax.Array) -> jax.Array:
         entries = [
             jnp.where(is_set, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)
         ]
-    return entries[0] if width in (2, 4) else jnp.where(codes >> width == 0, entries[0], np.nan)
+    return entries[0] if width == code_bits else jnp.where(codes >> width == 0, entries[0], np.nan)

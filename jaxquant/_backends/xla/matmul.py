@@ -146,7 +146,9 @@ def _in_floats(plan: ProductPlan, x: jax.Array, x_params: QParams, w: Decoder) -
     if count:
         if x is not given and target.platform != "cpu":
             x = target.computed_once(x)
-        return times_few_rows(x, w, count).astype(plan.dtype)
+        # On a GPU that takes another launch.
+        takes_any_size = target.platform == "cpu" or not is_lowest(plan.precision)
+        return times_few_rows(x, w, count, takes_any_size).astype(plan.dtype)
 
     if dtype == FLOAT32 and (x.dtype == BFLOAT16 or (is_direct and x.dtype in VALUE_DTYPES)):
         dtype = x.dtype if is_direct or _is_exact_in_bfloat16(w) else dtype

@@ -58,7 +58,7 @@ def lane_count(format: CodeFormat) -> int:
 
 
 def as_words(data: jax.Array, count: int, format: CodeFormat) -> jax.Array:
-    """Cuts rows of bytes into runs of `count` codes, each in the widest integers that make it up."""
+    """Cuts rows into runs of `count` codes, in the widest integers that make one up."""
     length = count * storage_bits(format) // 8
     size, runs = math.gcd(length, 4), in_runs(data, data.ndim - 1, length)
     runs = runs if size == 1 else runs.reshape(*runs.shape[:-1], length // size, size)

@@ -1,4 +1,4 @@
-"""A large product on a CPU, a panel of weights at a time, so that their floats stay in the cache."""
+"""A large product on a CPU, a panel of weights at a time, whose floats stay in the cache."""
 
 import math
 from collections.abc import Callable
