@@ -93,7 +93,7 @@ def dot_general(
 def check_precision(precision: Any) -> Any:
     """None stands for JAX's default at the time of tracing."""
     if precision is None:
-        return jax.config.jax_default_matmul_precision or "default"
+        return jax.default_matmul_precision.value or "default"
     # The kernels have one precision, so only this call would tell of a misspelled one.
     vector = jax.ShapeDtypeStruct((1,), FLOAT32)
     jax.eval_shape(partial(lax.dot, precision=precision), vector, vector)

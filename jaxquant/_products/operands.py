@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._backends.xla.precision import allows_bfloat16
 from jaxquant._backends.xla.weights import steps
 from jaxquant._convert.decode import plain_params
 from jaxquant._convert.dequantize import source_values
@@ -130,6 +131,11 @@ def broadcast_batch(
         if x.shape[axis] == 1 and (length := other.shape[other_axis]) != 1:
             x = broadcast(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
     return x
+
+
+def multiplies_in_bfloat16(precision: Any, *dtypes: np.dtype) -> bool:
+    """Whether a product of floats of these types may."""
+    return all(allows_bfloat16(precision, dtype) for dtype in dtypes)
 
 
 def is_native_fp8(*formats: CodeFormat) -> bool:

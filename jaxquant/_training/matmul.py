@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._backends.xla.precision import IN_BFLOAT16
 from jaxquant._convert.dequantize import source_values
 from jaxquant._products.matmul import dot_general
 from jaxquant._products.operands import has_integer_steps, is_native_fp8
@@ -32,13 +31,14 @@ def matmul(a: Matrices, b: Matrices, precision: Any, in_bfloat16: bool) -> jax.A
         return dot_general(a, b, numbers, precision, jnp.float32)
     if isinstance(a, QArray) and (levels := _fp4_levels(a)):
         a = _in_int8(a, levels.unit)
-    return dot_general(a, b, numbers, IN_BFLOAT16 if in_bfloat16 else precision, jnp.float32)
+    return dot_general(a, b, numbers, "BF16_BF16_F32" if in_bfloat16 else precision, jnp.float32)
 
 
 def _is_plain_fp8(side: Matrices, summed: int) -> bool:
     """Whether it is fp8 codes, which one dot can take since no scale changes along K."""
-    is_fp8 = isinstance(side, QArray) and is_native_fp8(side._layout.format)
-    return is_fp8 and side.scale.shape[summed] == 1
+    if not isinstance(side, QArray):
+        return False
+    return is_native_fp8(side._layout.format) and side.scale.shape[summed] == 1
 
 
 def _as_stored(side: Matrices) -> tuple[Matrices, int]:

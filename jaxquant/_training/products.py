@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._backends.xla.precision import BFLOAT16, allows_bfloat16
 from jaxquant._interpret.float_weight import Product
 from jaxquant._products.contraction import Axes
+from jaxquant._products.operands import multiplies_in_bfloat16
 from jaxquant._training.matmul import matmul
 from jaxquant._training.operands import Matrices, Rounded, restored, rounded
 from jaxquant._training.recipe import Operand
@@ -103,7 +103,7 @@ def _flagged(matrices: Matrices, flag: jax.Array) -> Matrices:
 def _multiplied(layer: Layer, which: int, a: Matrices, b: Matrices, extras: Extras) -> jax.Array:
     """The result, the input's gradient or the weight's, by `which`."""
     product, (x_shape, w_shape, y_shape) = layer.product, layer.shapes
-    in_bfloat16 = all(allows_bfloat16(product.precision, dtype) for dtype in layer.dtypes[:2])
+    in_bfloat16 = multiplies_in_bfloat16(product.precision, *layer.dtypes[:2])
     if product.primitive is None:
         results = (y_shape, product.y), (x_shape, product.x), (w_shape, product.w.other_way)
         shape, axes = results[which]
@@ -113,7 +113,7 @@ def _multiplied(layer: Layer, which: int, a: Matrices, b: Matrices, extras: Extr
         return restored(matmul(a, b, product.precision, in_bfloat16), shape, axes)
 
     shapes = [(x_shape, w_shape), (y_shape, w_shape), (x_shape, y_shape)][which]
-    dtype = BFLOAT16 if in_bfloat16 and layer.dtypes[2] == BFLOAT16 else jnp.float32
+    dtype = jnp.bfloat16 if in_bfloat16 and layer.dtypes[2] == jnp.bfloat16 else jnp.float32
     left, right = (
         each.astype(dtype) for each in map(restored, (a, b), shapes, layer.axes[2 * which :])
     )

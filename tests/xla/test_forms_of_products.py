@@ -186,8 +186,8 @@ def test_an_export_for_several_platforms(rows):
         lambda x, q: x @ q,
         lambda x, q: jq.einsum("mk,kn->mn", x, q),
         lambda x, q: jq.dot_general(x, q, ROWS_BY_STORED_ROWS),
-        lambda x, q: jq.ragged_dot(x, q[None], np.int32([8])),
-        lambda x, q: jq.conv_general_dilated(x[..., None], q.T[..., None], [1], "VALID"),
+        lambda x, q: jq.ragged_dot(x, q.reshape(1, 64, 64), np.int32([8])),
+        lambda x, q: jq.conv_general_dilated(x[..., None], q.T.reshape(64, 64, 1), [1], "VALID"),
     ],
     ids=["matmul", "einsum", "dot_general", "ragged_dot", "convolution"],
 )

@@ -50,8 +50,8 @@ def times_few_rows(x: jax.Array, w: Decoder, count: int, takes_any_size: bool) -
     if takes_any_size:
         x = x.astype(FLOAT32)
         is_huge = jnp.abs(x).max(-1, keepdims=True) > 2.0**96
-        y = times_few_rows(jnp.where(is_huge, x * 2.0**-32, x), w, count, takes_any_size=False)
-        return jnp.where(is_huge, y * 2.0**32, y)
+        sums = times_few_rows(jnp.where(is_huge, x * 2.0**-32, x), w, count, takes_any_size=False)
+        return jnp.where(is_huge, sums * 2.0**32, sums)
     rows = math.prod(x.shape[:-1]) // math.prod(w.shape[axis] for axis in w.batch)
     floats, times = math.prod(w.shape) * rows // count, partial(_times, count)
     if w.weights.sums_rows:

@@ -1,5 +1,7 @@
 """What the codes of a float format or a codebook stand for, in operations that XLA vectorizes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,7 +71,7 @@ def _through_float16(codes: jax.Array, format: FloatFormat) -> jax.Array:
 def _selected(values: np.ndarray, codes: jax.Array, code_bits: int) -> jax.Array:
     """`values[codes]`, a bit of the codes at a time. A code past the end gives NaN."""
     width = max(len(values) - 1, 1).bit_length()
-    entries = [*values, *[np.float32(np.nan)] * ((1 << width) - len(values))]
+    entries: list[Any] = [*values, *[np.float32(np.nan)] * ((1 << width) - len(values))]
     for bit in range(width):
         is_set = codes & (1 << bit) != 0
         entries = [

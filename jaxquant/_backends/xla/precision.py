@@ -9,8 +9,8 @@ from jaxquant._types.names import DTYPES, FLOAT32
 
 BFLOAT16 = DTYPES["bfloat16"]
 _LOWEST = "default", "bfloat16", "fastest", lax.Precision.DEFAULT
-IN_BFLOAT16 = "BF16_BF16_F32"  # Allows bfloat16 whatever the inputs are.
-_IN_BFLOAT16 = IN_BFLOAT16, lax.DotAlgorithmPreset.BF16_BF16_F32
+# These allow bfloat16 whatever the inputs are.
+_IN_BFLOAT16 = "BF16_BF16_F32", lax.DotAlgorithmPreset.BF16_BF16_F32
 
 
 def is_lowest(precision: Any) -> bool:
