@@ -46,7 +46,7 @@ def _fp4(name: str, block: int) -> dict[str, Any]:
 
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "int8": dict.fromkeys(_TENSORS, Scheme("int8", axis=0)),
+    "int8": dict.fromkeys(_TENSORS, Scheme("int8", axis=-2)),
     "fp8": {
         "weights": Scheme("float8_e4m3fn"),
         "activations": Scheme("float8_e4m3fn"),
