@@ -20,7 +20,7 @@ def moving(tangent_of: Tangent, y: jax.Array, *others: Any) -> jax.Array:
     leaves, structure = jax.tree.flatten((y, *others))
 
     def of_leaves(leaves: Sequence[Any], tangents: Sequence[Any]) -> jax.Array | None:
-        return tangent_of(structure.unflatten(leaves), structure.unflatten(tangents))
+        return tangent_of(*(jax.tree.unflatten(structure, own) for own in (leaves, tangents)))
 
     return _moving.bind(*leaves, tangent_of=of_leaves)
 

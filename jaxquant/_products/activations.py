@@ -120,7 +120,8 @@ def _as_blocks(rule: Rule, x: jax.Array, axes: Axes) -> InputBlocks | None:
         return None
     (summed,), k = axes.summed, x.shape[axes.summed[0]]
     if isinstance(rule, ForRows):
-        rule, extent = rule.scheme, extents_of(rule.scheme, 2)[-1]
+        rule = rule.scheme
+        extent = extents_of(rule, 2)[-1]
     elif isinstance(rule, Scheme) and not spans_rows(rule, x, axes):
         extent = align_extents(extents_of(rule, x.ndim), x.ndim)[summed]
     else:

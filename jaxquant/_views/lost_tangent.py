@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxquant._convert.moving import moving
+
 
 def lost_tangent(scale: jax.Array, d_values: jax.Array) -> jax.Array:
     """The tangent of an array's scales, which stand in for its values."""
@@ -17,20 +19,17 @@ def lost_tangent(scale: jax.Array, d_values: jax.Array) -> jax.Array:
     return (jnp.zeros_like(scale, jnp.float32) + lost).astype(scale.dtype)
 
 
-@jax.custom_jvp
 def losing_tangent(scale: jax.Array, values: jax.Array) -> jax.Array:
     """`scale`, of an array into which `values` were written."""
-    return scale
 
+    def tangent(primals: Any, tangents: Any) -> jax.Array | None:
+        d_scale, d_values = tangents
+        if d_values is None:
+            return d_scale
+        lost = lost_tangent(primals[0], d_values)
+        return lost if d_scale is None else d_scale + lost
 
-losing_tangent.defjvps(lambda d_scale, *_: d_scale, lambda d, scale, *_: lost_tangent(scale, d))
-
-
-def losing_tangent_for_good(scale: jax.Array, values: jax.Array) -> jax.Array:
-    """`losing_tangent` at a cost, within a derivative, where JAX may drop a `custom_jvp`."""
-    finite = jnp.where(jnp.isfinite(values), values, 0).astype(jnp.float32)
-    zero = _lost.bind(finite - jax.lax.stop_gradient(finite)).sum()
-    return (scale.astype(jnp.float32) + zero).astype(scale.dtype)
+    return moving(tangent, scale, values)
 
 
 def _nan_unless_zero(tangent: jax.Array) -> jax.Array:

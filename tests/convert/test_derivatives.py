@@ -321,6 +321,14 @@ def test_the_compat_dequantizers_are_differentiable():
     assert slope_of(lambda s: jq.compat.bolt_dequantize(np.int8([8]), s), 2.0) == -2
 
 
+def test_a_derivative_passes_through_a_mapped_call_of_jit():
+    snap = jax.jit(lambda scale, x: jq.fake_quantize(x, "int4", scale))
+    scales = np.float32([0.25, 0.5])
+    mapped = lambda scales, x: (jax.vmap(snap, (0, None))(scales, x) * COTANGENT[None]).sum()
+    looped = lambda scales, x: sum((snap(scale, x) * COTANGENT).sum() for scale in scales)
+    assert_close_tree(*(jax.grad(f, (0, 1))(scales, X) for f in (mapped, looped)))
+
+
 def by_scales(x):
     return jq.dequantize(jq.QArray.from_codes(np.full(X.shape, 3), Scheme("int8", axis=1), x[0]))
 

@@ -13,7 +13,7 @@ from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.weight import Value, Weight
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
-from jaxquant._views.lost_tangent import losing_tangent_for_good
+from jaxquant._views.lost_tangent import losing_tangent
 from jaxquant._views.transpose import as_stored
 from jaxquant._views.update import check_cuttable, update_slice, written
 
@@ -92,6 +92,6 @@ def _updated(
     x = jnp.asarray(site.dequantized(update, "it is written into another QArray"))
     q = write(w.array, x)
     if site.phase.within is not Pass.VALUES:
-        q = dataclasses.replace(q, scale=losing_tangent_for_good(q.scale, x))
+        q = dataclasses.replace(q, scale=losing_tangent(q.scale, x))
     site.report(w, "update")
     return dataclasses.replace(w, array=q, is_altered=True)
