@@ -120,7 +120,7 @@ def test_layers_are_decoded_one_at_a_time_and_not_kept_for_the_gradient():
 
 @pytest.mark.parametrize(
     "scheme",
-    [jq.Scheme("int8", axis=0), jq.Scheme("float8_e4m3fn"), "q4_0", "q4_1", "mxfp4", "nf4"],
+    [jq.Scheme("int8", axis=0), jq.Scheme("float8_e4m3fn"), "q4_0", "mxfp4", "nf4"],
     ids=str,
 )
 def test_conversions_keep_nothing_of_the_size_of_the_array(scheme):

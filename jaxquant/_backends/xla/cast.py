@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant._backends.exact import number as numbers
 from jaxquant._backends.xla.random import random_bits
@@ -15,6 +16,10 @@ def cast(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> tuple[jax.Ar
     source, target = DTYPE_FORMATS[x.dtype], DTYPE_FORMATS[plan.dtype]
     if isinstance(source, IntFormat) and isinstance(target, IntFormat):
         return (_between_integers(x, source, target, plan),)
+    if (x.dtype, plan.dtype, plan.overflow) == (jnp.bfloat16, np.float32, "nonfinite"):
+        # So short that XLA fuses it with whatever follows, and stores no copy.
+        halves = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32)
+        return (lax.bitcast_convert_type(halves << 16, jnp.float32),)
 
     word = np.uint64 if 64 in (source.bits, target.bits) else np.uint32
     number = numbers.from_array(x, word)
