@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from h100 import compiled
 
 import jaxquant as jq
 from jaxquant._backends.choice import Choice, use_choice
@@ -14,8 +15,8 @@ from jaxquant._backends.cuda.library import launcher, why_no_launcher
 pytestmark = [
     pytest.mark.skipif(bool(why_no_launcher()), reason=f"cuda: {why_no_launcher()}"),
     pytest.mark.sampled,
-    pytest.mark.parametrize("architecture", [80, 90, 100]),
 ]
+every_architecture = pytest.mark.parametrize("architecture", [80, 90, 100])
 WEIGHTS = jax.ShapeDtypeStruct((8192, 4096), jnp.bfloat16)
 SCHEMES = [
     *("q4_0", "q5_1", "q8_0", "q2_k", "q4_k", "q6_k", "iq4_xs", "mxfp4", "nvfp4", "nf4"),
@@ -42,6 +43,7 @@ def check_kernels(architecture, function, *arguments):
         assert spills.groups() == ("0", "0"), f"{kernel}\n{report}"
 
 
+@every_architecture
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_products(scheme, rows, architecture):
@@ -50,6 +52,16 @@ def test_products(scheme, rows, architecture):
     check_kernels(architecture, lambda x, q: x @ q.T, x, q)
 
 
+@every_architecture
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_conversions(scheme, architecture):
     check_kernels(architecture, lambda w: jq.dequantize(jq.quantize(w, scheme)), WEIGHTS)
+
+
+@pytest.mark.parametrize(("dtype", "launches"), [("bfloat16", 1), ("float32", 2)])
+def test_xla_takes_the_handler_and_adds_only_the_split_of_wide_inputs(dtype, launches):
+    q = jax.eval_shape(lambda w: jq.quantize(w, "q4_k"), WEIGHTS)
+    with use_choice(Choice("cuda", CudaBackend(), strict=True)):
+        program = compiled(lambda x, q: x @ q.T, jax.ShapeDtypeStruct((1, 4096), dtype), q)
+    assert (program.launches, program.operand_types) == (launches, set())
+    assert program.temporary_bytes < 1 << 16
