@@ -76,7 +76,12 @@ def _with_marked_rows(q: QArray, x: jax.Array, axes: Axes) -> jax.Array | QArray
     if any(groups_of(q).get(axis, 1) > 1 for axis in rows):
         # Tiles have no scale for each row, but their values can hold NaN.
         return jnp.where(jnp.isfinite(x), source_values(q), np.float32(np.nan))
-    marks, _ = minmax(to_values(x), Scheme("int8", axis=rows), marks_nonfinite=True)
+    if jax.typeof(x).sharding.mesh.empty:
+        marks, _ = minmax(to_values(x), Scheme("int8", axis=rows), marks_nonfinite=True)
+        is_marked = jnp.isnan(marks.scale)
+    else:
+        # A row may span shards, which the kernel cannot join.
+        is_marked = ~jnp.isfinite(x).all(axes.summed, keepdims=True)
     q = with_plain_scales(q)
-    scale = jnp.where(jnp.isnan(marks.scale), np.array(np.nan, q.scale.dtype), q.scale)
+    scale = jnp.where(is_marked, np.array(np.nan, q.scale.dtype), q.scale)
     return dataclasses.replace(q, scale=scale)
