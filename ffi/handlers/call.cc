@@ -47,8 +47,9 @@ Call::Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets
 
 const Build& Call::build() const {
   const auto name = attribute<std::string_view>("build");
-  for (const Build& build : builds()) {
-    if (build.name == name && build.runnable) return build;
+  // An exported program may leave the choice to the processor that runs it. The fastest is last.
+  for (auto build = builds().rbegin(); build != builds().rend(); ++build) {
+    if ((build->name == name || name == "auto") && build->runnable) return *build;
   }
   throw std::invalid_argument("this processor cannot run the build '" + std::string(name) + "'");
 }

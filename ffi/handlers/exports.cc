@@ -54,7 +54,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_binary_matmul, guarded<handle_binary_matm
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_convolution, guarded<handle_convolution>, binding());
 
 // INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.
-extern "C" int jaxquant_interface_version() { return 4; }
+extern "C" int jaxquant_interface_version() { return 5; }
 
 extern "C" const char* jaxquant_jaxlib_version() { return JQ_JAXLIB_VERSION; }
 

@@ -155,6 +155,13 @@ def test_an_export_for_a_gpu_keeps_its_kernels_if_asked(small):
             assert (TARGET in export(small, x, platforms=["cuda"]).mlir_module()) == is_kept
 
 
+def test_auto_leaves_the_build_to_the_processor_that_loads_it(small, expected):
+    with jq.use_backend("auto", export_kernels=True):
+        exported = export(small, X)
+    assert 'build = "auto"' in exported.mlir_module()
+    assert_close(exported.call(small, X), expected)
+
+
 def test_a_named_instruction_set_needs_none_of_its_extensions(small, expected, kernel):
     with jq.use_backend(kernel, export_kernels=True):
         exported = export(small, X)

@@ -67,9 +67,9 @@ class CpuBackend:
 
     def _on_build(self, site: Site, attributes: Attributes) -> Attributes:
         build = self.build or library().runnable[-1]
-        if self.build and site.is_exported:
-            # It may be loaded on any processor with the instruction set that was named.
-            build = build.partition("+")[0]
+        if site.is_exported:
+            # It may be loaded on any processor, or on any with the instruction set that was named.
+            build = build.partition("+")[0] if self.build else "auto"
         _logger.debug("%s runs on %s", site.plan.name, build)
         return {"build": build, **attributes}
 
