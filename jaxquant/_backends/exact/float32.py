@@ -56,8 +56,13 @@ def divide(x: Operand, y: Operand) -> jax.Array:
 
 
 def add(x: Operand, y: Operand) -> jax.Array:
-    a = _number(x)
-    return _sum(a, _widened(a), _number(y))
+    """XLA's own sum is exact for floats near 1 that it sees only as bits, and is far shorter."""
+    a, b = _number(x), _number(y)
+    exponent = jnp.maximum(a.exponent, b.exponent)
+    total = from_array(_over_power_of_two(a, exponent) + _over_power_of_two(b, exponent))
+    # XLA would take `x + 0` for `x`, even if that is -0.
+    negative = jnp.where(total.zero, a.negative & b.negative, total.negative)
+    return rounded(total._replace(negative=negative, exponent=total.exponent + exponent))
 
 
 def subtract(x: Operand, y: Operand) -> jax.Array:
@@ -99,6 +104,14 @@ def _sticky(kept: jax.Array, dropped: jax.Array) -> jax.Array:
 def _product_flags(a: Number, b: Number) -> tuple[jax.Array, jax.Array, jax.Array]:
     infinite = a.infinite | b.infinite
     return a.negative ^ b.negative, infinite, a.nan | b.nan | (infinite & (a.zero | b.zero))
+
+
+def _over_power_of_two(a: Number, exponent: jax.Array) -> jax.Array:
+    """`a / 2^exponent`. What is too small to change a sum with 1 stops short of the subnormals."""
+    field = (127 + jnp.maximum(a.exponent - exponent, -64)).astype(jnp.uint32)
+    bits = jnp.where(a.significand == 0, 0, field << 23 | a.significand << 1 >> 9)
+    bits = jnp.where(a.nan, 0x7FC00000, jnp.where(a.infinite, 0x7F800000, bits))
+    return lax.bitcast_convert_type(bits | a.negative.astype(jnp.uint32) << 31, jnp.float32)
 
 
 def _widened(a: Number) -> Wide:
