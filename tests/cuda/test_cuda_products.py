@@ -192,6 +192,14 @@ def test_explain_says_what_is_left_to_xla(cuda):
     assert [re.search(r"matmul on (\w+)", line)[1] for line in lines[1:4]] == ["cuda", "jax", "jax"]
 
 
+def test_rows_too_long_for_its_indices_are_declined(cuda):
+    x = jax.ShapeDtypeStruct((1, 1 << 27), jnp.bfloat16)
+    w = jax.ShapeDtypeStruct((32, 1 << 27), jnp.bfloat16)
+    q = jax.eval_shape(lambda w: jq.quantize(w, SCHEMES["int8 outputs"]), w)
+    with pytest.raises(NotImplementedError, match="too long"):
+        layer.lower(x, q)
+
+
 def test_a_result_repeats(cuda):
     (q, _), x = weights("q4_0", 37, 2560), normal(5, 2560)
     assert_same_bits(layer(x, q), layer(x, q))

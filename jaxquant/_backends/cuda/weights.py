@@ -55,6 +55,9 @@ class Matrices:
         self.stack: Shape = self._shape[:outputs]
         self.count, self.n, self.k = (math.prod(self._shape[part]) for part in self._parts)
         self.row_bytes = math.prod(data.shape[inputs:])
+        # The kernel counts all rows, and the bytes of 32 of them, in 32 bits.
+        if max(self.count * self.n, 32 * self.k) >= 1 << 31:
+            raise NoKernelError("its weights have too many rows, or too long ones")
 
         params, offset = without_offset(params)
         self._parameters = params.scale, params.zero_point, offset
