@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._backends.xla.matmul import LONGEST_INTEGER_SUM
-from jaxquant._backends.xla.precision import operand_dtype, sum_dtype
+from jaxquant._backends.xla.precision import as_summed, operand_dtype, sum_dtype
 from jaxquant._convert.decode import with_plain_scales
 from jaxquant._convert.dequantize import source_values
 from jaxquant._convert.floats import to_float
@@ -292,4 +292,4 @@ def dense_product(
         sum_dtype(dtype),
         out_sharding=out_sharding,
     )
-    return y.astype(options.dtype)
+    return as_summed(y, dtype).astype(options.dtype)

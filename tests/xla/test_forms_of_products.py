@@ -7,7 +7,7 @@ import pytest
 from products import assert_within, quickly, temporary_bytes, values_of
 
 import jaxquant as jq
-from jaxquant._backends.xla import backend, panels, weights
+from jaxquant._backends.xla import backend, matmul, panels, weights
 
 ROWS_BY_STORED_ROWS, ROWS_BY_STORED_COLUMNS = (([1], [0]), ([], [])), (([1], [1]), ([], []))
 # Blocks lie along the stored axis that is given, whichever is summed.
@@ -21,6 +21,9 @@ SCHEMES = {
     "uint4 by channel": lambda axis: jq.Scheme("uint4", axis=1 - axis, symmetric=False),
     "uint8 with offsets": lambda axis: jq.Scheme("uint8", axis=1 - axis, offset=True),
     "fp8 by channel": lambda axis: jq.Scheme("float8_e4m3fn", axis=1 - axis),
+    "uint3 by channel": lambda axis: jq.Scheme("uint3", axis=1 - axis, symmetric=False),
+    "fp4 by channel": lambda axis: jq.Scheme("float4_e2m1fn", axis=1 - axis),
+    "fp6 by channel": lambda axis: jq.Scheme("float6_e3m2fn", axis=1 - axis),
     "tiles": lambda axis: jq.Scheme("int4", axis=(0, 1), block_size=(16, 16)),
     "three entries": lambda axis: jq.Scheme(jq.Codebook([-1, 0.25, 1]), axis=axis, block_size=32),
 }
@@ -75,6 +78,29 @@ def test_by_default_the_weights_may_be_bfloat16(name, summed, form):
     assert_product(x, q, (([1], [summed]), ([], [])), "default", terms=2**16)
 
 
+@pytest.mark.parametrize("subscripts", ["mk,kn->nm", "bmk,bkn->bnm", "mjk,jnk->nm"])
+def test_float32_sums_of_bfloat16_can_be_transposed(subscripts):
+    sizes = {"b": 2, "j": 4, "k": 32, "m": 6, "n": 64}
+    of_x, of_w = ([sizes[axis] for axis in side] for side in subscripts.split("->")[0].split(","))
+    x, q = normal(*of_x).astype(jnp.bfloat16), quantized("q4_0", *of_w)
+    with jq.use_backend("jax"), jax.default_matmul_precision("default"):
+        y = jq.einsum(subscripts, x, q, preferred_element_type="float32")
+    np.testing.assert_allclose(y, np.einsum(subscripts, np.float32(x), values_of(q)), atol=0.2)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("gpu", 10), (None, 7)], ids=["gpu", "tpu"])
+def test_zero_weights_give_zero_though_the_dot_rounds_its_input(kind, bits, monkeypatch):
+    def rounding(x, *others, product=matmul._product):
+        return product(jax.lax.reduce_precision(x, 8, bits), *others)
+
+    monkeypatch.setattr(backend, "KINDS", dict.fromkeys(backend.KINDS, kind))
+    monkeypatch.setattr(matmul, "_product", rounding)
+    q = jq.QArray.from_codes(np.full((64, 8), 3), "uint8", 1.0, 3)
+    with jq.use_backend("jax"), jax.default_matmul_precision("default"):
+        y = jax.jit(lambda x, q: x @ q)(normal(9, 64), q)
+    np.testing.assert_allclose(y, 0, atol=2e-3)
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("rows", [1, 6])
 @pytest.mark.parametrize("scheme", ["q4_0", jq.Scheme("int8", axis=(0, 1))], ids=["q4_0", "int8"])
@@ -89,6 +115,18 @@ def test_batches_and_several_axes(summed, batch, scheme, rows, form):
 
 
 @pytest.mark.sampled
+@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
+@pytest.mark.parametrize("summed", [0, 1])
+@pytest.mark.parametrize("name", ["q4_1", "nf4"])
+def test_mapped_rows_share_a_matrix(name, summed, shape, form):
+    q = quantized(SCHEMES[name](summed), 101, 75)
+    x, w = normal(*shape, q.shape[summed]), np.moveaxis(values_of(q), summed, 0)
+    with jax.default_matmul_precision("highest"):
+        y = jax.jit(jax.vmap(lambda x: x @ (q.T if summed else q)))(x)
+    np.testing.assert_allclose(y, x @ w, atol=1e-4)
+
+
+@pytest.mark.sampled
 @pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize("summed", [0, 1])
 @pytest.mark.parametrize(
@@ -96,10 +134,12 @@ def test_batches_and_several_axes(summed, batch, scheme, rows, form):
     [
         (jq.Scheme("uint8", axis=0, symmetric=False), "uint4 by channel"),
         (jq.Scheme("int8", axis=0), "int4 by channel"),
+        (jq.Scheme("int8", axis=0), "uint3 by channel"),
+        (jq.Scheme("int8", axis=0), "fp4 by channel"),
         (jq.Scheme("int8", block_size=32), "q4_0"),
         (jq.Scheme("float8_e5m2", axis=0), "fp8 by channel"),
     ],
-    ids=["uint8", "int8", "blocks", "fp8"],
+    ids=["uint8", "int8", "uint3", "fp4", "blocks", "fp8"],
 )
 def test_codes_on_both_sides(inputs, name, summed, rows, form):
     q = quantized(SCHEMES[name](summed), 101, 75)

@@ -52,6 +52,15 @@ def test_one_row_builds_no_copy(name, summed):
 
 
 @either_layout
+@pytest.mark.parametrize(("name", "rows"), [("q4_0", 4), ("nf4", 2), ("mxfp4", 2)])
+def test_a_few_rows_build_no_copy_even_under_vmap(name, rows, summed):
+    times = jax.vmap(lambda x, q: x @ (q.T if summed else q), (0, None))
+    program = compiled(times, floats(rows, SIDE), weights(jq.Scheme(name, axis=summed)))
+    assert program.temporary_bytes < rows * COPY / 15
+    assert program.launches <= 3
+
+
+@either_layout
 @pytest.mark.parametrize("rows", [1, 16, 2048])
 @pytest.mark.parametrize("format", ["int8", "int4", "float8_e4m3fn"])
 def test_a_scale_for_each_output_builds_no_copy(format, rows, summed):
@@ -60,9 +69,14 @@ def test_a_scale_for_each_output_builds_no_copy(format, rows, summed):
     assert program.operand_types <= {"bf16"}
 
 
-def test_unsigned_codes_are_copied_as_codes():
-    program = product(16, jq.Scheme("uint4", axis=0, symmetric=False), 1)
-    assert program.temporary_bytes < COPY / 3
+@pytest.mark.parametrize(
+    ("format", "summed", "bits"),
+    [("uint4", 1, 4), ("int3", 1, 8), ("float4_e2m1fn", 1, 8), ("float4_e2m1fn", 0, 8)],
+)
+def test_other_codes_are_copied_as_codes(format, summed, bits):
+    scheme = jq.Scheme(format, axis=1 - summed)
+    assert product(16, scheme, summed).temporary_bytes < (bits + 1) / 16 * COPY
+    assert product(2, scheme, summed).temporary_bytes < COPY / 7
 
 
 @pytest.mark.parametrize(
@@ -73,6 +87,7 @@ def test_unsigned_codes_are_copied_as_codes():
         ("q4_0", 16, 1, "int8"),
         ("q4_k", 16, 1, None),
         ("nf4", 16, 0, None),
+        ("nf4", 4, 1, None),
         ("nvfp4", 2048, 1, None),
     ],
 )
@@ -120,10 +135,12 @@ def test_layers_are_decoded_one_at_a_time_and_not_kept_for_the_gradient():
 
 @pytest.mark.parametrize(
     "scheme",
-    [jq.Scheme("int8", axis=0), jq.Scheme("float8_e4m3fn"), "q4_0", "mxfp4", "nf4"],
+    [jq.Scheme("int8", axis=0), jq.Scheme("float8_e4m3fn"), "q4_0", "q4_1", "q4_k", "mxfp4", "nf4"],
     ids=str,
 )
 def test_conversions_keep_nothing_of_the_size_of_the_array(scheme):
     quantize = compiled(lambda w: jq.quantize(w, scheme), floats(SIDE, SIDE))
-    assert quantize.temporary_bytes < COPY / 2
-    assert compiled(jq.dequantize, weights(scheme)).temporary_bytes < COPY / 2
+    # What they keep for each group comes to about a byte a value with offsets, and less without.
+    most = COPY * (0.51 if weights(scheme).scheme.offset else 0.35)
+    assert quantize.temporary_bytes < most
+    assert compiled(jq.dequantize, weights(scheme)).temporary_bytes < most

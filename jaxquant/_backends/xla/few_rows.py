@@ -63,7 +63,10 @@ def times_few_rows(x: jax.Array, w: Decoder, count: int, takes_any_size: bool) -
 
 
 def _times(count: int, x: jax.Array, w: Decoder) -> jax.Array:
-    axis = w.summed[-1] + 1
+    axis, rows = w.summed[-1] + 1, x.shape[:-1]
+    if all(w.shape[axis] == 1 for axis in w.batch):
+        # Batches that share one matrix, as under `vmap`, are rows too.
+        x = x.reshape(*(1 for _ in w.batch), -1, x.shape[-1])
     inputs = in_runs(_along_stored_axes(x.astype(FLOAT32), w), axis, count)
     inputs = jnp.moveaxis(inputs, axis + 1, 0)
     if w.target.platform == "cpu":
@@ -71,7 +74,7 @@ def _times(count: int, x: jax.Array, w: Decoder) -> jax.Array:
     y = _down_columns(inputs, w) if w.weights.sums_rows else _along_rows(inputs, w)
     places = 1 + np.argsort(np.argsort(w.batch + w.free))
     y = y.transpose(np.insert(places, len(w.batch), 0))
-    return y.reshape(*x.shape[:-1], math.prod(w.shape[axis] for axis in w.free))
+    return y.reshape(*rows, math.prod(w.shape[axis] for axis in w.free))
 
 
 def _along_rows(inputs: jax.Array, w: Decoder) -> jax.Array:
@@ -91,7 +94,8 @@ def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
     """Where the last stored axis has outputs, each of which is in one lane of its run."""
     axis, format = w.summed[-1], w.weights.stored.format
     lanes, summed = lane_count(format), tuple(axis + 1 for axis in w.summed)
-    is_by_lanes = w.target.platform == "cpu" or is_looked_up(format, w.target)
+    # A GPU fuses no look-up with a broadcast, and no strand with one to lanes and one to rows.
+    is_by_lanes = w.target.platform == "cpu" or is_looked_up(format, w.target) or len(inputs[0]) > 1
     if not is_by_lanes and is_packed(format) and lanes * storage_bits(format) == 8:
         lanes *= math.gcd(w.data.shape[-1], 8 // lanes)
     words = as_words(in_runs(w.data, axis, len(inputs)), lanes, format)
@@ -117,7 +121,6 @@ def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
     if w.target.platform == "cpu":
         return joined(jnp.stack([total(lane(i)) for i in range(lanes)], -1), w.shape[-1])
     if is_by_lanes:
-        # A GPU fuses no look-up with a broadcast.
         sums = jnp.stack([lane(i) for i in range(lanes)], -1)
     else:
         codes = [fields(each, format) for each in strands]

@@ -17,7 +17,13 @@ from jaxquant._backends.xla.few_rows import strand_count, times_few_rows
 from jaxquant._backends.xla.levels import NATIVE_FLOATS
 from jaxquant._backends.xla.packing import in_runs, joined, lane_count, unpack
 from jaxquant._backends.xla.panels import by_outputs
-from jaxquant._backends.xla.precision import BFLOAT16, is_lowest, operand_dtype, sum_dtype
+from jaxquant._backends.xla.precision import (
+    BFLOAT16,
+    as_summed,
+    is_lowest,
+    operand_dtype,
+    sum_dtype,
+)
 from jaxquant._backends.xla.target import Target
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
 from jaxquant._plans.calibrate import CalibratePlan
@@ -142,7 +148,8 @@ def _in_floats(plan: ProductPlan, x: jax.Array, x_params: QParams, w: Decoder) -
     dtype = operand_dtype(plan.precision, x.dtype if are_values else plan.dtype, plan.dtype)
     given, x = x, input_values(plan, x, x_params)
     is_direct = _reads_codes_in_the_dot(plan, w, dtype)
-    count = _strands_for(x, w, is_direct) if dtype != np.float64 else None
+    is_in_place = is_direct and not w.copies_native_codes
+    count = _strands_for(x, w, is_in_place) if dtype != np.float64 else None
     if count:
         if x is not given and target.platform != "cpu":
             x = target.computed_once(x)
@@ -205,7 +212,11 @@ def _times_codes(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
     if w.params.zero_point is None and not w.native_zero:
         sums = _product(x, codes, _unscaled_dtype(plan, w.target), plan.precision)
         return sums.astype(FLOAT32) * per_output(w.scale())
-    total = x.sum(-1, FLOAT32, keepdims=True)
+    # The two sums cancel, so the dot must find nothing to round in the inputs that `total` has.
+    has_tf32 = w.target.platform == "gpu" and x.dtype != BFLOAT16
+    rounded = lax.reduce_precision(x.astype(FLOAT32), 8, mantissa_bits=10 if has_tf32 else 7)
+    x = x if x.dtype == BFLOAT16 else rounded.astype(x.dtype)
+    total = rounded.sum(-1, keepdims=True)
     zero = (0 if w.zero_point is None else per_output(w.zero_point)) - w.native_zero
     y = (_product(x, codes, FLOAT32, plan.precision) - total * zero) * per_output(w.scale())
     return y if w.offset is None else y + total * per_output(w.offset)
@@ -234,8 +245,10 @@ def _strands_for(x: jax.Array, w: Decoder, is_direct: bool) -> int | None:
     is_sharded = any(any(jax.typeof(array).sharding.spec) for array in (x, w.data))
     if w.target.platform is None or is_sharded or not (x.size and w.is_large):
         return None
-    is_few = _has_at_most(1 if is_direct else _FEW_ROWS[w.target.platform], x, w)
-    return strand_count(w) if is_few else None
+    rows = _FEW_ROWS[w.target.platform]
+    if not (w.weights.sums_rows or isinstance(w.weights.stored.format, IntFormat)):
+        rows = 2  # For more, a GPU would store each strand's floats.
+    return strand_count(w) if _has_at_most(1 if is_direct else rows, x, w) else None
 
 
 def _is_better_in_floats(x: jax.Array, w: Decoder) -> bool:
@@ -300,7 +313,7 @@ def _product(x: jax.Array, w: jax.Array, dtype: np.dtype, precision: Any = "defa
     numbers = ((x.ndim - 1,), (len(batch),)), (batch, tuple(range(len(batch))))
     # An algorithm would choose the operands' types again.
     precision = "default" if x.dtype != FLOAT32 and is_lowest(precision) else precision
-    y = lax.dot_general(x, w.squeeze(shared), numbers, precision, dtype)
+    y = as_summed(lax.dot_general(x, w.squeeze(shared), numbers, precision, dtype), x.dtype)
     return jnp.moveaxis(y, range(len(batch)), batch)
 
 

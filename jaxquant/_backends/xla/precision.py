@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -29,6 +30,16 @@ def operand_dtype(precision: Any, inputs: np.dtype, result: np.dtype) -> np.dtyp
     if np.float64 in (inputs, result):
         return np.dtype(np.float64)
     return BFLOAT16 if allows_bfloat16(precision, inputs) else FLOAT32
+
+
+def as_summed(sums: jax.Array, operands: np.dtype) -> jax.Array:
+    """A dot's result, for whatever follows it.
+
+    XLA would fold a transpose into the dot, which a CPU then cannot run from bfloat16 to float32.
+    """
+    if (operands, sums.dtype) != (BFLOAT16, FLOAT32):
+        return sums
+    return lax.platform_dependent(sums, cpu=lax.optimization_barrier, default=lambda sums: sums)
 
 
 def convolution_dtype(precision: Any, inputs: np.dtype, result: np.dtype) -> np.dtype:

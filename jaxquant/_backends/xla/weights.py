@@ -18,9 +18,9 @@ from jaxquant._backends.xla.packing import as_words, field, in_runs, joined, lan
 from jaxquant._backends.xla.target import Target
 from jaxquant._plans.products import Weights
 from jaxquant._plans.stored import stored_operands
-from jaxquant._types.formats import IntFormat, is_packed, storage_bits
+from jaxquant._types.formats import Codebook, CodeFormat, IntFormat, is_packed, storage_bits
 from jaxquant._types.groups import Extents, Shape, align_extents
-from jaxquant._types.levels import IntegerLevels
+from jaxquant._types.levels import IntegerLevels, code_values
 from jaxquant._types.names import FLOAT32, NATIVE_FP8
 from jaxquant._types.params import QParams, has_offset, leaves_of
 from jaxquant._types.qarray import QArray
@@ -133,15 +133,24 @@ class Decoder:
 
     @property
     def has_native_codes(self) -> bool:
-        """Whether XLA has a dtype of up to 8 bits for the codes as they lie."""
+        """Whether a dot has a dtype of up to 8 bits for the codes, on a GPU even in a copy."""
         format = self.weights.stored.format
-        if isinstance(format, IntFormat):
-            return storage_bits(format) in (4, 8)
-        return NATIVE_FLOATS.get(format) in NATIVE_FP8
+        return _is_native(format) or (self.target.platform == "gpu" and _fits_a_byte(format))
+
+    @property
+    def copies_native_codes(self) -> bool:
+        return bool(self.native_zero) or not _is_native(self.weights.stored.format)
 
     def native_codes(self) -> jax.Array:
         """The codes less `native_zero`, since a GPU's dot reads no unsigned ones."""
         format, data = self.weights.stored.format, self.data
+        if not _is_native(format):
+            if isinstance(format, IntFormat):
+                copy = self.codes().astype(jnp.int8) - np.int8(self.native_zero)
+            else:
+                copy = self.decoded(self.codes()).astype(jnp.float8_e4m3fn)
+            # Or XLA would store the floats.
+            return lax.optimization_barrier(copy)
         if not isinstance(format, IntFormat):
             return lax.bitcast_convert_type(data, NATIVE_FLOATS[format])
         if not format.signed:
@@ -201,6 +210,22 @@ def unquantized(parameter: Any) -> Any:
     stored, data, params = stored_operands(parameter)
     values = Decoder.of(Weights(stored, 0, 0, data.ndim, sums_rows=False), data, params).values()
     return values.reshape(parameter.shape)
+
+
+def _is_native(format: CodeFormat) -> bool:
+    if isinstance(format, IntFormat):
+        return storage_bits(format) in (4, 8)
+    return NATIVE_FLOATS.get(format) in NATIVE_FP8
+
+
+def _fits_a_byte(format: CodeFormat) -> bool:
+    """Whether int8 or e4m3fn holds every value of a narrower format."""
+    if isinstance(format, Codebook) or storage_bits(format) >= 8:
+        return False
+    if isinstance(format, IntFormat):
+        return True
+    values = code_values(format)
+    return np.array_equal(values, values.astype(jnp.float8_e4m3fn).astype(FLOAT32))
 
 
 def as_matrices(weights: Weights, array: jax.Array) -> jax.Array:
