@@ -34,7 +34,7 @@ def code_levels(
             return lax.bitcast_convert_type(codes.astype(f"uint{format.bits}"), dtype).astype(
                 FLOAT32
             )
-        if _fits_float16(format):
+        if _fits_float16(format, target):
             return _through_float16(codes, format)
     values = np.array(table.levels, np.float32) * table.unit if table else code_values(format)
     if is_looked_up(format, target):
@@ -44,12 +44,16 @@ def code_levels(
 
 def is_looked_up(format: CodeFormat, target: Target) -> bool:
     """Whether `code_levels` gathers from a table. Short ones are quicker to select from."""
-    if isinstance(format, IntFormat) or (isinstance(format, FloatFormat) and _fits_float16(format)):
+    if isinstance(format, IntFormat):
+        return False
+    if isinstance(format, FloatFormat) and _fits_float16(format, target):
         return False
     return len(code_values(format)) > (4 if target.platform == "gpu" else 16)
 
 
-def _fits_float16(format: FloatFormat) -> bool:
+def _fits_float16(format: FloatFormat, target: Target) -> bool:
+    if target.platform is None:
+        return False  # A TPU may flush the subnormals of float16.
     has_room = format.exponent_bits < 5 or (format.exponent_bits, format.specials) == (5, "ieee")
     is_in_range = abs(15 - format.bias) <= 100
     return has_room and is_in_range and format.mantissa_bits <= 10 and format.specials != "fnuz"
