@@ -71,7 +71,7 @@ def test_a_cache_of_time_heads_and_width(scheme, activations, fused):
     scores = jq.dot_general(queries, cache, (((2,), (2,)), ((0,), (1,))), activations=activations)
     assert loop_of(scores) == "stream_rows"
     assert_within_bound(scores, queries, values, "hgd,thd->hgt")
-    shares = normal(3, 2, 50)
+    shares = np.float32(np.where(np.arange(50) % 32 == 0, 127, np.round(9 * normal(3, 2, 50))))
     mixed = jq.dot_general(shares, cache, (((2,), (0,)), ((0,), (1,))), activations=activations)
     assert loop_of(mixed) == "stream_columns"
     assert_within_bound(mixed, shares, values, "hgt,thd->hgd")
