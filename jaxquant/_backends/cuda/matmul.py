@@ -69,10 +69,12 @@ def matmul(plan: ProductPlan, operands: ProductOperands, levels: IntegerLevels |
 
 
 def tiling_for(weights: Matrices, columns: int, batches: int) -> Tiling:
-    """Two tiles share the loads of many inputs. Few outputs need more warps along K."""
     octets = 1 if columns <= 8 else 2
-    tiles = batches * -(-weights.n // 16)
-    tiling = Tiling(octets, octets, stages=2, warps=8 if 8 * tiles <= _WARPS_AT_ONCE else 4)
+    # Two tiles share the loads of many inputs. With offsets, they would not fit the registers.
+    tiles = 1 if weights.has_offsets else octets
+    # Few outputs need more warps along K.
+    warps = 8 if 8 * batches * -(-weights.n // 16) <= _WARPS_AT_ONCE else 4
+    tiling = Tiling(tiles, octets, stages=2, warps=warps)
     most_warps = _SHARED_BYTES // tiling.warp_bytes(weights.bits)
     return tiling._replace(warps=min(tiling.warps, most_warps, -(-weights.k // STEP)))
 
