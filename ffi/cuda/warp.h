@@ -8,7 +8,8 @@ using uint32_t = unsigned;
 using uint64_t = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(most_threads) __global__ __launch_bounds__(most_threads)
+// Unless it is told that one block at a time will do, the compiler spills to fit in another.
+#define KERNEL(most_threads) __global__ __launch_bounds__(most_threads, 1)
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
 

@@ -21,7 +21,7 @@ _TERMS = {"bfloat16": 1, "float16": 2, "float32": 3}
 # Beyond these, XLA's product should be faster. It must dequantize blocks first, but not rows.
 _MOST_COLUMNS, _MOST_COLUMNS_WITHOUT_BLOCKS = 64, 32
 _MOST_BLOCKS = 65535  # Along an axis of the grid.
-_WARPS_AT_ONCE = 132 * 24  # On an H100, with one tile each.
+_WARPS_AT_ONCE = 132 * 16  # On an H100, with one tile each.
 _SHARED_BYTES = 96 << 10  # Every GPU from compute capability 8.0 on lets a block have this much.
 
 
@@ -70,8 +70,8 @@ def matmul(plan: ProductPlan, operands: ProductOperands, levels: IntegerLevels |
 
 def tiling_for(weights: Matrices, columns: int, batches: int) -> Tiling:
     octets = 1 if columns <= 8 else 2
-    # Two tiles share the loads of many inputs. With offsets, they would not fit the registers.
-    tiles = 1 if weights.has_offsets else octets
+    # Two tiles share the loads of many inputs. They need the registers of few parameters.
+    tiles = 1 if weights.has_many_parameters else octets
     # Few outputs need more warps along K.
     warps = 8 if 8 * batches * -(-weights.n // 16) <= _WARPS_AT_ONCE else 4
     tiling = Tiling(tiles, octets, stages=2, warps=warps)
