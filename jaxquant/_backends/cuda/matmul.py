@@ -69,9 +69,9 @@ def matmul(plan: ProductPlan, operands: ProductOperands, levels: IntegerLevels |
 
 
 def tiling_for(weights: Matrices, columns: int, batches: int) -> Tiling:
-    octets = 1 if columns <= 8 else 2
-    # Two tiles share the loads of many inputs. They need the registers of few parameters.
-    tiles = 1 if weights.has_many_parameters else octets
+    # Two tiles share the loads of many inputs. But parameters need registers too.
+    octets = 2 if columns > 8 and weights.parameters_per_step <= 16 else 1
+    tiles = octets if weights.parameters_per_step <= 8 else 1
     # Few outputs need more warps along K.
     warps = 8 if 8 * batches * -(-weights.n // 16) <= _WARPS_AT_ONCE else 4
     tiling = Tiling(tiles, octets, stages=2, warps=warps)

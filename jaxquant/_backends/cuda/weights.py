@@ -64,7 +64,7 @@ class Matrices:
         self._tensor_scale = params.tensor_scale
         grids = [self._grid(parameter) for parameter in self._parameters if parameter is not None]
         self._group = math.gcd(STEP, *(grid.inputs_per_column for grid in grids))
-        self.has_many_parameters = offset is not None or self._group < 32
+        self.parameters_per_step = len(grids) * STEP // self._group  # Of one output.
         self.has_blocks = any(grid.columns > 1 for grid in grids)
         if self._group < 8:
             raise NoKernelError("its blocks along K are no multiples of 8")
