@@ -2,26 +2,28 @@
 
 from jaxquant import compat
 from jaxquant._backends.choice import available_backends, use_backend
-from jaxquant._calibrate.calibrate import calibrate
-from jaxquant._calibrate.running_range import RunningRange
-from jaxquant._checkpoints.checkpoint import Checkpoint
-from jaxquant._checkpoints.load import load_checkpoint
-from jaxquant._checkpoints.onnx.matmul_nbits import to_matmul_nbits
-from jaxquant._checkpoints.save import save_checkpoint
-from jaxquant._convert.cast import cast
-from jaxquant._convert.dequantize import dequantize
-from jaxquant._convert.fake_quantize import fake_quantize
-from jaxquant._convert.quantize import quantize
-from jaxquant._convert.quantize_gradient import quantize_gradient
-from jaxquant._convert.requantize import fixed_point_multiplier, requantize
-from jaxquant._files import exported as _exported  # noqa: F401
-from jaxquant._files import pickled as _pickled  # noqa: F401
-from jaxquant._files.container import load, save
 from jaxquant._interpret.einsum import einsum
 from jaxquant._interpret.quantized import quantized
-from jaxquant._products.convolution import conv_general_dilated
-from jaxquant._products.matmul import dot_general, matmul
-from jaxquant._products.ragged_dot import ragged_dot
+from jaxquant._io.checkpoint import Checkpoint
+from jaxquant._io.load import load_checkpoint
+from jaxquant._io.native import exported as _exported  # noqa: F401
+from jaxquant._io.native import pickled as _pickled  # noqa: F401
+from jaxquant._io.native.container import load, save
+from jaxquant._io.onnx.matmul_nbits import to_matmul_nbits
+from jaxquant._io.save import save_checkpoint
+from jaxquant._ops.calibrate.calibrate import calibrate
+from jaxquant._ops.calibrate.running_range import RunningRange
+from jaxquant._ops.convert.cast import cast
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.fake_quantize import fake_quantize
+from jaxquant._ops.convert.quantize import quantize
+from jaxquant._ops.convert.quantize_gradient import quantize_gradient
+from jaxquant._ops.convert.requantize import fixed_point_multiplier, requantize
+from jaxquant._ops.moves.concatenate import concatenate
+from jaxquant._ops.moves.partition_specs import partition_specs
+from jaxquant._ops.products.convolution import conv_general_dilated
+from jaxquant._ops.products.matmul import dot_general, matmul
+from jaxquant._ops.products.ragged_dot import ragged_dot
 from jaxquant._ptq.model import quantize_model
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
 from jaxquant._report.compare import compare
@@ -45,8 +47,6 @@ from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
-from jaxquant._views.concatenate import concatenate
-from jaxquant._views.partition_specs import partition_specs
 
 __version__ = "0.2.0"
 

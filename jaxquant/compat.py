@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._arguments.arrays import as_array, in_range
 from jaxquant._arguments.dtypes import as_dtype
 from jaxquant._arguments.parameters import check_scale
-from jaxquant._convert import compat_arithmetic as arithmetic
-from jaxquant._convert.dequantize import dequantize
-from jaxquant._convert.floats import to_float, to_values
+from jaxquant._ops.convert import compat_arithmetic as arithmetic
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.floats import to_float, to_values
 from jaxquant._types.checks import check_flag
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
 from jaxquant._types.qarray import QArray

@@ -49,7 +49,7 @@ def test_example(name, tmp_path, monkeypatch):
 
 
 def test_the_examples_are_found():
-    assert {"jaxquant._convert.cast.cast", "jaxquant._types.qarray.QArray.from_codes"} <= set(
+    assert {"jaxquant._ops.convert.cast.cast", "jaxquant._types.qarray.QArray.from_codes"} <= set(
         EXAMPLES
     )
 

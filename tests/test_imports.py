@@ -13,12 +13,12 @@ MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob(
 
 # From the top down. A module may import its own floor and those below.
 FLOORS = [
-    ("compat", "_command"),
-    ("_files", "_checkpoints", "_report"),
+    ("compat", "_cli"),
+    ("_io", "_report"),
     ("_training",),
     ("_ptq",),
     ("_interpret",),
-    ("_products", "_views", "_convert", "_calibrate"),
+    ("_ops",),
     ("_arguments",),
     ("_backends.dispatch",),
     ("_backends.choice",),
@@ -26,13 +26,12 @@ FLOORS = [
     ("_backends.parts",),
     ("_backends.xla",),
     ("_backends.exact", "_backends"),
-    ("_plans",),
     ("_types", "_extras"),
 ]
 OPERATIONS = 5
 # Their operators import their operations when they are called.
 WITH_OPERATORS = "_types/qarray.py", "_types/adapted.py"
-ABOVE_ALL = "__init__.py", "__main__.py", "_command/status.py"
+ABOVE_ALL = "__init__.py", "__main__.py", "_cli/status.py"
 
 
 def floor_of(name):

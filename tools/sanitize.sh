@@ -37,5 +37,5 @@ python -c 'from jaxquant._backends.cpu.library import library; print(library().h
 GUARD_PAGES=$build/guard_pages.so python -m pytest -q -n auto --capture=sys -p guard_pages \
   -W 'ignore:Error reading persistent compilation cache' \
   --backend={scalar,neon,avx2,avx512} --one-in=5 tests/backends/test_{handlers,threads}.py \
-  tests/convert/test_{array_lengths,group_layouts,known_traps,requantize_values}.py \
-  tests/products --ignore-glob='*_peer.py' "$@"
+  tests/ops/convert/test_{array_lengths,group_layouts,known_traps,requantize_values}.py \
+  tests/ops/products --ignore-glob='*_peer.py' "$@"

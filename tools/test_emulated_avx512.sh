@@ -26,4 +26,4 @@ chmod +x "$build/compiler"
 tools/build_kernels.sh "$build" -DCMAKE_CXX_COMPILER="$build/compiler"
 
 export PYTHONPATH=$build/site XLA_FLAGS=--xla_backend_optimization_level=0
-python -m pytest -q -n auto --backend avx512 --one-in 4 tests/{convert,calibrate,products} "$@"
+python -m pytest -q -n auto --backend avx512 --one-in 4 tests/ops/{convert,calibrate,products} "$@"

@@ -22,11 +22,11 @@ uv pip install -q -r "$scratch/floors.txt" "$package" 'pyparsing<3.3' \
 
 tests=(
   tests/arguments/test_inputs.py tests/types/test_format_oracles.py # NumPy and ml_dtypes
-  tests/files/test_save_and_load.py tests/checkpoints/test_compressed_tensors_writer.py # safetensors
-  tests/checkpoints/test_{checkpoint,command}_folders.py # huggingface_hub
-  tests/checkpoints/test_checkpoint_limits.py # regex
-  tests/checkpoints/test_onnx_weights.py # onnx
-  tests/checkpoints/test_command.py # tqdm
+  tests/io/native/test_save_and_load.py tests/io/test_compressed_tensors_writer.py # safetensors
+  tests/io/test_{checkpoint,command}_folders.py # huggingface_hub
+  tests/io/test_checkpoint_limits.py # regex
+  tests/io/test_onnx_weights.py # onnx
+  tests/io/test_command.py # tqdm
   tests/report/test_{analyze,compare}.py # matplotlib
 )
 "$VIRTUAL_ENV/bin/pytest" -q "${tests[@]}" -k 'not report or plot or drawn'

@@ -47,7 +47,7 @@ if [ $# = 0 ]; then
   # XLA's code is not under test, and compiling it takes most of the time.
   export XLA_FLAGS=--xla_backend_optimization_level=0
   # The oracles that are left out are not installed for Arm.
-  set -- tests/{convert,calibrate,products} tests/backends/test_{handlers,threads}.py \
+  set -- tests/ops/{convert,calibrate,products} tests/backends/test_{handlers,threads}.py \
     --ignore-glob='*'{onnxruntime,torch,litert}'*' --backend neon
 fi
 "$root/usr/bin/emulated" -m pytest -q -n auto "$@"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax.interpreters import mlir
 
-from jaxquant._plans.plan import Plan, slots
+from jaxquant._backends.plans.plan import Plan, slots
 
 # Takes a plan and its operands, and returns its results.
 Run = Callable[[Any, Any], Sequence[Any]]

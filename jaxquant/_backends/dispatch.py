@@ -14,9 +14,9 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxquant._backends.backend import NoKernelError, Site
 from jaxquant._backends.choice import Choice, current_choice
+from jaxquant._backends.plans.plan import Operands, Plan
+from jaxquant._backends.plans.products import ProductPlan
 from jaxquant._backends.xla.backend import IMPLEMENTATIONS, XLA
-from jaxquant._plans.plan import Operands, Plan
-from jaxquant._plans.products import ProductPlan
 
 _logger = logging.getLogger("jaxquant")
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from jaxquant._backends.backend import Run
+from jaxquant._backends.plans.calibrate import CalibrateOperands, CalibratePlan
+from jaxquant._backends.plans.convert import QuantizeOperands
+from jaxquant._backends.plans.plan import Plan
 from jaxquant._backends.xla.calibrate import calibrate
 from jaxquant._backends.xla.random import bits_from_keys
-from jaxquant._plans.calibrate import CalibrateOperands, CalibratePlan
-from jaxquant._plans.convert import QuantizeOperands
-from jaxquant._plans.plan import Plan
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams
 

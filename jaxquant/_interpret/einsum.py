@@ -9,11 +9,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxquant._arguments.arrays import as_source
-from jaxquant._convert.dequantize import source_values
 from jaxquant._interpret.interpreter import Interpreter, Settings
 from jaxquant._interpret.tracing import Call
-from jaxquant._products.activations import Activations, check_activations
-from jaxquant._products.matmul import check_precision, check_result_dtype
+from jaxquant._ops.convert.dequantize import source_values
+from jaxquant._ops.products.activations import Activations, check_activations
+from jaxquant._ops.products.matmul import check_precision, check_result_dtype
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import SchemeLike

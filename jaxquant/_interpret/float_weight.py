@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxquant._products.contraction import Axes
+from jaxquant._ops.products.contraction import Axes
 
 PRODUCTS = "dot_general", "ragged_dot_general", "conv_general_dilated"
 

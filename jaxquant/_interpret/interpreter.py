@@ -21,7 +21,7 @@ from jaxquant._interpret.float_weight import (
 )
 from jaxquant._interpret.passes import Pass, Phase, phases
 from jaxquant._interpret.weight import Leaf, Value, Weight, is_weight
-from jaxquant._products.activations import Activations
+from jaxquant._ops.products.activations import Activations
 from jaxquant._types.declined import DeclinedError
 
 # Each takes a `Site`, the primitive's operands and its parameters. A `DeclinedError` declines.

@@ -8,7 +8,7 @@ from jaxquant._arguments.paths import is_leaf, is_quantized
 from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.tracing import Call, check_function
-from jaxquant._products.activations import check_activations, in_model
+from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._types.scheme import SchemeLike
 from jaxquant._types.suspect import warn
 

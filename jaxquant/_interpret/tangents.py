@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._interpret.interpreter import Interpreter, Settings
 from jaxquant._interpret.weight import Value, Weight
-from jaxquant._views.lost_tangent import lost_tangent
+from jaxquant._ops.moves.lost_tangent import lost_tangent
 
 
 def through_writes(interpreter: Interpreter, closed: Any, arguments: Sequence[Any]) -> list[Value]:

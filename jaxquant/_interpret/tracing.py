@@ -13,7 +13,6 @@ import numpy as np
 from jaxquant._arguments.arrays import from_torch
 from jaxquant._arguments.paths import Keys, is_adapted, is_quantized, leaves_with_keys, path_of
 from jaxquant._arguments.ties import with_leaves_and_ties
-from jaxquant._convert.dequantize import dequantize
 from jaxquant._interpret import rules as _rules  # noqa: F401
 from jaxquant._interpret.changes import Changes, Original, Snapshot
 from jaxquant._interpret.float_weight import FloatWeight, plain
@@ -21,6 +20,7 @@ from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.leaks import holder_of_tracers
 from jaxquant._interpret.tangents import through_writes
 from jaxquant._interpret.weight import Weight
+from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._types.adapted import with_tied_factors
 
 ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct

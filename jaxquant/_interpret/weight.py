@@ -12,15 +12,15 @@ import numpy as np
 from jax import lax
 
 from jaxquant._arguments.arrays import as_plain_qarray
-from jaxquant._convert.decode import with_plain_scales
+from jaxquant._ops.convert.decode import with_plain_scales
+from jaxquant._ops.moves.index import take
+from jaxquant._ops.moves.leaves import spread
+from jaxquant._ops.moves.low_rank import LowRank, with_low_rank
+from jaxquant._ops.moves.partition_specs import partition_specs
+from jaxquant._ops.moves.reshape import reshape
 from jaxquant._types.adapted import Adapted
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
-from jaxquant._views.index import take
-from jaxquant._views.leaves import spread
-from jaxquant._views.low_rank import LowRank, with_low_rank
-from jaxquant._views.partition_specs import partition_specs
-from jaxquant._views.reshape import reshape
 
 
 class Leaf(NamedTuple):

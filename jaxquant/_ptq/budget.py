@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.dequantize import dequantize
+from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.fitting import by_importance
 from jaxquant._ptq.losses import probe
 from jaxquant._ptq.matrices import as_matrices, outline

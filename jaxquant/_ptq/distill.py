@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.dequantize import dequantize
+from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.losses import loss_of
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.progress import with_progress

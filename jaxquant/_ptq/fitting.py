@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._arguments.paths import listed
-from jaxquant._calibrate.mse import least_error
-from jaxquant._convert.quantize import quantize
+from jaxquant._ops.calibrate.mse import least_error
+from jaxquant._ops.convert.quantize import quantize
+from jaxquant._ops.moves.concatenate import concatenate
 from jaxquant._ptq.gptq import cost_of, gptq
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
 from jaxquant._ptq.models import Model
@@ -22,7 +23,6 @@ from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, extents_of
 from jaxquant._types.suspect import warn
-from jaxquant._views.concatenate import concatenate
 
 # The searches hold some ten copies of what they work on.
 _MOST_VALUES = 1 << 21

@@ -18,10 +18,10 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
-from jaxquant._calibrate.grid import Grid, for_each_value, grid_of, nearest_levels
-from jaxquant._calibrate.mse import least_error
-from jaxquant._convert.parameters import rounded_params
-from jaxquant._convert.quantize import quantize
+from jaxquant._ops.calibrate.grid import Grid, for_each_value, grid_of, nearest_levels
+from jaxquant._ops.calibrate.mse import least_error
+from jaxquant._ops.convert.parameters import rounded_params
+from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.moments import Moments
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._convert.dequantize import dequantize
 from jaxquant._interpret.interpreter import Interpreter, Settings
 from jaxquant._interpret.stages import Staged
+from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.matrices import as_matrices, from_matrices
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments, Seen, add_moments

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant._ops.moves.sides import with_sides
 from jaxquant._ptq.nonfinite import with_nonfinite
 from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize
@@ -17,7 +18,6 @@ from jaxquant._types.groups import Shape
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, as_scheme, named_axes, with_axes
-from jaxquant._views.sides import with_sides
 
 FALLBACK = Scheme("int8", axis=-2)
 _FEWEST_INPUTS, _SHORTEST_BLOCK = 16, 8

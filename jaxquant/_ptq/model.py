@@ -12,7 +12,7 @@ import numpy as np
 from jaxquant._arguments.arrays import as_given
 from jaxquant._arguments.calibration import check_method
 from jaxquant._interpret.tracing import Call
-from jaxquant._products.activations import check_activations
+from jaxquant._ops.products.activations import check_activations
 from jaxquant._ptq.budget import within_budget
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.distill import distilled

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxquant._arguments.paths import is_quantized, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
-from jaxquant._convert.quantize import quantize
 from jaxquant._interpret.flow import Flows
 from jaxquant._interpret.interpreter import Interpreter, Settings, Use
 from jaxquant._interpret.tracing import ARRAYS, Call
+from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.losses import float_outputs
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.rules import Rule, winning_rules

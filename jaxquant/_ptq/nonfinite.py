@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._calibrate.minmax import extremes
-from jaxquant._convert.dequantize import dequantize
+from jaxquant._ops.calibrate.minmax import extremes
+from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._types.qarray import QArray
 
 

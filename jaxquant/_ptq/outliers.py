@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._arguments.paths import listed
-from jaxquant._convert.hadamard import block_for, rotated
+from jaxquant._ops.convert.hadamard import block_for, rotated
 from jaxquant._ptq.matrices import as_matrices, from_matrices, quantize_weight
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.moments import Moments

@@ -14,9 +14,9 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from jaxquant._ops.moves.partition_specs import partition_specs
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
-from jaxquant._views.partition_specs import partition_specs
 
 T = TypeVar("T")
 

@@ -19,9 +19,10 @@ from jaxquant._arguments.paths import (
     path_of,
 )
 from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
-from jaxquant._calibrate.calibrate import calibrate
-from jaxquant._convert.dequantize import dequantize
-from jaxquant._convert.quantize import quantize
+from jaxquant._ops.calibrate.calibrate import calibrate
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.quantize import quantize
+from jaxquant._ops.moves.low_rank import merged
 from jaxquant._ptq.nonfinite import hides_nonfinite, with_nonfinite
 from jaxquant._ptq.rules import Rule, check_rules, holds_floats, winning_rules
 from jaxquant._ptq.scales import given_scales, sources_of_scales
@@ -30,7 +31,6 @@ from jaxquant._types.adapted import with_tied_factors
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
-from jaxquant._views.low_rank import merged
 
 
 def quantize_tree(

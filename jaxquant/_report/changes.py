@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant._arguments.paths import is_adapted, is_qarray, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
-from jaxquant._convert.dequantize import dequantize
+from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.matrices import as_matrices
 from jaxquant._ptq.models import Model
 from jaxquant._ptq.roles import Roles, find_roles

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxquant._arguments.paths import is_qarray
 from jaxquant._interpret.interpreter import Settings
-from jaxquant._products.activations import check_activations, in_model
+from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
 from jaxquant._ptq.losses import LOSSES
 from jaxquant._ptq.models import Model

@@ -8,7 +8,7 @@ from typing import Any
 from jaxquant._arguments.paths import is_qarray, is_quantized, path_of
 from jaxquant._interpret.interpreter import Settings, Use
 from jaxquant._interpret.tracing import Call
-from jaxquant._products.activations import check_activations, in_model
+from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._report.tables import Table, printable
 from jaxquant._types.scheme import SchemeLike
 

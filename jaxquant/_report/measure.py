@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.cast import cast
-from jaxquant._convert.decode import plain_params
-from jaxquant._convert.dequantize import dequantize
-from jaxquant._convert.fake_quantize import fake_quantize
-from jaxquant._convert.quantize import quantize
+from jaxquant._ops.convert.cast import cast
+from jaxquant._ops.convert.decode import plain_params
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.fake_quantize import fake_quantize
+from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat
 from jaxquant._types.levels import code_values

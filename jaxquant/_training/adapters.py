@@ -22,15 +22,15 @@ from jaxquant._arguments.paths import (
 from jaxquant._arguments.rounding import check_key
 from jaxquant._arguments.ties import identity, once_per_array, with_leaves_and_ties
 from jaxquant._interpret.weight import long_axes
+from jaxquant._ops.moves.low_rank import merged
+from jaxquant._ops.moves.sides import sides_of
+from jaxquant._ops.moves.transpose import as_stored
 from jaxquant._ptq.rules import check_rules, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.adapted import Adapted, with_tied_factors
 from jaxquant._types.checks import check_integer
 from jaxquant._types.frozen import Frozen
 from jaxquant._types.qarray import QArray
-from jaxquant._views.low_rank import merged
-from jaxquant._views.sides import sides_of
-from jaxquant._views.transpose import as_stored
 
 
 def add_adapters(

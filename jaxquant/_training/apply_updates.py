@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._arguments.rounding import check_key
-from jaxquant._convert.cast import cast
+from jaxquant._ops.convert.cast import cast
 from jaxquant._training.amax_history import AmaxHistory
 
 

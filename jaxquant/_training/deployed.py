@@ -6,7 +6,7 @@ import jax
 from jax import lax
 
 from jaxquant._interpret.float_weight import Product
-from jaxquant._products.convolve import int8_for_pixels
+from jaxquant._ops.products.convolve import int8_for_pixels
 from jaxquant._ptq.matrices import scheme_for, suitable
 from jaxquant._ptq.roles import Roles
 from jaxquant._training.gradient_schemes import without_clipping

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._convert.dequantize import source_values
-from jaxquant._products.matmul import dot_general
-from jaxquant._products.operands import has_integer_steps, is_native_fp8
+from jaxquant._ops.convert.dequantize import source_values
+from jaxquant._ops.moves.codes import assemble
+from jaxquant._ops.products.matmul import dot_general
+from jaxquant._ops.products.operands import has_integer_steps, is_native_fp8
 from jaxquant._training.operands import Matrices
 from jaxquant._types.formats import FloatFormat
 from jaxquant._types.levels import IntegerLevels, integer_levels
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
-from jaxquant._views.codes import assemble
 
 
 def matmul(a: Matrices, b: Matrices, precision: Any, in_bfloat16: bool) -> jax.Array:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._calibrate.calibrate import calibrate
-from jaxquant._calibrate.minmax import extremes
-from jaxquant._convert.dequantize import source_values
-from jaxquant._convert.floats import to_values
-from jaxquant._convert.hadamard import hadamard_matrix
-from jaxquant._convert.quantize import quantize
-from jaxquant._products.contraction import Axes, lengths
+from jaxquant._ops.calibrate.calibrate import calibrate
+from jaxquant._ops.calibrate.minmax import extremes
+from jaxquant._ops.convert.dequantize import source_values
+from jaxquant._ops.convert.floats import to_values
+from jaxquant._ops.convert.hadamard import hadamard_matrix
+from jaxquant._ops.convert.quantize import quantize
+from jaxquant._ops.products.contraction import Axes, lengths
 from jaxquant._training.recipe import Operand
 from jaxquant._training.tally import reach
 from jaxquant._types.groups import Shape

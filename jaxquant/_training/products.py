@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._interpret.float_weight import Product
-from jaxquant._products.contraction import Axes
-from jaxquant._products.operands import multiplies_in_bfloat16
+from jaxquant._ops.products.contraction import Axes
+from jaxquant._ops.products.operands import multiplies_in_bfloat16
 from jaxquant._training.matmul import matmul
 from jaxquant._training.operands import Matrices, Rounded, restored, rounded
 from jaxquant._training.recipe import Operand

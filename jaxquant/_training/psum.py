@@ -12,9 +12,9 @@ from jax import lax
 from jaxquant._arguments.arrays import as_array
 from jaxquant._arguments.paths import is_qarray, leaves_with_keys, path_of
 from jaxquant._arguments.rounding import check_key
-from jaxquant._convert.arithmetic import exact_sum
-from jaxquant._convert.dequantize import dequantize
-from jaxquant._convert.quantize import quantize
+from jaxquant._ops.convert.arithmetic import exact_sum
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.quantize import quantize
 from jaxquant._training.gradient_schemes import without_clipping, without_float16
 from jaxquant._training.nan_unless import nan_unless
 from jaxquant._types.formats import Codebook

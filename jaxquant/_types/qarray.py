@@ -20,7 +20,7 @@ from jaxquant._types.params import QParams, leaves_of
 from jaxquant._types.scheme import SCALE_DTYPES, Scheme, SchemeLike, spelled, with_axes
 
 if TYPE_CHECKING:
-    from jaxquant._views.update import At
+    from jaxquant._ops.moves.update import At
 
 
 @jax.tree_util.register_dataclass
@@ -75,7 +75,7 @@ class QArray:
         >>> jq.dequantize(jq.QArray.from_codes([-8, 7], "int4", 0.5)).tolist()
         [-4.0, 3.5]
         """
-        from jaxquant._views.codes import from_codes
+        from jaxquant._ops.moves.codes import from_codes
 
         return from_codes(codes, scheme, scale, zero_point, dtype)
 
@@ -94,14 +94,14 @@ class QArray:
         >>> jq.QArray.from_packed(b"\\x78", (2,), "int4", 1.0).codes.tolist()
         [-8, 7]
         """
-        from jaxquant._views.codes import from_packed
+        from jaxquant._ops.moves.codes import from_packed
 
         return from_packed(data, shape, scheme, scale, zero_point, dtype)
 
     @property
     def codes(self) -> jax.Array:
         """The unpacked codes: in the format's dtype from 8 bits up, and otherwise as integers."""
-        from jaxquant._views.codes import unpacked_codes
+        from jaxquant._ops.moves.codes import unpacked_codes
 
         return unpacked_codes(self)
 
@@ -178,7 +178,7 @@ class QArray:
         >>> jq.dequantize(cache.at[1].set([0.0, 2.0, 4.0, 254.0]))[1].tolist()
         [0.0, 2.0, 4.0, 254.0]
         """
-        from jaxquant._views.update import At
+        from jaxquant._ops.moves.update import At
 
         return At(self)
 
@@ -199,7 +199,7 @@ class QArray:
         >>> jq.quantize(jnp.ones((2, 3, 4)), jq.Scheme("int8", axis=0)).transpose(1, 0, 2)
         QArray(float32[3,2,4], Scheme('int8', axis=1), 32 bytes)
         """
-        from jaxquant._views.transpose import transpose
+        from jaxquant._ops.moves.transpose import transpose
 
         is_default = not axes or (len(axes) == 1 and axes[0] is None)
         return transpose(self, range(self.ndim)[::-1] if is_default else _spread_out(axes))
@@ -212,7 +212,7 @@ class QArray:
         >>> jq.quantize(jnp.ones((2, 64)), "mxfp4").reshape(2, -1, 32)
         QArray(float32[2,2,32], Scheme('mxfp4'), 68 bytes)
         """
-        from jaxquant._views.reshape import check_shape, reshape
+        from jaxquant._ops.moves.reshape import check_shape, reshape
 
         return reshape(self, check_shape(_spread_out(shape), self.shape))
 
@@ -222,7 +222,7 @@ class QArray:
         >>> jq.dequantize(jq.quantize([1.0], "int8").astype("bfloat16")).dtype.name
         'bfloat16'
         """
-        from jaxquant._views.codes import astype
+        from jaxquant._ops.moves.codes import astype
 
         return astype(self, dtype)
 
@@ -232,7 +232,7 @@ class QArray:
         >>> jq.quantize(jnp.ones((4, 64)), "nf4").take([3, 0], axis=0).shape
         (2, 64)
         """
-        from jaxquant._views.index import take
+        from jaxquant._ops.moves.index import take
 
         return take(self, indices, axis)
 
@@ -245,23 +245,23 @@ class QArray:
         >>> jq.dequantize(jq.quantize([1, 2, 3], "int4", 1.0).permuted([2, 0, 1])).tolist()
         [3.0, 1.0, 2.0]
         """
-        from jaxquant._views.permute import permuted
+        from jaxquant._ops.moves.permute import permuted
 
         return permuted(self, positions)
 
     def __getitem__(self, index: Any) -> QArray:
         """Takes integers, slices of whole bytes, and an array of indices for one axis."""
-        from jaxquant._views.index import indexed
+        from jaxquant._ops.moves.index import indexed
 
         return indexed(self, index)
 
     def __matmul__(self, other: ArrayLike | QArray) -> jax.Array:
-        from jaxquant._products.matmul import matmul
+        from jaxquant._ops.products.matmul import matmul
 
         return matmul(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        from jaxquant._products.matmul import matmul
+        from jaxquant._ops.products.matmul import matmul
 
         return matmul(other, self)
 

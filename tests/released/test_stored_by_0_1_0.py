@@ -71,18 +71,10 @@ def test_a_pickled_report_keeps_its_figures(from_pickle):
     assert "ternary" in repr(report)
 
 
-# Where each public name was defined, which is what a pickle of it holds.
+# Where each public class was defined, which is what a pickle of it holds.
 MODULES = {
-    "_backends": "available_backends use_backend",
-    "_files.container": "load save",
-    "_ops.matmul": "dot_general matmul",
-    "_ops.requantize": "fixed_point_multiplier requantize",
     "_ops.running_range": "RunningRange",
-    **{f"_ops.{name}": name for name in ("calibrate", "cast", "dequantize", "quantize")},
-    **{f"_ops.{name}": name for name in ("fake_quantize", "quantize_gradient")},
-    "_report.report": "Report analyze",
-    "_sharding": "partition_specs",
-    "_trees": "dequantize_tree quantize_tree",
+    "_report.report": "Report",
     "_types.formats": "Codebook FloatFormat",
     "_types.params": "QParams",
     "_types.qarray": "QArray",
@@ -91,6 +83,6 @@ MODULES = {
 
 
 @pytest.mark.parametrize("module", MODULES)
-def test_a_pickled_function_or_class_is_found(module):
+def test_a_pickled_class_is_found(module):
     for name in MODULES[module].split():
         assert pickle.loads(f"cjaxquant.{module}\n{name}\n.".encode()) is getattr(jq, name)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxquant._backends.backend import NoKernelError
-from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
-from jaxquant._plans.convert import (
+from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
+from jaxquant._backends.plans.convert import (
     CastPlan,
     DequantizePlan,
     QuantizePlan,
@@ -15,14 +15,14 @@ from jaxquant._plans.convert import (
     Rounding,
     TangentPlan,
 )
-from jaxquant._plans.products import (
+from jaxquant._backends.plans.products import (
     BinaryMatmulPlan,
     ConvolutionPlan,
     IntegerMatmulPlan,
     MatmulPlan,
     Weights,
 )
-from jaxquant._plans.stored import Stored, runs_of, stored_operands
+from jaxquant._backends.plans.stored import Stored, runs_of, stored_operands
 from jaxquant._types.formats import (
     SPECIALS,
     BoolFormat,

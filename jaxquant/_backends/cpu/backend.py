@@ -17,8 +17,8 @@ from jaxquant._backends.cpu.attributes import Attributes, array_formats, first_l
 from jaxquant._backends.cpu.handlers import HANDLERS, ProductHandler
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cpu.targets import why_no_handlers
-from jaxquant._plans.convert import CastPlan
-from jaxquant._plans.plan import Plan, slots
+from jaxquant._backends.plans.convert import CastPlan
+from jaxquant._backends.plans.plan import Plan, slots
 
 _logger = logging.getLogger("jaxquant")
 _SMALL_CAST = 256

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxquant._plans.products import (
+from jaxquant._backends.plans.products import (
     BinaryMatmulPlan,
     ConvolutionPlan,
     IntegerMatmulPlan,

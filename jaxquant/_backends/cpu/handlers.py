@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 from jaxquant._backends import parts
 from jaxquant._backends.backend import Run
 from jaxquant._backends.cpu import attributes, factors, shards
-from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
-from jaxquant._plans.convert import (
+from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
+from jaxquant._backends.plans.convert import (
     CastPlan,
     DequantizePlan,
     QuantizePlan,
     RequantizePlan,
     TangentPlan,
 )
-from jaxquant._plans.plan import Plan
-from jaxquant._plans.products import (
+from jaxquant._backends.plans.plan import Plan
+from jaxquant._backends.plans.products import (
     BinaryMatmulPlan,
     ConvolutionPlan,
     IntegerMatmulPlan,

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxquant._backends.backend import NoKernelError, Site
-from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
-from jaxquant._plans.convert import DequantizePlan, QuantizePlan, TangentPlan
-from jaxquant._plans.plan import Plan, slots
+from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
+from jaxquant._backends.plans.convert import DequantizePlan, QuantizePlan, TangentPlan
+from jaxquant._backends.plans.plan import Plan, slots
 from jaxquant._types.formats import is_packed, storage_bits
 from jaxquant._types.groups import Extents, Shape, align_extents
 

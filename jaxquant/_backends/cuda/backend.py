@@ -15,19 +15,19 @@ from jaxquant._backends.cuda.launch import Launch, on_gpu
 from jaxquant._backends.cuda.library import why_no_cuda, why_no_handler
 from jaxquant._backends.cuda.matmul import matmul
 from jaxquant._backends.parts import calibrate_then_quantize
-from jaxquant._backends.xla.backend import XLA
-from jaxquant._backends.xla.matmul import input_rounding, input_values
-from jaxquant._backends.xla.precision import allows_bfloat16
-from jaxquant._plans.calibrate import CalibrateOperands, CalibratePlan
-from jaxquant._plans.convert import DequantizePlan, QuantizePlan
-from jaxquant._plans.plan import Plan
-from jaxquant._plans.products import (
+from jaxquant._backends.plans.calibrate import CalibrateOperands, CalibratePlan
+from jaxquant._backends.plans.convert import DequantizePlan, QuantizePlan
+from jaxquant._backends.plans.plan import Plan
+from jaxquant._backends.plans.products import (
     NO_PARAMS,
     IntegerMatmulPlan,
     MatmulPlan,
     ProductOperands,
     ProductPlan,
 )
+from jaxquant._backends.xla.backend import XLA
+from jaxquant._backends.xla.matmul import input_rounding, input_values
+from jaxquant._backends.xla.precision import allows_bfloat16
 from jaxquant._types.names import FLOAT32, is_float
 
 _logger = logging.getLogger("jaxquant")

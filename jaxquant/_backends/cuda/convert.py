@@ -9,8 +9,8 @@ from jaxquant._backends.backend import NoKernelError
 from jaxquant._backends.cuda.formats import code_type, element_type, value_type
 from jaxquant._backends.cuda.groups import run_length
 from jaxquant._backends.cuda.launch import Field, Launch, template
-from jaxquant._plans.calibrate import CalibrateOperands, CalibratePlan
-from jaxquant._plans.convert import (
+from jaxquant._backends.plans.calibrate import CalibrateOperands, CalibratePlan
+from jaxquant._backends.plans.convert import (
     DequantizeOperands,
     DequantizePlan,
     QuantizeOperands,

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxquant._backends.cuda.library import TARGET
-from jaxquant._plans.plan import Result
+from jaxquant._backends.plans.plan import Result
 
 # A field of a kernel's job. An array is an operand, a `Result` is written, and None is null.
 Field = jax.Array | np.ndarray | Result | int | float | None

@@ -12,8 +12,8 @@ from jaxquant._backends.backend import NoKernelError
 from jaxquant._backends.cuda.formats import value_type
 from jaxquant._backends.cuda.launch import Launch, template
 from jaxquant._backends.cuda.weights import STEP, Matrices
+from jaxquant._backends.plans.products import ProductOperands, ProductPlan
 from jaxquant._backends.xla.precision import allows_bfloat16
-from jaxquant._plans.products import ProductOperands, ProductPlan
 from jaxquant._types.levels import IntegerLevels
 
 # Of how many bfloat16s an input is the exact sum. Each takes a column.

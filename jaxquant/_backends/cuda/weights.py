@@ -11,9 +11,9 @@ from jaxquant._backends.backend import NoKernelError
 from jaxquant._backends.cuda.formats import ABSENT, code_type, element_type
 from jaxquant._backends.cuda.groups import run_length
 from jaxquant._backends.cuda.launch import Field, template
+from jaxquant._backends.plans.products import Weights
+from jaxquant._backends.plans.stored import runs_of
 from jaxquant._backends.xla.weights import unquantized
-from jaxquant._plans.products import Weights
-from jaxquant._plans.stored import runs_of
 from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat, storage_bits
 from jaxquant._types.groups import Shape, align_extents
 from jaxquant._types.levels import IntegerLevels, code_values

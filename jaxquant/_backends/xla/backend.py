@@ -8,6 +8,23 @@ from typing import Any
 from jax import lax
 
 from jaxquant._backends.backend import Site
+from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
+from jaxquant._backends.plans.convert import (
+    CastPlan,
+    DequantizePlan,
+    QuantizePlan,
+    RequantizePlan,
+    TangentPlan,
+)
+from jaxquant._backends.plans.plan import Operands, Plan
+from jaxquant._backends.plans.products import (
+    BinaryMatmulPlan,
+    ConvolutionPlan,
+    IntegerMatmulPlan,
+    MatmulPlan,
+    ProductOperands,
+    ProductPlan,
+)
 from jaxquant._backends.xla.calibrate import calibrate, extremes
 from jaxquant._backends.xla.cast import cast
 from jaxquant._backends.xla.convolution import convolution
@@ -18,23 +35,6 @@ from jaxquant._backends.xla.quantize import quantize
 from jaxquant._backends.xla.requantize import requantize
 from jaxquant._backends.xla.tangent import tangent
 from jaxquant._backends.xla.target import Target
-from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
-from jaxquant._plans.convert import (
-    CastPlan,
-    DequantizePlan,
-    QuantizePlan,
-    RequantizePlan,
-    TangentPlan,
-)
-from jaxquant._plans.plan import Operands, Plan
-from jaxquant._plans.products import (
-    BinaryMatmulPlan,
-    ConvolutionPlan,
-    IntegerMatmulPlan,
-    MatmulPlan,
-    ProductOperands,
-    ProductPlan,
-)
 
 KINDS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
 

@@ -10,10 +10,10 @@ from jax import lax
 
 from jaxquant._backends.exact import float32
 from jaxquant._backends.exact import number as numbers
+from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.cast import convert
 from jaxquant._backends.xla.quantize import integer_codes, quantize
-from jaxquant._plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._types.formats import IntFormat, integer_dtype
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams

@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 
 from jaxquant._backends.exact import number as numbers
+from jaxquant._backends.plans.convert import CastPlan, Rounding
 from jaxquant._backends.xla.random import random_bits
-from jaxquant._plans.convert import CastPlan, Rounding
 from jaxquant._types.formats import FloatFormat, IntFormat
 from jaxquant._types.names import DTYPE_FORMATS
 

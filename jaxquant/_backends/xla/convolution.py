@@ -5,11 +5,11 @@ from typing import Any
 import jax
 from jax import lax
 
+from jaxquant._backends.plans.products import ConvolutionPlan
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.precision import convolution_dtype
 from jaxquant._backends.xla.target import Target
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
-from jaxquant._plans.products import ConvolutionPlan
 from jaxquant._types.params import QParams
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from jaxquant._backends.exact import float32
 from jaxquant._backends.exact import number as numbers
 from jaxquant._backends.exact.number import Number
+from jaxquant._backends.plans.convert import DequantizePlan
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.cast import convert
 from jaxquant._backends.xla.packing import unpack
-from jaxquant._plans.convert import DequantizePlan
 from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
 from jaxquant._types.params import QParams
 

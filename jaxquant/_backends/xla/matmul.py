@@ -11,6 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._backends.plans.calibrate import CalibratePlan
+from jaxquant._backends.plans.convert import QuantizePlan, Rounding
+from jaxquant._backends.plans.products import (
+    BinaryMatmulPlan,
+    IntegerMatmulPlan,
+    MatmulPlan,
+    ProductPlan,
+)
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.calibrate import calibrate
 from jaxquant._backends.xla.few_rows import strand_count, times_few_rows
@@ -26,9 +34,6 @@ from jaxquant._backends.xla.precision import (
 )
 from jaxquant._backends.xla.target import Target
 from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
-from jaxquant._plans.calibrate import CalibratePlan
-from jaxquant._plans.convert import QuantizePlan, Rounding
-from jaxquant._plans.products import BinaryMatmulPlan, IntegerMatmulPlan, MatmulPlan, ProductPlan
 from jaxquant._types.formats import FloatFormat, IntFormat
 from jaxquant._types.names import FLOAT32, NATIVE_FP8, VALUE_DTYPES, is_float
 from jaxquant._types.params import QParams

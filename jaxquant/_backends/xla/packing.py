@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._backends.plans.stored import Stored
 from jaxquant._backends.xla.blocks import check_whole_shards
-from jaxquant._plans.stored import Stored
 from jaxquant._types.formats import (
     CodeFormat,
     data_dtype,

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._backends.plans.products import ProductPlan, Weights
 from jaxquant._backends.xla.target import Target
-from jaxquant._plans.products import ProductPlan, Weights
 from jaxquant._types.params import QParams
 
 Product = Callable[..., tuple[jax.Array]]

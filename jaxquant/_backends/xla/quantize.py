@@ -9,12 +9,12 @@ from jax import lax
 
 from jaxquant._backends.exact import float32
 from jaxquant._backends.exact import number as numbers
+from jaxquant._backends.plans.convert import QuantizePlan
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.cast import convert
 from jaxquant._backends.xla.dequantize import full_scale, levels
 from jaxquant._backends.xla.packing import pack
 from jaxquant._backends.xla.random import random_bits
-from jaxquant._plans.convert import QuantizePlan
 from jaxquant._types.formats import Codebook, FloatFormat, IntFormat, codebook_edges
 from jaxquant._types.params import QParams
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxquant._plans.convert import Rounding
+from jaxquant._backends.plans.convert import Rounding
 
 
 def random_bits(rounding: Rounding, random: jax.Array | None, x: jax.Array) -> jax.Array | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxquant._backends.exact import wide
 from jaxquant._backends.exact.rounding import round_shifted
-from jaxquant._plans.convert import RequantizePlan
+from jaxquant._backends.plans.convert import RequantizePlan
 
 _INT32 = np.iinfo(np.int32)
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._backends.plans.convert import TangentPlan
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.cast import convert
 from jaxquant._backends.xla.dequantize import full_scale
 from jaxquant._backends.xla.quantize import quantize
-from jaxquant._plans.convert import TangentPlan
 from jaxquant._types.params import QParams
 
 

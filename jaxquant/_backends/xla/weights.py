@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._backends.plans.products import Weights
+from jaxquant._backends.plans.stored import stored_operands
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.levels import NATIVE_FLOATS, code_levels
 from jaxquant._backends.xla.packing import as_words, field, in_runs, joined, lane_count, unpack
 from jaxquant._backends.xla.target import Target
-from jaxquant._plans.products import Weights
-from jaxquant._plans.stored import stored_operands
 from jaxquant._types.formats import Codebook, CodeFormat, IntFormat, is_packed, storage_bits
 from jaxquant._types.groups import Extents, Shape, align_extents
 from jaxquant._types.levels import IntegerLevels, code_values

@@ -10,8 +10,8 @@ from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.moves import reshaped
 from jaxquant._interpret.weight import Weight
+from jaxquant._ops.moves.exchange import exchanged
 from jaxquant._types.declined import DeclinedError
-from jaxquant._views.exchange import exchanged
 
 
 @rule("all_gather", "all_gather_invariant")

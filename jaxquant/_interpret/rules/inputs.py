@@ -11,8 +11,8 @@ from jax import lax
 from jaxquant._arguments.shardings import sharding_for
 from jaxquant._interpret.interpreter import Site
 from jaxquant._interpret.weight import Value, Weight, long_axes
-from jaxquant._products.contraction import Axes, lengths
-from jaxquant._products.convolve import Convolution
+from jaxquant._ops.products.contraction import Axes, lengths
+from jaxquant._ops.products.convolve import Convolution
 from jaxquant._types.with_activations import QArrayWithActivations
 
 

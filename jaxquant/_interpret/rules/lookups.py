@@ -16,10 +16,10 @@ from jaxquant._arguments.shardings import spec_of
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.moves import reshaped, transposed, unless_shards_are_cut
 from jaxquant._interpret.weight import Value, Weight, long_axes
+from jaxquant._ops.moves.index import dynamic_slice, sliced
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.transformed import TransformedQArray
-from jaxquant._views.index import dynamic_slice, sliced
 
 
 def picked(w: Weight, axis: int, index: Any) -> Weight:

@@ -11,14 +11,14 @@ import numpy as np
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.weight import Value, Weight, is_weight
+from jaxquant._ops.moves import reshape as reshapes
+from jaxquant._ops.moves.concatenate import concatenate
+from jaxquant._ops.moves.index import take
+from jaxquant._ops.moves.low_rank import joined_low_rank
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.with_activations import QArrayWithActivations, without_activations
-from jaxquant._views import reshape as reshapes
-from jaxquant._views.concatenate import concatenate
-from jaxquant._views.index import take
-from jaxquant._views.low_rank import joined_low_rank
 
 
 @contextmanager

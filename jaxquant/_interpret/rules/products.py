@@ -15,15 +15,15 @@ from jaxquant._interpret.rules.inputs import observed, show_convolution, show_pr
 from jaxquant._interpret.rules.rotations import check_not_rotated, in_stored_basis
 from jaxquant._interpret.rules.tables import from_table
 from jaxquant._interpret.weight import Value, Weight
-from jaxquant._products.activations import Activations
-from jaxquant._products.carried import split_activations
-from jaxquant._products.contract import Contraction, Operand, contract
-from jaxquant._products.contraction import Axes, axes_from
-from jaxquant._products.convolve import Convolution, convolve
-from jaxquant._products.low_rank import ragged_times_low_rank, times_low_rank
-from jaxquant._products.operands import has_integer_codes, has_integer_steps
-from jaxquant._products.ragged_dot import contract_ragged
-from jaxquant._products.route import Route
+from jaxquant._ops.products.activations import Activations
+from jaxquant._ops.products.carried import split_activations
+from jaxquant._ops.products.contract import Contraction, Operand, contract
+from jaxquant._ops.products.contraction import Axes, axes_from
+from jaxquant._ops.products.convolve import Convolution, convolve
+from jaxquant._ops.products.low_rank import ragged_times_low_rank, times_low_rank
+from jaxquant._ops.products.operands import has_integer_codes, has_integer_steps
+from jaxquant._ops.products.ragged_dot import contract_ragged
+from jaxquant._ops.products.route import Route
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.with_activations import QArrayWithActivations, without_activations

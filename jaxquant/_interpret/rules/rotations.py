@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxquant._interpret.weight import Value, Weight
-from jaxquant._products import carried
-from jaxquant._products.contraction import Axes
+from jaxquant._ops.products import carried
+from jaxquant._ops.products.contraction import Axes
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.rotated import RotatedQArray
 

@@ -18,7 +18,7 @@ from jaxquant._interpret.float_weight import (
 )
 from jaxquant._interpret.interpreter import Site, float_rule
 from jaxquant._interpret.weight import long_axes
-from jaxquant._products.contraction import Axes, axes_from, lengths
+from jaxquant._ops.products.contraction import Axes, axes_from, lengths
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT_NAMES
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from jaxquant._arguments.shardings import split_leaves
 from jaxquant._interpret.weight import Weight
-from jaxquant._products.activations import Activations
-from jaxquant._products.contract import Contraction, Operand
-from jaxquant._products.contraction import Axes, lengths
-from jaxquant._products.picked import contract_picked, lies_as_stack
-from jaxquant._products.route import Route
+from jaxquant._ops.products.activations import Activations
+from jaxquant._ops.products.contract import Contraction, Operand
+from jaxquant._ops.products.contraction import Axes, lengths
+from jaxquant._ops.products.picked import contract_picked, lies_as_stack
+from jaxquant._ops.products.route import Route
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.with_activations import without_activations
 

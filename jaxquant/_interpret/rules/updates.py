@@ -11,11 +11,11 @@ from jax import lax
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.weight import Value, Weight
+from jaxquant._ops.moves.lost_tangent import losing_tangent
+from jaxquant._ops.moves.transpose import as_stored
+from jaxquant._ops.moves.update import check_cuttable, update_slice, written
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
-from jaxquant._views.lost_tangent import losing_tangent
-from jaxquant._views.transpose import as_stored
-from jaxquant._views.update import check_cuttable, update_slice, written
 
 
 @rule("dynamic_update_slice")

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxquant._calibrate.calibrate import calibrate
-from jaxquant._convert.fake_quantize import fake_quantize
-from jaxquant._convert.floats import to_float
+from jaxquant._ops.calibrate.calibrate import calibrate
+from jaxquant._ops.convert.fake_quantize import fake_quantize
+from jaxquant._ops.convert.floats import to_float
 from jaxquant._types.formats import level_range
 from jaxquant._types.scheme import Scheme
 

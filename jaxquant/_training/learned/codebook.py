@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.arithmetic import exact_product, exact_sum
-from jaxquant._convert.floats import to_float
-from jaxquant._convert.traced_codebook import increasing, through_table
+from jaxquant._ops.convert.arithmetic import exact_product, exact_sum
+from jaxquant._ops.convert.floats import to_float
+from jaxquant._ops.convert.traced_codebook import increasing, through_table
 from jaxquant._training.learned.quantizer import GAIN
 from jaxquant._training.learned.scales import LearnedScales
 from jaxquant._types.formats import Codebook

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxquant._convert.fake_quantize import fake_quantize
-from jaxquant._convert.quantize import quantize
+from jaxquant._ops.convert.fake_quantize import fake_quantize
+from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.matrices import as_matrices, from_matrices
 from jaxquant._ptq.roles import Roles
 from jaxquant._types.groups import Shape

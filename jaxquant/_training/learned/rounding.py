@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._arguments.codes import code_range
-from jaxquant._convert.arithmetic import following
-from jaxquant._convert.dequantize import dequantize
-from jaxquant._convert.floats import to_float
-from jaxquant._convert.traced_codebook import looked_up
+from jaxquant._ops.convert.arithmetic import following
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.floats import to_float
+from jaxquant._ops.convert.traced_codebook import looked_up
+from jaxquant._ops.moves.leaves import packed, unpacked
 from jaxquant._ptq.matrices import as_matrices, from_matrices
 from jaxquant._training.learned.digits import Digits, freeze, is_intact, opaque_zero, thaw
 from jaxquant._training.learned.quantizer import GAIN, STATIC, Quantizer, outline, roles_of
 from jaxquant._types.formats import FloatFormat
 from jaxquant._types.levels import code_values
 from jaxquant._types.qarray import QArray
-from jaxquant._views.leaves import packed, unpacked
 
 # The paper's rectified sigmoid reaches this far past 0 and 1, and is then clipped.
 _OVERSHOOT = 0.1

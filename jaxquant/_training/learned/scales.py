@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._calibrate.minmax import trainable
-from jaxquant._convert.arithmetic import exact_product, exact_quotient, exact_sum, following
-from jaxquant._convert.fake_quantize import fake_quantize
-from jaxquant._convert.quantize import quantize
+from jaxquant._ops.calibrate.minmax import trainable
+from jaxquant._ops.convert.arithmetic import exact_product, exact_quotient, exact_sum, following
+from jaxquant._ops.convert.fake_quantize import fake_quantize
+from jaxquant._ops.convert.quantize import quantize
 from jaxquant._training.learned.digits import Digits, freeze, is_intact, opaque_zero, thaw
 from jaxquant._training.learned.quantizer import GAIN, Quantizer, outline
 from jaxquant._types.formats import level_range

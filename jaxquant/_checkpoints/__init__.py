@@ -1,1 +1,0 @@
-"""Other people's checkpoints: one reader for each format, and writers for some."""

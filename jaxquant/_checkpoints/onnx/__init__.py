@@ -1,5 +1,0 @@
-"""The weights of ONNX models."""
-
-from jaxquant._checkpoints.onnx.read import read_onnx
-
-__all__ = ["read_onnx"]

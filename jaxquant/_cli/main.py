@@ -1,0 +1,115 @@
+"""The command's arguments, and how it ends."""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxquant._cli.choices import FLOAT, SCHEME_NAMES
+from jaxquant._cli.convert import convert
+from jaxquant._cli.inspect import inspect
+from jaxquant._cli.status import show_status
+from jaxquant._report.tables import printable
+
+_SOURCE = "a file, a folder, or a model's name on the Hugging Face Hub"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        with warnings.catch_warnings(), _tidying_up_if_terminated():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _show_warning
+            options.pop("run")(**options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+        raise SystemExit(f"jaxquant: {_one_line(error) or type(error).__name__}") from None
+
+
+@contextlib.contextmanager
+def _tidying_up_if_terminated() -> Iterator[None]:
+    """By default SIGTERM ends Python on the spot, which would leave a folder's draft behind."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            old = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, old)
+        yield
+
+
+def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+    print(f"jaxquant: warning: {_one_line(message)}", file=sys.stderr)
+
+
+def _one_line(message: Any) -> str:
+    return printable(" ".join(str(message).split()))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "jaxquant", description="With no command, it shows versions and backends."
+    )
+    parser.set_defaults(run=show_status)
+    commands = parser.add_subparsers(title="commands")
+
+    def command(run: Any, metavar: str) -> Any:
+        summary = run.__doc__ and run.__doc__.lower().rstrip(".")
+        own = commands.add_parser(run.__name__, help=summary, description=run.__doc__)
+        own.set_defaults(run=run)
+        own.add_argument("source", metavar=metavar, help=_SOURCE)
+        own.add_argument("--file", help=f"which checkpoint of {metavar}, if it holds several")
+        return own.add_argument
+
+    add = command(inspect, "PATH")
+    add("--metadata", action="store_true", help="show the metadata in place of the tensors")
+
+    add = command(convert, "IN")
+    add(
+        "target",
+        metavar="OUT",
+        help="a .gguf file, a .safetensors file for `jaxquant.load`, or else a folder in the "
+        "format compressed-tensors",
+    )
+    add(
+        "--weights",
+        type=str.lower,
+        choices=SCHEME_NAMES,
+        metavar="SCHEME",
+        help="quantize the matrices, as `quantize_model` does: a preset such as q4_k or nvfp4, or "
+        "a format such as int4 or float8_e4m3fn (default: change no value)",
+    )
+    add(
+        "--block-size",
+        type=int,
+        metavar="N",
+        help="how many weights share a scale (default: the preset's, 32 under 8 bits, else a row)",
+    )
+    add(
+        "--embeddings",
+        type=str.lower,
+        choices=[FLOAT, *SCHEME_NAMES],
+        metavar="SCHEME",
+        help=f"for embeddings and the output layer: a scheme, or {FLOAT} to leave them (default: "
+        f"q8_0, but {FLOAT} in a folder)",
+    )
+    add(
+        "--keep",
+        action="append",
+        metavar="PATTERN",
+        help="do not quantize the tensors whose names match, as in '*.layers.0.*'; may be repeated",
+    )
+    add("--method", choices=["minmax", "mse"], help="how scales are chosen (default: minmax)")
+    add(
+        "--force", action="store_true", help="replace OUT if it exists, a folder with all its files"
+    )
+    add("--quiet", action="store_true", help="show no progress and no summary")
+    return parser

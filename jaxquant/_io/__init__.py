@@ -1,0 +1,1 @@
+"""Files: our own, and other people's checkpoints, with one reader for each format."""

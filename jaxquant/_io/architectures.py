@@ -1,0 +1,75 @@
+"""What the names of tensors say of a PyTorch model. A file does not record its modules' classes."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jaxquant._io.safetensors.modules import _CONV1D_MODELS, _CONV1D_MODULES
+from jaxquant._types.groups import Shape
+
+_TABLE = re.compile(r"embed|(^|_)emb[._]|token_embd|wte|wpe|codebook|^shared\.weight$")
+_HEAD = re.compile(r"lm_head|predictions\.decoder\.|^(output|proj_out)\.weight$")
+_ROUTER = re.compile(r"router|gate_inp|\.gate\.weight$")
+# These give the names of GPT-2's `Conv1D`s, which are (in, out), to linear layers.
+_WITH_LINEAR = {"exaone", "gpt_bigcode", "gpt_neo", "qwen", "starcoder2"}
+# The linear layers that vLLM joins into one, by the last part of their names.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+
+
+def model_types(config: Mapping[str, Any]) -> set[str]:
+    """That of the model, and those of its towers."""
+    own = {str(config["model_type"])} if "model_type" in config else set()
+    return own.union(*(model_types(part) for part in config.values() if isinstance(part, dict)))
+
+
+def own_name(name: str) -> str:
+    """That of the tensor and its module. The modules above them say nothing of their kind."""
+    return ".".join([part for part in re.split("[./]", name) if not part.isdigit()][-2:])
+
+
+def is_table(name: str) -> bool:
+    return _TABLE.search(own_name(name)) is not None
+
+
+def is_head(name: str) -> bool:
+    return _HEAD.search(name) is not None
+
+
+def is_router(name: str) -> bool:
+    return _ROUTER.search(name) is not None
+
+
+def is_tied(config: Mapping[str, Any], names: Collection[str]) -> bool:
+    """Whether the embedding is the output layer too. Configs leave out what is their default."""
+    for part in config, config.get("text_config"):
+        if isinstance(part, Mapping) and "tie_word_embeddings" in part:
+            return bool(part["tie_word_embeddings"])
+    return not any(map(is_head, names))
+
+
+def input_axis(name: str, shape: Shape, types: Collection[str]) -> int | None:
+    """The axis that a module of a model of these `types` contracts, if that is known."""
+    if len(shape) != 2 or not name.endswith(".weight"):
+        return None
+    if name.split(".")[-2] not in _CONV1D_MODULES:
+        return -1
+    if any(kind in _CONV1D_MODELS for kind in types):
+        return -2
+    return -1 if _WITH_LINEAR.intersection(types) else None
+
+
+def fused_groups(names: Collection[str]) -> list[list[str]]:
+    """The sets of `names` that a runtime multiplies as one matrix."""
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for name in names:
+        parent, _, module = name.removesuffix(".weight").rpartition(".")
+        for modules in _FUSED:
+            if module in modules:
+                groups.setdefault((parent, modules), []).append(name)
+    return [group for group in groups.values() if len(group) > 1]

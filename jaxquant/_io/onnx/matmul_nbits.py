@@ -1,0 +1,177 @@
+"""Between onnxruntime's `MatMulNBits` and a `QArray`.
+
+The operator stores an (in, out) = (K, N) matrix transposed, with blocks along K:
+
+    B             uint8 [N, blocks, bytes]   unsigned codes, a stream that is padded to whole blocks
+    scales        [N, blocks], or flat
+    zero_points   a stream for each row, or floats like the scales. Without them: half the range.
+    g_idx         [K]                        each input's block, if blocks are not runs
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxquant._io.deferred import computed
+from jaxquant._io.onnx.tensors import Constant
+from jaxquant._io.streams import pack, unpack
+from jaxquant._io.text import shown
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._types.formats import IntFormat, data_dtype, data_shape
+from jaxquant._types.layout import layout_for
+from jaxquant._types.names import FLOAT32, VALUE_DTYPES
+from jaxquant._types.params import has_offset
+from jaxquant._types.permuted import with_sources
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme
+from jaxquant._types.transformed import TransformedQArray
+from jaxquant._types.with_activations import QArrayWithActivations
+
+# For each width, the top bit of every code in a byte. Flipping it subtracts half the range.
+_TOP_BITS = {2: 0xAA, 4: 0x88, 8: 0x80}
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 256
+
+
+def read_matmul_nbits(
+    attributes: dict[str, int],
+    b: Constant,
+    scales: Constant,
+    zero_points: Constant | None = None,
+    g_idx: Constant | None = None,
+) -> QArray:
+    inputs, outputs, block = (attributes.get(name, 0) for name in ("K", "N", "block_size"))
+    bits = attributes.get("bits", 4)
+    if bits not in _TOP_BITS or min(inputs, outputs, block) < 1 or block * bits % 8:
+        raise ValueError(f"It needs 2, 4 or 8 bits, K, N and a block_size, but has {attributes}.")
+    if attributes.get("weight_prepacked"):
+        raise ValueError("It has `weight_prepacked`, so its codes lie in a layout of CUDA kernels.")
+    shape, groups = (outputs, inputs), (outputs, -(-inputs // block))
+    _check("B", b, [np.dtype("u1")], math.prod(groups) * block * bits // 8)
+    _check("scales", scales, VALUE_DTYPES, math.prod(groups))
+    scale = computed(groups, scales.dtype, scales.values)
+    if zero_points is None:
+        scheme, zero_point = Scheme(f"int{bits}", block_size=block, scale_dtype=scale.dtype), None
+    elif zero_points.dtype in VALUE_DTYPES:
+        _check("zero_points", zero_points, VALUE_DTYPES, scales.size)
+        scheme = Scheme(f"uint{bits}", block_size=block, offset=True)
+        # The runtime computes q * scale - z * scale, in float32.
+        scale = computed(groups, FLOAT32, lambda: _floats(scales))
+        zero_point = computed(groups, FLOAT32, lambda: -_floats(zero_points) * _floats(scales))
+    else:
+        _check("zero_points", zero_points, [np.dtype("u1")], outputs * -(-groups[1] * bits // 8))
+        scheme = Scheme(f"uint{bits}", block_size=block, scale_dtype=scale.dtype)
+        zero_point = computed(groups, np.uint8, lambda: _fields(zero_points, bits, *groups))
+    format = scheme._code_format
+    stored = data_shape(format, shape)
+
+    def data() -> np.ndarray:
+        rows = b.read_bytes().reshape(outputs, -1)[:, : stored[1]]
+        if zero_points is None:
+            rows = rows ^ _TOP_BITS[bits]
+        if g_idx or inputs * bits % 8:
+            columns = _sources(g_idx, inputs, block) if g_idx else slice(None)
+            rows = pack(unpack(rows, bits, inputs)[:, columns], bits)
+        return rows.view(data_dtype(format))
+
+    leaves: Any = computed(stored, data_dtype(format), data), scale, zero_point, None
+    q = QArray(*leaves, layout_for(scheme, shape, scales.dtype))  # type: ignore[call-arg]
+    if g_idx:
+        _check("g_idx", g_idx, [np.dtype("i4")], inputs)
+        sources: Any = computed((1, inputs), np.int32, lambda: _sources(g_idx, inputs, block))
+        q = with_sources(q, sources)
+    return q.T
+
+
+def _check(role: str, constant: Constant, dtypes: Any, size: int) -> None:
+    if constant.dtype not in dtypes or constant.size != size:
+        raise ValueError(
+            f"Its {role} must be {size:,} values of {' or '.join(map(str, dtypes))}, but is "
+            f"{constant.dtype}{list(constant.shape)}."
+        )
+
+
+def _floats(constant: Constant) -> np.ndarray:
+    return constant.values().astype(np.float32).ravel()
+
+
+def _fields(constant: Constant, bits: int, rows: int, length: int) -> np.ndarray:
+    return unpack(constant.read_bytes().reshape(rows, -1), bits, length)
+
+
+def _sources(g_idx: Constant, inputs: int, block: int) -> np.ndarray:
+    """The inputs in an order that makes each block a run."""
+    groups = g_idx.values().ravel()
+    order = np.argsort(groups, kind="stable")
+    if (groups[order] != np.arange(inputs) // block).any():
+        raise ValueError(f"{shown(g_idx.name)} must give each block {block} inputs, but does not.")
+    return order
+
+
+def to_matmul_nbits(q: QArray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """The inputs and attributes with which onnxruntime's `MatMulNBits` computes `x @ q`.
+
+    The inputs follow `x` in this order: "B", "scales" and, if any are needed, "zero_points". The
+    scales are float32, or float16 if both `q.dtype` and its scales are. No value changes.
+
+    Args:
+      q: An (in, out) matrix of integer codes of up to 8 bits, without offsets or a setting for
+        activations. Along its inputs it has one scale, or blocks that are a multiple of 16 long.
+
+    >>> q = jq.quantize(jnp.ones((64, 3)), jq.Scheme("int4", axis=0, block_size=32))
+    >>> inputs, attributes = jq.to_matmul_nbits(q)
+    >>> {name: array.shape for name, array in inputs.items()}
+    {'B': (3, 2, 16), 'scales': (3, 2)}
+    >>> attributes
+    {'K': 64, 'N': 3, 'bits': 4, 'block_size': 32}
+    """
+    format, block = _check_holds(q)
+    (inputs, outputs), params = q.shape, q.params
+    bits = min(width for width in _TOP_BITS if width >= format.bits)
+    middle = 1 << bits - 1
+    shift = middle if format.signed else 0
+
+    def for_each_block(leaf: Any) -> np.ndarray:
+        leaf = np.asarray(dequantize(leaf) if isinstance(leaf, QArray) else leaf)
+        rows, columns = _extents(q)
+        leaf = leaf.take(np.arange(0, inputs, block) // rows, 0, mode="clip")
+        return leaf.T.take(np.arange(outputs) // columns, 0, mode="clip")
+
+    scales = for_each_block(params.scale)
+    dtype = q.dtype if q.dtype == scales.dtype == np.float16 else FLOAT32
+    codes = np.pad(np.asarray(q.codes).T.astype(np.uint8) + shift, [(0, 0), (0, -inputs % block)])
+    arrays = {"B": pack(codes, bits).reshape(*scales.shape, -1), "scales": scales.astype(dtype)}
+    own = np.zeros((1, 1)) if params.zero_point is None else params.zero_point
+    zero_points = for_each_block(own).astype(np.int64) + shift
+    if zero_points.min() < 0 or zero_points.max() >= 2 * middle:
+        raise ValueError(f"MatMulNBits cannot hold {q}: its zero points lie outside its codes.")
+    if (zero_points != middle).any():
+        arrays["zero_points"] = pack(zero_points.astype(np.uint8), bits)
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    return arrays, {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+
+
+def _check_holds(q: Any) -> tuple[IntFormat, int]:
+    """The format of the codes, and the length of the operator's blocks."""
+    if not isinstance(q, QArray):
+        raise TypeError(f"`q` must be a QArray, but is a {type(q).__name__}.")
+    format = q._layout.format
+    if q.ndim != 2 or not q.size:
+        reason = "it takes a matrix that is not empty"
+    elif not isinstance(format, IntFormat) or format.bits > 8:
+        reason = "it takes integer codes of up to 8 bits"
+    elif isinstance(q, TransformedQArray) or has_offset(q.params) or q.tensor_scale is not None:
+        reason = "it takes no permutation, rotation, offset or tensor scale"
+    elif isinstance(q, QArrayWithActivations):
+        reason = "it has no setting for activations. Quantize the weight without `activations`"
+    else:
+        is_whole = all(p is None or p.shape[0] == 1 for p in (q.params.scale, q.params.zero_point))
+        block = 128 if is_whole else math.gcd(_extents(q)[0], _LONGEST_BLOCK)
+        if block >= _SHORTEST_BLOCK:
+            return format, block
+        reason = "its blocks must run along axis 0, the inputs, and be a multiple of 16 long"
+    raise ValueError(f"MatMulNBits cannot hold {q}: {reason}.")
+
+
+def _extents(q: QArray) -> list[int]:
+    return [q._layout.extents(2)[axis] for axis in q._permutation]

@@ -1,0 +1,76 @@
+"""FP8 weights, with a scale for each tile, as DeepSeek and Qwen publish them, or each tensor.
+
+weight            fp8      [out, in]
+weight_scale_inv  float32  [ceil(out / 128), ceil(in / 128)]    It multiplies, despite its name.
+
+In GPTQModel's files it divides.
+"""
+
+import math
+
+import numpy as np
+
+from jaxquant._io.deferred import Deferred, computed
+from jaxquant._io.safetensors.config import Config, Settings
+from jaxquant._io.safetensors.modules import in_float_shape
+from jaxquant._io.safetensors.overrides import settings_by_module
+from jaxquant._io.safetensors.parts import FLOATS, FP8, Parts, Weights, qarray
+from jaxquant._types.groups import Shape
+from jaxquant._types.names import FLOAT32
+from jaxquant._types.scheme import Scheme
+
+# The type of the codes and the shape of the scales say what the first two do.
+_KNOWN = ("fmt", "weight_per_tensor", "weight_block_size")
+_OF_GPTQMODEL = {
+    "weight_scale_method": ("tensor", "row", "block"),
+    "weight_scale_semantics": ("inverse",),
+}
+_CHOICES = {
+    **_OF_GPTQMODEL,
+    **dict.fromkeys(("expert_dtype", "store_dtype"), ("fp8",)),
+    "scale_fmt": ("float", "ue8m0"),
+}
+
+
+def read_fp8(parts: Parts, config: Config) -> Weights:
+    names = {name for name, tensor in parts.items() if tensor.dtype.name in FP8}
+    names.update(parts.stems("_scale_inv"))
+    modules = {name: name.removesuffix(".weight") for name in sorted(names)}
+    by_module = settings_by_module(config.quantization, modules.values(), _KNOWN, _CHOICES)
+    dtype = FLOAT32 if config.dtype is None else config.dtype
+    for name, module in modules.items():
+        codes, settings = parts.take(name, FP8), by_module[module]
+        scale_name = f"{name}_scale" if f"{name}_scale" in parts else f"{name}_scale_inv"
+        scales = parts[scale_name].shape if scale_name in parts else ()
+        scheme = _scheme(codes, scales, settings)
+        scale: Deferred = parts.take_groups(
+            scale_name, (*FLOATS, "float8_e8m0fnu"), scheme, codes.shape
+        )
+        if is_gptqmodel := any(map(settings.get, _OF_GPTQMODEL)):
+            scale = _inverted(scale, scale_name, settings)
+        q = qarray(scheme, codes.shape, dtype, codes.viewed(np.uint8), scale)
+        yield name, in_float_shape(module, q, config) if is_gptqmodel else q
+
+
+def _scheme(codes: Deferred, scales: Shape, settings: Settings) -> Scheme:
+    implied = "row" if settings.get("weight_block_size") is None else "block"
+    # The shapes alone cannot tell the tile, since those at the edges may be short.
+    if settings.choice("weight_scale_method", _CHOICES["weight_scale_method"], implied) == "block":
+        return Scheme(codes.dtype, block_size=settings.sizes("weight_block_size", 2))
+    # FBGEMM's experts are (in, out), and some have a scale for each column.
+    if len(scales) == codes.ndim and scales[-2:] == (1, codes.shape[-1]) and scales[-1] > 1:
+        return Scheme(codes.dtype, axis=(*range(codes.ndim - 2), codes.ndim - 1))
+    # One scale, one for each expert, or one for each row.
+    count = math.prod(scales)
+    axes = 0 if count == 1 else codes.ndim - 1 - (count == math.prod(codes.shape[:-2]))
+    return Scheme(codes.dtype, axis=tuple(range(axes)))
+
+
+def _inverted(scale: Deferred, name: str, settings: Settings) -> Deferred:
+    divisors = scale.part().astype(FLOAT32)
+    if not name.endswith("_inv") or not divisors.min() > 0 or divisors.max() < 1:
+        raise ValueError(
+            f"{settings.origin} says that the tensor {name!r} divides, but it holds no positive "
+            f"divisors that reach 1. GPTQModel multiplies by such on a CPU and divides on a GPU."
+        )
+    return computed(scale.shape, FLOAT32, lambda: 1 / scale.part().astype(FLOAT32))

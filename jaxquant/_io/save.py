@@ -1,0 +1,83 @@
+"""`save_checkpoint`: hands tensors to the writer of a format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxquant._extras import needs_extra
+from jaxquant._io.activations import check_settings, checked_weight
+from jaxquant._io.checkpoint import Checkpoint, Entry
+from jaxquant._io.native.container import _check_path
+from jaxquant._io.safetensors.write import write_compressed_tensors
+from jaxquant._types.checks import check_choice
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    *,
+    format: str,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes a model for other tools to read. No weight is quantized again.
+
+    A scheme that the format cannot hold is refused by name, and so are settings for activations,
+    except "int8" in GGUF. A weight that the format's runtimes take only as floats is dequantized,
+    with a warning. The checkpoint at `path` is replaced only once the new files are complete, and
+    a folder's other files stay. It needs `jaxquant[checkpoints]`.
+
+    Args:
+      path: A file for GGUF, and a folder for compressed-tensors.
+      tensors: `QArray`s and arrays by name, with matrices as (out, in). A `Checkpoint` will do.
+      format: "gguf" or "compressed-tensors".
+      metadata: For GGUF, its keys. For compressed-tensors, the model's config.json as a dict.
+        By default, that of a `Checkpoint`.
+
+    >>> import os, tempfile
+    >>> weights = {"up.weight": jq.quantize(jnp.ones((4, 64)), "mxfp4")}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jq.save_checkpoint(folder, weights, format="compressed-tensors")
+    ...     sorted(os.listdir(folder))
+    ['config.json', 'model.safetensors']
+    """
+    target = check_target("`path`", path)
+    check_choice("format", format, ("gguf", "compressed-tensors"))
+    metadata = {} if metadata is None else metadata
+    for argument, value in ("tensors", tensors), ("metadata", metadata):
+        if not isinstance(value, Mapping):
+            raise TypeError(f"`{argument}` must be a dict, but is a {type(value).__name__}.")
+        if others := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"The keys of `{argument}` must be strings, but one is {others[0]!r}.")
+    if not metadata and isinstance(tensors, Checkpoint):
+        # GGUF's keys are no config.
+        is_gguf = "general.architecture" in tensors.metadata
+        metadata = {} if is_gguf and format != "gguf" else tensors.metadata
+    if isinstance(tensors, Checkpoint):
+        # So that each is still read only when its turn comes.
+        entries = {name: _checked(name, entry, format) for name, entry in tensors._entries.items()}
+        tensors = Checkpoint(entries, tensors.metadata, tensors._shardings)
+    else:
+        for name, tensor in tensors.items():
+            checked_weight(name, tensor, format)
+    check_settings(tensors, metadata, format)
+    with needs_extra("checkpoints", "`save_checkpoint`"):
+        if format == "gguf":
+            from jaxquant._io.gguf.write import write_gguf
+
+            write_gguf(target, tensors, dict(metadata))
+        else:
+            write_compressed_tensors(target, tensors, dict(metadata))
+
+
+def check_target(argument: str, path: Any) -> Path:
+    target = _check_path(path)
+    # `Path` would make the working folder of an unset variable.
+    if not os.fspath(path).strip():
+        raise ValueError(f"{argument} is empty. It must name a file or a folder.")
+    return target
+
+
+def _checked(name: str, entry: Entry, format: str) -> Entry:
+    checked_weight(name, entry.deferred, format)
+    return entry._replace(read=lambda: checked_weight(name, entry.read(), format))

@@ -1,0 +1,91 @@
+"""Between codes and `QArray`s: `from_codes`, `from_packed`, `.codes` and `astype`."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._arguments.arrays import as_given, as_plain_qarray
+from jaxquant._arguments.codes import check_codes, check_data, code_range, required_params
+from jaxquant._arguments.dtypes import as_dtype
+from jaxquant._ops.convert.decode import with_plain_scales
+from jaxquant._ops.convert.parameters import params_to_store
+from jaxquant._ops.moves.leaves import packed, unpacked
+from jaxquant._types.checks import check_integer
+from jaxquant._types.formats import storage_bits
+from jaxquant._types.groups import Shape
+from jaxquant._types.layout import layout_for
+from jaxquant._types.names import DTYPES, FLOAT_NAMES, FORMAT_NAMES, is_float
+from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.qarray import QArray
+from jaxquant._types.scheme import Scheme, as_scheme
+
+
+@jax.jit
+def unpacked_codes(q: QArray) -> jax.Array:
+    codes, format = unpacked(as_plain_qarray(q)).transpose(q._permutation), q._layout.format
+    dtype = DTYPES.get(FORMAT_NAMES.get(format, ""))
+    if dtype is None or format.bits < 8:
+        return codes
+    return lax.bitcast_convert_type(codes, dtype)
+
+
+def assemble(codes: jax.Array, scheme: Scheme, params: QParams, dtype: np.dtype) -> QArray:
+    """A `QArray` from unpacked codes, and parameters that are already as they are stored."""
+    format = scheme._code_format
+    if is_float(codes.dtype):
+        codes = lax.bitcast_convert_type(codes, jnp.dtype(f"uint{format.bits}"))
+    layout = layout_for(scheme, codes.shape, dtype)
+    return QArray(packed(codes, layout), *leaves_of(params), layout)
+
+
+def broadcast_to(q: QArray, shape: Shape) -> QArray:
+    new_axes = (None,) * (len(shape) - q.ndim)
+    q = with_plain_scales(q)
+    params = jax.tree.map(lambda leaf: leaf[new_axes], q.params)
+    return assemble(jnp.broadcast_to(q.codes, shape), q.scheme, params, q.dtype)
+
+
+def astype(q: QArray, dtype: Any) -> QArray:
+    layout = q._layout._replace(dtype=as_dtype("dtype", dtype, FLOAT_NAMES))
+    return dataclasses.replace(q, _layout=layout)
+
+
+def from_codes(codes: Any, scheme: Any, scale: Any, zero_point: Any, dtype: Any) -> QArray:
+    scheme = as_scheme(scheme)
+    codes = check_codes(as_given("codes", codes), scheme)
+    params = required_params(scheme, scale, zero_point)
+    return _from_codes(codes, params, scheme, as_dtype("dtype", dtype, FLOAT_NAMES))
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _from_codes(codes: jax.Array, params: QParams, scheme: Scheme, dtype: np.dtype) -> QArray:
+    return assemble(codes, scheme, params_to_store(params, scheme, codes.shape), dtype)
+
+
+def from_packed(
+    data: Any, shape: Any, scheme: Any, scale: Any, zero_point: Any, dtype: Any
+) -> QArray:
+    scheme = as_scheme(scheme)
+    lengths = shape if isinstance(shape, tuple | list) else (shape,)
+    shape = tuple(check_integer("shape", length, minimum=0) for length in lengths)
+    layout = layout_for(scheme, shape, as_dtype("dtype", dtype, FLOAT_NAMES))
+    data = check_data(data, shape, scheme)
+    params = params_to_store(required_params(scheme, scale, zero_point), scheme, shape)
+    if not isinstance(data, jax.Array):
+        with jax.ensure_compile_time_eval():
+            # JAX may share a host buffer, which its owner is free to overwrite.
+            data = jnp.array(data)
+            check_stored_codes(QArray(data, jnp.ones((1,) * len(shape)), None, None, layout))
+    return QArray(data, *leaves_of(params), layout)
+
+
+def check_stored_codes(q: QArray) -> None:
+    """Refuses patterns that the storage can hold, but that are no codes of the format."""
+    low, high = code_range(q._layout.format)
+    if high - low + 1 < 1 << storage_bits(q._layout.format):
+        check_codes(np.asarray(q.codes), q.scheme)

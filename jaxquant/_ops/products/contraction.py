@@ -1,0 +1,121 @@
+"""The axes of a product, and how a `QArray`'s stored axes form a matrix for it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxquant._backends.plans.products import Weights
+from jaxquant._backends.plans.stored import stored_operands
+from jaxquant._types.checks import check_integer
+from jaxquant._types.groups import Shape
+from jaxquant._types.qarray import QArray
+
+
+class Axes(NamedTuple):
+    """One operand's axes. Its batch and summed axes pair up in order with the other's."""
+
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+    summed: tuple[int, ...]
+
+    @property
+    def other_way(self) -> "Axes":
+        """For a product that sums the free axes instead, as a gradient does."""
+        return Axes(self.batch, self.summed, self.free)
+
+    @property
+    def sums_rows(self) -> bool:
+        """Whether the summed axes come before the free ones."""
+        return self.summed[:1] < self.free[:1]
+
+
+def axes_from(batch: Sequence[int], summed: Sequence[int], ndim: int) -> Axes:
+    free = tuple(axis for axis in range(ndim) if axis not in (*batch, *summed))
+    return Axes(tuple(batch), free, tuple(summed))
+
+
+def check_dimension_numbers(numbers: Any, lhs: Shape, rhs: Shape) -> tuple[Axes, Axes]:
+    try:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
+        sides = [[*lhs_batch], [*lhs_summed]], [[*rhs_batch], [*rhs_summed]]
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"`dimension_numbers` must be ((lhs_contracting, rhs_contracting), (lhs_batch, "
+            f"rhs_batch)), but is {numbers!r}."
+        ) from None
+    checked = []
+    for shape, side in zip((lhs, rhs), sides, strict=True):
+        batch, summed = ([check_integer("dimension_numbers", a) for a in axes] for axes in side)
+        if len({*batch, *summed} & set(range(len(shape)))) != len(batch) + len(summed):
+            raise ValueError(
+                f"`dimension_numbers` is {numbers}, which must name distinct axes from 0 to "
+                f"{len(shape) - 1} of the operand of shape {shape}."
+            )
+        checked.append(axes_from(batch, summed, len(shape)))
+    left, right = checked
+    for role, a, b in ("batch", left.batch, right.batch), ("summed", left.summed, right.summed):
+        if lengths(lhs, a) != lengths(rhs, b):
+            raise ValueError(
+                f"The {role} axes of operands of shapes {lhs} and {rhs} must have equal lengths, "
+                f"but have {lengths(lhs, a)} and {lengths(rhs, b)}."
+            )
+    return left, right
+
+
+def lengths(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in axes)
+
+
+def as_rows(x: jax.Array, axes: Axes) -> jax.Array:
+    """`x` as (*batch, *free, K)."""
+    kept = lengths(x.shape, axes.batch + axes.free)
+    summed = math.prod(lengths(x.shape, axes.summed))
+    return x.transpose(*axes.batch, *axes.free, *axes.summed).reshape(*kept, summed)
+
+
+class StoredOrder(NamedTuple):
+    """Both operands' axes, reordered so that the weights' come in the order they are stored in."""
+
+    x: Axes
+    weights: Axes
+    restore: tuple[int, ...]  # Transposes a product in this order back to the order asked for.
+
+
+def in_stored_order(x: Axes, q: QArray, weights: Axes) -> StoredOrder:
+    def order(axes: tuple[int, ...]) -> list[int]:
+        return np.argsort([q._permutation[axis] for axis in axes]).tolist()
+
+    batch, free, summed = map(order, weights)
+    x_end = len(batch) + len(x.free)
+    product = [*batch, *range(len(batch), x_end), *(x_end + i for i in free)]
+    return StoredOrder(
+        Axes(lengths(x.batch, batch), x.free, lengths(x.summed, summed)),
+        Axes(
+            lengths(weights.batch, batch),
+            lengths(weights.free, free),
+            lengths(weights.summed, summed),
+        ),
+        tuple(np.argsort(product).tolist()),
+    )
+
+
+def summed_as_stored(x: Axes, q: QArray, weights: Axes) -> tuple[Axes, Axes]:
+    """K runs through several summed axes as the weights store them, and so do an input's blocks."""
+    order = in_stored_order(x, q, weights)
+    return x._replace(summed=order.x.summed), weights._replace(summed=order.weights.summed)
+
+
+def as_matrices(q: QArray, axes: Axes) -> Weights | None:
+    """How the codes form matrices where they lie, or None if they would have to be moved."""
+    stored, data, _ = stored_operands(q)
+    batch, free, summed = (lengths(q._permutation, part) for part in axes)
+    for sums_rows, rows, columns in (True, summed, free), (False, free, summed):
+        inner = sum(axis > rows[0] for axis in batch) if rows else 0
+        weights = Weights(stored, len(rows), inner, len(columns), sums_rows)
+        in_place = weights.axes(q.ndim) == (batch, rows, columns) and not q._layout.byte_per_code
+        if in_place and (len(columns) == 1 or (columns and not stored.ends_within_a_byte(data))):
+            return weights
+    return None

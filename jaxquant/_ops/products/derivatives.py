@@ -1,0 +1,98 @@
+"""The derivatives of the product plans, and the straight-through rule of `activations=`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from jaxquant._backends.dispatch import define_jvp, define_transpose, run, without_fusion
+from jaxquant._backends.plans.products import (
+    NO_PARAMS,
+    BinaryMatmulPlan,
+    ConvolutionPlan,
+    IntegerMatmulPlan,
+    MatmulPlan,
+    ProductOperands,
+    ProductPlan,
+)
+from jaxquant._backends.xla.convolution import dense_convolution, image_values
+from jaxquant._backends.xla.matmul import dense_matmul, input_values
+from jaxquant._backends.xla.picks import by_picks
+from jaxquant._backends.xla.weights import Decoder
+from jaxquant._ops.convert.moving import moving
+from jaxquant._ops.convert.tangents import moves_values, value_tangent
+
+
+def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax.Array:
+    """A product is linear in float inputs, and in each operand's scales."""
+    x, x_params, data, params, picks = operands
+    d_x = tangents.x
+    if tangents.x_params.scale is not None:
+        d_x = input_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
+    parts: list[jax.Array] = []
+    if d_x is not None:
+        in_floats = MatmulPlan(plan.weights, plan.dtype, plan.precision)
+        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params, picks))
+    if moves_values(tangents.params):
+        without_fusion("its derivative by the weights' scales is as large as the float weights")
+        d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
+        times = partial(dense_matmul, plan, input_values(plan, x, x_params))
+        parts.append(by_picks(plan.weights, picks, times, d_w))
+    return sum(parts[1:], parts[0])
+
+
+def _convolution_tangent(
+    plan: ConvolutionPlan, operands: ProductOperands, tangents: Any
+) -> jax.Array:
+    x, x_params, data, params, _ = operands
+    d_x = tangents.x
+    if tangents.x_params.scale is not None:
+        d_x = image_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
+    parts: list[jax.Array] = []
+    if d_x is not None:
+        in_floats = replace(plan, block=None, levels=None)
+        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params))
+    if moves_values(tangents.params):
+        without_fusion("its derivative by the filters' scales is as large as the float filters")
+        d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
+        parts.append(dense_convolution(plan, image_values(plan, x, x_params), d_w))
+    return sum(parts[1:], parts[0])
+
+
+def _cotangent(plan: MatmulPlan, operands: ProductOperands, d_y: jax.Array) -> jax.Array:
+    """The same kernel, summing over the weights' other axes."""
+    other_way = plan.weights._replace(sums_rows=not plan.weights.sums_rows)
+    backward = replace(plan, weights=other_way, dtype=operands.x.dtype)
+    return run(backward, operands._replace(x=d_y))[0]
+
+
+def _convolution_cotangent(
+    plan: ConvolutionPlan, operands: ProductOperands, d_y: jax.Array
+) -> jax.Array:
+    without_fusion("the gradient of a convolution dequantizes its filters")
+    filters = Decoder.of(plan.weights, operands.data, operands.params).values()
+    return jax.linear_transpose(partial(dense_convolution, plan, w=filters), operands.x)(d_y)[0]
+
+
+define_jvp(MatmulPlan, _tangent)
+define_jvp(IntegerMatmulPlan, _tangent)
+define_jvp(BinaryMatmulPlan, _tangent)
+define_jvp(ConvolutionPlan, _convolution_tangent)
+define_transpose(MatmulPlan, _cotangent)
+define_transpose(ConvolutionPlan, _convolution_cotangent)
+
+
+def straight_through(
+    in_floats: Callable[[jax.Array, Any], jax.Array], y: jax.Array, x: jax.Array, q: Any
+) -> jax.Array:
+    """`y`, which came from a constant `x`, moving with `x` as `in_floats(x, q)` does."""
+
+    def tangent(primals: Any, tangents: Any) -> jax.Array | None:
+        (_, _, q), (d_y, d_x, _) = primals, tangents
+        if d_x is None:
+            return d_y
+        return in_floats(d_x, q) if d_y is None else d_y + in_floats(d_x, q)
+
+    return moving(tangent, y, x, q)
