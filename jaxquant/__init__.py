@@ -9,7 +9,7 @@ from jaxquant._io.load import load_checkpoint
 from jaxquant._io.native import exported as _exported  # noqa: F401
 from jaxquant._io.native import pickled as _pickled  # noqa: F401
 from jaxquant._io.native.container import load, save
-from jaxquant._io.onnx.matmul_nbits import to_matmul_nbits
+from jaxquant._io.onnx.operators import to_matmul_nbits
 from jaxquant._io.save import save_checkpoint
 from jaxquant._ops.calibrate.calibrate import calibrate
 from jaxquant._ops.calibrate.running_range import RunningRange

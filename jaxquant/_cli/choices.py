@@ -16,7 +16,7 @@ from jaxquant._io.architectures import (
     own_name,
 )
 from jaxquant._io.checkpoint import Checkpoint
-from jaxquant._io.gguf.floats import stays_float
+from jaxquant._io.gguf.llama import stays_float
 from jaxquant._io.safetensors.runtimes import unloadable
 from jaxquant._io.text import shown
 from jaxquant._types.groups import Shape

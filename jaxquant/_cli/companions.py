@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from jaxquant._io.folders import INDEX, Folder
-from jaxquant._io.safetensors.config import SIDE_FILES, read_json
 from jaxquant._io.safetensors.write import CONFIG
+from jaxquant._io.settings import SIDE_FILES, read_json
 
 # The model's weights in any format, and a trainer's state. Adapters and small heads are not.
 _WEIGHTS = re.compile(

@@ -28,12 +28,10 @@ from jaxquant._io.gguf.config import is_config
 from jaxquant._io.gguf.types import BLOCK_TYPES
 from jaxquant._io.native.container import save
 from jaxquant._io.native.replace import replacing_in_folder
-from jaxquant._io.outcomes import report
-from jaxquant._io.safetensors.config import Settings, quantization_of
 from jaxquant._io.safetensors.read import shard_names
-from jaxquant._io.safetensors.rotations import online_rotation
 from jaxquant._io.save import check_target, save_checkpoint
-from jaxquant._io.text import shown
+from jaxquant._io.settings import Settings, online_rotation, quantization_of
+from jaxquant._io.text import report, shown
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._ptq.trees import calibrate_and_quantize

@@ -17,7 +17,7 @@ from jaxquant._io.native.container import _MALFORMED, _check_path
 from jaxquant._io.native.description import description_in
 from jaxquant._io.native.nodes import read_tree
 from jaxquant._io.native.qarrays import scheme_from
-from jaxquant._io.safetensors.container import Stored, open_tensors
+from jaxquant._io.safetensors.parts import Stored, open_tensors
 from jaxquant._io.text import shown
 from jaxquant._types.scheme import Scheme, named_axes, with_axes
 

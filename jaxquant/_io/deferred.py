@@ -2,11 +2,16 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Iterator
+from io import BufferedReader
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxquant._io.native.stream import bytes_of
 from jaxquant._types.groups import Shape
 
 # One slice for each axis, with its start and stop spelled out.
@@ -20,6 +25,9 @@ _ALIGNMENT = 64
 _PIECE_BYTES = 1 << 18
 # A transposition reads its source in bands, each of which fills this much of every row.
 _BAND_BYTES = 1 << 9
+# Rows shorter than this are read whole and then cut, which beats a call for each.
+_SHORT_ROW_BYTES = 1 << 16
+_ROWS_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,3 +150,54 @@ def _tiles_under(span: slice, tile: int) -> range:
 
 def _within_tiles(span: slice, tile: int) -> slice:
     return slice(span.start % tile, span.start % tile + span.stop - span.start)
+
+
+class Version(NamedTuple):
+    """What tells a file from one that has taken its place."""
+
+    size: int
+    inode: int
+    # Archives and copies set the first time as they like, but cannot set the second.
+    written_ns: int
+    changed_ns: int
+
+
+def version_of(status: os.stat_result) -> Version:
+    return Version(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a tensor starts. No file stays open, as a model may have hundreds."""
+
+    path: Path
+    version: Version
+    offset: int
+
+    def read(self, shape: Shape, dtype: np.dtype, window: Window) -> np.ndarray:
+        result = allocate(tuple(span.stop - span.start for span in window), dtype)
+        with self.path.open("rb") as file:
+            if result.size:
+                _read_window(file, self.offset, shape or (1,), window or (slice(0, 1),), result)
+            if version_of(os.fstat(file.fileno())) != self.version:
+                raise OSError(f"{str(self.path)!r} has changed since `load_checkpoint` opened it.")
+        return result
+
+
+def _read_window(
+    file: BufferedReader, offset: int, shape: Shape, window: Window, result: np.ndarray
+) -> None:
+    row_bytes = math.prod(shape[1:]) * result.itemsize
+    offset += window[0].start * row_bytes
+    file.seek(offset)
+    if result.shape[1:] == shape[1:]:
+        file.readinto(bytes_of(result))
+    elif row_bytes >= _SHORT_ROW_BYTES:
+        for i, row in enumerate(result):
+            _read_window(file, offset + i * row_bytes, shape[1:], window[1:], row)
+    else:
+        rows = np.empty((min(_ROWS_BYTES // row_bytes, len(result)), *shape[1:]), result.dtype)
+        for first in range(0, len(result), len(rows)):
+            piece = result[first : first + len(rows)]
+            file.readinto(bytes_of(rows[: len(piece)]))
+            piece[...] = rows[(slice(len(piece)), *window[1:])]

@@ -6,6 +6,8 @@ from typing import Any
 from jaxquant._extras import needs_extra
 from jaxquant._io.checkpoint import Checkpoint, Entry
 from jaxquant._io.folders import INDEX, Folder, locate, shards_of
+from jaxquant._io.gguf.read import read_gguf
+from jaxquant._io.onnx.read import read_onnx
 from jaxquant._io.placement import shardings_by_name
 from jaxquant._io.safetensors.read import read_safetensors
 from jaxquant._io.text import refusing_in_one_line
@@ -61,12 +63,8 @@ def _read(
     if file.lower().endswith((".safetensors", INDEX)):
         return read_safetensors(folder, files)
     if file.lower().endswith(".onnx"):
-        from jaxquant._io.onnx import read_onnx
-
         return read_onnx(folder, file)
     if file.lower().endswith(".gguf"):
-        from jaxquant._io.gguf.read import read_gguf
-
         folder.check_has(shards_of(file), "which its other shards call for")
         paths = list(map(folder.fetch, shards_of(file)))
         return read_gguf(paths[0], names=names)

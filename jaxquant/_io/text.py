@@ -1,11 +1,15 @@
-"""Text from other people's files: JSON within limits, and values that are safe to print."""
+"""Other people's text: JSON within limits, and messages that are safe to print."""
 
 import contextlib
 import json
+import re
 import reprlib
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from jaxquant._types.suspect import warn
 
 # A tokenizer.json with 262,144 tokens has a third of the bytes, and a quarter of the values.
 MOST_JSON_BYTES = 100_000_000
@@ -15,6 +19,7 @@ DEEPEST_JSON = 64
 _LONGEST_SHOWN, _LONGEST_MESSAGE = 200, 1800
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = _LONGEST_SHOWN, _LONGEST_SHOWN, 2
+_MOST_IN_FULL = 8
 
 
 def shown(value: Any) -> str:
@@ -83,3 +88,25 @@ def _depth(value: Any) -> int:
         level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
         depth += 1
     return depth
+
+
+def report(outcomes: Mapping[str, str]) -> None:
+    """One warning for each outcome, with all of its tensors."""
+    names = defaultdict(list)
+    for name, outcome in outcomes.items():
+        names[outcome].append(name)
+    for outcome, own in names.items():
+        warn(f"{outcome}: {_by_kind(own)}.")
+
+
+def _by_kind(names: list[str]) -> str:
+    """In a long list, those that differ only in the number of a layer stand together."""
+    if len(names) <= _MOST_IN_FULL:
+        return ", ".join(map(shown, names))
+    kinds = {name: re.sub(r"(?<=[./])\d+(?=[./])", "*", name) for name in names}
+    counts = Counter(kinds.values())
+    parts = (
+        shown(name) if counts[kind] == 1 else f"{counts[kind]} of {shown(kind)}"
+        for name, kind in kinds.items()
+    )
+    return ", ".join(dict.fromkeys(parts))

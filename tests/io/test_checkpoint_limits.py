@@ -10,7 +10,7 @@ from safetensors_samples import method, write
 
 import jaxquant as jq
 from jaxquant._io import text
-from jaxquant._io.safetensors import patterns
+from jaxquant._io.safetensors import overrides
 
 ONES = {"x": np.ones(3, "f4")}
 MODULE = "model.layers.0.mlp.experts.0.up_proj.and.some.more"
@@ -34,7 +34,6 @@ def refusal(path, most_bytes=1 << 22):
 def imports(tmp_path_factory):
     """They would count toward the memory."""
     pytest.importorskip("regex")
-    pytest.importorskip("jaxquant._io.gguf.read")
     jq.load_checkpoint(write(tmp_path_factory.mktemp("imports"), ONES))
 
 
@@ -80,12 +79,12 @@ def with_pattern(folder, pattern, name):
 
 @pytest.mark.parametrize("name", ["gptq", "auto-round", "compressed-tensors"])
 def test_a_pattern_that_backtracks_for_ever(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(patterns, "MATCH_SECONDS", 0.01)
+    monkeypatch.setattr(overrides, "MATCH_SECONDS", 0.01)
     assert "takes too long" in refusal(with_pattern(tmp_path, r"(.|\w)*\d\d\d", name))
 
 
 def test_all_patterns_share_their_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(patterns, "ALL_SECONDS", -1)
+    monkeypatch.setattr(overrides, "ALL_SECONDS", -1)
     assert "takes too long" in refusal(with_pattern(tmp_path, ".*", "gptq"))
 
 

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, make_single_device_sharding
 from safetensors_samples import RECORDED, UP, method, write
 
 import jaxquant as jq
-from jaxquant._io import place
+from jaxquant._io import deferred
 
 P = jax.P
 
@@ -53,8 +53,8 @@ def test_each_device_gets_what_device_put_would_give_it(folder, name, spec, mesh
 @pytest.mark.parametrize("spec", [P(None, "x", "y"), P("y", None, "x")])
 @pytest.mark.parametrize("short_row", [1, 40, 1 << 16])
 def test_parts_are_read_row_by_row_or_in_pieces(short_row, spec, mesh, tmp_path, monkeypatch):
-    monkeypatch.setattr(place, "_SHORT_ROW_BYTES", short_row)
-    monkeypatch.setattr(place, "_PIECE_BYTES", 500)
+    monkeypatch.setattr(deferred, "_SHORT_ROW_BYTES", short_row)
+    monkeypatch.setattr(deferred, "_ROWS_BYTES", 500)
     x = np.arange(6 * 10 * 4, dtype="f4").reshape(6, 10, 4)
     checkpoint = jq.load_checkpoint(write(tmp_path, {"x": x}), shardings=NamedSharding(mesh, spec))
     assert_same_bits(checkpoint["x"], x)

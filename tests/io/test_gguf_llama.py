@@ -6,7 +6,7 @@ from bits import assert_same_bits
 from gguf_models import CONFIG, WEIGHTS
 
 import jaxquant as jq
-from jaxquant._io.gguf.floats import stays_float
+from jaxquant._io.gguf.llama import stays_float
 from jaxquant._types.with_activations import with_activations
 
 gguf = pytest.importorskip("gguf")

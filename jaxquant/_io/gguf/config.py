@@ -5,17 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._io.gguf.llama import (
-    ARCHITECTURES,
-    ATTENTION,
-    MLP,
-    ROPE_FACTORS,
-    check_architecture,
-)
+from jaxquant._io.gguf.llama import ARCHITECTURES, ATTENTION, MLP, ROPE_FACTORS, check_architecture
 from jaxquant._io.gguf.model import Promises
 from jaxquant._io.gguf.tokenizer import tokenizer_metadata
-from jaxquant._io.safetensors.config import Settings, quantization_of
-from jaxquant._io.safetensors.rotations import online_rotation
+from jaxquant._io.settings import Settings, online_rotation, quantization_of
 from jaxquant._io.text import shown
 
 _INTEGERS = {

@@ -1,5 +1,6 @@
-"""Llama-style models: how llama.cpp and transformers name their tensors, and order their rows."""
+"""What llama.cpp expects: its names and row orders, and the tensors that it wants as floats."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,17 @@ from jaxquant._io.text import shown
 from jaxquant._types.groups import Shape
 
 ATTENTION, MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+# It adds, multiplies or convolves these value by value, which it can do only in float32.
+_ELEMENTWISE = re.compile(
+    r"_norm\.weight$|\.bias$|ssm_[ad]$|ssm_conv1d|shortconv\.conv\.|\.position_embd"
+    r"|_mix_(lerp|first|decay\.|[avw]0)"
+)
+# Routers, low-rank factors, positions and the kernels of vision towers, as in llama-quantize.
+_SPARED = re.compile(
+    r"ffn_gate_inp|altup|laurel|per_layer_model_proj|indexer\.[kq]_proj|time_mix_(decay_)?[agvw]\d"
+    r"|pos(ition)?_embd|token_types|attn_rel_b|\.rel_pos|\.patch_(embd|merger)|sam\.(neck|net_)"
+    r"|rvq\.codebook|\.code_embd"
+)
 
 
 class Architecture(NamedTuple):
@@ -109,3 +121,14 @@ def _gguf_rows(name: str, shape: Shape, metadata: Mapping[str, Any]) -> np.ndarr
 def is_for_llama_cpp(metadata: Mapping[str, Any]) -> bool:
     """Other programs keep their tensors in GGUF too. Each of its models counts its layers."""
     return any(key.endswith(".block_count") for key in metadata)
+
+
+def needs_float32(name: str, shape: Shape) -> bool:
+    """Whether llama.cpp cannot compute with the tensor in any other type."""
+    return len(shape) == 1 or bool(_ELEMENTWISE.search(name))
+
+
+def stays_float(name: str, shape: Shape) -> bool:
+    """Whether a tensor of a GGUF file must be left alone when the file is quantized."""
+    is_matrix = name.endswith(".weight") and math.prod(shape[:-1]) > 1
+    return not is_matrix or needs_float32(name, shape) or bool(_SPARED.search(name))

@@ -11,24 +11,12 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from jaxquant._io.checkpoint import Entry, entry_for
-from jaxquant._io.deferred import Deferred, computed
+from jaxquant._io.deferred import Deferred, Place, Version, computed, version_of
 from jaxquant._io.folders import shards_of
 from jaxquant._io.gguf.blocks import from_blocks
-from jaxquant._io.gguf.header import (
-    SPLIT_KEYS,
-    Header,
-    TensorInfo,
-    alignment_of,
-    parse_header,
-)
-from jaxquant._io.gguf.llama import (
-    Renaming,
-    check_architecture,
-    is_for_llama_cpp,
-    to_transformers,
-)
+from jaxquant._io.gguf.header import SPLIT_KEYS, Header, TensorInfo, alignment_of, parse_header
+from jaxquant._io.gguf.llama import Renaming, check_architecture, is_for_llama_cpp, to_transformers
 from jaxquant._io.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES
-from jaxquant._io.place import Place, Version, version_of
 from jaxquant._io.text import shown
 from jaxquant._types.names import FLOAT32
 

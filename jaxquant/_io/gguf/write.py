@@ -13,15 +13,8 @@ from jaxquant._io.checkpoint import Checkpoint
 from jaxquant._io.gguf.blocks import to_blocks
 from jaxquant._io.gguf.choose import choose_type
 from jaxquant._io.gguf.config import from_config, is_config
-from jaxquant._io.gguf.floats import needs_float32
-from jaxquant._io.gguf.header import (
-    MOST_AXES,
-    SPLIT_KEYS,
-    TensorInfo,
-    alignment_of,
-    header_bytes,
-)
-from jaxquant._io.gguf.llama import Renaming, is_for_llama_cpp
+from jaxquant._io.gguf.header import MOST_AXES, SPLIT_KEYS, TensorInfo, alignment_of, header_bytes
+from jaxquant._io.gguf.llama import Renaming, is_for_llama_cpp, needs_float32
 from jaxquant._io.gguf.model import checked_renamings, has_names_of_transformers
 from jaxquant._io.gguf.types import PLAIN_TYPES
 from jaxquant._io.native.replace import replacing

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from jaxquant._io.checkpoint import Entry, entry_for
 from jaxquant._io.deferred import computed
 from jaxquant._io.folders import Folder
-from jaxquant._io.onnx.dequantize_linear import read_dequantize_linear
-from jaxquant._io.onnx.matmul_nbits import read_matmul_nbits
+from jaxquant._io.onnx.operators import read_dequantize_linear, read_matmul_nbits
 from jaxquant._io.onnx.tensors import Constant, constant_of
 from jaxquant._types.qarray import QArray
 

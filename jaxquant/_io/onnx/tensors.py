@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._io.place import Place, version_of
+from jaxquant._io.deferred import Place, version_of
 from jaxquant._io.streams import pack, unpack
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPE_FORMATS

@@ -16,11 +16,11 @@ import math
 
 import numpy as np
 
+from jaxquant._io.architectures import in_float_shape
 from jaxquant._io.deferred import Deferred, computed
-from jaxquant._io.safetensors.config import Config, Settings, float_type
-from jaxquant._io.safetensors.modules import in_float_shape
 from jaxquant._io.safetensors.overrides import settings_by_module
 from jaxquant._io.safetensors.parts import FLOATS, Parts, Weights, qarray
+from jaxquant._io.settings import Config, Settings, float_type
 from jaxquant._io.text import check_json_size, parse_json
 from jaxquant._types.formats import Codebook
 from jaxquant._types.groups import Shape

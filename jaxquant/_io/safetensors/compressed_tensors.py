@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from jaxquant._io import streams
+from jaxquant._io.architectures import is_embedding
 from jaxquant._io.deferred import Deferred
-from jaxquant._io.safetensors.config import Config, Settings
-from jaxquant._io.safetensors.container import Stored
-from jaxquant._io.safetensors.modules import is_embedding
+from jaxquant._io.safetensors.overrides import first_matches
 from jaxquant._io.safetensors.parts import (
     FLOATS,
     FP8,
     Parts,
+    Stored,
     Weights,
     described,
     groups_of,
@@ -31,8 +31,7 @@ from jaxquant._io.safetensors.parts import (
     sources_of,
     zero_points,
 )
-from jaxquant._io.safetensors.patterns import first_matches
-from jaxquant._io.safetensors.rotations import online_rotation
+from jaxquant._io.settings import Config, Settings, online_rotation
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPES
 from jaxquant._types.qarray import QArray

@@ -7,8 +7,8 @@ biases  float   [out, groups]            The offsets, in the mode "affine".
 
 import numpy as np
 
-from jaxquant._io.safetensors.config import Config, Settings
 from jaxquant._io.safetensors.parts import FLOATS, Parts, Weights, qarray
+from jaxquant._io.settings import Config, Settings
 from jaxquant._types.formats import Codebook
 from jaxquant._types.names import DTYPES
 from jaxquant._types.qarray import QArray

@@ -1,26 +1,18 @@
 """Gathers a model's shards, and hands their tensors to the reader that its config names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jaxquant._arguments.paths import listed
 from jaxquant._io.checkpoint import Entry, entry_for
 from jaxquant._io.folders import INDEX, Folder
-from jaxquant._io.safetensors.auto_round import read_auto_round
-from jaxquant._io.safetensors.awq import read_awq
 from jaxquant._io.safetensors.bitsandbytes import STATE, read_bitsandbytes
-from jaxquant._io.safetensors.compressed_tensors import (
-    is_our_export,
-    read_compressed_tensors,
-)
-from jaxquant._io.safetensors.config import Config, read_config, read_json
-from jaxquant._io.safetensors.container import open_tensors
-from jaxquant._io.safetensors.fp8 import read_fp8
-from jaxquant._io.safetensors.gptq import read_gptq
+from jaxquant._io.safetensors.compressed_tensors import is_our_export, read_compressed_tensors
+from jaxquant._io.safetensors.floats import read_fp8, read_mxfp4
+from jaxquant._io.safetensors.gptq import read_auto_round, read_awq, read_gptq
 from jaxquant._io.safetensors.mlx import read_mlx
-from jaxquant._io.safetensors.mxfp4 import read_mxfp4
-from jaxquant._io.safetensors.parts import Parts, Weights
-from jaxquant._io.safetensors.strays import leftover_parts, strays_in
+from jaxquant._io.safetensors.parts import FP8, Parts, Weights, open_tensors
+from jaxquant._io.settings import HARMLESS_TENSORS, Config, read_config, read_json
 from jaxquant._io.text import shown
 
 READERS: dict[str, Callable[[Parts, Config], Weights]] = {
@@ -35,6 +27,10 @@ READERS: dict[str, Callable[[Parts, Config], Weights]] = {
     "mxfp4": read_mxfp4,
 }
 LONGEST_NAME = 1000
+_PARTS_OF_WEIGHTS = (
+    *(".qweight", ".qzeros", ".weight_packed", ".weight_scale", "_scale_inv"),
+    *(".weight_global_scale", ".global_scale", ".weight.absmax", ".SCB"),
+)
 
 
 def read_safetensors(folder: Folder, files: list[str]) -> tuple[dict[str, Entry], dict[str, Any]]:
@@ -111,3 +107,33 @@ def _evident_method(parts: Parts) -> str | None:
         return "bitsandbytes"
     pairs = (f"{name}{joint}scales" for joint in "_." for name in parts.stems(f"{joint}blocks"))
     return "mxfp4" if any(name in parts for name in pairs) else None
+
+
+def leftover_parts(parts: Parts) -> Iterator[str]:
+    """Those whose names or types show that they are part of a quantized weight."""
+    yield from (name for name in parts if name.endswith(_PARTS_OF_WEIGHTS))
+    yield from parts.weights_of("uint32")
+
+
+def strays_in(parts: Parts, quantized: Collection[str], has_method: bool) -> Iterator[str]:
+    """`quantized` are the names of the weights that were read, and `parts` what is left."""
+    yield from leftover_parts(parts)
+    # A model may hold plain bytes or 8-bit floats. They are codes if anything lies beside them.
+    codes = parts.weights_of("int8", "uint8", *FP8)
+    if has_method:
+        yield from codes
+    weights = {*quantized, *codes}
+    modules = {name.removesuffix(".weight") for name in weights}
+    for name in parts if weights else ():
+        is_harmless = name in weights or name.endswith(("bias", *HARMLESS_TENSORS))
+        if not is_harmless and _belongs_to(name, modules, weights):
+            yield name
+
+
+def _belongs_to(name: str, modules: set[str], weights: set[str]) -> bool:
+    """Whether it lies within such a module, or is named as in `experts.down_proj_scale`."""
+    return any(
+        name[:end] in (modules if joint == "." else weights)
+        for end, joint in enumerate(name)
+        if joint in "._"
+    )

@@ -14,17 +14,12 @@ from jaxquant._io.architectures import fused_groups, model_types
 from jaxquant._io.checkpoint import Checkpoint
 from jaxquant._io.folders import INDEX, on_disk
 from jaxquant._io.native.replace import is_read_only, replacing_in_folder
-from jaxquant._io.outcomes import report
 from jaxquant._io.safetensors.compress import compress
-from jaxquant._io.safetensors.config import (
-    SIDE_FILES,
-    Settings,
-    quantization_of,
-    read_json,
-)
-from jaxquant._io.safetensors.container import DTYPE_CODES
+from jaxquant._io.safetensors.parts import DTYPE_CODES
 from jaxquant._io.safetensors.read import shard_names
 from jaxquant._io.safetensors.runtimes import settings_for, unloadable
+from jaxquant._io.settings import SIDE_FILES, Settings, quantization_of, read_json
+from jaxquant._io.text import report
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._types.qarray import QArray
 

@@ -1,4 +1,4 @@
-"""config.json and the files beside it, as people save them."""
+"""A model's config.json and the files beside it, and which settings are known to be harmless."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxquant._io import text
 from jaxquant._io.folders import Folder
-from jaxquant._io.safetensors.harmless import HARMLESS_SETTINGS
 from jaxquant._types.names import DTYPES, VALUE_DTYPES
 
 # Where older tools kept their settings, and the method that each file implies.
@@ -17,6 +16,45 @@ _WITH_SIDE_FILES = ("gptq", "awq", "fp8", "bitsandbytes")
 _SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 # Those on which the values depend.
 _DECISIVE = ("quant_method", "bits", "group_size", "checkpoint_format", "version")
+# Each reader names the settings that it reads, and refuses any other that is not listed here. Add
+# a name only if its makers' loader computes the same weights with it and without.
+_NOTES = (
+    "quant_method version provider producer meta model_name_or_path model_file_base_name "
+    "autoround_version model_free global_compression_ratio quantization_status"
+)
+# The tensors themselves show that.
+_WHICH_MODULES = (
+    "modules_to_not_convert modules_to_convert ignored_layers ignore exclude_modules lm_head "
+    "modules_in_block_to_quantize block_name_to_quantize to_quant_block_names quant_block_list "
+    "module_name_preceding_first_block llm_int8_skip_modules"
+)
+_CALIBRATION = (
+    "dataset tokenizer batch_size model_seqlen pad_token_id cache_block_outputs damp_percent "
+    "damp_auto_increment true_sequential static_groups act_group_aware mse gptaq foem hessian "
+    "fallback smooth smoother observer observer_kwargs iters nsamples seqlen lr minmax_lr amp "
+    "gradient_accumulate_steps enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input "
+    "low_gpu_mem_usage scale_dtype zp_dtype"
+)
+_KERNELS = (
+    "backend use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse "
+    "fuse_max_seq_len modules_to_fuse dequantize run_compressed use_optimized_inference"
+)
+# A model whose activations stay floats is closer to the original.
+_ACTIVATIONS = (
+    "activation activation_scheme activation_scale_ub act_per_tensor input_activations "
+    "output_activations kv_cache_scheme act_bits act_data_type act_dynamic act_group_size act_sym "
+    "static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity"
+)
+HARMLESS_SETTINGS = frozenset(
+    " ".join((_NOTES, _WHICH_MODULES, _CALIBRATION, _KERNELS, _ACTIVATIONS)).split()
+)
+
+# What else a quantized module may hold, apart from biases: the ranges of its activations.
+HARMLESS_TENSORS = (
+    *("input_scale", "input_zero_point", "input_global_scale", "input_scale_ub"),
+    *("output_scale", "output_zero_point", "output_global_scale"),
+    *("activation_scale", "act_scale", "q_scale", "k_scale", "v_scale", "kv_scale"),
+)
 
 
 class Settings(NamedTuple):
@@ -145,3 +183,16 @@ def _folded(value: Any) -> Any:
 
 def _is_size(value: Any) -> bool:
     return type(value) is int and 0 < value < 1 << 31
+
+
+def online_rotation(settings: Settings) -> Settings | None:
+    """Finds a rotation in `transform_config` that is not folded into the weights."""
+    transforms = settings.section("transform_config").section("config_groups")
+    for transform in map(transforms.section, transforms.values):
+        if not isinstance(uses := transform.get("apply", []), list):
+            raise transform.refusal("apply", "must be a list")
+        for use in uses:
+            rotation = Settings({"apply": use}, transform.origin).section("apply")
+            if rotation.get("location") not in ("weight_input", "weight_output"):
+                return rotation
+    return None

@@ -1,23 +1,28 @@
-"""FP8 weights, with a scale for each tile, as DeepSeek and Qwen publish them, or each tensor.
+"""Weights whose codes are small floats. Their bytes are already those of a `QArray`.
 
-weight            fp8      [out, in]
-weight_scale_inv  float32  [ceil(out / 128), ceil(in / 128)]    It multiplies, despite its name.
+FP8, as DeepSeek and Qwen publish it. The scale multiplies, except in GPTQModel's files:
 
-In GPTQModel's files it divides.
+    weight            fp8      [out, in]
+    weight_scale_inv  float32  [ceil(out / 128), ceil(in / 128)]
+
+The MXFP4 experts of gpt-oss:
+
+    down_proj_blocks  uint8    [experts, out, in / 32, 16]    Two e2m1 codes in each byte.
+    down_proj_scales  uint8    [experts, out, in / 32]        e8m0
 """
 
 import math
 
 import numpy as np
 
+from jaxquant._io.architectures import in_float_shape
 from jaxquant._io.deferred import Deferred, computed
-from jaxquant._io.safetensors.config import Config, Settings
-from jaxquant._io.safetensors.modules import in_float_shape
 from jaxquant._io.safetensors.overrides import settings_by_module
 from jaxquant._io.safetensors.parts import FLOATS, FP8, Parts, Weights, qarray
+from jaxquant._io.settings import Config, Settings
 from jaxquant._types.groups import Shape
-from jaxquant._types.names import FLOAT32
-from jaxquant._types.scheme import Scheme
+from jaxquant._types.names import DTYPES, FLOAT32
+from jaxquant._types.scheme import E8M0, Scheme
 
 # The type of the codes and the shape of the scales say what the first two do.
 _KNOWN = ("fmt", "weight_per_tensor", "weight_block_size")
@@ -74,3 +79,19 @@ def _inverted(scale: Deferred, name: str, settings: Settings) -> Deferred:
             f"divisors that reach 1. GPTQModel multiplies by such on a CPU and divides on a GPU."
         )
     return computed(scale.shape, FLOAT32, lambda: 1 / scale.part().astype(FLOAT32))
+
+
+def read_mxfp4(parts: Parts, config: Config) -> Weights:
+    config.quantization.check_known(())
+    dtype = DTYPES["bfloat16"] if config.dtype is None else config.dtype
+    # transformers joins the names with "_", and OpenAI's own files with ".".
+    for joint in "_.":
+        for name in dict.fromkeys(parts.stems(f"{joint}blocks") + parts.stems(f"{joint}scales")):
+            scale = parts.take(f"{name}{joint}scales", ("uint8",))
+            why = f"MXFP4 with scales of shape {scale.shape}"
+            blocks = parts.take(f"{name}{joint}blocks", ("uint8",), (*scale.shape, 16), why)
+            *rows, count = scale.shape
+            data = blocks.viewed(blocks.dtype, (*rows, 16 * count))
+            q = qarray(Scheme("mxfp4"), (*rows, 32 * count), dtype, data, scale.viewed(E8M0))
+            # In transformers the float model's experts are [experts, in, out].
+            yield name, q.mT if joint == "_" else q
