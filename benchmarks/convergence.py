@@ -23,7 +23,7 @@ HELD_OUT_BATCHES = 64
 
 
 def held_out_losses(
-    way: str, config: transformer.Config, steps: int, seeds: int, spared: list[str]
+    way: str, config: transformer.Config, steps: int, seeds: int, skipped: list[str]
 ) -> np.ndarray:
     """For each seed: with the forward pass that was trained, and with the weights in float32."""
     in_floats, optimizer = partial(transformer.loss, config), transformer.adamw(steps)
@@ -31,7 +31,7 @@ def held_out_losses(
     def loss_at(key: jax.Array) -> Callable[..., jax.Array]:
         if way not in PRESETS:
             return in_floats
-        recipe = dataclasses.replace(PRESETS[way], rules=dict.fromkeys(spared))
+        recipe = dataclasses.replace(PRESETS[way], rules=dict.fromkeys(skipped))
         return jq.fake_quantized(in_floats, recipe, key=key)
 
     @jax.jit
@@ -56,12 +56,12 @@ def main() -> None:
     add("ways", nargs="*", metavar="WAY", help=f"any of {', '.join(WAYS)} (default: all)")
     add("--steps", type=int, default=1500, help="(default: 1500)")
     add("--seeds", type=int, default=3, help="(default: 3)")
-    add("--spare", nargs="+", default=[], metavar="PATTERN", help="weights that stay float32")
+    add("--skip", nargs="+", default=[], metavar="PATTERN", help="weights that stay float32")
     arguments = parser.parse_args()
     if unknown := set(arguments.ways) - set(WAYS):
         parser.error(f"there is no way {min(unknown)!r}; the choices are {', '.join(WAYS)}")
 
-    options = transformer.Config(), arguments.steps, arguments.seeds, arguments.spare
+    options = transformer.Config(), arguments.steps, arguments.seeds, arguments.skip
     floats = held_out_losses("float32", *options)[0]
     print(
         "| Way | Loss | Over float32 | For each seed | Its weights in float32 |\n"
