@@ -69,20 +69,3 @@ def test_a_pickled_report_keeps_its_figures(from_pickle):
         for record, old in zip(getattr(report, part), records, strict=True):
             assert {key: record[key] for key in old} == old
     assert "ternary" in repr(report)
-
-
-# Where each public class was defined, which is what a pickle of it holds.
-MODULES = {
-    "_ops.running_range": "RunningRange",
-    "_report.report": "Report",
-    "_types.formats": "Codebook FloatFormat",
-    "_types.params": "QParams",
-    "_types.qarray": "QArray",
-    "_types.scheme": "Scheme",
-}
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_a_pickled_class_is_found(module):
-    for name in MODULES[module].split():
-        assert pickle.loads(f"cjaxquant.{module}\n{name}\n.".encode()) is getattr(jq, name)

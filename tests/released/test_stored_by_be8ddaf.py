@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import remaining_samples
 import second_samples as samples
 from bits import assert_same_bits
 from second_samples import FIXTURES, W
@@ -101,3 +102,17 @@ def test_pickled_settings_equal_new_ones():
         assert unpickled()[name] == new
         assert repr(unpickled()[name]) == repr(new)
     assert hash(unpickled()["recipe"]) == hash(samples.settings()["recipe"])
+
+
+def test_parameters_keep_their_bits():
+    shapes = jax.eval_shape(remaining_samples.parameters, samples.pattern(2, 256))
+    for params in jq.load(FIXTURES / "params.safetensors"), restored("params", shapes):
+        assert jax.tree.structure(params) == jax.tree.structure(shapes)
+        jax.tree.map(assert_same_bits, jax.tree.leaves(params), unpickled("remaining")[1]["params"])
+
+
+def test_adapters_and_quantizers_in_variables_of_nnx():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    models = jq.load(FIXTURES / "nnx.safetensors", like=remaining_samples.nnx_models())
+    expected = unpickled("remaining")[1]["nnx"]
+    np.testing.assert_allclose(remaining_samples.nnx_outputs(models), expected, atol=1e-5)

@@ -1,17 +1,89 @@
-"""Where the pickles of earlier releases look for classes that have moved."""
+"""The paths under which the releases' pickles name our classes.
 
+A pickle names a class by its module. Each path below stays importable wherever its class has moved,
+since importing any of them imports `jaxquant` first, and with it this table.
+"""
+
+import importlib
 import sys
 from types import ModuleType
 
+from jaxquant._interpret.interpreter import Use
+from jaxquant._interpret.weight import Leaf
 from jaxquant._ops.calibrate.running_range import RunningRange
+from jaxquant._report.comparison import Comparison, Layer
+from jaxquant._report.explain import Explanation
+from jaxquant._report.measure import Measurement
+from jaxquant._report.records import Entry
+from jaxquant._report.report import Report
+from jaxquant._training.amax_history import AmaxHistory
+from jaxquant._training.learned.codebook import LearnedCodebook
+from jaxquant._training.learned.places import Tied
+from jaxquant._training.learned.quantizer import Recalibrated
+from jaxquant._training.learned.rounding import LearnedRounding
+from jaxquant._training.learned.scales import LearnedScales
+from jaxquant._training.moment import Moment
+from jaxquant._training.recipe import Operand, Recipe
+from jaxquant._types.adapted import Adapted
+from jaxquant._types.formats import Codebook, DenseCodebook, FloatFormat, IntFormat
+from jaxquant._types.frozen import Frozen
+from jaxquant._types.layout import Layout
+from jaxquant._types.params import QParams
+from jaxquant._types.permuted import PermutedQArray
+from jaxquant._types.qarray import QArray
+from jaxquant._types.rotated import RotatedQArray
+from jaxquant._types.scheme import Scheme
+from jaxquant._types.with_activations import QArrayWithActivations
 
-# Old module -> old name -> what builds the object now. `pickle` imports a module's parents too.
-_MOVED: dict[str, dict[str, object]] = {
-    "_ops.running_range": {"RunningRange": RunningRange},
-    "_calibrate": {},
-    "_calibrate.running_range": {"RunningRange": RunningRange},
+_RELEASED: dict[str, object] = {
+    "_calibrate.running_range.RunningRange": RunningRange,
+    "_interpret.interpreter.Use": Use,
+    "_interpret.weight.Leaf": Leaf,
+    "_ops.running_range.RunningRange": RunningRange,
+    "_report.comparison.Comparison": Comparison,
+    "_report.comparison.Layer": Layer,
+    "_report.explain.Explanation": Explanation,
+    "_report.measure.Measurement": Measurement,
+    "_report.records.Entry": Entry,
+    "_report.report.Report": Report,
+    "_training.amax_history.AmaxHistory": AmaxHistory,
+    "_training.learned.codebook.LearnedCodebook": LearnedCodebook,
+    "_training.learned.places.Tied": Tied,
+    "_training.learned.quantizer.Recalibrated": Recalibrated,
+    "_training.learned.rounding.LearnedRounding": LearnedRounding,
+    "_training.learned.scales.LearnedScales": LearnedScales,
+    "_training.moment.Moment": Moment,
+    "_training.recipe.Operand": Operand,
+    "_training.recipe.Recipe": Recipe,
+    "_types.adapted.Adapted": Adapted,
+    "_types.formats.Codebook": Codebook,
+    "_types.formats.DenseCodebook": DenseCodebook,
+    "_types.formats.FloatFormat": FloatFormat,
+    "_types.formats.IntFormat": IntFormat,
+    "_types.frozen.Frozen": Frozen,
+    "_types.layout.Layout": Layout,
+    "_types.params.QParams": QParams,
+    "_types.permuted.PermutedQArray": PermutedQArray,
+    "_types.qarray.QArray": QArray,
+    "_types.rotated.RotatedQArray": RotatedQArray,
+    "_types.scheme.Scheme": Scheme,
+    "_types.with_activations.QArrayWithActivations": QArrayWithActivations,
 }
 
-for _module, _names in _MOVED.items():
-    _path = f"jaxquant.{_module}"
-    vars(sys.modules.setdefault(_path, ModuleType(_path))).update(_names)
+
+def _module(name: str) -> ModuleType:
+    """The module of that name, or an empty one in its place. `pickle` imports parents too."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        _module(name.rpartition(".")[0])
+        return sys.modules.setdefault(name, ModuleType(name))
+
+
+def _publish(path: str, value: object) -> None:
+    module, _, name = f"jaxquant.{path}".rpartition(".")
+    setattr(_module(module), name, value)
+
+
+for _path, _value in _RELEASED.items():
+    _publish(_path, _value)
