@@ -2,9 +2,11 @@
 
 from jaxquant import compat
 from jaxquant._backends.choice import available_backends, use_backend
+from jaxquant._backends.describe import describe_backends
 from jaxquant._interpret.einsum import einsum
 from jaxquant._interpret.quantized import quantized
 from jaxquant._io.checkpoint import Checkpoint
+from jaxquant._io.convert.convert import convert_checkpoint
 from jaxquant._io.load import load_checkpoint
 from jaxquant._io.native import exported as _exported  # noqa: F401
 from jaxquant._io.native import pickled as _pickled  # noqa: F401
@@ -75,8 +77,10 @@ __all__ = [
     "compress_state",
     "concatenate",
     "conv_general_dilated",
+    "convert_checkpoint",
     "dequantize",
     "dequantize_tree",
+    "describe_backends",
     "dot_general",
     "einsum",
     "explain",

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import signal
 import sys
 import threading
@@ -10,13 +11,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxquant._cli.choices import FLOAT, SCHEME_NAMES
-from jaxquant._cli.convert import convert
-from jaxquant._cli.inspect import inspect
-from jaxquant._cli.status import show_status
-from jaxquant._report.tables import printable
+import jaxquant
+from jaxquant._cli.commands import convert, inspect, printable, status
 
 _SOURCE = "a file, a folder, or a model's name on the Hugging Face Hub"
+# Messages name a function's arguments, and the command has its own words for them. A name before
+# "of" or "in" is a key of a model's config.
+_ARGUMENT = re.compile(r"`(\w+)(=\w*)?`(?! (of|in) )")
+_OPTIONS = "file", "weights", "block_size", "embeddings", "keep", "method", "force"
+_WORDS = {
+    "source": "IN",
+    "out": "OUT",
+    **{name: f"--{name.replace('_', '-')}" for name in _OPTIONS},
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -51,14 +58,27 @@ def _show_warning(message: Any, *details: Any, **more: Any) -> None:
 
 
 def _one_line(message: Any) -> str:
-    return printable(" ".join(str(message).split()))
+    text = _ARGUMENT.sub(lambda found: _WORDS.get(found[1], found[0]), str(message))
+    return printable(" ".join(text.split()))
+
+
+def _scheme_name(text: str) -> str:
+    name = text.lower()
+    try:
+        if name != "float":
+            jaxquant.Scheme(name)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no preset, such as q4_k or nvfp4, and no format, such as int4"
+        ) from None
+    return name
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "jaxquant", description="With no command, it shows versions and backends."
     )
-    parser.set_defaults(run=show_status)
+    parser.set_defaults(run=status)
     commands = parser.add_subparsers(title="commands")
 
     def command(run: Any, metavar: str) -> Any:
@@ -74,15 +94,14 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(convert, "IN")
     add(
-        "target",
+        "out",
         metavar="OUT",
         help="a .gguf file, a .safetensors file for `jaxquant.load`, or else a folder in the "
         "format compressed-tensors",
     )
     add(
         "--weights",
-        type=str.lower,
-        choices=SCHEME_NAMES,
+        type=_scheme_name,
         metavar="SCHEME",
         help="quantize the matrices, as `quantize_model` does: a preset such as q4_k or nvfp4, or "
         "a format such as int4 or float8_e4m3fn (default: change no value)",
@@ -95,15 +114,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--embeddings",
-        type=str.lower,
-        choices=[FLOAT, *SCHEME_NAMES],
+        type=_scheme_name,
         metavar="SCHEME",
-        help=f"for embeddings and the output layer: a scheme, or {FLOAT} to leave them (default: "
-        f"q8_0, but {FLOAT} in a folder)",
+        help="for embeddings and the output layer: a scheme, or float to leave them (default: "
+        "q8_0, but float in a folder)",
     )
     add(
         "--keep",
         action="append",
+        default=[],
         metavar="PATTERN",
         help="do not quantize the tensors whose names match, as in '*.layers.0.*'; may be repeated",
     )

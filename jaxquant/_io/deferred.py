@@ -42,6 +42,10 @@ class Deferred:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def part(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         """The values at `index`, by default all."""
         index = (*index, *[slice(None)] * (self.ndim - len(index)))

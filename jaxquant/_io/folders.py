@@ -20,6 +20,7 @@ class Folder(NamedTuple):
     label: str
     names: Collection[str]
     fetch: Callable[[str], Path]  # Downloads the file, if it must.
+    root: Path | None = None  # None on the Hub.
 
     def check_has(self, names: list[str], why: str) -> None:
         if missing := [name for name in names if name not in self.names]:
@@ -60,7 +61,7 @@ def locate(path: Any, file: Any, revision: Any) -> tuple[Folder, list[str]]:
         raise FileNotFoundError(
             f"{folder.label!r} has no file {file!r}. Its checkpoints: {listed(_choices(folder))}."
         )
-    return folder, shards_of(_only_checkpoint(folder)) if file is None else [file]
+    return folder, shards_of(only_checkpoint(folder)) if file is None else [file]
 
 
 def shards_of(name: str) -> list[str]:
@@ -77,7 +78,7 @@ def _choices(folder: Folder) -> list[str]:
     return sorted(name for name in firsts if name.endswith(_SUFFIXES) and name[0] != ".")
 
 
-def _only_checkpoint(folder: Folder) -> str:
+def only_checkpoint(folder: Folder) -> str:
     # As transformers does. An index beside a whole model is often left from another.
     for name in "model.safetensors", f"model{INDEX}":
         if name in folder.names:
@@ -108,7 +109,7 @@ def _is_hub_name(path: Any) -> bool:
 
 def on_disk(path: Path) -> Folder:
     # Tensors are read later, perhaps from another working directory.
-    return Folder(str(path), set(os.listdir(path)), path.absolute().joinpath)
+    return Folder(str(path), set(os.listdir(path)), path.absolute().joinpath, path.absolute())
 
 
 def _on_hub(name: str, revision: str | None) -> Folder:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxquant._arguments.paths import listed
-from jaxquant._io.deferred import Deferred, copied
+from jaxquant._io.deferred import Deferred
 from jaxquant._io.native.arrays import on_device
 from jaxquant._ops.moves.partition_specs import partition_specs
 from jaxquant._types.groups import Shape
@@ -61,24 +61,30 @@ def _checked(name: str, shape: Shape, sharding: Any) -> Sharding | None:
 
 
 def place(name: str, tensor: Any, sharding: Sharding | None) -> Any:
-    """`tensor`, whose leaves are NumPy arrays or `Deferred`, on its devices."""
+    """`tensor`, with its `Deferred` leaves read onto their devices."""
     # A lookup under `jit` gives a constant like any other.
     with jax.ensure_compile_time_eval():
         if sharding is None:
-            return jax.tree.map(lambda leaf: on_device(_part(leaf, ())), tensor)
+            return jax.tree.map(_whole, tensor)
         if not isinstance(sharding, NamedSharding) and sharding.is_fully_replicated:
             return jax.tree.map(lambda leaf: _sharded(leaf, sharding), tensor)
         return jax.tree.map(_sharded, tensor, partition_specs({name: tensor}, sharding)[name])
 
 
-def _sharded(leaf: Deferred | np.ndarray, sharding: Sharding) -> jax.Array | np.ndarray:
+def _whole(leaf: Any) -> Any:
+    return on_device(leaf.part()) if isinstance(leaf, Deferred) else leaf
+
+
+def _sharded(leaf: Any, sharding: Sharding) -> jax.Array | np.ndarray:
     if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
-        return _part(leaf, ())
+        return _whole(leaf)
+    if not isinstance(leaf, Deferred):
+        return jax.device_put(leaf, sharding)
 
     # Devices that hold the same part take their turns together, so it is read once.
     @functools.lru_cache(maxsize=1)
     def read(bounds: tuple[tuple[int, int], ...]) -> np.ndarray:
-        return _part(leaf, tuple(slice(*ends) for ends in bounds))
+        return leaf.part(tuple(slice(*ends) for ends in bounds))
 
     indices = sharding.addressable_devices_indices_map(leaf.shape)
     bounds = {
@@ -87,8 +93,3 @@ def _sharded(leaf: Deferred | np.ndarray, sharding: Sharding) -> jax.Array | np.
     }
     parts = [jax.device_put(read(bounds[d]), d) for d in sorted(bounds, key=bounds.__getitem__)]
     return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts, dtype=leaf.dtype)
-
-
-def _part(leaf: Deferred | np.ndarray, index: tuple[slice, ...]) -> np.ndarray:
-    # A device may keep using the host's memory, so that must not be a file's.
-    return leaf.part(index) if isinstance(leaf, Deferred) else copied(np.asarray(leaf[index]))

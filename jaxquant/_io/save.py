@@ -1,22 +1,28 @@
 """`save_checkpoint`: hands tensors to the writer of a format."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxquant._arguments.arrays import as_given
 from jaxquant._arguments.paths import listed
 from jaxquant._extras import needs_extra
-from jaxquant._io.checkpoint import Checkpoint, Entry
+from jaxquant._io.checkpoint import Checkpoint, Entries, Entry, entry_for
 from jaxquant._io.gguf.write import write_gguf
 from jaxquant._io.native.container import _check_path
 from jaxquant._io.safetensors.write import write_compressed_tensors
 from jaxquant._io.settings import Settings, quantization_of
 from jaxquant._types.checks import check_choice
 from jaxquant._types.model_schemes import activation_scheme
+from jaxquant._types.qarray import QArray
 from jaxquant._types.rotated import RotatedQArray
 from jaxquant._types.with_activations import QArrayWithActivations
 
+GGUF, FOLDER = "gguf", "compressed-tensors"
+# What a checkpoint has if it quantizes its activations.
 _TENSORS = (".input_scale", ".input_zero_point", ".input_global_scale")
 _SETTINGS = ("input_activations", "output_activations", "kv_cache_scheme", "activation_scheme")
 _DYNAMIC_INT8 = {"type": "int", "num_bits": 8, "dynamic": True}
@@ -43,54 +49,65 @@ def save_checkpoint(
       metadata: For GGUF, its keys. For compressed-tensors, the model's config.json as a dict.
         By default, that of a `Checkpoint`.
 
-    >>> import os, tempfile
-    >>> weights = {"up.weight": jq.quantize(jnp.ones((4, 64)), "mxfp4")}
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     jq.save_checkpoint(folder, weights, format="compressed-tensors")
-    ...     sorted(os.listdir(folder))
-    ['config.json', 'model.safetensors']
+    Example:
+      >>> import os, tempfile
+      >>> weights = {"up.weight": jq.quantize(jnp.ones((4, 64)), "mxfp4")}
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     jq.save_checkpoint(folder, weights, format="compressed-tensors")
+      ...     sorted(os.listdir(folder))
+      ['config.json', 'model.safetensors']
     """
-    target = check_target("`path`", path)
-    check_choice("format", format, ("gguf", "compressed-tensors"))
-    metadata = {} if metadata is None else metadata
-    for argument, value in ("tensors", tensors), ("metadata", metadata):
-        if not isinstance(value, Mapping):
-            raise TypeError(f"`{argument}` must be a dict, but is a {type(value).__name__}.")
-        if others := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"The keys of `{argument}` must be strings, but one is {others[0]!r}.")
-    if not metadata and isinstance(tensors, Checkpoint):
-        # GGUF's keys are no config.
-        is_gguf = "general.architecture" in tensors.metadata
-        metadata = {} if is_gguf and format != "gguf" else tensors.metadata
-    if isinstance(tensors, Checkpoint):
-        # So that each is still read only when its turn comes.
-        entries = {name: _checked(name, entry, format) for name, entry in tensors._entries.items()}
-        tensors = Checkpoint(entries, tensors.metadata, tensors._shardings)
-    else:
-        for name, tensor in tensors.items():
-            checked_weight(name, tensor, format)
-    check_settings(tensors, metadata, format)
+    target = check_target("path", path)
+    check_choice("format", format, (GGUF, FOLDER))
+    entries, metadata = (
+        entries_of(tensors),
+        _by_name("metadata", {} if metadata is None else metadata),
+    )
+    # GGUF's keys are no config.
+    if isinstance(tensors, Checkpoint) and (
+        format == GGUF or "general.architecture" not in tensors.metadata
+    ):
+        metadata = metadata or tensors.metadata
     with needs_extra("checkpoints", "`save_checkpoint`"):
-        if format == "gguf":
-            write_gguf(target, tensors, dict(metadata))
-        else:
-            write_compressed_tensors(target, tensors, dict(metadata))
+        write_entries(target, entries, format, dict(metadata))
 
 
 def check_target(argument: str, path: Any) -> Path:
     target = _check_path(path)
     # `Path` would make the working folder of an unset variable.
     if not os.fspath(path).strip():
-        raise ValueError(f"{argument} is empty. It must name a file or a folder.")
+        raise ValueError(f"`{argument}` is empty. It must name a file or a folder.")
     return target
 
 
-def _checked(name: str, entry: Entry, format: str) -> Entry:
-    checked_weight(name, entry.deferred, format)
-    return entry._replace(read=lambda: checked_weight(name, entry.read(), format))
+def entries_of(tensors: Mapping[str, Any]) -> Entries:
+    if isinstance(tensors, Checkpoint):
+        return tensors._entries
+    return {
+        name: entry_for(x if isinstance(x, QArray) else as_given(f"tensors[{name!r}]", x))
+        for name, x in _by_name("tensors", tensors).items()
+    }
 
 
-def checked_weight(name: str, tensor: Any, format: str) -> Any:
+def write_entries(path: Path, entries: Entries, format: str, metadata: dict[str, Any]) -> None:
+    def checked(name: str, entry: Entry) -> Entry:
+        return entry._replace(open=lambda: _checked_weight(name, entry.open(), format))
+
+    _check_activation_settings(entries, metadata, format)
+    write = write_gguf if format == GGUF else write_compressed_tensors
+    write(path, {name: checked(name, entry) for name, entry in entries.items()}, metadata)
+
+
+def _by_name(argument: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"`{argument}` must be a dict, but is a {type(value).__name__}.")
+    if others := [key for key in value if not isinstance(key, str)]:
+        raise TypeError(f"The keys of `{argument}` must be strings, but one is {others[0]!r}.")
+    return value
+
+
+def _checked_weight(name: str, tensor: Any, format: str) -> Any:
+    """An export holds only weights. llama.cpp itself rounds inputs to blocks of int8."""
     if not isinstance(tensor, QArrayWithActivations):
         return tensor
     is_static, is_rotated = tensor.input_low is not None, isinstance(tensor, RotatedQArray)
@@ -105,7 +122,9 @@ def checked_weight(name: str, tensor: Any, format: str) -> Any:
     )
 
 
-def check_settings(names: Collection[str], metadata: Mapping[str, Any], format: str) -> None:
+def _check_activation_settings(
+    names: Collection[str], metadata: Mapping[str, Any], format: str
+) -> None:
     """Another tool's checkpoint keeps them in its config, and in tensors of their own."""
     settings = quantization_of(Settings(dict(metadata), "`metadata`"))
     groups = settings.section("config_groups")

@@ -115,9 +115,6 @@ def test_what_is_no_checkpoint_is_refused(tmp_path):
         jq.load_checkpoint(tmp_path, revision="main")
     with pytest.raises(ValueError, match="`names` must be one of 'transformers'"):
         jq.load_checkpoint(tmp_path, names="torch")
-    jq.save(tmp_path / "model.safetensors", ONES)
-    with pytest.raises(ValueError, match=r"Read it with `jaxquant.load`"):
-        jq.load_checkpoint(tmp_path)
 
 
 def with_header(**record):

@@ -111,13 +111,13 @@ def test_real_patterns_match_as_in_re_and_the_first_wins():
         "layers.1.up": r"^layers\.1\.up$",
         "layers.12.up": r"^(?:(?!visual).)+\.up$",
     }
-    assert patterns.first_matches(found.values(), modules, "") == found
+    assert overrides.first_matches(found.values(), modules, "") == found
 
 
 def test_a_pattern_for_each_module_is_not_compiled(monkeypatch):
-    monkeypatch.delattr(patterns, "_compiled")
+    monkeypatch.delattr(overrides, "_compiled")
     found = {f"experts.{i}.up": rf"^experts\.{i}\.up$" for i in range(1000)}
-    assert patterns.first_matches(found.values(), found, "") == found
+    assert overrides.first_matches(found.values(), found, "") == found
 
 
 def key(kind):

@@ -64,7 +64,7 @@ def test_a_part_of_a_repacked_weight_takes_only_its_own_memory(tmp_path):
     tensors = {"qweight": np.ones((512, 4096), "i4"), "qzeros": np.ones((1, 512), "i4")}
     tensors["scales"] = np.ones((1, 4096), "f2")
     write(tmp_path, {f"up.{key}": x for key, x in tensors.items()}, method("gptq", bits=4))
-    data = jq.load_checkpoint(tmp_path)._entries["up.weight"].deferred.data
+    data = jq.load_checkpoint(tmp_path)._entries["up.weight"].open().data
     tracemalloc.start()
     part = data.part((slice(1024, 2048),))
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,13 +5,14 @@ embedding for one. So each tensor must be accounted for.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxquant._arguments.paths import listed
+from jaxquant._io.checkpoint import Entries
 from jaxquant._io.gguf.llama import ARCHITECTURES, ROPE_FACTORS, Renaming, to_gguf
 from jaxquant._io.text import shown
 from jaxquant._ops.convert.dequantize import dequantize
@@ -41,27 +42,24 @@ def has_names_of_transformers(names: Collection[str], metadata: Mapping[str, Any
 
 
 def checked_renamings(
-    shapes: Mapping[str, Shape],
-    read: Callable[[str], Any],
-    metadata: Mapping[str, Any],
-    promises: Promises | None,
+    tensors: Entries, metadata: Mapping[str, Any], promises: Promises | None
 ) -> dict[str, Renaming]:
-    """For each tensor that llama.cpp needs, by its name in `shapes`."""
+    """For each tensor that llama.cpp needs, by its name in `tensors`."""
     architecture = metadata["general.architecture"]
-    sources, expected = _by_full_name(shapes), _all_shapes(metadata)
+    sources, expected = _by_full_name(tensors), _all_shapes(metadata)
     if promises and promises.is_tied and _HEAD in sources:
         if _EMBEDDING not in sources:
             sources[_EMBEDDING] = sources.pop(_HEAD)
         # Two tables that differ stay two, as in transformers.
-        elif _are_same(read(sources[_EMBEDDING]), read(sources[_HEAD])):
+        elif _are_same(tensors[sources[_EMBEDDING]].read(), tensors[sources[_HEAD]].read()):
             del sources[_HEAD]
     expected = {n: shape for n, shape in expected.items() if _is_due(n, sources, promises)}
 
     for name, source in sources.items():
-        if name in expected and shapes[source] != expected[name]:
+        if name in expected and tensors[source].shape != expected[name]:
             raise ValueError(
-                f"The tensor {source!r} has the shape {shapes[source]}, but the model's sizes "
-                f"call for {expected[name]}."
+                f"The tensor {source!r} has the shape {tensors[source].shape}, but the model's "
+                f"sizes call for {expected[name]}."
             )
     if missing := [name for name in expected if name not in sources]:
         advice = ' If the embedding may serve as the head, set "tie_word_embeddings" to true.'
@@ -71,7 +69,7 @@ def checked_renamings(
         )
     strays = [source for name, source in sources.items() if name not in expected]
     # GPTQ's packers give every layer a bias.
-    if strays := [name for name in strays if not (name.endswith(".bias") and _is_zero(read(name)))]:
+    if strays := [n for n in strays if not (n.endswith(".bias") and _is_zero(tensors[n].read()))]:
         raise ValueError(
             f"In llama.cpp, a {architecture} of these settings has no place for {listed(strays)}."
         )

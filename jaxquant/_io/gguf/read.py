@@ -1,18 +1,16 @@
 """Reads a GGUF file, or the parts of a split one."""
 
-import dataclasses
 import math
 import mmap
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._io.checkpoint import Entry, entry_for
+from jaxquant._io.checkpoint import Entries, Entry, entry_for, refusing
 from jaxquant._io.deferred import Deferred, Place, Version, computed, version_of
-from jaxquant._io.folders import shards_of
 from jaxquant._io.gguf.blocks import from_blocks
 from jaxquant._io.gguf.header import SPLIT_KEYS, Header, TensorInfo, alignment_of, parse_header
 from jaxquant._io.gguf.llama import Renaming, check_architecture, is_for_llama_cpp, to_transformers
@@ -24,28 +22,14 @@ _BLOCK_TYPES = {kind.number: kind for kind in BLOCK_TYPES}
 _QUANTIZATION_VERSION = 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Unreadable:
-    """The `read` of a tensor whose type no `QArray` holds."""
-
-    name: str
-    type_name: str
-
-    def __call__(self) -> NoReturn:
-        raise ValueError(
-            f"The tensor {shown(self.name)} has the GGUF type {self.type_name}, but of the "
-            f"quantized types only {', '.join(kind.name for kind in BLOCK_TYPES)} can be read."
-        )
-
-
 class _File(NamedTuple):
     path: Path
     version: Version
     header: Header
 
 
-def read_gguf(path: Path, *, names: str | None = None) -> tuple[dict[str, Entry], dict[str, Any]]:
-    files = [_open(path.with_name(name)) for name in shards_of(path.name)]
+def read_gguf(paths: list[Path], names: str | None) -> tuple[Entries, dict[str, Any]]:
+    files = list(map(_open, paths))
     _check_parts(files)
     metadata = {k: v for k, v in files[0].header.metadata.items() if k not in SPLIT_KEYS}
     if names:
@@ -145,7 +129,11 @@ def _entry(file: _File, info: TensorInfo, size: int, renaming: Renaming) -> Entr
         return entry_for(from_blocks(partial(_read_rows, place, row_size, renaming), shape, kind))
     if (dtype := PLAIN_TYPES.get(number)) is None:
         type_name = OTHER_TYPES[number].name if number in OTHER_TYPES else f"number {number}"
-        return Entry(shape, FLOAT32, None, size, Unreadable(name, type_name))
+        refusal = refusing(
+            f"The tensor {shown(name)} has the GGUF type {type_name}, but of the quantized types "
+            f"only {', '.join(kind.name for kind in _BLOCK_TYPES.values())} can be read."
+        )
+        return Entry(shape, FLOAT32, None, size, refusal, type_name)
     stored = Deferred(shape, dtype, partial(place.read, shape, dtype))
     if renaming.rows is None:
         return entry_for(stored)

@@ -140,6 +140,7 @@ BLOCK_TYPES = (
     ),
     BlockType("Q8_0", 8, "q8_0", 32, (D, Part("q", 32))),
 )  # fmt: skip
+GGUF_PRESETS = [kind.preset for kind in BLOCK_TYPES]
 
 _PLAIN_NAMES = {
     **{0: "float32", 1: "float16", 30: "bfloat16", 28: "float64"},

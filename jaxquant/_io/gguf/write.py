@@ -1,15 +1,12 @@
 """Writes a GGUF file, a tensor at a time."""
 
-from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxquant._arguments.arrays import from_torch
-from jaxquant._io.checkpoint import Checkpoint
+from jaxquant._io.checkpoint import Entries, entry_for
 from jaxquant._io.gguf.blocks import to_blocks
 from jaxquant._io.gguf.choose import choose_type
 from jaxquant._io.gguf.config import from_config, is_config
@@ -20,7 +17,6 @@ from jaxquant._io.gguf.types import PLAIN_TYPES
 from jaxquant._io.native.replace import replacing
 from jaxquant._io.text import shown
 from jaxquant._ops.convert.dequantize import dequantize
-from jaxquant._types.groups import Shape
 from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.qarray import QArray
 
@@ -28,18 +24,18 @@ _PLAIN_NUMBERS = {dtype: number for number, dtype in PLAIN_TYPES.items()}
 _LONGEST_NAME = 63  # In bytes, for llama.cpp.
 
 
-def write_gguf(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
-    shapes, promises = _shapes(tensors), None
+def write_gguf(path: Path, tensors: Entries, metadata: Mapping[str, Any]) -> None:
+    promises = None
     if is_config(metadata):
         metadata, derived, promises = from_config(metadata)
-        tensors, shapes = ChainMap(derived, tensors), shapes | _shapes(derived)  # type: ignore[arg-type]
+        tensors = tensors | {name: entry_for(tensor) for name, tensor in derived.items()}
     metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
-
-    def read(name: str) -> Any:
-        return from_torch(tensors[name])
-
+    shapes = {name: entry.shape for name, entry in tensors.items()}
+    for name, shape in shapes.items():
+        if len(shape) > MOST_AXES:
+            raise ValueError(f"GGUF allows {MOST_AXES} axes, but {name!r} has the shape {shape}.")
     if is_renamed := promises is not None or has_names_of_transformers(shapes, metadata):
-        renamings = checked_renamings(shapes, read, metadata, promises)
+        renamings = checked_renamings(tensors, metadata, promises)
     else:
         renamings = {name: Renaming(name) for name in shapes}
     if is_model := is_for_llama_cpp(metadata):
@@ -50,7 +46,9 @@ def write_gguf(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, An
         # A tensor's type may depend on its values. So the header comes last, into room left for it.
         start = file.seek(length + -length % alignment)
         for name, renaming in renamings.items():
-            tensor = _as_weight(name, read(name)) if is_renamed else read(name)
+            tensor = tensors[name].read()
+            if is_renamed:
+                tensor = _as_weight(name, tensor)
             if is_model and needs_float32(renaming.name, shapes[name]):
                 tensor = _widened(tensor)
             number, data = _encoded(name, tensor, renaming)
@@ -59,26 +57,6 @@ def write_gguf(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, An
             file.write(bytes(-data.size % alignment))
         file.seek(0)
         file.write(header_bytes(metadata, infos.values()).ljust(start, b"\0"))
-
-
-def _shapes(tensors: Mapping[str, Any]) -> dict[str, Shape]:
-    if isinstance(tensors, Checkpoint):
-        shapes = {name: entry.shape for name, entry in tensors._entries.items()}
-    else:
-        shapes = {name: _shape(name, from_torch(tensor)) for name, tensor in tensors.items()}
-    for name, shape in shapes.items():
-        if len(shape) > MOST_AXES:
-            raise ValueError(f"GGUF allows {MOST_AXES} axes, but {name!r} has the shape {shape}.")
-    return shapes
-
-
-def _shape(name: Any, tensor: Any) -> Shape:
-    if not isinstance(name, str) or not isinstance(tensor, QArray | jax.Array | np.ndarray):
-        raise TypeError(
-            f"`tensors` must map strings to arrays and QArrays, but maps {name!r} to a "
-            f"{type(tensor).__name__}."
-        )
-    return tensor.shape
 
 
 def _check_llama_cpp_opens(names: list[str], metadata: Mapping[str, Any]) -> None:

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._arguments.arrays import as_given
 from jaxquant._io.architectures import fused_groups, model_types
-from jaxquant._io.checkpoint import Checkpoint
+from jaxquant._io.checkpoint import Entries
 from jaxquant._io.folders import INDEX, on_disk
 from jaxquant._io.native.replace import is_read_only, replacing_in_folder
 from jaxquant._io.safetensors.compress import compress
@@ -32,9 +31,7 @@ _WEIGHTS = re.compile(r"model(-\d{5}(-of-\d{5})?)?\.safetensors(\.index\.json)?"
 Tensors = dict[str, np.ndarray]
 
 
-def write_compressed_tensors(
-    folder: Path, tensors: Mapping[str, Any], metadata: dict[str, Any]
-) -> None:
+def write_compressed_tensors(folder: Path, tensors: Entries, metadata: dict[str, Any]) -> None:
     config = _Config(metadata)
     old = checkpoint_files(folder)
     check_replaceable(folder, old)
@@ -42,9 +39,8 @@ def write_compressed_tensors(
         _check_config_may_go(folder, old, metadata)
     floats = _written_as_floats(tensors, config.model)
     with replacing_in_folder(folder, old) as draft:
-        for name, content in _files(_stored(tensors, floats, config), config):
-            (draft / name).write_bytes(content)
-            del content
+        _write_shards(draft, _stored(tensors, floats, config))
+        _write_json(draft / CONFIG, config.complete())
     report(
         {name: f"Written as the floats that they stand for, as {floats[name]}" for name in floats}
     )
@@ -87,13 +83,10 @@ def _check_config_may_go(path: Path, old: set[str], metadata: dict[str, Any]) ->
         )
 
 
-def _written_as_floats(tensors: Mapping[str, Any], config: dict[str, Any]) -> dict[str, str]:
+def _written_as_floats(tensors: Entries, config: dict[str, Any]) -> dict[str, str]:
     """The `QArray`s that no runtime would load as such, each with the reason."""
-    shapes, schemes = {}, {}
-    for name, item in (tensors._entries if isinstance(tensors, Checkpoint) else tensors).items():
-        shapes[name] = tuple(getattr(item, "shape", ()))
-        if (scheme := getattr(item, "scheme", None)) is not None:
-            schemes[name] = scheme
+    shapes = {name: entry.shape for name, entry in tensors.items()}
+    schemes = {name: entry.scheme for name, entry in tensors.items() if entry.scheme}
     floats = unloadable(schemes, shapes, config)
     if model_types(config) and schemes and len(floats) == len(schemes):
         name, why = next(iter(floats.items()))
@@ -156,47 +149,41 @@ def _without_old_settings(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _files(weights: Iterator[Tensors], config: _Config) -> Iterator[tuple[str, bytes]]:
+def _write_shards(folder: Path, weights: Iterator[Tensors]) -> None:
+    """The parts of a weight stay together."""
     from safetensors.numpy import save
 
     places: dict[str, str] = {}
-    total = 0
-    for number, (shard, is_last) in enumerate(_shards(weights), 1):
-        file = _WHOLE if number == 1 and is_last else f"model-{number:05}.safetensors"
-        places |= dict.fromkeys(shard, file)
-        total += sum(tensor.nbytes for tensor in shard.values())
-        yield file, save(shard, {"format": "pt"})
-    if file != _WHOLE:
-        yield _INDEX, _as_json({"metadata": {"total_size": total}, "weight_map": places})
-    yield CONFIG, _as_json(config.complete())
-
-
-def _shards(weights: Iterator[Tensors]) -> Iterator[tuple[Tensors, bool]]:
-    """Each shard, and whether it is the last. The parts of a weight stay together."""
     shard: Tensors = {}
-    size = 0
+    number = size = total = 0
+
+    def flush(file: str) -> None:
+        (folder / file).write_bytes(save(shard, {"format": "pt"}))
+        places.update(dict.fromkeys(shard, file))
+        shard.clear()
+
     for parts in weights:
         more = sum(part.nbytes for part in parts.values())
         if shard and size + more > SHARD_BYTES:
-            yield shard, False
-            shard.clear()
-            size = 0
-        shard |= parts
-        size += more
-    yield shard, True
+            number, size = number + 1, 0
+            flush(f"model-{number:05}.safetensors")
+        shard.update(parts)
+        size, total = size + more, total + more
+    flush(f"model-{number + 1:05}.safetensors" if number else _WHOLE)
+    if number:
+        _write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _stored(
-    tensors: Mapping[str, Any], floats: Mapping[str, str], config: _Config
-) -> Iterator[Tensors]:
+def _stored(tensors: Entries, floats: Mapping[str, str], config: _Config) -> Iterator[Tensors]:
     fused = {name: group[0] for group in fused_groups(list(tensors)) for name in group}
     global_scales: dict[str, tuple[str, float]] = {}
-    for name in tensors:
-        tensor = dequantize(tensors[name]) if name in floats else tensors[name]
+    for name, entry in tensors.items():
+        tensor = dequantize(entry.read()) if name in floats else entry.read()
         if not isinstance(tensor, QArray):
-            array = _plain(name, tensor)
-            config.floats[name] = array.ndim
-            yield {name: array}
+            if tensor.dtype not in DTYPE_CODES.values():
+                raise TypeError(f"{name!r} holds {tensor.dtype}, which a safetensors file cannot.")
+            config.floats[name] = tensor.ndim
+            yield {name: np.asarray(tensor, order="C")}
             continue
         suffixed, format, arguments = compress(name, tensor)
         config.add(name.removesuffix(".weight"), format, arguments, tensor.dtype)
@@ -213,16 +200,9 @@ def _check_same_scale(first: tuple[str, float], second: tuple[str, float]) -> No
         raise ValueError(
             f"vLLM joins {first[0]!r} and {second[0]!r} under one tensor scale, but theirs are "
             f"{first[1]:g} and {second[1]:g}. Quantize them as one matrix and slice its rows, or "
-            f"use `jaxquant convert`."
+            f"use `convert_checkpoint`."
         )
 
 
-def _plain(name: str, tensor: Any) -> np.ndarray:
-    array = np.asarray(as_given(f"tensors[{name!r}]", tensor), order="C")
-    if array.dtype not in DTYPE_CODES.values():
-        raise TypeError(f"{name!r} holds {array.dtype}, which a safetensors file cannot.")
-    return array
-
-
-def _as_json(value: Any) -> bytes:
-    return f"{json.dumps(value, indent=2)}\n".encode()
+def _write_json(path: Path, value: Any) -> None:
+    path.write_bytes(f"{json.dumps(value, indent=2)}\n".encode())

@@ -1,4 +1,10 @@
-"""Which scheme `jaxquant convert` gives each tensor. With no model to trace, it goes by names."""
+"""Which scheme `convert_checkpoint` gives each tensor. With no model to trace, it goes by names."""
+
+from typing import Any
+from jaxquant._io.checkpoint import Entries
+from jaxquant._io.save import FOLDER, GGUF
+from jaxquant._io.gguf.types import GGUF_PRESETS
+from jaxquant._types.checks import check_choice
 
 import dataclasses
 import re
@@ -25,19 +31,17 @@ from jaxquant._types.names import CODE_FORMATS, VALUE_DTYPES
 from jaxquant._types.presets import PRESETS
 from jaxquant._types.scheme import Scheme, named_axes, with_axes
 
-FLOAT = "float"
-SCHEME_NAMES = [*PRESETS, *(name for name, format in CODE_FORMATS.items() if format.bits <= 8)]
-
+_FLOAT = "float"
+_NAMES = [*PRESETS, *(name for name, format in CODE_FORMATS.items() if format.bits <= 8)]
+# For a model, the last two have the blocks and scales of Q4_0 and Q5_0.
+_GGUF_NAMES = [*GGUF_PRESETS, "int4", "int5"]
 # For rows that are no multiple of a preset's long blocks. These are llama-quantize's choices.
 _FALLBACKS = {
     **dict.fromkeys(["binary", "ternary", "q2_k", "q3_k"], "q4_0"),
     **{"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"},
 }
 _SENSITIVE = re.compile(r"norm|bias|position_emb|token_type|wpe")
-_UNKNOWN = "IN does not say which of their axes are inputs, which `quantize_model` finds by use"
-
-# The axis that a tensor's product contracts, from its name and shape, or else why it stays float.
-AxisFinder = Callable[[str, Shape], int | str]
+_UNKNOWN = "`source` does not say which of their axes are inputs; `quantize_model` finds that out"
 
 
 class Request(NamedTuple):
@@ -45,34 +49,56 @@ class Request(NamedTuple):
     block_size: int | None
     embeddings: str
     keep: Sequence[str]
+    method: str
 
 
-class Choices(NamedTuple):
-    schemes: dict[str, Scheme]  # For the tensors to quantize.
-    outcomes: dict[str, str]  # For those that do not get what was asked.
+def check_request(
+    format: str | None,
+    weights: Any,
+    block_size: int | None,
+    embeddings: str | None,
+    keep: Sequence[str],
+    method: str | None,
+) -> Request | None:
+    """None unless `weights` names a scheme."""
+    if weights is None or callable(weights):
+        if block_size is not None or embeddings or keep or method:
+            raise ValueError("`block_size`, `embeddings`, `keep` and `method` need `weights` to name a scheme.")
+        return None
+    embeddings = embeddings or (_FLOAT if format == FOLDER else "q8_0")
+    for argument, name, more in ("weights", weights, ()), ("embeddings", embeddings, (_FLOAT,)):
+        check_choice(argument, name, (*_NAMES, *more))
+        if format == GGUF and name not in (*_GGUF_NAMES, *more):
+            raise ValueError(
+                f"GGUF has no {name}, so `{argument}` must be one of {', '.join(_GGUF_NAMES)}."
+            )
+    if format == GGUF and block_size is not None:
+        raise ValueError("GGUF's types have fixed blocks, so they take no `block_size`.")
+    method = check_choice("method", method or "minmax", ("minmax", "mse"))
+    return Request(weights, block_size, embeddings, [keep] if isinstance(keep, str) else keep, method)
 
 
 def choose_schemes(
-    checkpoint: Checkpoint, file: str, request: Request, is_for_folder: bool
-) -> Choices:
-    entries, config = checkpoint._entries, checkpoint.metadata
+    entries: Entries, config: Mapping[str, Any], file: str, request: Request, is_for_folder: bool
+) -> tuple[dict[str, Scheme], dict[str, str]]:
+    """The schemes of the tensors to quantize, and what became of those that did not get theirs."""
     if quantized := [name for name, entry in entries.items() if entry.scheme]:
-        raise ValueError(f"--weights needs a float model, but {shown(quantized[0])} is quantized.")
+        raise ValueError(f"`weights` needs a float model, but {shown(quantized[0])} is quantized.")
     for pattern in request.keep:
         if not any(fnmatchcase(name, pattern) for name in entries):
-            raise ValueError(f"--keep {pattern!r} matches no tensor.")
-    find_axis, has_tied_head = _axis_finder(file, config), is_tied(config, entries)
+            raise ValueError(f"`keep` {pattern!r} matches no tensor.")
+    has_tied_head = is_tied(config, entries)
     schemes, reasons, outcomes = {}, {}, {}
     for name, entry in entries.items():
         is_embedding = is_table(name) or is_head(name)
         wanted = request.embeddings if is_embedding else request.weights
         is_weight = len(entry.shape) > 1 and entry.dtype in VALUE_DTYPES and entry.nbytes
-        if wanted == FLOAT or not is_weight or any(fnmatchcase(name, p) for p in request.keep):
+        if wanted == _FLOAT or not is_weight or any(fnmatchcase(name, p) for p in request.keep):
             continue
         if _SENSITIVE.search(own_name(name)) or is_router(name):
             reasons[name] = "they are small and matter much"
             continue
-        if isinstance(axis := find_axis(name, entry.shape), str):
+        if isinstance(axis := _contracting_axis(name, entry.shape, file.lower(), config), str):
             reasons[name] = axis
             continue
         if is_embedding:
@@ -90,30 +116,25 @@ def choose_schemes(
     if is_for_folder:
         reasons |= unloadable(schemes, {name: e.shape for name, e in entries.items()}, config)
     if not (schemes := {name: schemes[name] for name in schemes if name not in reasons}):
-        raise ValueError(f"IN has no float matrix that {request.weights} fits.{_example(reasons)}")
-    return Choices(
-        schemes, outcomes | {n: f"Not quantized, as {why}" for n, why in reasons.items()}
-    )
+        examples = [f" Tensors such as {shown(n)} stay floats, as {reasons[n]}." for n in reasons]
+        raise ValueError(
+            f"`source` has no float matrix that {request.weights} fits.{''.join(examples[-1:])}"
+        )
+    return schemes, outcomes | {name: f"Not quantized, as {why}" for name, why in reasons.items()}
 
 
-def _axis_finder(file: str, config: Mapping[str, object]) -> AxisFinder:
-    types = model_types(config)
-
-    def in_gguf(name: str, shape: Shape) -> int | str:
+def _contracting_axis(name: str, shape: Shape, file: str, config: Mapping[str, Any]) -> int | str:
+    """Or else why the tensor stays float."""
+    if file.endswith(".gguf"):
         if (model := config.get("general.architecture")) and stays_float(name, shape):
             return f"llama.cpp's {shown(model)} wants them as floats"
         return -1 if len(shape) <= 3 else "they are convolutions"
-
-    def in_onnx(name: str, shape: Shape) -> int | str:
+    if file.endswith(".onnx"):
         # Exporters keep a module's name whether or not they transpose its weight.
         return _UNKNOWN
-
-    def by_name(name: str, shape: Shape) -> int | str:
-        if len(shape) > 2:
-            return "they are convolutions or stacks, whose input axes IN does not state"
-        return input_axis(name, shape, types) or _UNKNOWN
-
-    return {"gguf": in_gguf, "onnx": in_onnx}.get(file.lower().rpartition(".")[2], by_name)
+    if len(shape) > 2:
+        return "they are convolutions or stacks, whose input axes `source` does not state"
+    return input_axis(name, shape, model_types(config)) or _UNKNOWN
 
 
 def _in_blocks_of(block_size: int | None, name: str) -> Scheme:
@@ -140,8 +161,3 @@ def _whole_block(scheme: Scheme) -> int:
     return scheme.block_size * (_whole_block(scheme.scale_scheme) if scheme.scale_scheme else 1)
 
 
-def _example(reasons: Mapping[str, str]) -> str:
-    if not reasons:
-        return ""
-    name, why = list(reasons.items())[-1]
-    return f" Tensors such as {shown(name)} stay floats, as {why}."

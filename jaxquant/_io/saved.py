@@ -1,84 +1,65 @@
-"""Opens what a command reads: another tool's checkpoint, or a file of `save`."""
+"""Lists a file of `save` as a checkpoint, from its description alone."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxquant._arguments.paths import Keys, path_of
-from jaxquant._extras import needs_extra
-from jaxquant._io.checkpoint import Checkpoint, Entry
-from jaxquant._io.load import load_checkpoint
+from jaxquant._io.checkpoint import Entries, Entry, refusing
 from jaxquant._io.native.arrays import Node, TensorReader, _dtype_named
-from jaxquant._io.native.container import _MALFORMED, _check_path
+from jaxquant._io.native.container import _MALFORMED
 from jaxquant._io.native.description import description_in
 from jaxquant._io.native.nodes import read_tree
 from jaxquant._io.native.qarrays import scheme_from
-from jaxquant._io.safetensors.parts import Stored, open_tensors
+from jaxquant._io.safetensors.parts import open_tensors
 from jaxquant._io.text import shown
 from jaxquant._types.scheme import Scheme, named_axes, with_axes
 
 
-def open_source(source: str, file: str | None, *, whole: bool = False) -> Checkpoint:
-    """`whole` refuses a saved tree with settings beside its arrays, such as an adapter's alpha."""
-    path = _check_path(source) / (file or "")
-    if path.is_file() and _starts_as_safetensors(path):
-        with needs_extra("files", "Reading safetensors"):
-            tensors, metadata = open_tensors(path)
-        if "jaxquant" in metadata:
-            return _saved(repr(str(path)), tensors, metadata, whole)
-    return load_checkpoint(source, file=file)
-
-
-def _starts_as_safetensors(path: Path) -> bool:
-    """`save` takes any name for its file."""
+def is_saved(path: Path) -> bool:
+    """By how its header starts, since `save` takes any name for its file."""
     with path.open("rb") as file:
-        return file.read(10)[8:] == b'{"'
+        return file.read(64)[8:].startswith(b'{"__metadata__":{"jaxquant"')
 
 
-def _saved(
-    label: str, tensors: dict[str, Stored], metadata: dict[str, str], whole: bool
-) -> Checkpoint:
+def read_saved(path: Path) -> tuple[Entries, dict[str, Any]]:
     """Arrays go by their paths in the tree. Its numbers and strings become the metadata."""
+    label, (tensors, metadata) = repr(str(path)), open_tensors(path)
     root = description_in(label, metadata).get("tree")
-    with_settings: list[str] = []
 
     def read(node: Any) -> Any:
         return read_tree(node, TensorReader(list(tensors), lambda name: tensors[name].part()))
 
-    def leaves(node: Any, keys: Keys) -> Iterator[tuple[str, Any]]:
+    def leaves(node: Any, keys: Keys, refusal: str) -> Iterator[tuple[str, Any, str]]:
         if not isinstance(node, dict) or "items" not in node:
-            yield path_of(keys) or "array", node
+            yield path_of(keys) or "array", node, refusal
         elif node["type"] in ("list", "tuple"):
             for index, child in enumerate(node["items"]):
-                yield from leaves(child, (*keys, index))
+                yield from leaves(child, (*keys, index), refusal)
         else:
             if "settings" in node:
-                with_settings.append(path_of(keys))
+                refusal = (
+                    f"{label} has settings at {shown(path_of(keys))}, which would be lost. Read it "
+                    f"with `jaxquant.load`, and merge its adapters and quantizers."
+                )
             for key, child in node["items"]:
-                yield from leaves(child, (*keys, read(key)))
+                yield from leaves(child, (*keys, read(key)), refusal)
 
     entries, others = {}, {}
     try:
-        for name, node in leaves(root, ()):
+        for name, node, refusal in leaves(root, (), ""):
             while name in entries:
                 name += "#"
             if isinstance(node, dict) and "shape" in node:
-                nbytes = sum(_nbytes(tensors[part]) for part in _tensors_of(node))
-                entries[name] = _entry(node, nbytes, partial(read, node))
+                nbytes = sum(tensors[part].nbytes for part in _tensors_of(node))
+                opener = refusing(refusal) if refusal else partial(read, node)
+                entries[name] = _entry(node, nbytes, opener)
             elif (value := read(node)) is not None:
                 others[name] = value
     except (*_MALFORMED, LookupError) as error:
         raise ValueError(f"{label} is inconsistent: {error!r}.") from error
-    if whole and with_settings:
-        raise ValueError(
-            f"{label} has settings at {shown(with_settings[0])}, which would be lost. Merge its "
-            f"adapters and quantizers, and save the weights alone."
-        )
-    return Checkpoint(entries, others)
+    return entries, others
 
 
 def _entry(node: Node, nbytes: int, read: Any) -> Entry:
@@ -111,7 +92,3 @@ def _tensors_of(node: Any) -> Iterator[str]:
             yield node["tensor"]
         for child in node.values():
             yield from _tensors_of(child)
-
-
-def _nbytes(tensor: Stored) -> int:
-    return math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize

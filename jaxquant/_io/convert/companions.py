@@ -1,5 +1,8 @@
 """The files that go with a model's weights: its tokenizer, processors, code, licence and so on."""
 
+from jaxquant._io.folders import shards_of
+from jaxquant._io.safetensors.read import shard_names
+
 import os
 import re
 from collections.abc import Iterator
@@ -21,14 +24,14 @@ _WEIGHTS = re.compile(
 _MODULE = re.compile(r"\d+_[A-Za-z]|\w+_\d+_[A-Z]")
 
 
-class Companions(NamedTuple):
-    names: list[str]  # Paths within the folder.
-    other_weights: list[str]  # Files and subfolders that are left behind.
 
 
-def find_companions(folder: Folder, root: Path | None, model_type: object) -> Companions:
-    """`root` is where the folder lies, unless that is on the Hub."""
-    names = set(folder.names if root is None else _files_below(root, ()))
+def find_companions(
+    folder: Folder, files: list[str], model_type: object
+) -> tuple[list[str], list[str]]:
+    """The paths to copy, and the files and subfolders with other weights, which stay behind."""
+    names = set(folder.names if folder.root is None else _files_below(folder.root, ()))
+    own = weight_files(folder, files)
     # Offline, the Hub's cache lists folders too.
     names -= {str(parent) for name in names for parent in PurePosixPath(name).parents}
     paths = [PurePosixPath(name) for name in sorted(names - {CONFIG, *SIDE_FILES})]
@@ -45,7 +48,15 @@ def find_companions(folder: Folder, root: Path | None, model_type: object) -> Co
         return own not in (None, model_type) or _MODULE.match(subfolder) is not None
 
     others = {top for top in tops if top in names or not is_part(top)}
-    return Companions([str(path) for path in paths if path.parts[0] not in others], sorted(others))
+    copies = [str(path) for path in paths if path.parts[0] not in others and str(path) not in own]
+    return copies, sorted(others - own)
+
+
+def weight_files(folder: Folder, files: list[str]) -> set[str]:
+    names = {shard for name in files for shard in shards_of(name)}
+    if files[0].endswith(INDEX):
+        names.update(shard_names(folder, files[0]).values())
+    return {name for name in names if name in folder.names}
 
 
 def _is_hidden(name: str) -> bool:

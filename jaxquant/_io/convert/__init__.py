@@ -1,0 +1,1 @@
+"""`convert_checkpoint`: from the files of one model to those of another."""
