@@ -13,6 +13,7 @@ from jaxquant._io.native import pickled as _pickled  # noqa: F401
 from jaxquant._io.native.container import load, save
 from jaxquant._io.onnx.operators import to_matmul_nbits
 from jaxquant._io.save import save_checkpoint
+from jaxquant._ops import methods as _methods  # noqa: F401
 from jaxquant._ops.calibrate.calibrate import calibrate
 from jaxquant._ops.calibrate.running_range import RunningRange
 from jaxquant._ops.convert.cast import cast
@@ -49,6 +50,10 @@ from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
+
+# Pickles name a class by its module, and this is the one that never moves.
+for _class in [value for value in globals().values() if isinstance(value, type)]:
+    _class.__module__ = __name__
 
 __version__ = "0.2.0"
 

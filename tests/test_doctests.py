@@ -22,6 +22,10 @@ def docstrings():
     for module in pkgutil.walk_packages(jq.__path__, "jaxquant."):
         if not module.name.endswith("__main__"):
             yield from doctest.DocTestFinder().find(importlib.import_module(module.name), globs={})
+    # The public classes give "jaxquant" as their module, so no other module claims them.
+    for name, value in vars(jq).items():
+        if isinstance(value, type):
+            yield from doctest.DocTestFinder().find(value, f"jaxquant.{name}", False, globs={})
 
 
 def pages():
@@ -49,9 +53,7 @@ def test_example(name, tmp_path, monkeypatch):
 
 
 def test_the_examples_are_found():
-    assert {"jaxquant._ops.convert.cast.cast", "jaxquant._types.qarray.QArray.from_codes"} <= set(
-        EXAMPLES
-    )
+    assert {"jaxquant._ops.convert.cast.cast", "jaxquant.QArray.from_codes"} <= set(EXAMPLES)
 
 
 def test_the_api_page_has_every_signature():

@@ -15,7 +15,7 @@ _REDUCTIONS = {"psum", "pmean", "pmax", "pmin", "psum_scatter"}
 
 
 def check_rebuilt(q: Any, builder: FrameType | None) -> None:
-    """`builder` is the frame that has called the constructor of `q`."""
+    """`builder` is the frame that is building `q`."""
     for frame in _frames_of_jax(builder):
         name = frame.f_code.co_name
         if name in _REDUCTIONS and _holds_codes(q.data):
@@ -25,7 +25,7 @@ def check_rebuilt(q: Any, builder: FrameType | None) -> None:
             )
         if name == "vmap_f":
             if _holds_codes(q.data):
-                _check_mapped_axis(q.data, q._own_axes, frame.f_locals)
+                _check_mapped_axis(q.data, q._unmappable_axes, frame.f_locals)
             return
 
 

@@ -1,6 +1,7 @@
 """`QParams`: the numbers that map codes to values."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,6 +31,12 @@ class QParams:
 def leaves_of(params: QParams) -> tuple[Any, Any, Any]:
     """The three fields, in the order in which every backend takes them."""
     return params.scale, params.zero_point, params.tensor_scale
+
+
+def map_params(function: Callable[..., Any], params: QParams, *others: QParams) -> QParams:
+    """Like `jax.tree.map`, but a parameter that is quantized is passed whole."""
+    fields = zip(*map(leaves_of, (params, *others)), strict=True)
+    return QParams(*(None if field[0] is None else function(*field) for field in fields))
 
 
 def has_offset(params: QParams) -> bool:

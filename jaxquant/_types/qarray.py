@@ -5,28 +5,31 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
+import zlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.formats import data_dtype
 from jaxquant._types.groups import Shape, group_shape
+from jaxquant._types.input_spec import ActivationSetting, InputSpec
 from jaxquant._types.layout import Layout
 from jaxquant._types.misuse import check_rebuilt
-from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.params import QParams
 from jaxquant._types.scheme import SCALE_DTYPES, Scheme, SchemeLike, spelled, with_axes
 
-if TYPE_CHECKING:
-    from jaxquant._ops.moves.update import At
+_LEAVES = "data", "scale", "zero_point", "tensor_scale"
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QArray:
-    """A quantized array. `quantize`, `from_codes` and `from_packed` make one.
+    """Holds a quantized array. `quantize`, `from_codes` and `from_packed` make one.
 
     It is a pytree whose leaves keep the array's rank, so it can be stacked, mapped and scanned
     over leading axes. It never turns into a float array by itself: use `dequantize` or `@`.
@@ -40,11 +43,12 @@ class QArray:
         are stored as the scales are.
       tensor_scale: A float32 factor on every scale, or None.
 
-    >>> q = jq.quantize(jnp.ones((4, 64)), jq.Scheme("int4", block_size=32))
-    >>> q
-    QArray(float32[4,64], Scheme('int4', block_size=32), 160 bytes)
-    >>> q.data.shape, q.scale.shape, q.T.shape
-    ((4, 32), (4, 2), (64, 4))
+    Example:
+      >>> q = jq.quantize(jnp.ones((4, 64)), jq.Scheme("int4", block_size=32))
+      >>> q
+      QArray(float32[4,64], Scheme('int4', block_size=32), 160 bytes)
+      >>> q.data.shape, q.scale.shape, q.T.shape
+      ((4, 32), (4, 2), (64, 4))
     """
 
     data: jax.Array
@@ -53,66 +57,55 @@ class QArray:
     tensor_scale: jax.Array | None
     _layout: Layout = dataclasses.field(metadata={"static": True})
 
+    # No fields here: `with_input` and `with_learned_table` give an array others.
+    _input = InputSpec()
+    _learned = False
+
     __array_ufunc__ = None
 
     def __post_init__(self) -> None:
         check_rebuilt(self, sys._getframe(1).f_back)
 
-    @staticmethod
-    def from_codes(
-        codes: ArrayLike,
-        scheme: SchemeLike,
-        scale: ArrayLike | QParams,
-        zero_point: ArrayLike | None = None,
-        *,
-        dtype: DTypeLike = jnp.float32,
-    ) -> QArray:
-        """Builds a `QArray` from unpacked codes, as `.codes` gives them.
+    if TYPE_CHECKING:
+        # These need the operations, so `_ops/methods.py` defines and documents them.
 
-        Codes come in the format's own dtype or as integers: values for an integer format, bit
-        patterns for a float format, indices for a codebook. Host codes out of range are refused.
-
-        >>> jq.dequantize(jq.QArray.from_codes([-8, 7], "int4", 0.5)).tolist()
-        [-4.0, 3.5]
-        """
-        from jaxquant._ops.moves.codes import from_codes
-
-        return from_codes(codes, scheme, scale, zero_point, dtype)
-
-    @staticmethod
-    def from_packed(
-        data: ArrayLike | bytes,
-        shape: Shape,
-        scheme: SchemeLike,
-        scale: ArrayLike | QParams,
-        zero_point: ArrayLike | None = None,
-        *,
-        dtype: DTypeLike = jnp.float32,
-    ) -> QArray:
-        """Builds a `QArray` of `shape` from stored codes, as `.data` holds them, or their bytes.
-
-        >>> jq.QArray.from_packed(b"\\x78", (2,), "int4", 1.0).codes.tolist()
-        [-8, 7]
-        """
-        from jaxquant._ops.moves.codes import from_packed
-
-        return from_packed(data, shape, scheme, scale, zero_point, dtype)
-
-    @property
-    def codes(self) -> jax.Array:
-        """The unpacked codes: in the format's dtype from 8 bits up, and otherwise as integers."""
-        from jaxquant._ops.moves.codes import unpacked_codes
-
-        return unpacked_codes(self)
-
-    @property
-    def params(self) -> QParams:
-        """The parameters, with their axes in the order of `codes`."""
-        params = stored_params(self)
-        if not self._layout.order:
-            return params
-        order = self._permutation
-        return QParams(*(p if p is None else p.transpose(order) for p in leaves_of(params)))
+        @staticmethod
+        def from_codes(
+            codes: ArrayLike,
+            scheme: SchemeLike,
+            scale: ArrayLike | QParams,
+            zero_point: ArrayLike | None = None,
+            *,
+            dtype: DTypeLike = ...,
+        ) -> QArray: ...
+        @staticmethod
+        def from_packed(
+            data: ArrayLike | bytes,
+            shape: Shape,
+            scheme: SchemeLike,
+            scale: ArrayLike | QParams,
+            zero_point: ArrayLike | None = None,
+            *,
+            dtype: DTypeLike = ...,
+        ) -> QArray: ...
+        @property
+        def codes(self) -> jax.Array: ...
+        @property
+        def params(self) -> QParams: ...
+        @property
+        def T(self) -> QArray: ...  # noqa: N802
+        @property
+        def mT(self) -> QArray: ...  # noqa: N802
+        @property
+        def at(self) -> Any: ...
+        def transpose(self, *axes: Any) -> QArray: ...
+        def reshape(self, *shape: Any) -> QArray: ...
+        def astype(self, dtype: DTypeLike) -> QArray: ...
+        def take(self, indices: ArrayLike, axis: int | None = None) -> QArray: ...
+        def permuted(self, positions: ArrayLike) -> QArray: ...
+        def __getitem__(self, index: Any) -> QArray: ...
+        def __matmul__(self, other: ArrayLike | QArray) -> jax.Array: ...
+        def __rmatmul__(self, other: ArrayLike) -> jax.Array: ...
 
     @property
     def scheme(self) -> Scheme:
@@ -135,15 +128,18 @@ class QArray:
 
     @property
     def shape(self) -> Shape:
+        """The shape of the values, whatever the packing and the stored order of the codes."""
         stored = self._layout.stored_shape(self.data.shape)
         return tuple(stored[axis] for axis in self._permutation)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.data.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
@@ -157,113 +153,26 @@ class QArray:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
-    def T(self) -> QArray:  # noqa: N802
-        """The array with its axes reversed. The leaves are shared, not copied."""
-        return self.transpose()
+    def sources(self) -> jax.Array | None:
+        """After `permuted`, the column for which each stored column stands. Otherwise None."""
+        return self._input.sources
 
     @property
-    def mT(self) -> QArray:  # noqa: N802
-        """The array with its last two axes swapped. The leaves are shared, not copied."""
-        if self.ndim < 2:
-            raise ValueError(f"`mT` needs two axes, but the QArray has shape {self.shape}.")
-        return self.transpose(*range(self.ndim - 2), -1, -2)
+    def unpermuted(self) -> QArray:
+        """The array with its columns in their stored order, as it was before `permuted`."""
+        return untransformed(self) if self._input.permuted else self
 
     @property
-    def at(self) -> At:
-        """`q.at[index].set(x)` quantizes `x` into a place that holds whole groups.
-
-        Under `jit`, with `q` donated, that happens in place.
-
-        >>> cache = jq.quantize(jnp.zeros((3, 4)), jq.Scheme("int8", axis=0))
-        >>> jq.dequantize(cache.at[1].set([0.0, 2.0, 4.0, 254.0]))[1].tolist()
-        [0.0, 2.0, 4.0, 254.0]
-        """
-        from jaxquant._ops.moves.update import At
-
-        return At(self)
-
-    @property
-    def _own_axes(self) -> int:
-        """How many of the leaves' last axes cannot be mapped."""
+    def _unmappable_axes(self) -> int:
+        """How many of the leaves' last axes `vmap` may not take."""
         layout = self._layout
-        cut = [-axis for axis, block in layout.blocks.items() if block > 1]
-        return max(len(layout.order), int(layout.packs_last_axis), *cut)
+        blocked = [-axis for axis, block in layout.blocks.items() if block > 1]
+        needs_last = layout.packs_last_axis or bool(self._input.transform)
+        return max(len(layout.order), int(needs_last), *blocked)
 
     @property
     def _permutation(self) -> tuple[int, ...]:
         return self._layout.permutation(self.ndim)
-
-    def transpose(self, *axes: Any) -> QArray:
-        """The array with its axes in this order, by default reversed. The leaves are shared.
-
-        >>> jq.quantize(jnp.ones((2, 3, 4)), jq.Scheme("int8", axis=0)).transpose(1, 0, 2)
-        QArray(float32[3,2,4], Scheme('int8', axis=1), 32 bytes)
-        """
-        from jaxquant._ops.moves.transpose import transpose
-
-        is_default = not axes or (len(axes) == 1 and axes[0] is None)
-        return transpose(self, range(self.ndim)[::-1] if is_default else _spread_out(axes))
-
-    def reshape(self, *shape: Any) -> QArray:
-        """The same values in another shape, if each group then lies along one axis or covers some.
-
-        Where axes are joined, a scale that served several of their indices is repeated.
-
-        >>> jq.quantize(jnp.ones((2, 64)), "mxfp4").reshape(2, -1, 32)
-        QArray(float32[2,2,32], Scheme('mxfp4'), 68 bytes)
-        """
-        from jaxquant._ops.moves.reshape import check_shape, reshape
-
-        return reshape(self, check_shape(_spread_out(shape), self.shape))
-
-    def astype(self, dtype: DTypeLike) -> QArray:
-        """The array, standing for another float type. Nothing is rounded until it is dequantized.
-
-        >>> jq.dequantize(jq.quantize([1.0], "int8").astype("bfloat16")).dtype.name
-        'bfloat16'
-        """
-        from jaxquant._ops.moves.codes import astype
-
-        return astype(self, dtype)
-
-    def take(self, indices: ArrayLike, axis: int | None = None) -> QArray:
-        """Gathers along an axis, as `jnp.take` does. JAX arrays of indices are clamped.
-
-        >>> jq.quantize(jnp.ones((4, 64)), "nf4").take([3, 0], axis=0).shape
-        (2, 64)
-        """
-        from jaxquant._ops.moves.index import take
-
-        return take(self, indices, axis)
-
-    def permuted(self, positions: ArrayLike) -> QArray:
-        """The values of `take(positions, axis=-1)` for a permutation, with no code moved.
-
-        A product permutes its input instead. The result has `.unpermuted`, which is this array,
-        and `.sources`, the inverse permutation. It can be transposed, and cut along other axes.
-
-        >>> jq.dequantize(jq.quantize([1, 2, 3], "int4", 1.0).permuted([2, 0, 1])).tolist()
-        [3.0, 1.0, 2.0]
-        """
-        from jaxquant._ops.moves.permute import permuted
-
-        return permuted(self, positions)
-
-    def __getitem__(self, index: Any) -> QArray:
-        """Takes integers, slices of whole bytes, and an array of indices for one axis."""
-        from jaxquant._ops.moves.index import indexed
-
-        return indexed(self, index)
-
-    def __matmul__(self, other: ArrayLike | QArray) -> jax.Array:
-        from jaxquant._ops.products.matmul import matmul
-
-        return matmul(self, other)
-
-    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        from jaxquant._ops.products.matmul import matmul
-
-        return matmul(other, self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -273,21 +182,135 @@ class QArray:
 
     def __repr__(self) -> str:
         try:
-            shape, scheme = ",".join(map(str, self.shape)), spelled(self.scheme, self.ndim)
-            return f"QArray({self.dtype.name}[{shape}], {scheme}, {self.nbytes:,} bytes)"
+            values = f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+            parts = [values, spelled(self.scheme, self.ndim), f"{self.nbytes:,} bytes"]
         except (AttributeError, TypeError, ValueError):
             # Tree utilities put anything in the leaves: specs, axes, labels.
-            leaves = f"data={self.data!r}, scale={self.scale!r}"
-            return f"QArray({leaves}, {self._layout.scheme})"
+            parts = [f"data={self.data!r}", f"scale={self.scale!r}", repr(self._layout.scheme)]
+        return f"QArray({', '.join(parts + self._input.described())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the flat state that every release has written, and names no private class."""
+        spec = self._input
+        state = {name: getattr(self, name) for name in _LEAVES} | spec.leaves()
+        state |= {"activations": spec.activations, "block": spec.rotation_block}
+        state |= {"_layout": tuple(self._layout), "learned": self._learned}
+        return object.__new__, (QArray,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        static = state.get("activations"), state.get("block", 0), "sources" in state
+        vars(self).update(
+            {name: state[name] for name in _LEAVES}, _layout=Layout(*state["_layout"])
+        )
+        q = _retyped(self, InputSpec.from_leaves(static, state), state.get("learned", False))
+        vars(self).update(vars(q))
+        object.__setattr__(self, "__class__", type(q))
 
 
-def _spread_out(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """NumPy's methods take integers one by one, or in one sequence."""
-    return tuple(arguments[0]) if len(arguments) == 1 and np.ndim(arguments[0]) else arguments
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class KeyedQArray(QArray):
+    """The pytree node of a `QArray` that has other keys than the usual four. It adds no behaviour.
+
+    `QArray` itself must stay a registered dataclass, whose keys are fixed: JAX flattens those
+    without calling Python, and cannot read their pickled tree structures as any other kind of node.
+    """
+
+    _input: InputSpec
+    _learned: bool  # Whether its codebook is, and so differs from that of any other run.
+
+
+def _flatten(q: QArray) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    leaves = q.data, q.scale, q.zero_point, q.tensor_scale, *q._input.leaves().values()
+    return leaves, (q._layout, q._input.static, q._learned)
+
+
+def _flatten_with_keys(q: QArray) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    leaves, static = _flatten(q)
+    names = [*_LEAVES, *q._input.leaves()]
+    if q._learned:
+        # Orbax stores leaves and their paths but no static data, and would decode these codes by
+        # the table of whatever tree it restores into. With this path it refuses another table.
+        checksum = zlib.crc32(np.array(q._layout.scheme.values, "<f4").tobytes())
+        names[0] = f"data_for_codebook_{checksum:08x}"
+    return list(zip(map(GetAttrKey, names), leaves, strict=True)), static
+
+
+def _unflatten(static: tuple[Any, ...], leaves: Sequence[Any]) -> QArray:
+    (layout, steps, learned), (data, scale, zero_point, tensor_scale, *of_input) = static, leaves
+    keyed = dict(zip(InputSpec(*steps).leaves(), of_input, strict=True))
+    spec = InputSpec.from_leaves(steps, keyed)
+    q = KeyedQArray(data, scale, zero_point, tensor_scale, layout, spec, learned)
+    check_rebuilt(q, sys._getframe().f_back)
+    return q
+
+
+jax.tree_util.register_pytree_with_keys(KeyedQArray, _flatten_with_keys, _unflatten, _flatten)
+
+
+def _retyped(q: QArray, spec: InputSpec, learned: bool) -> QArray:
+    fields = q.data, q.scale, q.zero_point, q.tensor_scale, q._layout
+    return QArray(*fields) if spec.is_plain and not learned else KeyedQArray(*fields, spec, learned)
+
+
+def with_learned_table(q: QArray) -> QArray:
+    return _retyped(q, q._input, True)
+
+
+def with_input(q: QArray, **fields: Any) -> QArray:
+    """`q` with these fields of its `InputSpec` replaced."""
+    return _retyped(q, q._input._replace(**fields), q._learned)
+
+
+def with_sources(q: QArray, sources: jax.Array) -> QArray:
+    return with_input(q, permuted=True, sources=sources)
+
+
+def with_activations(
+    q: QArray, activations: ActivationSetting, low: Any = None, high: Any = None
+) -> QArray:
+    if q._input.permuted:
+        raise ValueError(f"The columns of {q} are permuted, so it cannot carry activations.")
+    return with_input(q, activations=activations, low=low, high=high)
+
+
+def with_rotation(q: QArray, smoothing: jax.Array, block: int) -> QArray:
+    assert q._input.activations is not None, "Files store a rotation with the activations."
+    return with_input(q, smoothing=smoothing, rotation_block=block)
+
+
+def without_activations(q: QArray) -> QArray:
+    """A rotated array keeps them, as they go with its rotation."""
+    return q if q._input.transform else with_input(q, activations=None, low=None, high=None)
+
+
+def untransformed(q: QArray) -> QArray:
+    """The array that the codes stand for, without a permutation or a rotation of its columns."""
+    if not q._input.transform:
+        return q
+    return with_input(q, permuted=False, sources=None, rotation_block=0, smoothing=None)
+
+
+def check_untransformed(q: QArray) -> None:
+    if q._input.transform:
+        or_else = ", or use `.unpermuted` and `.sources`" if q._input.permuted else ""
+        raise DeclinedError(
+            f"The columns of {q} are {q._input.transform}, which this operation cannot keep. "
+            f"Dequantize it{or_else}."
+        )
 
 
 def stored_params(q: QArray) -> QParams:
+    """The parameters, with their axes in the stored order."""
     return QParams(q.scale, q.zero_point, q.tensor_scale)
+
+
+def from_stored(data: Any, params: QParams, layout: Layout) -> QArray:
+    return QArray(data, params.scale, params.zero_point, params.tensor_scale, layout)
+
+
+def with_params(q: QArray, params: QParams) -> QArray:
+    """`q` with other stored parameters."""
+    return dataclasses.replace(q, **vars(params))
 
 
 def checked_shape(q: QArray) -> Shape:

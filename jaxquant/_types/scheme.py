@@ -269,6 +269,10 @@ class Scheme:
             ),
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, whose class is private."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __repr__(self) -> str:
         return _as_call(self.format, self._options)
 

@@ -6,14 +6,13 @@ import jax
 
 from jaxquant._io.native.settings import decoded, encoded
 from jaxquant._ops.calibrate.running_range import RunningRange
-from jaxquant._types.learned_table import QArrayWithLearnedTable
 from jaxquant._types.params import QParams
 from jaxquant._types.permuted import PermutedQArray
-from jaxquant._types.qarray import QArray
+from jaxquant._types.qarray import KeyedQArray, QArray
 from jaxquant._types.rotated import RotatedQArray
 from jaxquant._types.with_activations import QArrayWithActivations
 
-_QARRAYS = QArray, PermutedQArray, QArrayWithActivations, QArrayWithLearnedTable, RotatedQArray
+_QARRAYS = QArray, KeyedQArray, PermutedQArray, QArrayWithActivations, RotatedQArray
 
 for _type in *_QARRAYS, QParams, RunningRange:
     jax.export.register_pytree_node_serialization(

@@ -15,9 +15,7 @@ from jaxquant._ops.convert.hadamard import rotated
 from jaxquant._ops.moves.codes import broadcast_to
 from jaxquant._types.checks import check_flag
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
-from jaxquant._types.permuted import PermutedQArray
-from jaxquant._types.qarray import QArray
-from jaxquant._types.rotated import RotatedQArray
+from jaxquant._types.qarray import QArray, untransformed
 
 
 def dequantize(
@@ -60,22 +58,17 @@ def _dequantize(q: QArray, bias: jax.Array | None, dtype: np.dtype, fused: bool)
         q = _broadcast_against(q, bias)
         bias = to_values(bias).reshape((1,) * (q.ndim - bias.ndim) + bias.shape)
         bias = bias.transpose(np.argsort(q._permutation))
-    if isinstance(q, PermutedQArray):
-        return _dequantize_permuted(q, bias, dtype, fused).transpose(q._permutation)
-    if isinstance(q, RotatedQArray):
-        values = rotated(decoded(q._untransformed, FLOAT32, None, False), q.block) / q.smoothing
-        return to_float(values if bias is None else values + bias, dtype).transpose(q._permutation)
-    return decoded(q, dtype, bias, fused).transpose(q._permutation)
-
-
-def _dequantize_permuted(
-    q: PermutedQArray, bias: jax.Array | None, dtype: np.dtype, fused: bool
-) -> jax.Array:
-    if bias is not None and bias.shape[-1] != 1:
-        bias = jnp.take_along_axis(bias, q.sources, -1)
-    return jnp.take_along_axis(
-        decoded(q.unpermuted, dtype, bias, fused), jnp.argsort(q.sources), -1
-    )
+    stored, spec = untransformed(q), q._input
+    if spec.permuted:
+        if bias is not None and bias.shape[-1] != 1:
+            bias = jnp.take_along_axis(bias, spec.sources, -1)
+        y = jnp.take_along_axis(decoded(stored, dtype, bias, fused), jnp.argsort(spec.sources), -1)
+    elif spec.rotated:
+        y = rotated(decoded(stored), spec.rotation_block) / spec.smoothing
+        y = to_float(y if bias is None else y + bias, dtype)
+    else:
+        y = decoded(q, dtype, bias, fused)
+    return y.transpose(q._permutation)
 
 
 def _broadcast_against(q: QArray, bias: jax.Array) -> QArray:

@@ -1,13 +1,14 @@
-"""Between codes and `QArray`s: `from_codes`, `from_packed`, `.codes` and `astype`."""
+"""Between codes and `QArray`s: `from_codes`, `from_packed` and `.codes`."""
 
-import dataclasses
+from __future__ import annotations
+
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._arguments.arrays import as_given, as_plain_qarray
 from jaxquant._arguments.codes import check_codes, check_data, code_range, required_params
@@ -20,9 +21,9 @@ from jaxquant._types.formats import storage_bits
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import layout_for
 from jaxquant._types.names import DTYPES, FLOAT_NAMES, FORMAT_NAMES, is_float
-from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, as_scheme
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray, from_stored
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
 
 @jax.jit
@@ -40,7 +41,7 @@ def assemble(codes: jax.Array, scheme: Scheme, params: QParams, dtype: np.dtype)
     if is_float(codes.dtype):
         codes = lax.bitcast_convert_type(codes, jnp.dtype(f"uint{format.bits}"))
     layout = layout_for(scheme, codes.shape, dtype)
-    return QArray(packed(codes, layout), *leaves_of(params), layout)
+    return from_stored(packed(codes, layout), params, layout)
 
 
 def broadcast_to(q: QArray, shape: Shape) -> QArray:
@@ -50,16 +51,33 @@ def broadcast_to(q: QArray, shape: Shape) -> QArray:
     return assemble(jnp.broadcast_to(q.codes, shape), q.scheme, params, q.dtype)
 
 
-def astype(q: QArray, dtype: Any) -> QArray:
-    layout = q._layout._replace(dtype=as_dtype("dtype", dtype, FLOAT_NAMES))
-    return dataclasses.replace(q, _layout=layout)
+def from_codes(
+    codes: ArrayLike,
+    scheme: SchemeLike,
+    scale: ArrayLike | QParams,
+    zero_point: ArrayLike | None = None,
+    *,
+    dtype: DTypeLike = jnp.float32,
+) -> QArray:
+    """Builds a `QArray` from unpacked codes, as `.codes` gives them.
 
+    Args:
+      codes: In the format's own dtype, or as integers: values for an integer format, bit patterns
+        for a float format, indices for a codebook. Host codes out of range are refused.
+      scheme, scale, zero_point: As for `quantize`, but the scale is required.
+      dtype: The float type that the array stands for.
 
-def from_codes(codes: Any, scheme: Any, scale: Any, zero_point: Any, dtype: Any) -> QArray:
+    Returns:
+      A `QArray` of the shape of `codes`.
+
+    Example:
+      >>> jq.dequantize(jq.QArray.from_codes([-8, 7], "int4", 0.5)).tolist()
+      [-4.0, 3.5]
+    """
     scheme = as_scheme(scheme)
-    codes = check_codes(as_given("codes", codes), scheme)
+    checked = check_codes(as_given("codes", codes), scheme)
     params = required_params(scheme, scale, zero_point)
-    return _from_codes(codes, params, scheme, as_dtype("dtype", dtype, FLOAT_NAMES))
+    return _from_codes(checked, params, scheme, as_dtype("dtype", dtype, FLOAT_NAMES))
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -68,20 +86,41 @@ def _from_codes(codes: jax.Array, params: QParams, scheme: Scheme, dtype: np.dty
 
 
 def from_packed(
-    data: Any, shape: Any, scheme: Any, scale: Any, zero_point: Any, dtype: Any
+    data: ArrayLike | bytes,
+    shape: Shape,
+    scheme: SchemeLike,
+    scale: ArrayLike | QParams,
+    zero_point: ArrayLike | None = None,
+    *,
+    dtype: DTypeLike = jnp.float32,
 ) -> QArray:
+    """Builds a `QArray` from stored codes, as `.data` holds them.
+
+    Args:
+      data: The stored codes, or their bytes.
+      shape: The shape of the values.
+      scheme, scale, zero_point: As for `quantize`, but the scale is required.
+      dtype: The float type that the array stands for.
+
+    Returns:
+      A `QArray` of `shape`.
+
+    Example:
+      >>> jq.QArray.from_packed(b"\\x78", (2,), "int4", 1.0).codes.tolist()
+      [-8, 7]
+    """
     scheme = as_scheme(scheme)
     lengths = shape if isinstance(shape, tuple | list) else (shape,)
     shape = tuple(check_integer("shape", length, minimum=0) for length in lengths)
     layout = layout_for(scheme, shape, as_dtype("dtype", dtype, FLOAT_NAMES))
-    data = check_data(data, shape, scheme)
+    stored = check_data(data, shape, scheme)
     params = params_to_store(required_params(scheme, scale, zero_point), scheme, shape)
-    if not isinstance(data, jax.Array):
+    if not isinstance(stored, jax.Array):
         with jax.ensure_compile_time_eval():
             # JAX may share a host buffer, which its owner is free to overwrite.
-            data = jnp.array(data)
-            check_stored_codes(QArray(data, jnp.ones((1,) * len(shape)), None, None, layout))
-    return QArray(data, *leaves_of(params), layout)
+            stored = jnp.array(stored)
+            check_stored_codes(from_stored(stored, QParams(jnp.ones((1,) * len(shape))), layout))
+    return from_stored(stored, params, layout)
 
 
 def check_stored_codes(q: QArray) -> None:

@@ -13,9 +13,7 @@ from jaxquant._ops.convert.decode import plain
 from jaxquant._ops.moves.leaves import groups_of, layout_like, map_parameters, packed, unpacked
 from jaxquant._ops.moves.transpose import check_axis, stored_as, stored_axes
 from jaxquant._types.declined import DeclinedError
-from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._types.transformed import check_untransformed
-from jaxquant._types.with_activations import QArrayWithActivations
+from jaxquant._types.qarray import QArray, check_untransformed, checked_shape
 
 
 def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
@@ -70,8 +68,8 @@ def _check_alike(parts: Sequence[QArray]) -> None:
     def kind(q: QArray) -> tuple[object, ...]:
         layout, scheme = q._layout, q._layout.scheme
         formula = scheme.offset, scheme.divide_by_tensor_scale
-        inputs = isinstance(q, QArrayWithActivations) and (q.activations, q.input_low is None)
-        types = type(q), layout.format, q.scale.dtype, q.dtype
+        inputs = q._input.activations, q._input.low is None
+        types = q._learned, layout.format, q.scale.dtype, q.dtype
         return types, layout.extents(q.ndim), formula, inputs
 
     for q in parts:

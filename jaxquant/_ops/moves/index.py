@@ -1,4 +1,4 @@
-"""`q[...]` and `q.take`: rows and slices of a `QArray`, without dequantizing it."""
+"""`q[...]`, `q.take` and `q.permuted`: rows and slices of a `QArray`, without dequantizing it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,8 +17,7 @@ from jaxquant._ops.moves.reshape import reshape
 from jaxquant._ops.moves.transpose import check_axis, stored_as, transpose
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.formats import storage_bits
-from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._types.transformed import TransformedQArray
+from jaxquant._types.qarray import QArray, check_untransformed, checked_shape, with_sources
 
 
 def index_items(q: QArray, index: Any) -> list[Any]:
@@ -68,8 +67,7 @@ def indexed(q: QArray, index: Any) -> QArray:
         place = place_of_picks(index, items)
         q = transpose(q, [*order[:place], *range(first, first + count), *order[place:]])
     # Rows are stored as rows, so that they can be mapped and scanned over.
-    can_move = not isinstance(q, TransformedQArray)
-    return stored_as(q, range(q.ndim)) if 0 in picks and can_move else q
+    return stored_as(q, range(q.ndim)) if 0 in picks and not q._input.transform else q
 
 
 def take(q: QArray, indices: Any, axis: Any) -> QArray:
@@ -77,6 +75,24 @@ def take(q: QArray, indices: Any, axis: Any) -> QArray:
         q, axis = reshape(q, (q.size,)), 0
     axis = check_axis("axis", axis, q.ndim)
     return _gather(as_plain_qarray(q), check_rows(indices, q.shape[axis]), axis)
+
+
+def permuted(q: QArray, positions: Any) -> QArray:
+    check_untransformed(q)
+    if q._input.activations is not None:
+        raise ValueError(f"{q} would lose its activations. Permute it before they are set.")
+    if not q.ndim or q._permutation[-1] != q.ndim - 1:
+        raise ValueError(
+            f"Only the axis that is stored last can be permuted, and {q} has it elsewhere."
+        )
+    order, length = as_array("positions", positions), q.shape[-1]
+    is_vector = order.dtype.kind in "iu" and order.shape == (length,)
+    if not is_vector or not (
+        isinstance(order, jax.Array) or (np.sort(order) == range(length)).all()
+    ):
+        raise ValueError(f"`positions` must hold each of the integers 0 to {length - 1} once.")
+    sources = jnp.argsort(order).astype(jnp.int32)
+    return with_sources(q, jnp.expand_dims(sources, range(q.ndim - 1)))
 
 
 def sliced(q: QArray, axis: int, part: slice) -> QArray:

@@ -16,9 +16,8 @@ from jaxquant._types.declined import DeclinedError
 from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import Layout, order_of
-from jaxquant._types.qarray import QArray, checked_shape
+from jaxquant._types.qarray import QArray, check_untransformed, checked_shape, untransformed
 from jaxquant._types.scheme import with_groups
-from jaxquant._types.transformed import TransformedQArray, check_untransformed, untransformed
 
 Move = Callable[[jax.Array], jax.Array]
 
@@ -64,9 +63,9 @@ def rebuilt(
 
 def _keeps_transform(q: QArray, along: int | None) -> bool:
     """Whether a move along that axis can treat a transform's leaf as one more parameter."""
-    if not isinstance(q, TransformedQArray) or along is None or along == q.ndim - 1:
+    if not q._input.transform or along is None or along == q.ndim - 1:
         return False
-    return q._per_column.shape[along] == 1 or groups_of(q).get(along) == 1
+    return q._input.per_column.shape[along] == 1 or groups_of(q).get(along) == 1
 
 
 def groups_of(q: QArray) -> dict[int, int]:

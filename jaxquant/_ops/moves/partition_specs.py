@@ -13,7 +13,6 @@ from jaxquant._ops.moves.leaves import map_parameters
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
-from jaxquant._types.transformed import TransformedQArray
 
 
 def partition_specs(tree: Any, specs: Any) -> Any:
@@ -94,10 +93,10 @@ def _spec_for(path: str, leaf: Any, given: Any) -> Any:
         spec = like_given([None if n == 1 or n % shards(entry) else entry for entry, n in pairs])
         return _spec_for(f"{path}.scale", part, spec)
 
-    if isinstance(leaf, TransformedQArray) and shards(stored[-1]) > 1:
+    if leaf._input.transform and shards(stored[-1]) > 1:
         raise DeclinedError(
             f"`specs` cuts axis {leaf._permutation.index(leaf.ndim - 1)} of {where}, which is "
-            f"{leaf._transform}. Shard another axis."
+            f"{leaf._input.transform}. Shard another axis."
         )
     return dataclasses.replace(map_parameters(for_part, leaf), data=like_given(stored))
 

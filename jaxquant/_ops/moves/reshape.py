@@ -21,9 +21,7 @@ from jaxquant._types.checks import check_integer
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.formats import data_shape, is_packed
 from jaxquant._types.groups import Shape
-from jaxquant._types.permuted import PermutedQArray, with_sources
-from jaxquant._types.qarray import QArray, checked_shape
-from jaxquant._types.rotated import RotatedQArray, with_rotation
+from jaxquant._types.qarray import QArray, checked_shape, untransformed, with_rotation, with_sources
 
 
 class Run(NamedTuple):
@@ -61,12 +59,11 @@ def check_shape(shape: Sequence[Any], old: Shape) -> Shape:
 def reshape(q: QArray, shape: Shape) -> QArray:
     if shape == q.shape:
         return q
-    if isinstance(q, PermutedQArray) and _keeps_columns(q, shape):
-        sources = q.sources.reshape(*[1] * (len(shape) - 1), -1)
-        return with_sources(reshape(q.unpermuted, shape), sources)
-    if isinstance(q, RotatedQArray) and (lengths := _smoothing_shape(q, shape)):
-        stored: Any = reshape(q._untransformed, shape)
-        return with_rotation(stored, q.smoothing.reshape(lengths), q.block)
+    if q._input.transform and (lengths := _per_column_shape(q, shape)):
+        moved, leaf = reshape(untransformed(q), shape), q._input.per_column.reshape(lengths)
+        if q._input.permuted:
+            return with_sources(moved, leaf)
+        return with_rotation(moved, leaf, q._input.rotation_block)
     if 0 in shape:
         layout = layout_like(q, shape, {}, range(len(shape)))
         data = jnp.zeros(data_shape(layout.format, shape), q.data.dtype)
@@ -115,25 +112,24 @@ def reshape(q: QArray, shape: Shape) -> QArray:
     return moved
 
 
-def _keeps_columns(q: PermutedQArray, shape: Shape) -> bool:
-    """Whether the permuted axis stays whole and is stored last, under a single permutation."""
-    if 0 in shape or not _lie_together(q, runs := runs_of(q.shape, shape)):
-        return False
-    old, new = _as_stored(q, runs, shape)[-1]
-    return old == [q.ndim - 1] and shape[new[-1]] == q.sources.shape[-1] == q.sources.size
+def _per_column_shape(q: QArray, shape: Shape) -> list[int] | None:
+    """The new shape of a transform's leaf, if the transform survives and no entry is repeated.
 
-
-def _smoothing_shape(q: RotatedQArray, shape: Shape) -> list[int] | None:
-    """None unless the rotated blocks stay whole and are stored last, and no factor is repeated."""
+    The columns must still be stored last: all of them if permuted, and whole blocks if rotated.
+    """
     if 0 in shape or not _lie_together(q, runs := runs_of(q.shape, shape)):
         return None
-    lengths = []
+    spec, lengths = q._input, []
     for old, new in _as_stored(q, runs, shape):
-        varies = {q.smoothing.shape[axis] != 1 for axis in old}
+        varies = {spec.per_column.shape[axis] != 1 for axis in old}
         if len(varies) > 1:
             return None
         lengths += [shape[axis] if True in varies else 1 for axis in new]
-    return lengths if lengths[-1] > 1 and lengths[-1] % q.block == 0 else None
+    columns = lengths[-1] if lengths else 1
+    survives = (
+        columns == spec.sources.shape[-1] if spec.permuted else not columns % spec.rotation_block
+    )
+    return lengths if columns > 1 and survives else None
 
 
 def _cuts_groups(q: QArray, shape: Shape) -> DeclinedError:
