@@ -1,10 +1,13 @@
-"""`QParams`: the numbers that map codes to values."""
+"""`QParams`: the numbers that map codes to values. Operations pass it whole."""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxquant._types.names import is_float
 
@@ -12,15 +15,21 @@ from jaxquant._types.names import is_float
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class QParams:
-    """A scale, with an optional zero point and an optional second scale for the whole tensor.
+    """Holds a scale, with an optional zero point and an optional scale for the whole tensor.
 
     A value is `(code - zero_point) * (scale * tensor_scale)`. This is a pytree: `calibrate`
     returns one with float32 leaves, an optimizer can update it, and `quantize` and `fake_quantize`
-    take it as their `scale`. Under a scheme with `offset=True`, `zero_point` holds the offset, and
-    a value is `code * scale + offset`.
+    take it as their `scale`.
 
-    >>> jq.quantize([1.0], "uint8", jq.QParams(0.5, zero_point=128)).codes.tolist()
-    [130]
+    Args:
+      scale: One number, or one for each group.
+      zero_point: Shaped like `scale`, or None for 0. Under a scheme with `offset=True` it holds
+        the offset, and a value is `code * scale + offset`.
+      tensor_scale: A factor on every scale, or None.
+
+    Example:
+      >>> jq.quantize([1.0], "uint8", jq.QParams(0.5, zero_point=128)).codes.tolist()
+      [130]
     """
 
     scale: Any
@@ -33,10 +42,21 @@ def leaves_of(params: QParams) -> tuple[Any, Any, Any]:
     return params.scale, params.zero_point, params.tensor_scale
 
 
+def present(params: QParams) -> list[Any]:
+    """The fields that are not None. Each is an array, or a `QArray` if it is quantized."""
+    return [field for field in leaves_of(params) if field is not None]
+
+
 def map_params(function: Callable[..., Any], params: QParams, *others: QParams) -> QParams:
     """Like `jax.tree.map`, but a parameter that is quantized is passed whole."""
     fields = zip(*map(leaves_of, (params, *others)), strict=True)
     return QParams(*(None if field[0] is None else function(*field) for field in fields))
+
+
+def full_scale(params: QParams) -> Any:
+    """What multiplies a group's levels, in XLA's float32. The parameters must be plain arrays."""
+    scale = params.scale.astype(np.float32)
+    return scale if params.tensor_scale is None else scale * params.tensor_scale
 
 
 def has_offset(params: QParams) -> bool:
