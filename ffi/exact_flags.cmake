@@ -7,7 +7,7 @@ set(inexact_flags
     "^-f(no-signed-zeros|no-trapping-math|no-honor-|approx-func|cx-limited-range|excess-precision)"
     "^-f(fp-|denormal-fp-math|single-precision-constant)|^-fp-model=")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|aarch64|arm64")
-  # Each build names its own instructions, and the library picks one at run time.
+  # Each build names its own instructions, and the library chooses one at run time.
   list(APPEND inexact_flags "^-m")
 endif()
 list(JOIN inexact_flags "|" inexact_flags)

@@ -3,9 +3,9 @@
 
 #include "cuda/convert.h"
 
-// How far a group's finite values reach under and over zero.
-struct Reach {
-  float under, over;
+// How far a group's finite values lie below and above zero.
+struct Span {
+  float below, above;
 };
 
 // The largest of a value over each kTeam neighbouring threads.
@@ -66,10 +66,10 @@ DEVICE uint32_t symmetric_scale(float absmax, uint32_t octet, const ConvertJob& 
 }
 
 template <typename Scale>
-DEVICE uint32_t asymmetric_scale(Reach reach, const ConvertJob& job) {
-  const float steps = job.high - job.low, span = reach.over + reach.under;
+DEVICE uint32_t asymmetric_scale(Span extent, const ConvertJob& job) {
+  const float steps = job.high - job.low, span = extent.above + extent.below;
   const float step =
-      span == as_float(kInfinity) ? reach.over / steps + reach.under / steps : span / steps;
+      span == as_float(kInfinity) ? extent.above / steps + extent.below / steps : span / steps;
   if constexpr (Scale::kMantissaBits == 0) {
     return power_of_two_ratio(step, 1, true);
   } else {
@@ -91,26 +91,26 @@ void calibrate(const ConvertJob job) {
   UNROLL for (int i = 0; i < kOctets; ++i) {
     values[i] = Q::Values::load(job.source, first + min(member + i * kTeam, length - 1));
   }
-  Reach reach = {};
+  Span extent = {};
   UNROLL for (int i = 0; i < 8 * kOctets; ++i) {
     // Times 0, what is not finite becomes NaN, which fminf and fmaxf pass over.
     float x = Q::Value::value(values[i / 8][i % 8]);
     x = kMarks ? fminf(fmaf(x, 0, x), as_float(kInfinity)) : fmaf(x, 0, x);
-    reach.over = fmaxf(reach.over, kSymmetric ? fabsf(x) : x);
-    if (!kSymmetric) reach.under = fmaxf(reach.under, -x);
+    extent.above = fmaxf(extent.above, kSymmetric ? fabsf(x) : x);
+    if (!kSymmetric) extent.below = fmaxf(extent.below, -x);
   }
-  reach.over = fabsf(team_maximum<kTeam>(reach.over));
-  if (!kSymmetric) reach.under = fabsf(team_maximum<kTeam>(reach.under));
+  extent.above = fabsf(team_maximum<kTeam>(extent.above));
+  if (!kSymmetric) extent.below = fabsf(team_maximum<kTeam>(extent.below));
   if (first != group * length) return;
-  const bool is_marked = kMarks && reach.over == as_float(kInfinity);
-  if (is_marked) reach = {};
+  const bool is_marked = kMarks && extent.above == as_float(kInfinity);
+  if (is_marked) extent = {};
 
-  uint32_t code = kSymmetric ? symmetric_scale<Scale, kRoundsUp>(reach.over, first, job)
-                             : asymmetric_scale<Scale>(reach, job);
+  uint32_t code = kSymmetric ? symmetric_scale<Scale, kRoundsUp>(extent.above, first, job)
+                             : asymmetric_scale<Scale>(extent, job);
   int zero_point = 0;
   if constexpr (kIsPresent<ZeroPoint>) {
     zero_point = kSymmetric ? int(job.largest) + 1
-                            : integer_code(job.low + reach.under / Scale::value(code), 0, job);
+                            : integer_code(job.low + extent.below / Scale::value(code), 0, job);
     if (member == 0) job.zero_point.set<ZeroPoint>(group, zero_point);
   }
   if (is_marked) code = Scale::kNanCode;

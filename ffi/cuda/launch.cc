@@ -94,8 +94,8 @@ Compiled compile(const std::string& kernel, int architecture) {
 }
 
 // The numbers of the driver's attributes.
-constexpr int kMajor = 75, kMinor = 76, kMostSharedBytes = 97;
-constexpr int kStaticSharedBytes = 1, kMostDynamicSharedBytes = 8;
+constexpr int kMajor = 75, kMinor = 76, kMaxSharedBytes = 97;
+constexpr int kStaticSharedBytes = 1, kMaxDynamicSharedBytes = 8;
 
 // The kernel as a function of the current context. Each is compiled once for an architecture.
 void* load(std::string_view kernel) {
@@ -108,18 +108,18 @@ void* load(std::string_view kernel) {
   const std::lock_guard lock(mutex);
   if (const auto found = loaded.find({context, name}); found != loaded.end()) return found->second;
 
-  int device, major, minor, most_bytes, static_bytes;
+  int device, major, minor, max_bytes, static_bytes;
   driver().call("cuCtxGetDevice", &device);
   driver().call("cuDeviceGetAttribute", &major, kMajor, device);
   driver().call("cuDeviceGetAttribute", &minor, kMinor, device);
-  driver().call("cuDeviceGetAttribute", &most_bytes, kMostSharedBytes, device);
+  driver().call("cuDeviceGetAttribute", &max_bytes, kMaxSharedBytes, device);
   Compiled& code = compiled[{10 * major + minor, name}];
   if (code.cubin.empty()) code = compile(name, 10 * major + minor);
   void *module, *function;
   driver().call("cuModuleLoadData", &module, code.cubin.data());
   driver().call("cuModuleGetFunction", &function, module, code.symbol.c_str());
   driver().call("cuFuncGetAttribute", &static_bytes, kStaticSharedBytes, function);
-  driver().call("cuFuncSetAttribute", function, kMostDynamicSharedBytes, most_bytes - static_bytes);
+  driver().call("cuFuncSetAttribute", function, kMaxDynamicSharedBytes, max_bytes - static_bytes);
   return loaded[{context, name}] = function;
 }
 

@@ -5,19 +5,19 @@
 // rounded. An input that is no bfloat16 comes as the sum of two or three, each in a column of its
 // own.
 //
-// A block of threads takes kTiles x 16 outputs and kOctets x 8 columns. Its warps take turns along
-// K, each with its own ring of kStages buffers, and meet once, to add their sums in a fixed order.
+// The register tile of a warp is kTiles x 16 outputs by kOctets x 8 columns. The warps of a block
+// split K, each with its own ring of kStages buffers, and add their sums once, in a fixed order.
 #pragma once
 
 #include "cuda/parameters.h"
 
-constexpr int kMostWarps = 8, kChunks = kStep / 32;
+constexpr int kMaxWarps = 8, kChunks = kStep / 32;
 
 struct MatmulJob {
   const uint16_t* x;      // (batches, rows, terms, k), where k is padded to a multiple of 8.
   const uint8_t* codes;   // (matrices, n, row_bytes)
   const uint16_t* table;  // (terms, entries)
-  const int* picks;       // Each batch's matrix. Without them, it is the batch's own.
+  const int* indices;     // Each batch's matrix. Without them, it is the batch's own.
   Parameter scale, zero_point, offset, tensor_scale;
   alignas(8) int batches, rows, terms, k, matrices, n, row_bytes;
   alignas(8) int window;      // The most rows that a block takes.
@@ -41,21 +41,21 @@ struct Weights {
 };
 
 // What a block of threads multiplies. It has nothing to do if `rows` is 0.
-struct Share {
+struct BlockTile {
   int matrix, first_row, rows, first_output;
 };
 
-// The grid is (windows, batches, outputs), so blocks that read the same weights meet in the cache.
-DEVICE Share share_of(const MatmulJob& job, int outputs) {
+// The grid is (windows, batches, outputs), so blocks that read the same weights run together.
+DEVICE BlockTile tile_of_block(const MatmulJob& job, int outputs) {
   const int before = block_index(0) * job.window, batch = block_index(1);
   int matrix = batch, batches = 1;
-  if (job.picks) {
-    // The first of a few neighbours that pick one matrix serves them all.
-    const int span = max(job.window / job.rows, 1), pick = job.picks[batch];
+  if (job.indices) {
+    // The first of a few neighbours with the same index computes them all.
+    const int span = max(job.window / job.rows, 1), index = job.indices[batch];
     const int end = min(batch - batch % span + span, job.batches);
-    if (batch % span && job.picks[batch - 1] == pick) return {};
-    while (batch + batches < end && job.picks[batch + batches] == pick) ++batches;
-    matrix = min(max(pick, 0), job.matrices - 1);
+    if (batch % span && job.indices[batch - 1] == index) return {};
+    while (batch + batches < end && job.indices[batch + batches] == index) ++batches;
+    matrix = min(max(index, 0), job.matrices - 1);
   }
   const int rows = min(batches * job.rows - before, job.window);
   return {matrix, batch * job.rows + before, rows, int(block_index(2)) * outputs};
@@ -243,9 +243,9 @@ DEVICE void multiply_step(Tile<W, kOctets> (&tiles)[kTiles], const uint8_t* stag
 
 // Adds up the warps' sums and each row's terms, from the smallest.
 template <typename Result>
-DEVICE void write_results(const MatmulJob& job, const Share& share, int outputs) {
-  for (int i = thread_index(); i < share.rows * outputs; i += thread_count()) {
-    const int row = i / outputs, output = share.first_output + i % outputs;
+DEVICE void write_results(const MatmulJob& job, const BlockTile& block, int outputs) {
+  for (int i = thread_index(); i < block.rows * outputs; i += thread_count()) {
+    const int row = i / outputs, output = block.first_output + i % outputs;
     if (output >= job.n) continue;
     float sum = 0;
     for (int column = (row + 1) * job.terms - 1; column >= row * job.terms; --column) {
@@ -257,29 +257,29 @@ DEVICE void write_results(const MatmulJob& job, const Share& share, int outputs)
     }
     Fields<Result::kBits, 1> result = {};
     result.put(0, Result::code(sum * power_of_two(kHeadroom)));
-    result.store(job.y, uint64_t(share.first_row + row) * job.n + output);
+    result.store(job.y, uint64_t(block.first_row + row) * job.n + output);
   }
 }
 
 template <typename W, typename Result, int kTiles, int kOctets, int kStages>
-KERNEL(32 * kMostWarps)
+KERNEL(32 * kMaxWarps)
 void matmul(const MatmulJob job) {
   using Code = typename W::Code;
   constexpr int kOutputs = kTiles * kTileRows, kStageBytes = kOutputs * W::kStride;
   constexpr int kTableSize = Code::kKind == Kind::kTable ? Code::kTerms << Code::kBits : 1;
   SHARED uint16_t table[kTableSize];
 
-  const Share share = share_of(job, kOutputs);
-  if (!share.rows) return;
+  const BlockTile block = tile_of_block(job, kOutputs);
+  if (!block.rows) return;
   const int lane = thread_index() % 32, warps = thread_count() / 32;
   const int warp = shuffle(thread_index() / 32, 0);  // So the compiler knows that lanes agree.
   const int steps = (job.k + kStep - 1) / kStep;
   uint8_t* ring = dynamic_shared_memory() + warp * job.warp_bytes;
   const uint8_t* codes =
-      job.codes + (uint64_t(share.matrix) * job.n + share.first_output) * job.row_bytes;
+      job.codes + (uint64_t(block.matrix) * job.n + block.first_output) * job.row_bytes;
   const auto fetch_codes = [&](int stage, int step) {
     if (step < steps) {
-      copy_codes<W, kOutputs>(ring + stage * kStageBytes, codes, job.n - share.first_output,
+      copy_codes<W, kOutputs>(ring + stage * kStageBytes, codes, job.n - block.first_output,
                               job.row_bytes, step);
     }
     commit_copies();
@@ -288,7 +288,7 @@ void matmul(const MatmulJob job) {
   for (int stage = 0; stage < kStages; ++stage) fetch_codes(stage, warp + stage * warps);
   Tile<W, kOctets> tiles[kTiles];
   UNROLL for (int i = 0; i < kTiles; ++i) {
-    tiles[i].start(job, share.matrix, share.first_output + i * kTileRows);
+    tiles[i].start(job, block.matrix, block.first_output + i * kTileRows);
     tiles[i].fetch_parameters(job, warp);
   }
   if constexpr (Code::kKind == Kind::kTable) {
@@ -298,8 +298,8 @@ void matmul(const MatmulJob job) {
   // Columns past the last one repeat it.
   const uint16_t* columns[kOctets];
   UNROLL for (int o = 0; o < kOctets; ++o) {
-    const int column = min(8 * o + lane / 4, share.rows * job.terms - 1);
-    columns[o] = job.x + uint64_t(share.first_row * job.terms + column) * job.k;
+    const int column = min(8 * o + lane / 4, block.rows * job.terms - 1);
+    columns[o] = job.x + uint64_t(block.first_row * job.terms + column) * job.k;
   }
 
   for (int step = warp, stage = 0; step < steps; step += warps, stage = (stage + 1) % kStages) {
@@ -325,5 +325,5 @@ void matmul(const MatmulJob job) {
   float* sums = reinterpret_cast<float*>(ring);
   UNROLL for (int i = 0; i < kTiles; ++i) tiles[i].store(sums + i * kTileRows, kOutputs);
   sync_block();
-  write_results<Result>(job, share, kOutputs);
+  write_results<Result>(job, block, kOutputs);
 }

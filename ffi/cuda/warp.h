@@ -9,7 +9,7 @@ using uint64_t = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 // Unless it is told that one block at a time will do, the compiler spills to fit in another.
-#define KERNEL(most_threads) __global__ __launch_bounds__(most_threads, 1)
+#define KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 1)
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
 

@@ -1,5 +1,5 @@
-// A convolution is a product whose rows of inputs are patches. They are gathered a *band* of rows
-// at a time, which stays in the cache.
+// A convolution is a product whose rows of inputs are patches. They are gathered (im2col) a
+// *band* of rows at a time, which stays in the cache.
 
 #include <algorithm>
 #include <atomic>
@@ -17,7 +17,7 @@ namespace {
 
 using Axes = std::vector<Patches::Axis>;
 
-constexpr int64_t kMostBandBytes = 1 << 22, kMostSquares = 96;
+constexpr int64_t kMaxBandBytes = 1 << 22, kMaxWinogradTiles = 96;
 
 // Each thread keeps its own.
 struct Band {
@@ -45,11 +45,11 @@ bool is_rectified(const Stream& codes) {
   return bits < 0x80;
 }
 
-// The 4 x 4 pixels that give each square of 2 x 2 results, and where those go.
-struct Squares {
+// The 4 x 4 pixels that give each Winograd tile of 2 x 2 results, and where those go.
+struct WinogradTiles {
   Patches inputs, results;
 
-  static std::optional<Squares> of(const Axes& axes) {
+  static std::optional<WinogradTiles> of(const Axes& axes) {
     Axes inputs, results;
     for (const Patches::Axis& axis : axes) {
       if (axes.size() != 2 || axis.window != 3 ||
@@ -59,7 +59,7 @@ struct Squares {
       inputs.push_back({4, 2, axis.padding, 1, 1, axis.input, count});
       results.push_back({2, 2, 0, 1, 1, axis.output, count});
     }
-    return Squares{Patches(inputs), Patches(results)};
+    return WinogradTiles{Patches(inputs), Patches(results)};
   }
 };
 
@@ -76,28 +76,28 @@ class Convolution {
       require(terms <= all_.k / axis.window, "the filters must cover the window");
       terms *= axis.window;
     }
-    require(arrays.output.shape.back() == all_.n && arrays.weights.scale && !arrays.picks &&
+    require(arrays.output.shape.back() == all_.n && arrays.weights.scale && !arrays.indices &&
                 all_.k == terms && (!is_depthwise_ || (all_.n == channels_ && !sums_integers)),
             "the filters must match the window and the channels");
     all_.inputs.block = sums_integers ? std::min(call.attribute<int64_t>("block"), all_.k) : all_.k;
     describe_parameters(arrays, images, sums_integers);
     kernels_ = sums_integers ? &in_integers(call, all_) : &in_floats(call, all_);
     patches_.emplace(axes);
-    if (is_per_image_ && kernels_->takes_squares && kernels_->takes_squares(all_))
-      try_squares(axes);
+    if (is_per_image_ && kernels_->supports_winograd && kernels_->supports_winograd(all_))
+      try_winograd(axes);
     // A zero point would pad the images, and might be negative.
     if (arrays.input.type() == kS8 && !arrays.zero_point && !result_patches_)
       all_.inputs.are_rectified = is_rectified(arrays.input.stream);
   }
 
   void run(xla::ffi::ThreadPool* pool) const {
-    const int64_t most = result_patches_ ? kMostSquares : kMostBandBytes / (all_.k * width());
-    const int64_t height = part_of(all_.m, std::clamp<int64_t>(most, 1, kMostTaskRows), 1, 1);
+    const int64_t most = result_patches_ ? kMaxWinogradTiles : kMaxBandBytes / (all_.k * width());
+    const int64_t height = part_of(all_.m, std::clamp<int64_t>(most, 1, kMaxTaskRows), 1, 1);
     const int64_t down = divide_up(all_.m, height), bands = matrices_ * down;
     const Workers workers(pool, cost_of(all_));
     // Threads take whole bands if that keeps them all busy, and otherwise share each.
     const bool shares_bands = bands < 4 * workers.count() && bands % workers.count() != 0 &&
-                              (bands < workers.count() || all_.n > kSheetWidth);
+                              (bands < workers.count() || all_.n > kMicropanelWidth);
     std::atomic<bool> out_of_memory = false;
     (shares_bands ? Workers(nullptr, 0) : workers).run(bands, [&](int64_t index, int) {
       const int64_t matrix = index / down, first = matrix * all_.m + index % down * height;
@@ -131,13 +131,14 @@ class Convolution {
             "a pixel's channels must be whole blocks");
   }
 
-  // If that saves products, the rows become squares. Their filters cost as much as three more.
-  void try_squares(const Axes& axes) {
-    std::optional<Squares> squares = Squares::of(axes);
-    if (!squares) return;
-    const int64_t rows = all_.m / patches_->in_image() * squares->inputs.in_image();
+  // If that saves products, the rows become Winograd tiles. Their filters cost as much as three
+  // more.
+  void try_winograd(const Axes& axes) {
+    std::optional<WinogradTiles> tiles = WinogradTiles::of(axes);
+    if (!tiles) return;
+    const int64_t rows = all_.m / patches_->in_image() * tiles->inputs.in_image();
     if (16 * (rows + 3) >= 9 * all_.m) return;
-    patches_ = std::move(squares->inputs), result_patches_ = std::move(squares->results);
+    patches_ = std::move(tiles->inputs), result_patches_ = std::move(tiles->results);
     all_.m = rows, all_.output.size = matrices_ * rows * all_.n;
   }
 
@@ -208,7 +209,7 @@ class Convolution {
   ProductJob all_;
   const ProductKernels* kernels_;
   std::optional<Patches> patches_;
-  std::optional<Patches> result_patches_;  // If the rows are squares.
+  std::optional<Patches> result_patches_;  // If the rows are Winograd tiles.
 };
 
 }  // namespace

@@ -63,7 +63,7 @@ Format parse_format(const int64_t* row) {
 
 void fill_codebook(xla::ffi::Span<const float> entries, xla::ffi::Span<const float> edges,
                    CodebookTables& tables) {
-  require(2 <= entries.size() && entries.size() <= kLargestCodebook &&
+  require(2 <= entries.size() && entries.size() <= kMaxCodebookSize &&
               edges.size() == entries.size() + 1,
           "a codebook must have 2 to 256 entries, and one edge more");
   using Limits = std::numeric_limits<float>;

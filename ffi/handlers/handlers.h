@@ -1,4 +1,4 @@
-// The handlers. Each reads its arrays in the order that its plan in jaxquant/_plans gives.
+// The handlers. Each reads its arrays in the order of its plan's operands and results.
 #pragma once
 
 #include "handlers/call.h"

@@ -27,8 +27,8 @@ T* kept_by_this_thread() {
   return memory.get();
 }
 
-struct alignas(kWidestVector) Line {
-  uint8_t bytes[kWidestVector];
+struct alignas(kMaxVectorBytes) Line {
+  uint8_t bytes[kMaxVectorBytes];
 };
 struct PreparedInputs {
   Line lines[kPreparedBytes / sizeof(Line)];
@@ -36,20 +36,22 @@ struct PreparedInputs {
 
 int64_t task_width(const ProductJob& job, int64_t rows, int64_t workers) {
   // Long runs of each stored row stream best.
-  if (job.weights.sums_rows) {
-    const int64_t widest = kMostTaskResults / (rows <= kFewRows ? kFewRows : kMostTaskRows);
-    return part_of(job.n, widest, workers, 2 * kSheetWidth);
+  if (job.weights.is_kn) {
+    const int64_t widest = kMaxTaskResults / (rows <= kFewRows ? kFewRows : kMaxTaskRows);
+    return part_of(job.n, widest, workers, 2 * kMicropanelWidth);
   }
   if (job.schedule.loop == Loop::kBinary) {
     const int64_t widest = std::clamp(8 * kStreamedWeights / job.k, kBinaryPanelWidth, kStaged);
     return part_of(job.n, widest, workers, kBinaryPanelWidth);
   }
   if (job.schedule.loop == Loop::kStreamRows) {
-    const int64_t widest = std::clamp(kStreamedWeights / job.k, kSheetWidth, kMostStreamedOutputs);
+    const int64_t widest =
+        std::clamp(kStreamedWeights / job.k, kMicropanelWidth, kMaxStreamedOutputs);
     return part_of(job.n, widest, workers, 16);
   }
-  const int64_t sheets = divide_up(kTaskWeights, kSheetWidth * job.k * rows);
-  return std::min(sheets, kMostTaskResults / kMostTaskRows / kSheetWidth) * kSheetWidth;
+  const int64_t micropanels = divide_up(kTaskWeights, kMicropanelWidth * job.k * rows);
+  return std::min(micropanels, kMaxTaskResults / kMaxTaskRows / kMicropanelWidth) *
+         kMicropanelWidth;
 }
 
 // Runs `body(task, part, scratch)` for each of `parts`, over the prepared rows. Those are whole
@@ -58,7 +60,7 @@ template <class Body>
 void for_each_task(const ProductJob& job, int64_t parts, const Workers& workers, Body body) {
   const Range all = job.prepared_rows;
   const int64_t rows = std::min(job.m, length_of(all)), matrices = length_of(all) / rows;
-  const int64_t height = part_of(rows, kMostTaskRows, 1, 1), down = divide_up(rows, height);
+  const int64_t height = part_of(rows, kMaxTaskRows, 1, 1), down = divide_up(rows, height);
   const int64_t sharers = matrices * down == 1 ? divide_up(workers.count(), parts) : 1;
   const int64_t width = task_width(job, height, sharers);
   const int64_t across = divide_up(job.n, width);
@@ -89,7 +91,8 @@ void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Product
   latest_loop.store(job.schedule.loop, std::memory_order_relaxed);
   const int64_t rows = job.output.size / job.n, parts = divide_up(job.k, job.schedule.part);
   const int64_t partial_bytes =
-      parts == 1 ? 0 : parts * divide_up(job.n, kSheetWidth) * kSheetWidth * sizeof(float);
+      parts == 1 ? 0
+                 : parts * divide_up(job.n, kMicropanelWidth) * kMicropanelWidth * sizeof(float);
   const bool has_offsets = codec_of(job.weights.offset.format.type) != Codec::kAbsent;
   const int64_t sum_lines =
       has_offsets ? divide_up(divide_up(job.k, job.weights.k_block) * sizeof(float), sizeof(Line))

@@ -6,8 +6,8 @@
 namespace jaxquant {
 namespace {
 
-constexpr size_t kFields = 5;            // For each axis, in the attribute.
-constexpr int64_t kLongest = 1ll << 30;  // Products of two such lengths cannot overflow.
+constexpr size_t kFields = 5;              // For each axis, in the attribute.
+constexpr int64_t kMaxLength = 1ll << 30;  // Products of two such lengths cannot overflow.
 
 }  // namespace
 
@@ -25,8 +25,9 @@ std::vector<Patches::Axis> Patches::axes_of(Call& call, const Shape& input, cons
                        field[4], input[place], output[place]};
     const auto [least, most] =
         std::minmax({axis.window, axis.stride, axis.input_dilation, axis.window_dilation});
-    require(0 < least && most < kLongest && -kLongest < axis.padding && axis.padding < kLongest,
-            "a window's size, strides and dilations must be positive, and below 2^30");
+    require(
+        0 < least && most < kMaxLength && -kMaxLength < axis.padding && axis.padding < kMaxLength,
+        "a window's size, strides and dilations must be positive, and below 2^30");
     axes.push_back(axis);
   }
   return axes;
@@ -86,7 +87,7 @@ void Patches::locate(Range patches, int64_t* pixels) const {
 }
 
 void Patches::gather(Range patches, const uint8_t* source, int64_t width, uint8_t padding,
-                     uint8_t* target, int64_t* spare) const {
+                     uint8_t* target, int64_t* buffer) const {
   // Neighbours are copied together.
   const int64_t taps = this->taps(),
                 run = axes_.back().window_dilation == 1 ? axes_.back().window : 1;
@@ -97,13 +98,13 @@ void Patches::gather(Range patches, const uint8_t* source, int64_t width, uint8_
           std::memcpy(target, source + (first + offsets_[tap]) * width, run * width);
       },
       [&](int64_t origin, const int64_t* starts) {
-        locate_at_edge(origin, starts, spare);
+        locate_at_edge(origin, starts, buffer);
         for (int64_t first = 0, end = 1; first < taps; first = end++) {
-          const bool pads = spare[first] == kPadding;
-          while (end < taps && spare[end] == spare[end - 1] + !pads) ++end;
+          const bool pads = buffer[first] == kPadding;
+          while (end < taps && buffer[end] == buffer[end - 1] + !pads) ++end;
           const int64_t bytes = (end - first) * width;
           pads ? std::memset(target, padding, bytes)
-               : std::memcpy(target, source + spare[first] * width, bytes);
+               : std::memcpy(target, source + buffer[first] * width, bytes);
           target += bytes;
         }
       });

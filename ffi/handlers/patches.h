@@ -27,9 +27,9 @@ class Patches {
 
   // Writes these patches one after another, as the numbers of their pixels.
   void locate(Range patches, int64_t* pixels) const;
-  // The same with `width` bytes of `source` for each pixel. `spare` has room for one patch.
+  // The same with `width` bytes of `source` for each pixel. `buffer` has room for one patch.
   void gather(Range patches, const uint8_t* source, int64_t width, uint8_t padding, uint8_t* target,
-              int64_t* spare) const;
+              int64_t* buffer) const;
 
  private:
   // Calls `inside(first pixel)` for a patch without padding, and otherwise `at_edge(origin,

@@ -47,16 +47,16 @@ void skip_rows(ProductJob& job, int64_t rows, int packed) {
   if (inputs.zero_points) inputs.zero_points += blocks;
 }
 
-// Along the last batch axis, each input names its matrix. Neighbours that name the same one are
-// multiplied together, and a matrix that none names is never read.
-void multiply_picked(Call& call, const ProductKernels& kernels, const ProductJob& all,
-                     const Array& picks, int64_t choices, int packed) {
-  const auto* picked = reinterpret_cast<const int32_t*>(picks.stream.data);
+// Along the last batch axis, each input has the index of its matrix. Neighbours with the same index
+// are multiplied together, and a matrix that no index selects is never read.
+void multiply_gathered(Call& call, const ProductKernels& kernels, const ProductJob& all,
+                       const Array& indices, int64_t choices, int packed) {
+  const auto* selected = reinterpret_cast<const int32_t*>(indices.stream.data);
   const auto matrix_of = [&](int64_t i) {
-    return i / picks.shape.back() * choices + std::clamp<int64_t>(picked[i], 0, choices - 1);
+    return i / indices.shape.back() * choices + std::clamp<int64_t>(selected[i], 0, choices - 1);
   };
   const auto place_of = [&](int64_t i) { return offset_of(all.weights.matrices, matrix_of(i)); };
-  const int64_t count = picks.stream.size, rows = all.output.size / all.n / count;
+  const int64_t count = indices.stream.size, rows = all.output.size / all.n / count;
   for (int64_t first = 0, end = 0; first < count; first = end) {
     while (end < count && place_of(end) == place_of(first)) ++end;
     ProductJob job = all;
@@ -69,30 +69,30 @@ void multiply_picked(Call& call, const ProductKernels& kernels, const ProductJob
 template <class Complete>
 void handle_product(Call& call, int64_t block, Complete complete, int packed = 1) {
   const ProductArrays arrays(call);
-  const Array& picks = arrays.picks;
+  const Array& indices = arrays.indices;
   Shape batch = arrays.input.shape;
-  const int64_t choices = picks ? call.attribute<int64_t>("choices") : 0;
-  if (picks) {
-    const Shape& shape = picks.of_type({kS32}).shape;
+  const int64_t choices = indices ? call.attribute<int64_t>("choices") : 0;
+  if (indices) {
+    const Shape& shape = indices.of_type({kS32}).shape;
     require(choices > 1 && !shape.empty() && shape.size() < batch.size() &&
                 std::equal(shape.begin(), shape.end(), batch.begin()),
-            "there must be a pick for each batch of inputs, among several matrices");
+            "there must be an index for each batch of inputs, among several matrices");
     batch[shape.size() - 1] = choices;
   }
   ProductJob job;
   const int64_t matrices = describe_product(call, arrays, batch, job);
   describe_inputs(arrays, block, packed, job);
   const ProductKernels& kernels = complete(call, job);
-  if (!picks) return multiply(call.pool(), kernels, job);
-  require(matrices == picks.stream.size / picks.shape.back() * choices,
-          "the picks must be along the weights' last batch axis");
-  multiply_picked(call, kernels, job, picks, choices, packed);
+  if (!indices) return multiply(call.pool(), kernels, job);
+  require(matrices == indices.stream.size / indices.shape.back() * choices,
+          "the indices must be along the weights' last batch axis");
+  multiply_gathered(call, kernels, job, indices, choices, packed);
 }
 
 const ProductKernels& in_bits(Call& call, ProductJob& job) {
   const Weights& weights = job.weights;
   const Inputs& inputs = job.inputs;
-  require(weights.format.type == kCodebook1 && !weights.sums_rows && inputs.format.type == kU8,
+  require(weights.format.type == kCodebook1 && !weights.is_kn && inputs.format.type == kU8,
           "both operands must be bits that are packed along K");
   describe_levels(call, job.weights);
   require(weights.levels[0] == -1 && weights.levels[1] == 1, "the levels must be -1 and 1");
@@ -110,15 +110,15 @@ ProductArrays::ProductArrays(Call& call)
     : input(call.operand()), scale(call.operand()), zero_point(call.operand()) {
   require(!call.operand(), "the inputs' scales must have one level");
   weights = read_weights(call);
-  picks = call.operand();
+  indices = call.operand();
   output = call.result();
 }
 
 int64_t describe_product(Call& call, const ProductArrays& arrays, const Shape& batch,
                          ProductJob& job) {
   const int64_t matrices = describe_weights(call, arrays.weights, batch, job.weights);
-  job.k = job.weights.sums_rows ? job.weights.rows : job.weights.columns;
-  job.n = job.weights.sums_rows ? job.weights.columns : job.weights.rows;
+  job.k = job.weights.is_kn ? job.weights.rows : job.weights.columns;
+  job.n = job.weights.is_kn ? job.weights.columns : job.weights.rows;
   const Array& output = arrays.output;
   job.output = (arrays.weights.scale ? output.of_values() : output.of_type({kS32})).stream;
   job.m = job.output.size / job.n / matrices;

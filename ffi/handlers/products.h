@@ -8,7 +8,7 @@ namespace jaxquant {
 struct ProductArrays {
   Array input, scale, zero_point;
   WeightArrays weights;
-  Array picks, output;
+  Array indices, output;
 
   explicit ProductArrays(Call& call);
 };

@@ -134,7 +134,7 @@ void prefetch_ends(const Stream& stream) {
 void pad(const Stream& stream, Padded& padded) {
   const int64_t bytes = stream.size * (bits_of(stream.format.type) / 8);
   padded.data = stream.data;
-  padded.tail_begin = std::max<int64_t>(bytes - kLongestRead, 0);
+  padded.tail_begin = std::max<int64_t>(bytes - kMaxRead, 0);
   std::memset(padded.tail, 0, sizeof padded.tail);
   std::memcpy(padded.tail, padded.data + padded.tail_begin, bytes - padded.tail_begin);
 }
@@ -164,7 +164,7 @@ int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& in
   const Axes axes = axes_of(call, arrays.data, inputs);
   const Stream codes = call.codes(arrays.data, axes.shape);
   weights.format = codes.format;
-  weights.sums_rows = call.flag("sums_rows");
+  weights.is_kn = call.flag("sums_rows");
   weights.unit = 1;
   pad(arrays.data.stream, weights.codes);
 
@@ -202,7 +202,7 @@ int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& in
   };
   weights.row_block = common_block(&WeightParameter::rows, weights.rows);
   weights.column_block = common_block(&WeightParameter::columns, weights.columns);
-  weights.k_block = weights.sums_rows ? weights.row_block : weights.column_block;
+  weights.k_block = weights.is_kn ? weights.row_block : weights.column_block;
   return totals[int(Role::kBatch)];
 }
 

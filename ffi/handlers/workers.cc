@@ -18,7 +18,7 @@ constexpr int64_t kCostOfWorker = 1 << 17;
 constexpr int64_t kPiece = 1 << 15;
 
 // A model's products follow each other more closely than a sleeping thread can be woken.
-constexpr std::chrono::microseconds kLinger(150);
+constexpr std::chrono::microseconds kSpinTime(150);
 
 // Spins, but now and then lets a thread run that may be waiting for this core.
 class Backoff {
@@ -38,9 +38,9 @@ class Backoff {
 
 // Each worker has a share of neighbouring tasks, so that two seldom fault in the same page. When
 // its own are done, it helps with the others'.
-class Board {
+class TaskQueue {
  public:
-  Board(int64_t tasks, int workers, const std::function<void(int64_t, int)>& task)
+  TaskQueue(int64_t tasks, int workers, const std::function<void(int64_t, int)>& task)
       : shares_(workers), unfinished_(tasks), task_(task) {
     for (int i = 0; i < workers; ++i) {
       shares_[i].next = tasks * i / workers;
@@ -84,45 +84,45 @@ class Board {
   const std::function<void(int64_t, int)>& task_;
 };
 
-// Threads of the pool that have finished a board stay a moment for the next one. No call counts on
-// them: a board that they miss is done by its caller.
-class Helpers {
+// Threads of the pool that have finished a queue stay a moment for the next one. No call counts on
+// them: a queue that they miss is done by its caller.
+class Spinners {
  public:
-  void call_to(const std::shared_ptr<Board>& board, int wanted, xla::ffi::ThreadPool& pool) {
+  void publish(const std::shared_ptr<TaskQueue>& queue, int wanted, xla::ffi::ThreadPool& pool) {
     std::unique_lock lock(mutex_);
-    latest_ = board;
+    latest_ = queue;
     lock.unlock();
     const uint64_t post = ++posts_;
     for (int i = idle_.load(); i < wanted; ++i)
-      pool.Schedule([this, board, post] { serve(board, post); });
+      pool.Schedule([this, queue, post] { serve(queue, post); });
   }
 
  private:
-  void serve(std::shared_ptr<Board> board, uint64_t post) {
+  void serve(std::shared_ptr<TaskQueue> queue, uint64_t post) {
     for (;;) {
-      const int64_t finished = board->work(board->join());
+      const int64_t finished = queue->work(queue->join());
       ++idle_;  // Before the caller can return, or its next call would wake another thread.
-      board->report(finished);
-      const auto deadline = std::chrono::steady_clock::now() + kLinger;
+      queue->report(finished);
+      const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       for (Backoff backoff; posts_ == post && std::chrono::steady_clock::now() < deadline;)
         backoff.pause();
       --idle_;
       if (posts_ == post) return;
       post = posts_;
       const std::lock_guard lock(mutex_);
-      board = latest_;
+      queue = latest_;
     }
   }
 
   std::mutex mutex_;
-  std::shared_ptr<Board> latest_;
+  std::shared_ptr<TaskQueue> latest_;
   alignas(64) std::atomic<uint64_t> posts_ = 0;
   std::atomic<int> idle_ = 0;
 };
 
-// Never destroyed: a helper may still linger while the process exits.
-Helpers& helpers() {
-  static auto& all = *new Helpers;
+// Never destroyed: a thread may still spin while the process exits.
+Spinners& spinners() {
+  static auto& all = *new Spinners;
   return all;
 }
 
@@ -140,10 +140,10 @@ void Workers::run(int64_t tasks, const std::function<void(int64_t, int)>& task) 
     for (int64_t index = 0; index < tasks; ++index) task(index, 0);
     return;
   }
-  const auto board = std::make_shared<Board>(tasks, workers, task);
-  helpers().call_to(board, workers - 1, *pool_);
-  board->report(board->work(0));
-  board->wait();
+  const auto queue = std::make_shared<TaskQueue>(tasks, workers, task);
+  spinners().publish(queue, workers - 1, *pool_);
+  queue->report(queue->work(0));
+  queue->wait();
 }
 
 void Workers::run_over(const Stream& stream, const std::function<void(Range, int)>& task) const {

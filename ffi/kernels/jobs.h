@@ -42,10 +42,10 @@ constexpr Type kCodebook1 = type_of(Codec::kCodebook, 1), kCodebook4 = type_of(C
 
 enum class Specials { kIeee, kFn, kFnuz, kNone };
 
-constexpr int kLargestCodebook = 256;
+constexpr int kMaxCodebookSize = 256;
 struct CodebookTables {
-  float entries[kLargestCodebook];      // NaN after the last.
-  float upper_edges[kLargestCodebook];  // Of each entry's cell. +inf from the last entry on.
+  float entries[kMaxCodebookSize];      // NaN after the last.
+  float upper_edges[kMaxCodebookSize];  // Of each entry's cell. +inf from the last entry on.
   float floor, ceiling;                 // floor < v <= ceiling is in range.
 };
 

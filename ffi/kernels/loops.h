@@ -25,13 +25,13 @@ JQ_INLINE bool if_hot(Option option, Body body) {
   }
 }
 
-// Calls `body` with `count`, from 1 to kMost, as a `Known`.
-template <int kMost, class Body>
+// Calls `body` with `count`, from 1 to kMax, as a `Known`.
+template <int kMax, class Body>
 JQ_INLINE void with_count(int64_t count, Body body) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_count<kMost - 1>(count, body);
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_count<kMax - 1>(count, body);
   }
-  body(Known<kMost>{});
+  body(Known<kMax>{});
 }
 
 // Calls `body` with `value`, which is one of kAll, as a `Known`.

@@ -72,7 +72,7 @@ JQ_INLINE I64 widening_product(I64 a, I64 b) {
 JQ_INLINE F32 permute(F32 v, I32 index) { return _mm256_permutevar8x32_ps(v, __m256i(index)); }
 
 // Each half by itself: AMD's processors move lanes between the halves at a quarter of the speed.
-JQ_INLINE F32 pick(const float* table, const I32& index) {
+JQ_INLINE F32 gather_adjacent(const float* table, const I32& index) {
   const F32 near = _mm256_loadu2_m128(table + index[4], table + index[0]);
   return _mm256_permutevar_ps(near, __m256i(index - I32(_mm256_shuffle_epi32(__m256i(index), 0))));
 }

@@ -74,7 +74,7 @@ JQ_INLINE I64 widening_product(I64 a, I64 b) {
 
 JQ_INLINE F32 permute(F32 v, I32 index) { return _mm512_permutexvar_ps(__m512i(index), v); }
 
-JQ_INLINE F32 pick(const float* table, const I32& index) {
+JQ_INLINE F32 gather_adjacent(const float* table, const I32& index) {
   return permute(load<F32>(table + index[0]), index - index[0]);
 }
 

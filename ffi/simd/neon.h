@@ -65,7 +65,7 @@ JQ_INLINE F32 permute(F32 v, I32 index) {
   return F32(vqtbl1q_u8(uint8x16_t(v), bytes_of_lanes(index)));
 }
 
-JQ_INLINE F32 pick(const float* table, const I32& index) {
+JQ_INLINE F32 gather_adjacent(const float* table, const I32& index) {
   return permute(load<F32>(table + index[0]), index - index[0]);
 }
 

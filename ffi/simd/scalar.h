@@ -88,7 +88,7 @@ JQ_INLINE F32 permute(F32 v, I32 index) {
 }
 
 // table[index[i]], for indices that rise by 0 or 1 a lane. It may read a vector from each on.
-JQ_INLINE F32 pick(const float* table, const I32& index) {
+JQ_INLINE F32 gather_adjacent(const float* table, const I32& index) {
   return permute(load<F32>(table + index[0]), index - index[0]);
 }
 

@@ -92,7 +92,8 @@ constexpr int zipped_within_four(int i) {
   return i / 4 * 4 + kFirst + i % 4 / 2 + i % 2 * kLanes;
 }
 
-// `interleave` for a square. It is faster, since few of its shuffles cross 128 bits.
+// `interleave` for as many vectors as lanes. It is faster, since few of its shuffles cross 128
+// bits.
 template <int kDistance = kLanes / 2, class Vector>
 JQ_INLINE void transpose(Vector (&vectors)[kLanes]) {
   constexpr auto kFirst = kDistance >= 4 ? zipped_four<0> : zipped_within_four<0>;

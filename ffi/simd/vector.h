@@ -11,7 +11,7 @@
 // Accumulators stay in registers only if the loops over them are gone.
 #define JQ_UNROLL _Pragma("GCC unroll 16")
 
-// Each build has a namespace of its own, so that the linker never picks a wide instruction for a
+// Each build has a namespace of its own, so that the linker never indices a wide instruction for a
 // processor that lacks it.
 namespace jaxquant::JQ_BUILD {
 

@@ -1,6 +1,6 @@
 // Parameters from the extremes of each group.
 
-#include "kernels/convert/spread.h"
+#include "kernels/convert/broadcast.h"
 #include "kernels/formats/integers.h"
 #include "kernels/formats/order.h"
 #include "kernels/kernels.h"
@@ -37,10 +37,11 @@ class Chooser {
 
   JQ_INLINE Chosen choose(I32 low, I32 high, View tensor_scale, int64_t i) const {
     if (job_.rule == Rule::kExtremes) return {I32(from_order_key(low)), I32(from_order_key(high))};
-    // How far the groups reach under and over zero.
-    const I32 under = max(~low, I32{}), over = max(high, I32{});
-    const I32 is_finite = max(under, over) < kInfinityBits;
-    const Chosen chosen = for_reach(F32(under & is_finite), F32(over & is_finite), tensor_scale, i);
+    // How far the groups lie below and above zero.
+    const I32 below = max(~low, I32{}), above = max(high, I32{});
+    const I32 is_finite = max(below, above) < kInfinityBits;
+    const Chosen chosen =
+        for_extent(F32(below & is_finite), F32(above & is_finite), tensor_scale, i);
     return {is_finite ? chosen.scale : splat(nan_code()), chosen.zero_point};
   }
 
@@ -50,25 +51,25 @@ class Chooser {
     return type_ == kE8M0 ? 0xff : INT32_MAX >> (32 - bits_of(type_));
   }
 
-  JQ_INLINE Chosen for_reach(F32 under, F32 over, View tensor_scale, int64_t i) const {
-    if (job_.rule == Rule::kAsymmetric) return asymmetric(under, over);
+  JQ_INLINE Chosen for_extent(F32 below, F32 above, View tensor_scale, int64_t i) const {
+    if (job_.rule == Rule::kAsymmetric) return asymmetric(below, above);
     // An unsigned format is centred on the code just past its largest step.
     const I32 centre = splat(int32_t(job_.codes.high / 2 + 1));
-    if (type_ == kE8M0) return {power_of_two_ratio(over, job_.largest, job_.round_up), centre};
+    if (type_ == kE8M0) return {power_of_two_ratio(above, job_.largest, job_.round_up), centre};
     if (tensor_scale) {
-      const F32 ratio = over / job_.largest / tensor_scale.at(i);
+      const F32 ratio = above / job_.largest / tensor_scale.at(i);
       return {job_.round_up ? normal(ratio, Rounding::kCeil) : normal(ratio), centre};
     }
-    return {stored(over == 0 ? splat(1.0f) : over / job_.largest), centre};
+    return {stored(above == 0 ? splat(1.0f) : above / job_.largest), centre};
   }
 
-  JQ_INLINE Chosen asymmetric(F32 under, F32 over) const {
+  JQ_INLINE Chosen asymmetric(F32 below, F32 above) const {
     const auto steps = float(job_.codes.high - job_.codes.low);
-    const F32 span = over + under;
-    const F32 step = I32(span) == kInfinityBits ? over / steps + under / steps : span / steps;
+    const F32 span = above + below;
+    const F32 step = I32(span) == kInfinityBits ? above / steps + below / steps : span / steps;
     const I32 scale =
         type_ == kE8M0 ? power_of_two_ratio(step, 1, true) : stored(span == 0 ? splat(1.0f) : step);
-    const F32 offset = float(job_.codes.low) + under / scales_.value_of(type_, scale);
+    const F32 offset = float(job_.codes.low) + below / scales_.value_of(type_, scale);
     return {scale, to_int(range_.clamped(round_even(offset)))};
   }
 
@@ -109,7 +110,7 @@ JQ_INLINE void store_some(const Stream& stream, int64_t first, int64_t count, I3
 
 void choose_parameters(const CalibrateJob& job, Range groups, Extremes extremes) {
   const Chooser chooser(job);
-  Spread tensor_scales(job.tensor_scale);
+  Broadcaster tensor_scales(job.tensor_scale);
   for_each_tile(groups, kTile, 0, [&](int64_t start, int64_t count) {
     const View tensor_scale = tensor_scales.at(start, count);
     for (int64_t i = 0; i < count; i += kLanes) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/convert/spread.h"
+#include "kernels/convert/broadcast.h"
 
 namespace jaxquant::JQ_BUILD {
 
@@ -25,8 +25,8 @@ class Dequantizer {
 
   const DequantizeJob& job_;
   Coder source_, target_;
-  AffineSpread affine_;
-  Spread bias_;
+  AffineBroadcaster affine_;
+  Broadcaster bias_;
 };
 
 }  // namespace jaxquant::JQ_BUILD

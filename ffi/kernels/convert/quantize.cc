@@ -154,7 +154,7 @@ void quantize(const QuantizeJob& job, Range range) {
                  {},
                  nullptr,
                  nullptr};
-  AffineSpread affine(job.affine);
+  AffineBroadcaster affine(job.affine);
   RandomBits random(job.random);
   alignas(F32) float padded_tangent[kTile];
   for_each_tile(range, affine.best_tile(), job.output.ragged_row,

@@ -1,7 +1,7 @@
 // What the two quantizers share: the one for any job, and the one for the usual integers.
 #pragma once
 
-#include "kernels/convert/spread.h"
+#include "kernels/convert/broadcast.h"
 #include "kernels/formats/integers.h"
 
 namespace jaxquant::JQ_BUILD {

@@ -148,12 +148,13 @@ JQ_NOINLINE void quantize_strips(const Quantizer& q, Vectors run) {
 template <Output kKind>
 void quantize_tiles(const QuantizeJob& job, Range range) {
   Quantizer q(job);
-  AffineSpread spread(job.affine);
+  AffineBroadcaster parameters(job.affine);
   for_each_tile(
-      range, spread.best_tile(), job.output.ragged_row, [&](int64_t start, int64_t count) {
-        const AffineView affine = spread.at(start, count);
+      range, parameters.best_tile(), job.output.ragged_row, [&](int64_t start, int64_t count) {
+        const AffineView affine = parameters.at(start, count);
         q.affine = {affine.scale, affine.zero_point.or_zero()};
-        const bool estimates = q.estimator.stage(job.codes, q.affine, spread.has_repeated(), count);
+        const bool estimates =
+            q.estimator.stage(job.codes, q.affine, parameters.has_repeated(), count);
         const auto loop = estimates ? quantize_strips<true, kKind> : quantize_strips<false, kKind>;
         in_whole_vectors<kStrip>(address_of(job.input, start), job.input.format.type,
                                  address_of(job.output, start), job.output.format.type, count,

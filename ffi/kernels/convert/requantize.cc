@@ -1,6 +1,6 @@
 // int32 accumulators to codes. In 64-bit lanes every step is exact.
 
-#include "kernels/convert/spread.h"
+#include "kernels/convert/broadcast.h"
 #include "kernels/kernels.h"
 
 namespace jaxquant::JQ_BUILD {
@@ -56,7 +56,8 @@ void requantize_loop(const RequantizeJob& job, Views views, Vectors run) {
 }  // namespace
 
 void requantize(const RequantizeJob& job, Range range) {
-  Spread multiplier(job.multiplier), shift(job.shift), zero_point(job.zero_point), bias(job.bias);
+  Broadcaster multiplier(job.multiplier), shift(job.shift), zero_point(job.zero_point),
+      bias(job.bias);
   for_each_tile(range, min(multiplier.best_tile(), bias.best_tile()), 0,
                 [&](int64_t start, int64_t count) {
                   const Views views = {multiplier.at(start, count), shift.at(start, count),

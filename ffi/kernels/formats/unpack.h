@@ -164,7 +164,7 @@ constexpr int even_halves_first(int i) { return i % kLanes * 2 + i / kLanes; }
 // Most 8-bit floats are float16 after a shift, and the processor can widen that.
 class Float16Levels : public Packing<8> {
  public:
-  static bool serves(const Format& format) {
+  static bool supports(const Format& format) {
     const bool is_ieee = format.specials == Specials::kIeee;
     return format.exponent_bits + format.mantissa_bits == 7 && -100 < format.bias &&
            (is_ieee ? format.exponent_bits == 5 : format.exponent_bits < 5);
@@ -221,17 +221,17 @@ JQ_INLINE F32 level_in_order(const Levels& levels, U32 words, int i, F32 origin)
   return levels.level(first, 0, origin);
 }
 
-// Whether one of the quick ones serves a type. The scalar build does without, to compile faster.
-JQ_INLINE bool has_quick_levels(Type type) {
+// Whether one of the fast ones supports a type. The scalar build does without, to compile faster.
+JQ_INLINE bool has_fast_levels(Type type) {
   const int bits = bits_of(type);
   return kIsVector && bits <= 8 && (bits <= 4 || codec_of(type) != Codec::kCodebook);
 }
 
 template <class Body>
-JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body body) {
+JQ_INLINE void with_fast_levels(const Format& format, bool has_zero_point, Body body) {
   if constexpr (kIsVector) {
 #ifdef JQ_HAS_FLOAT16
-    if (Float16Levels::serves(format)) return body(Float16Levels(format));
+    if (Float16Levels::supports(format)) return body(Float16Levels(format));
 #endif
     if (bits_of(format.type) == 1) return body(TableLevels<1>(format));
     with_one_of<2, 3, 4, 5, 6, 8>(bits_of(format.type), [&](auto bits) {
@@ -254,7 +254,7 @@ JQ_INLINE void with_quick_levels(const Format& format, bool has_zero_point, Body
 
 template <class Body>
 JQ_INLINE void with_levels(const Format& format, bool has_zero_point, Body body) {
-  if (has_quick_levels(format.type)) return with_quick_levels(format, has_zero_point, body);
+  if (has_fast_levels(format.type)) return with_fast_levels(format, has_zero_point, body);
   const auto any = [&](auto bits) { body(AnyLevels<bits>(format)); };
   if constexpr (!kIsVector) with_one_of<1, 2, 3, 4>(bits_of(format.type), any);
   with_one_of<5, 6, 8, 16, 32>(bits_of(format.type), any);

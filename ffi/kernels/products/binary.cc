@@ -31,8 +31,9 @@ struct RowStream {
           shuffle_bytes(table, differ & step.low) + shuffle_bytes(table, differ >> 4 & step.high);
       const auto count = I32(bytes * 0x01010101 >> 24);
       const F32 sum = multiply_add(to_float(count), step.if_not, step.if_equal);
-      totals[s][0] = kScaled ? multiply_add(sum, pick(loads.scales[s], step.blocks), totals[s][0])
-                             : totals[s][0] + sum;
+      totals[s][0] =
+          kScaled ? multiply_add(sum, gather_adjacent(loads.scales[s], step.blocks), totals[s][0])
+                  : totals[s][0] + sum;
     }
   }
 };

@@ -9,18 +9,18 @@
 namespace jaxquant::JQ_BUILD {
 namespace {
 
-constexpr int64_t kLongestSegment = 128;  // Its counts fit a byte.
-constexpr int kAtOnce = 3;                // Half a byte holds the counts of so many nibbles.
+constexpr int64_t kMaxSegment = 128;  // Its counts fit a byte.
+constexpr int kAtOnce = 3;            // Half a byte holds the counts of so many nibbles.
 constexpr int64_t kPanelDepth = 512;
 // The scales of so much of K are decoded at once.
-constexpr int64_t kStretch = kStaged / kBinaryPanelWidth * kWordBits;
+constexpr int64_t kScalesDepth = kStaged / kBinaryPanelWidth * kWordBits;
 constexpr int kVectors = kBinaryPanelWidth / sizeof(U32);
 
 // In vector v, byte j of lane l is that of output (4 v + j) kLanes + l.
 using Line = U32[kVectors];
 
 // counts[a + 16 b][w] is popcount(a ^ w) + 16 popcount(b ^ w). The last table is all zeros.
-struct alignas(kWidestVector) Tables {
+struct alignas(kMaxVectorBytes) Tables {
   uint8_t counts[257][16] = {};
 
   constexpr Tables() {
@@ -36,7 +36,7 @@ constexpr Tables kTables;
 
 // One segment of a row, prepared for whichever task pairs it with the next row.
 struct Pair {
-  uint16_t tables[kLongestSegment / 4 + kAtOnce - 1];  // Offsets in bytes.
+  uint16_t tables[kMaxSegment / 4 + kAtOnce - 1];  // Offsets in bytes.
   float scales[2];
 };
 
@@ -49,11 +49,11 @@ JQ_NOINLINE void pack(const ProductJob& job, Codes codes, Range k, int64_t outpu
     for (int64_t first = k.begin; first < k.end; first += kWordBits * kLanes) {
       U32 words[4][kLanes];
       for (int j = 0; j < 4; ++j) {
-        U32 square[kLanes], spare[kLanes];
-        Column column = codes.column(output + j * kLanes, kLanes, first / 8, spare);
-        JQ_UNROLL for (U32& vector : square) vector = load<U32>(column.next(kBinaryPanelWidth));
-        transpose(square);
-        JQ_UNROLL for (int i = 0; i < kLanes; ++i) words[j][i] = square[i];
+        U32 rows[kLanes], buffer[kLanes];
+        Column column = codes.column(output + j * kLanes, kLanes, first / 8, buffer);
+        JQ_UNROLL for (U32& vector : rows) vector = load<U32>(column.next(kBinaryPanelWidth));
+        transpose(rows);
+        JQ_UNROLL for (int i = 0; i < kLanes; ++i) words[j][i] = rows[i];
       }
       for (int64_t i = 0, at = first; i < kLanes && at < k.end; ++i, at += kWordBits) {
         U32 bytes[4];
@@ -99,9 +99,9 @@ struct Segment {
   int64_t length;
 };
 
-// Where the sums of two rows lie, a sheet at a time.
+// Where the sums of two rows lie, by micropanel.
 struct Sums {
-  float* sheets[2][kBinaryPanelWidth / kSheetWidth];
+  float* micropanels[2][kBinaryPanelWidth / kMicropanelWidth];
 };
 
 // `to` becomes `from` plus the segment's products.
@@ -113,14 +113,15 @@ JQ_NOINLINE void add_segment(const Segment& segment, const Pair& pair, const Sum
   JQ_UNROLL for (int m = 0; m < 2; ++m) {
     const F32 scale = splat(pair.scales[m]);
     const F32 if_equal = float(segment.length) * scale, if_not = -2 * scale;
-    const float* const sources[] = {from.sheets[m][0], from.sheets[m][1]};
-    float* const targets[] = {to.sheets[m][0], to.sheets[m][1]};
+    const float* const sources[] = {from.micropanels[m][0], from.micropanels[m][1]};
+    float* const targets[] = {to.micropanels[m][0], to.micropanels[m][1]};
     JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
       JQ_UNROLL for (int j = 0; j < 4; ++j) {
-        const int n = (4 * v + j) * kLanes, sheet = n / kSheetWidth, at = n % kSheetWidth;
+        const int n = (4 * v + j) * kLanes, micropanel = n / kMicropanelWidth,
+                  at = n % kMicropanelWidth;
         const F32 sum = multiply_add(to_float(byte_of_lanes(counts[m][v], j)), if_not, if_equal);
-        store(targets[sheet] + at,
-              multiply_add(sum, load<F32>(scales + n), load<F32>(sources[sheet] + at)));
+        store(targets[micropanel] + at,
+              multiply_add(sum, load<F32>(scales + n), load<F32>(sources[micropanel] + at)));
       }
     }
   }
@@ -143,22 +144,22 @@ JQ_INLINE bool sums_are_results(const ProductJob& job, const Task& task) {
 JQ_INLINE Sums results_of(const ProductJob& job, const Task& task) {
   float* a =
       reinterpret_cast<float*>(job.output.data) + task.rows.begin * job.n + task.outputs.begin;
-  return {{{a, a + kSheetWidth}, {a + job.n, a + job.n + kSheetWidth}}};
+  return {{{a, a + kMicropanelWidth}, {a + job.n, a + job.n + kMicropanelWidth}}};
 }
 
 // For one panel's outputs.
 void multiply(const ProductJob& job, const Task& task, Parameters& parameters, Scratch& scratch) {
   const int64_t block = job.weights.k_block, length = job.schedule.segment;
   Line* lines = reinterpret_cast<Line*>(scratch.panel);
-  float ones[kBinaryPanelWidth], zeros[kSheetWidth] = {};
+  float ones[kBinaryPanelWidth], zeros[kMicropanelWidth] = {};
   for (float& one : ones) one = 1;
   const Sums nothing = {{{zeros, zeros}, {zeros, zeros}}};
   Staged staged = {};
   Range blocks = {};
 
   for (int64_t k = 0; k < job.k; k += kPanelDepth) {
-    if (k % kStretch == 0) {
-      blocks = blocks_of({k, min(k + kStretch, job.k)}, block);
+    if (k % kScalesDepth == 0) {
+      blocks = blocks_of({k, min(k + kScalesDepth, job.k)}, block);
       staged = parameters.by_output(blocks, task.outputs);
     }
     const int64_t end = min(k + kPanelDepth, job.k), count = ceil_div(end - k, length);
@@ -178,8 +179,8 @@ void multiply(const ProductJob& job, const Task& task, Parameters& parameters, S
       const Totals totals = {data, length_of(two.rows)};
       // A row past the end has its sums after those of the last.
       float* second = totals.rows == 2 ? totals.at(1, 0) : data + kBinaryPanelWidth;
-      const int64_t sheet = totals.at(0, kSheetWidth) - data;
-      const Sums sums = {{{data, data + sheet}, {second, second + sheet}}};
+      const int64_t micropanel = totals.at(0, kMicropanelWidth) - data;
+      const Sums sums = {{{data, data + micropanel}, {second, second + micropanel}}};
       const bool ends = end == job.k, is_direct = ends && sums_are_results(job, two);
       if (ends) prefetch_results(job, two);
       for (int64_t s = 0; s < count; ++s) {
@@ -195,7 +196,7 @@ void multiply(const ProductJob& job, const Task& task, Parameters& parameters, S
 }  // namespace
 
 Schedule schedule_binary_panels(const ProductJob& job) {
-  int64_t segment = kLongestSegment;
+  int64_t segment = kMaxSegment;
   const auto cuts = [&](int64_t block) { return block < job.k && block % segment; };
   while (cuts(job.inputs.block) || cuts(job.weights.k_block)) segment /= 2;
   return {Loop::kBinary, segment, kPanelDepth, ceil_div(job.k, segment) * int64_t(sizeof(Pair)),

@@ -1,21 +1,26 @@
-// The loops that every product shares, float or integer. A task unpacks a *panel* of weights, and
-// multiplies all its rows by it, a register *tile* at a time.
+// The loop nest that float and integer products share. It is that of BLIS, except that only the
+// weights are packed inside it: the inputs were packed for all tasks beforehand.
 //
-// A panel is made of *sheets* of 64 outputs, with a line for each word of input. A word holds one
-// float, or several small integers. Inputs are cut along K into *slices* of 64 words, and a
-// sheet's lines for one slice fill half of a first-level cache.
+//   for each *panel* of weights                 unpack it into the second-level cache
+//     for each KC of K in the panel
+//       for each *micropanel* of 64 outputs     KC x 64, half of a first-level cache
+//         for each MR rows of inputs
+//           for each NR outputs                 the microkernel sums an MR x NR *tile* in registers
 //
-//   prepared inputs                    a sheet                     totals
-//   slice 0  row 0: word 0 ... 63      line 0:  output 0 ... 63    sheet 0  row 0: output 0 ... 63
-//            row 1: word 0 ... 63      line 1:  output 0 ... 63             row 1: output 0 ... 63
-//   slice 1  row 0: ...                ...                         sheet 1  row 0: ...
+// Packed operands are made of 32-bit *words*, which hold one float or several small integers along
+// K. KC is at most 64 words, and a micropanel has a *line* of outputs for each.
+//
+//   packed inputs                   a micropanel                totals
+//   KC 0  row 0: word 0 ... 63      line 0: output 0 ... 63     row 0: output  0 ...  63
+//         row 1: word 0 ... 63      line 1: output 0 ... 63     row 1: output  0 ...  63
+//   KC 1  row 0: ...                ...                         row 0: output 64 ... 127
 #pragma once
 
 #include "kernels/products/parameters.h"
 
 namespace jaxquant::JQ_BUILD {
 
-constexpr int64_t kSliceWords = 64;
+constexpr int64_t kKCWords = 64;
 // A panel is long in the direction in which the weights are stored.
 constexpr int64_t kPanelLength = 256;
 // More rows of (K, N) weights than this evict each other when their length is a power of two.
@@ -27,12 +32,13 @@ struct Totals {
   int64_t rows;
 
   float* at(int64_t row, uint64_t output) const {
-    return data + (output / kSheetWidth * rows + row) * kSheetWidth + output % kSheetWidth;
+    return data + (output / kMicropanelWidth * rows + row) * kMicropanelWidth +
+           output % kMicropanelWidth;
   }
 
   static Totals cleared(float* data, const Task& task) {
     const int64_t rows = length_of(task.rows);
-    std::memset(data, 0, rows * ceil_to(length_of(task.outputs), kSheetWidth) * sizeof(float));
+    std::memset(data, 0, rows * ceil_to(length_of(task.outputs), kMicropanelWidth) * sizeof(float));
     return {data, rows};
   }
 };
@@ -40,17 +46,18 @@ struct Totals {
 struct Panel {
   Range k, outputs;
   uint32_t* words;
-  int64_t sheet_words;
+  int64_t micropanel_words;
 
   uint32_t* at(int64_t line, uint64_t output) const {
-    return words + output / kSheetWidth * sheet_words + line * kSheetWidth + output % kSheetWidth;
+    return words + output / kMicropanelWidth * micropanel_words + line * kMicropanelWidth +
+           output % kMicropanelWidth;
   }
 };
 
-// The part of a sheet that lies in one slice.
-struct Sheet {
+// Up to KC x 64 weights of a panel.
+struct Micropanel {
   Range k;
-  int64_t slice, offset;          // Which one, and how far into it `k` begins.
+  int64_t kc_index, offset;       // Which KC of the inputs, and how far into it `k` begins.
   int64_t first_output, outputs;  // Counted from the panel's first.
 };
 
@@ -67,9 +74,9 @@ struct Column {
   }
 };
 
-// Fetches the same bytes of one row after another. A loop that reads down the columns has it run
+// Prefetches the same bytes of one row after another. A loop that reads down the columns has it run
 // ahead, since memory is several times faster along the rows.
-struct Sweep {
+struct RowPrefetcher {
   const uint8_t* data;
   int64_t row, width, stride, byte = 0;
 
@@ -92,22 +99,22 @@ class Codes {
   // A row past the end, whose results will not count, is the last one again.
   JQ_INLINE int64_t start_of(int64_t row) const { return origin_ + min(row, last_row_) * stride_; }
   JQ_INLINE const uint8_t* at(int64_t byte) const { return readable_at(buffer_, byte); }
-  // From how many bytes on from `byte` a vector can be read where it lies.
+  // For how many bytes from `byte` on vectors can be read in place.
   JQ_INLINE int64_t room_after(int64_t byte) const { return buffer_.tail_begin - byte; }
 
-  JQ_INLINE Sweep sweep(int64_t row, Range bytes) const {
+  JQ_INLINE RowPrefetcher prefetcher(int64_t row, Range bytes) const {
     return {buffer_.data, start_of(row) + bytes.begin, length_of(bytes), stride_};
   }
 
-  // `count` rows from `row` on, at `byte` of each. At the edges they are copied to `spare`.
-  JQ_INLINE Column column(int64_t row, int64_t count, int64_t byte, U32* spare) const {
+  // `count` rows from `row` on, at `byte` of each. At the edges they are copied to `buffer`.
+  JQ_INLINE Column column(int64_t row, int64_t count, int64_t byte, U32* buffer) const {
     const int64_t last = row + count - 1;
     if (__builtin_expect(last <= last_row_ && room_after(start_of(last) + byte) > 0, true))
       return {buffer_.data + start_of(row) + byte, stride_};
     _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; ++i) {
-      spare[i] = load<U32>(at(start_of(row + i) + byte));
+      buffer[i] = load<U32>(at(start_of(row + i) + byte));
     }
-    return {reinterpret_cast<const uint8_t*>(spare), sizeof(U32)};
+    return {reinterpret_cast<const uint8_t*>(buffer), sizeof(U32)};
   }
 
  private:
@@ -115,35 +122,34 @@ class Codes {
   int64_t origin_, stride_, last_row_;
 };
 
-// `Product` packs a panel, and multiplies up to kTileRows rows by a sheet. kPerWord of K make a
-// word.
+// `Product` packs a panel, and has a microkernel for up to kMR rows. kPerWord of K make a word.
 template <class Product>
 JQ_INLINE void multiply_by_panels(const ProductJob& job, const Task& task, Product& product,
                                   uint32_t* words, Totals totals) {
-  const int64_t slice = job.schedule.slice, first_row = task.rows.begin - job.prepared_rows.begin;
-  const bool sums_rows = job.weights.sums_rows;
-  const int64_t width = sums_rows ? kPanelLength : kSheetWidth;
-  const int64_t depth = !sums_rows ? kPanelLength / (kSliceWords * Product::kPerWord) * slice
+  const int64_t kc = job.schedule.kc, first_row = task.rows.begin - job.prepared_rows.begin;
+  const bool is_kn = job.weights.is_kn;
+  const int64_t width = is_kn ? kPanelLength : kMicropanelWidth;
+  const int64_t depth = !is_kn              ? kPanelLength / (kKCWords * Product::kPerWord) * kc
                         : job.m <= kFewRows ? job.schedule.segment
-                                            : slice;
+                                            : kc;
   for (int64_t k = 0; k < job.k; k += depth) {
-    const int64_t first_slice = quotient(k, slice);
+    const int64_t first_kc = quotient(k, kc);
     for (int64_t n = task.outputs.begin; n < task.outputs.end; n += width) {
       const Panel panel = {{k, min(k + depth, job.k)},
                            {n, min(n + width, task.outputs.end)},
                            words,
-                           depth / Product::kPerWord * kSheetWidth};
+                           depth / Product::kPerWord * kMicropanelWidth};
       product.pack(panel);
-      for (int64_t index = first_slice; index * slice < panel.k.end; ++index) {
-        const Range part = {max(k, index * slice), min((index + 1) * slice, panel.k.end)};
-        for (int64_t first = 0; first < length_of(panel.outputs); first += kSheetWidth) {
-          const Sheet sheet = {part, index, part.begin - index * slice, first,
-                               min(kSheetWidth, length_of(panel.outputs) - first)};
-          auto tile = product.tile_for(panel, sheet);
-          for (int64_t row = 0; row < totals.rows; row += Product::kTileRows) {
-            with_count<Product::kTileRows>(totals.rows - row, [&](auto rows) JQ_INLINE_LAMBDA {
-              tile.template multiply<rows>(first_row + row,
-                                           totals.at(row, n - task.outputs.begin + first));
+      for (int64_t index = first_kc; index * kc < panel.k.end; ++index) {
+        const Range part = {max(k, index * kc), min((index + 1) * kc, panel.k.end)};
+        for (int64_t first = 0; first < length_of(panel.outputs); first += kMicropanelWidth) {
+          const Micropanel micropanel = {part, index, part.begin - index * kc, first,
+                                         min(kMicropanelWidth, length_of(panel.outputs) - first)};
+          auto kernel = product.microkernel_for(panel, micropanel);
+          for (int64_t row = 0; row < totals.rows; row += Product::kMR) {
+            with_count<Product::kMR>(totals.rows - row, [&](auto rows) JQ_INLINE_LAMBDA {
+              kernel.template multiply<rows>(first_row + row,
+                                             totals.at(row, n - task.outputs.begin + first));
             });
           }
         }

@@ -5,32 +5,32 @@
 namespace jaxquant::JQ_BUILD {
 namespace {
 
-// The register tile: 6 rows by 4 vectors, or by 2 where there are 16 registers.
-constexpr int kRows = 6, kVectors = kRegisters / 8;
+struct Microkernel {
+  // The register tile, MR x NR: 6 x 64 on AVX-512, and 6 x 16 on AVX2 and NEON.
+  static constexpr int kMR = 6, kNRVectors = kRegisters / 8;
 
-struct Tile {
   const uint32_t* weights;
   const float* inputs;
   int64_t depth, outputs;
 
-  template <int kUsedRows>
+  template <int kRows>
   JQ_NOINLINE void multiply(int64_t row, float* totals) const {
-    const float* x = inputs + row * kSliceWords;
-    for (int64_t n = 0; n < outputs; n += kVectors * kLanes) {
-      F32 sums[kUsedRows][kVectors] = {};
+    const float* x = inputs + row * kKCWords;
+    for (int64_t n = 0; n < outputs; n += kNRVectors * kLanes) {
+      F32 sums[kRows][kNRVectors] = {};
       const uint32_t* line = weights + n;
-      _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k, line += kSheetWidth) {
-        F32 w[kVectors];
-        JQ_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load<F32>(line + v * kLanes);
-        JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
-          const F32 input = splat(x[m * kSliceWords + k]);
-          JQ_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] =
+      _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k, line += kMicropanelWidth) {
+        F32 w[kNRVectors];
+        JQ_UNROLL for (int v = 0; v < kNRVectors; ++v) w[v] = load<F32>(line + v * kLanes);
+        JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+          const F32 input = splat(x[m * kKCWords + k]);
+          JQ_UNROLL for (int v = 0; v < kNRVectors; ++v) sums[m][v] =
               multiply_add(input, w[v], sums[m][v]);
         }
       }
-      JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
-        JQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-          float* total = totals + m * kSheetWidth + n + v * kLanes;
+      JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+        JQ_UNROLL for (int v = 0; v < kNRVectors; ++v) {
+          float* total = totals + m * kMicropanelWidth + n + v * kLanes;
           store(total, load<F32>(total) + sums[m][v]);
         }
       }
@@ -38,28 +38,28 @@ struct Tile {
   }
 };
 
-// The same rows and vectors, but a lane multiplies its own channel of each pixel.
-struct DepthwiseTile {
+// A tile of MR pixels by one vector, in which a lane multiplies its own channel of each pixel.
+struct DepthwiseMicrokernel {
   const ProductJob& job;
   const uint32_t* weights;
   Range taps, channels;
 
-  template <int kUsedRows>
+  template <int kRows>
   JQ_NOINLINE void multiply(int64_t row, float* totals) const {
-    const auto as = [&](auto type) { return add_taps<kUsedRows>(type, row, totals); };
+    const auto as = [&](auto type) { return add_taps<kRows>(type, row, totals); };
     if (!if_hot<kF32, kBF16>(job.inputs.format.type, as)) as(job.inputs.format.type);
   }
 
-  template <int kUsedRows, class Source>
+  template <int kRows, class Source>
   JQ_INLINE bool add_taps(Source type, int64_t row, float* totals) const {
     const Coder coder(job.inputs.format);
     const int64_t* pixels = job.inputs.pixels + (job.prepared_rows.begin + row) * job.k;
     const int64_t width = bits_of(type) / 8, pitch = job.n * width, patch = job.k;
     for (int64_t n = 0; n < length_of(channels); n += kLanes) {
-      F32 sums[kUsedRows] = {};
+      F32 sums[kRows] = {};
       for (int64_t k = taps.begin; k < taps.end; ++k) {
-        const F32 w = load<F32>(weights + (k - taps.begin) * kSheetWidth + n);
-        JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
+        const F32 w = load<F32>(weights + (k - taps.begin) * kMicropanelWidth + n);
+        JQ_UNROLL for (int m = 0; m < kRows; ++m) {
           const int64_t pixel = pixels[m * patch + k];
           if (pixel < 0) continue;
           const int64_t byte = pixel * pitch + (channels.begin + n) * width;
@@ -67,8 +67,8 @@ struct DepthwiseTile {
               multiply_add(coder.read(type, readable_at(job.inputs.values, byte), 0), w, sums[m]);
         }
       }
-      JQ_UNROLL for (int m = 0; m < kUsedRows; ++m) {
-        float* total = totals + m * kSheetWidth + n;
+      JQ_UNROLL for (int m = 0; m < kRows; ++m) {
+        float* total = totals + m * kMicropanelWidth + n;
         store(total, load<F32>(total) + sums[m]);
       }
     }
@@ -94,10 +94,10 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Scaling scaling, P
   const int64_t depth = length_of(panel.k);
   for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
     for (int64_t first = 0; first < depth; first += Levels::kCodes) {
-      U32 words[kLanes], spare[kLanes];
+      U32 words[kLanes], buffer[kLanes];
       Column column = codes.column(panel.outputs.begin + n, kLanes,
-                                   (panel.k.begin + first) * Levels::kBits / 8, spare);
-      JQ_UNROLL for (U32& vector : words) vector = levels.words(column.next(kSheetWidth));
+                                   (panel.k.begin + first) * Levels::kBits / 8, buffer);
+      JQ_UNROLL for (U32& vector : words) vector = levels.words(column.next(kMicropanelWidth));
       transpose(words);
       for (int64_t i = 0, k = first; i < kLanes && k < depth; ++i, k += Levels::kRun) {
         const auto unpack = [&](int j, int line) JQ_INLINE_LAMBDA {
@@ -109,10 +109,11 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Scaling scaling, P
         if (const int line = scaling.lines[k]; line == scaling.lines[k + Levels::kRun - 1]) {
           F32 run[Levels::kRun];
           JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j) run[j] = unpack(j, line);
-          JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j) store(lines + j * kSheetWidth, run[j]);
+          JQ_UNROLL for (int j = 0; j < Levels::kRun; ++j)
+              store(lines + j * kMicropanelWidth, run[j]);
         } else {
           _Pragma("GCC unroll 1") for (int j = 0; j < Levels::kRun; ++j) {
-            store(lines + j * kSheetWidth, unpack(j, scaling.lines[k + j]));
+            store(lines + j * kMicropanelWidth, unpack(j, scaling.lines[k + j]));
           }
         }
       }
@@ -127,9 +128,9 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Scaling scaling
   for (int64_t k = 0; k < depth; ++k) {
     const int64_t line = scaling.lines[k] * scaling.staged.stride;
     for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
-      U32 spare;
-      Column column =
-          codes.column(panel.k.begin + k, 1, (panel.outputs.begin + n) * Levels::kBits / 8, &spare);
+      U32 buffer;
+      Column column = codes.column(panel.k.begin + k, 1,
+                                   (panel.outputs.begin + n) * Levels::kBits / 8, &buffer);
       const U32 words = levels.words(column.next(depth));
       JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
         const int64_t at = line + n + i * kLanes;
@@ -150,7 +151,7 @@ void add_offsets(const float* offsets, Scaling scaling, Panel panel) {
 
 class Product {
  public:
-  static constexpr int kTileRows = kRows, kPerWord = 1;
+  static constexpr int kMR = Microkernel::kMR, kPerWord = 1;
 
   Product(const ProductJob& job, const Task& task, Scratch& scratch)
       : weights_(job.weights),
@@ -163,20 +164,21 @@ class Product {
     number_lines(min((blocks.begin + 1) * weights_.k_block - panel.k.begin, kPanelLength));
     const Scaling scaling = {parameters_.by_output(blocks, panel.outputs), lines_};
     with_levels(weights_.format, is_present(weights_.zero_point), [&](const auto& levels) {
-      weights_.sums_rows ? pack_columns(levels, codes_, scaling, panel)
-                         : pack_rows(levels, codes_, scaling, panel);
+      weights_.is_kn ? pack_columns(levels, codes_, scaling, panel)
+                     : pack_rows(levels, codes_, scaling, panel);
     });
     if (is_present(weights_.offset))
       add_offsets(parameters_.offsets_by_output(blocks, panel.outputs), scaling, panel);
   }
 
-  Tile tile_for(const Panel& panel, const Sheet& sheet) const {
-    uint32_t* lines = panel.at(sheet.k.begin - panel.k.begin, sheet.first_output);
+  Microkernel microkernel_for(const Panel& panel, const Micropanel& micropanel) const {
+    uint32_t* lines = panel.at(micropanel.k.begin - panel.k.begin, micropanel.first_output);
     // What lies past the last output could be subnormal, which is slow to multiply.
-    const int64_t spare = kSheetWidth - sheet.outputs;
-    for (int64_t k = 0; spare && k < length_of(sheet.k); ++k)
-      std::memset(lines + k * kSheetWidth + sheet.outputs, 0, spare * sizeof(float));
-    return {lines, inputs_.slice(sheet.slice, 0) + sheet.offset, length_of(sheet.k), sheet.outputs};
+    const int64_t excess = kMicropanelWidth - micropanel.outputs;
+    for (int64_t k = 0; excess && k < length_of(micropanel.k); ++k)
+      std::memset(lines + k * kMicropanelWidth + micropanel.outputs, 0, excess * sizeof(float));
+    return {lines, inputs_.packed(micropanel.kc_index, 0) + micropanel.offset,
+            length_of(micropanel.k), micropanel.outputs};
   }
 
  private:
@@ -200,9 +202,12 @@ class Product {
 struct DepthwiseProduct : Product {
   const ProductJob& job;
 
-  DepthwiseTile tile_for(const Panel& panel, const Sheet& sheet) const {
-    const int64_t first = panel.outputs.begin + sheet.first_output;
-    return {job, Product::tile_for(panel, sheet).weights, sheet.k, {first, first + sheet.outputs}};
+  DepthwiseMicrokernel microkernel_for(const Panel& panel, const Micropanel& micropanel) const {
+    const int64_t first = panel.outputs.begin + micropanel.first_output;
+    return {job,
+            Product::microkernel_for(panel, micropanel).weights,
+            micropanel.k,
+            {first, first + micropanel.outputs}};
   }
 };
 

@@ -21,7 +21,8 @@ struct RowStream {
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
       const U32 words = levels.words(loads.codes(s));
       const F32 origin = levels.origin(
-          loads.to_zero_points ? pick(loads.scales[s] + loads.to_zero_points, blocks) : F32{});
+          loads.to_zero_points ? gather_adjacent(loads.scales[s] + loads.to_zero_points, blocks)
+                               : F32{});
       F32 sums[kInputs];
       JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
         const F32 level = levels.level(words, i, origin);
@@ -29,7 +30,7 @@ struct RowStream {
           sums[m] = i ? multiply_add(level, steps[m]->x[i], sums[m]) : level * steps[m]->x[i];
         }
       }
-      const F32 scale = pick(loads.scales[s], blocks);
+      const F32 scale = gather_adjacent(loads.scales[s], blocks);
       JQ_UNROLL for (int m = 0; m < kInputs; ++m) {
         totals[s][m] = multiply_add(sums[m], scale, totals[s][m]);
       }
@@ -37,7 +38,7 @@ struct RowStream {
   }
 };
 
-// Some rows of (K, N) weights, within one slice, and some rows of inputs. Lanes run along N.
+// Some rows of (K, N) weights, within one KC, and some rows of inputs. Lanes run along N.
 struct Pass {
   Range k, outputs, rows;
   Staged staged;
@@ -56,7 +57,7 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
   const Staged staged = pass.staged;
   const int64_t depth = length_of(pass.k), outputs = length_of(pass.outputs);
   const Range bytes = Levels::bytes_of(pass.outputs);
-  Sweep next_pass = codes.sweep(pass.k.end, bytes);
+  RowPrefetcher next_pass = codes.prefetcher(pass.k.end, bytes);
   BlockCursor cursor(pass.outputs, weights.column_block, kRun);
   for (int64_t n = 0; n < outputs; n += Levels::kCodes) {
     F32 results[kInputs][kRun], origins[kRun] = {};
@@ -66,9 +67,9 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
     }
     JQ_UNROLL for (F32& origin : origins) origin = levels.origin(origin);
     const I32 blocks = kTall ? I32{} : cursor.next();
-    U32 spare[kStreamedRows];
+    U32 buffer[kStreamedRows];
     const Column top =
-        codes.column(pass.k.begin, depth, bytes.begin + n * Levels::kBits / 8, spare);
+        codes.column(pass.k.begin, depth, bytes.begin + n * Levels::kBits / 8, buffer);
 
     JQ_UNROLL for (int first = 0; first < kRun; first += kAtOnce) {
       F32 sums[kInputs][kAtOnce] = {};
@@ -76,9 +77,11 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
       for (int64_t k = 0; k < depth; ++k) {
         if (first == 0) next_pass.fetch(Levels::kBytes);
         const U32 words = levels.words(column.next());
-        const F32 scale = kTall ? F32{} : pick(staged.scales + k * staged.stride, blocks);
+        const F32 scale =
+            kTall ? F32{} : gather_adjacent(staged.scales + k * staged.stride, blocks);
         if (!kTall && staged.zero_points)
-          origins[0] = levels.origin(pick(staged.zero_points + k * staged.stride, blocks));
+          origins[0] =
+              levels.origin(gather_adjacent(staged.zero_points + k * staged.stride, blocks));
         JQ_UNROLL for (int m = 0; m < kInputs; ++m) {
           const F32 x = kTall ? splat(pass.inputs[m][k]) : pass.inputs[m][k] * scale;
           JQ_UNROLL for (int i = 0; i < kAtOnce; ++i) {
@@ -108,7 +111,7 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
 // Calls `body(levels, inputs)`, with the number of input rows that are taken at once.
 template <class Body>
 JQ_INLINE void dispatch(const ProductJob& job, Body body) {
-  with_quick_levels(job.weights.format, is_present(job.weights.zero_point), [&](auto levels) {
+  with_fast_levels(job.weights.format, is_present(job.weights.zero_point), [&](auto levels) {
     if constexpr (shares_decoding(decltype(levels)::kBits)) {
       if (job.m > 2) return body(levels, Known<kStreamedSums>{});
       if (job.m == 2) return body(levels, Known<2>{});

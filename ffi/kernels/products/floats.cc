@@ -8,16 +8,15 @@ int run_of(const ProductJob& job) { return JQ_BUILD::run_of(bits_of(job.weights.
 Schedule schedule(const ProductJob& job) {
   const Weights& weights = job.weights;
   const int run = run_of(job);
-  Schedule chosen = {Loop::kPanels, kStreamedRows, kSliceWords, FloatInputs::slice_bytes(job),
-                     job.k};
+  Schedule chosen = {Loop::kPanels, kStreamedRows, kKCWords, FloatInputs::packed_bytes(job), job.k};
   if (job.inputs.pixels) chosen.loop = Loop::kDepthwise;
-  const bool panels_pay = job.m > (shares_decoding(bits_of(weights.format.type)) ? 8 : 3);
-  if (job.inputs.pixels || panels_pay || !has_quick_levels(weights.format.type)) return chosen;
+  const bool prefers_panels = job.m > (shares_decoding(bits_of(weights.format.type)) ? 8 : 3);
+  if (job.inputs.pixels || prefers_panels || !has_fast_levels(weights.format.type)) return chosen;
   if (can_stream_rows(weights, run)) {
     chosen.loop = Loop::kStreamRows;
     const int64_t bytes = ceil_div(job.k, run * kLanes) * (sizeof(I32) + run * sizeof(F32));
     chosen.prepared_row_bytes += bytes;
-  } else if (weights.sums_rows && (has_tall_blocks(weights) || runs_fit_blocks(weights, run))) {
+  } else if (weights.is_kn && (has_tall_blocks(weights) || runs_fit_blocks(weights, run))) {
     chosen.loop = Loop::kStreamColumns;
     chosen.part = part_for(job, chosen.segment);
   }
@@ -25,7 +24,7 @@ Schedule schedule(const ProductJob& job) {
 }
 
 template <class Source>
-JQ_NOINLINE bool fill_slices(const ProductJob& job, Source type, Range rows) {
+JQ_NOINLINE bool pack_inputs(const ProductJob& job, Source type, Range rows) {
   const FloatInputs inputs(job);
   const Coder coder(job.inputs.format);
   const int64_t length = job.k;
@@ -68,7 +67,7 @@ void sum_blocks(const ProductJob& job, int64_t row) {
 
 void prepare(const ProductJob& job, Range rows) {
   if (job.schedule.loop == Loop::kDepthwise) return;
-  const auto fill = [&](auto type) { return fill_slices(job, type, rows); };
+  const auto fill = [&](auto type) { return pack_inputs(job, type, rows); };
   if (!if_hot<kF32, kBF16, kF16>(job.inputs.format.type, fill)) fill(job.inputs.format.type);
   if (job.schedule.loop == Loop::kPanels) return;
   for (int64_t row = rows.begin; row < rows.end; ++row) {

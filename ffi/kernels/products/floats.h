@@ -7,30 +7,31 @@
 
 namespace jaxquant::JQ_BUILD {
 
-// The prepared inputs: slices for all rows, and then, to stream (N, K) weights, each row's steps.
+// The prepared inputs: all rows packed for panels, and then, to stream (N, K) weights, each row's
+// steps.
 class FloatInputs {
  public:
   JQ_INLINE explicit FloatInputs(const ProductJob& job)
       : data_(job.prepared),
         rows_(length_of(job.prepared_rows)),
-        slice_bytes_(slice_bytes(job)),
-        step_bytes_(job.schedule.prepared_row_bytes - slice_bytes_) {}
+        packed_bytes_(packed_bytes(job)),
+        step_bytes_(job.schedule.prepared_row_bytes - packed_bytes_) {}
 
   // For each row.
-  static int64_t slice_bytes(const ProductJob& job) {
-    return ceil_to(job.k, kSliceWords) * sizeof(float);
+  static int64_t packed_bytes(const ProductJob& job) {
+    return ceil_to(job.k, kKCWords) * sizeof(float);
   }
   int64_t step_bytes() const { return step_bytes_; }
 
-  float* slice(int64_t index, int64_t row) const {
-    return reinterpret_cast<float*>(data_) + (index * rows_ + row) * kSliceWords;
+  float* packed(int64_t index, int64_t row) const {
+    return reinterpret_cast<float*>(data_) + (index * rows_ + row) * kKCWords;
   }
-  float* at(int64_t row, uint64_t k) const { return slice(k / kSliceWords, row) + k % kSliceWords; }
-  uint8_t* steps(int64_t row) const { return data_ + rows_ * slice_bytes_ + row * step_bytes_; }
+  float* at(int64_t row, uint64_t k) const { return packed(k / kKCWords, row) + k % kKCWords; }
+  uint8_t* steps(int64_t row) const { return data_ + rows_ * packed_bytes_ + row * step_bytes_; }
 
  private:
   uint8_t* data_;
-  int64_t rows_, slice_bytes_, step_bytes_;
+  int64_t rows_, packed_bytes_, step_bytes_;
 };
 
 // The inputs for one load of codes: x[i] has those for code i of each run.

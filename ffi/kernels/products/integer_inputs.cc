@@ -6,7 +6,7 @@
 namespace jaxquant::JQ_BUILD {
 namespace {
 
-constexpr int64_t kMostCodes = 4 * kSliceWords;  // In a slice or a step.
+constexpr int64_t kMaxCodes = 4 * kKCWords;  // In a KC or a step.
 
 // One row, as signed bytes. For floats they are the codes of `quantize`, for symmetric int8, but a
 // block with NaN or inf gets the scale NaN, which the row's results then show.
@@ -35,7 +35,7 @@ class Row {
   }
 
   float scale(int64_t block) const { return scales_[block] * shrink_; }
-  F32 scales(const I32& blocks) const { return pick(scales_, blocks) * shrink_; }
+  F32 scales(const I32& blocks) const { return gather_adjacent(scales_, blocks) * shrink_; }
 
   uint32_t zero_point(int64_t block) const {
     if (is_ones_) return 0;
@@ -166,10 +166,10 @@ float* block_sums_for(const ProductJob& job, const IntegerInputs& prepared, int6
 }
 
 template <int kQuads, class Dot>
-JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepared, int64_t index,
+JQ_NOINLINE void pack_inputs(const ProductJob& job, const IntegerInputs& prepared, int64_t index,
                              uint32_t bias) {
   const Row row(job, prepared, index);
-  const int64_t length = job.k, size = job.schedule.segment, depth = job.schedule.slice;
+  const int64_t length = job.k, size = job.schedule.segment, depth = job.schedule.kc;
   float* block_sums = block_sums_for(job, prepared, index);
   const bool needs_sums =
       bias || is_present(job.weights.zero_point) || block_sums || Dot::kIsCentred;
@@ -178,11 +178,11 @@ JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepare
     return Dot::kIsCentred ? uint32_t(int32_t(sum) * highest_code / -2) : -bias * sum;
   };
   int64_t block = 0, block_end = job.inputs.block;
-  for (int64_t first = 0, slice = 0; first < length; first += depth, ++slice) {
-    alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
+  for (int64_t first = 0, kc_index = 0; first < length; first += depth, ++kc_index) {
+    alignas(U32) uint8_t codes[kMaxCodes + sizeof(U32)];
     const int64_t end = min(first + depth, length);
     row.read({first, end}, codes);
-    uint32_t* words = prepared.slice(slice, index);
+    uint32_t* words = prepared.packed(kc_index, index);
     for (int64_t q = 0; 4 * q < end - first; q += kLanes) {
       const U32 quads = in_quads<kQuads>(codes + 4 * q);
       if (kQuads > 1) store(codes + 4 * q, quads);
@@ -191,7 +191,7 @@ JQ_NOINLINE void fill_slices(const ProductJob& job, const IntegerInputs& prepare
       JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part)
           store(words + q * Dot::kParts + part * kLanes, parts[part]);
     }
-    Segment* segment = prepared.segments(slice, index);
+    Segment* segment = prepared.segments(kc_index, index);
     for (int64_t k = first; k < end; k += size) {
       if (k >= block_end) ++block, block_end += job.inputs.block;
       const auto [low, high] =
@@ -216,11 +216,11 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
   BlockCursor of_weights({0, job.k}, job.weights.column_block, kRun),
       of_inputs({0, job.k}, job.inputs.block, kRun);
   float* block_sums = block_sums_for(job, prepared, index);
-  for (int64_t first = 0; first < job.k; first += kMostCodes) {
-    alignas(U32) uint8_t codes[kMostCodes + sizeof(U32)];
-    const int64_t count = min(kMostCodes, job.k - first);
+  for (int64_t first = 0; first < job.k; first += kMaxCodes) {
+    alignas(U32) uint8_t codes[kMaxCodes + sizeof(U32)];
+    const int64_t count = min(kMaxCodes, job.k - first);
     row.read({first, first + count}, codes);
-    if (count < kMostCodes) std::memset(codes + count, 0, kMostCodes - count);
+    if (count < kMaxCodes) std::memset(codes + count, 0, kMaxCodes - count);
     for (int64_t k = 0; k < count; k += kRun * kLanes, ++step) {
       U32 quads[kQuads], sum = {};
       for (int i = 0; i < kQuads; ++i) quads[i] = in_quads<kQuads>(codes + k + i * sizeof(U32));
@@ -245,23 +245,22 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
 
 void prepare_integers(const ProductJob& job, Range rows) {
   const IntegerInputs prepared(job);
-  const Bytewise bytewise(job);
+  const ByteDecoder decoder(job);
   // The row of ones comes with the last of the others.
   if (rows.end == prepared.row_of_ones() && inputs_have_zero_points(job)) ++rows.end;
   const auto fill_with = [&](auto fill) {
     for (int64_t row = rows.begin; row < rows.end; ++row)
-      fill(job, prepared, row, bytewise.mapping.bias);
+      fill(job, prepared, row, decoder.mapping.bias);
   };
   if (job.schedule.loop == Loop::kStreamRows) {
-    return bytewise.dispatch<true>([&](auto levels, auto dot) {
+    return decoder.dispatch<true>([&](auto levels, auto dot) {
       fill_with(fill_steps<decltype(levels)::kQuads, decltype(dot)>);
     });
   }
-  bytewise.dispatch_any([&](auto levels, auto dot) {
+  decoder.dispatch_any([&](auto levels, auto dot) {
     using Dot = decltype(dot);
     // Down the rows of (K, N) weights, a quad is four neighbours.
-    fill_with(job.weights.sums_rows ? fill_slices<1, Dot>
-                                    : fill_slices<decltype(levels)::kQuads, Dot>);
+    fill_with(job.weights.is_kn ? pack_inputs<1, Dot> : pack_inputs<decltype(levels)::kQuads, Dot>);
   });
 }
 

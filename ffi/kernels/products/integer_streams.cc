@@ -29,14 +29,14 @@ struct RowStream {
     }
     if (loads.to_zero_points) {
       JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
-        const F32 zero_point = pick(loads.scales[s] + loads.to_zero_points, step.blocks);
+        const F32 zero_point = gather_adjacent(loads.scales[s] + loads.to_zero_points, step.blocks);
         sums[s] -= U32(to_int(zero_point)) * step.sum;
       }
     }
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
       if constexpr (kScaled) {
         totals[s][0] = multiply_add(to_float(I32(sums[s])) * step.scale,
-                                    pick(loads.scales[s], step.blocks), totals[s][0]);
+                                    gather_adjacent(loads.scales[s], step.blocks), totals[s][0]);
       } else {
         totals[s][0] += sums[s];
       }
@@ -59,11 +59,11 @@ JQ_NOINLINE void add_pass(const Levels& shared, Codes codes, Pass pass, Totals t
   const Levels levels = shared;
   const int64_t quads = ceil_div(length_of(pass.k), 4), outputs = length_of(pass.outputs);
   const Range bytes = Levels::bytes_of(pass.outputs);
-  Sweep next_pass = codes.sweep(pass.k.end, bytes);
-  U32 spare[kStreamedRows];
+  RowPrefetcher next_pass = codes.prefetcher(pass.k.end, bytes);
+  U32 buffer[kStreamedRows];
   for (int64_t n = 0; n < outputs; n += Levels::kCodes) {
     Column column =
-        codes.column(pass.k.begin, 4 * quads, bytes.begin + n * Levels::kBits / 8, spare);
+        codes.column(pass.k.begin, 4 * quads, bytes.begin + n * Levels::kBits / 8, buffer);
     U32 sums[4][kQuads];
     JQ_UNROLL for (auto& some : sums) {
       JQ_UNROLL for (U32& sum : some) sum = splat(pass.segment.start);
@@ -101,7 +101,7 @@ void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scrat
     stream_rows(job, task, stream, inputs.steps(task.rows.begin - job.prepared_rows.begin),
                 inputs.step_bytes(), scratch, totals);
   };
-  Bytewise(job).dispatch<true>([&](auto levels, auto dot) {
+  ByteDecoder(job).dispatch<true>([&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     is_one_block(job) ? run(RowStream<Levels, Dot, false>{levels})
@@ -114,7 +114,7 @@ void stream_integer_columns(const ProductJob& job, const Task& task, Range part,
                             Totals totals) {
   const IntegerInputs inputs(job);
   const Codes codes(job.weights, task.matrix);
-  const Bytewise bytewise(job);
+  const ByteDecoder decoder(job);
   Parameters parameters(job.weights, task.matrix, scratch);
   const int64_t segment = job.schedule.segment;
   Pass pass = {{}, task.outputs, {}, nullptr, {}};
@@ -126,13 +126,13 @@ void stream_integer_columns(const ProductJob& job, const Task& task, Range part,
       block_end = block.end * job.weights.k_block;
       if (is_one_block(job)) pass.staged.scales = nullptr;
     }
-    const int64_t slice = quotient(k, job.schedule.slice), offset = k - slice * job.schedule.slice;
+    const int64_t kc_index = quotient(k, job.schedule.kc), offset = k - kc_index * job.schedule.kc;
     for (int64_t row = 0; row < totals.rows; ++row) {
       const int64_t prepared = task.rows.begin - job.prepared_rows.begin + row;
-      pass.segment = inputs.segments(slice, prepared)[quotient(offset, segment)];
-      bytewise.dispatch([&](const auto& levels, auto dot) {
+      pass.segment = inputs.segments(kc_index, prepared)[quotient(offset, segment)];
+      decoder.dispatch([&](const auto& levels, auto dot) {
         using Dot = decltype(dot);
-        pass.inputs = inputs.slice(slice, prepared) + offset / 4 * Dot::kParts;
+        pass.inputs = inputs.packed(kc_index, prepared) + offset / 4 * Dot::kParts;
         add_pass<Dot>(levels, codes, pass, totals, row);
       });
     }

@@ -4,18 +4,18 @@ namespace jaxquant::JQ_BUILD {
 
 namespace {
 
-constexpr int64_t kMostStreamedInputs = 4;  // With more rows, panels pay.
+constexpr int64_t kMaxStreamedInputs = 4;  // With more rows, panels pay.
 
 Loop loop_for(const ProductJob& job) {
-  if (job.m > kMostStreamedInputs || inputs_have_zero_points(job)) return Loop::kPanels;
-  if (job.weights.sums_rows) return Loop::kStreamColumns;
+  if (job.m > kMaxStreamedInputs || inputs_have_zero_points(job)) return Loop::kPanels;
+  if (job.weights.is_kn) return Loop::kStreamColumns;
   const int run = run_of(bits_of(job.weights.format.type));
   return can_stream_rows(job.weights, run) ? Loop::kStreamRows : Loop::kPanels;
 }
 
 }  // namespace
 
-Bytewise::Bytewise(const ProductJob& job)
+ByteDecoder::ByteDecoder(const ProductJob& job)
     : mapping{},
       bits(bits_of(job.weights.format.type)),
       by_table(bits < 4 || !is_integer(job.weights.format.type)),
@@ -55,37 +55,36 @@ int64_t segment_for(const ProductJob& job, int64_t unit, int64_t longest) {
 }
 
 Schedule schedule(const ProductJob& job) {
-  if (job.result_pixels) return schedule_squares(job);
+  if (job.result_pixels) return schedule_winograd(job);
   Schedule chosen;
   chosen.loop = loop_for(job);
   const auto choose = [&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     // For few rows, a panel of (K, N) weights is one segment deep.
-    const bool is_shallow = job.weights.sums_rows && job.m <= kFewRows;
-    const int64_t longest = Dot::kLongestSegment / (Dot::kIsCentred && Levels::kBits == 6 ? 2 : 1);
+    const bool is_shallow = job.weights.is_kn && job.m <= kFewRows;
+    const int64_t longest = Dot::kMaxSegment / (Dot::kIsCentred && Levels::kBits == 6 ? 2 : 1);
     chosen.segment =
         segment_for(job, max(8, Levels::kRun), is_shallow ? min(kStreamedRows, longest) : longest);
-    const int64_t segments = quotient(4 * kSliceWords / Dot::kParts, chosen.segment);
-    chosen.slice = segments * chosen.segment;
+    const int64_t segments = quotient(4 * kKCWords / Dot::kParts, chosen.segment);
+    chosen.kc = segments * chosen.segment;
     int64_t bytes;
     if (chosen.loop == Loop::kStreamRows) {
       bytes = ceil_div(job.k, Levels::kCodes) * sizeof(IntegerStep<Levels::kQuads * Dot::kParts>);
     } else {
-      bytes = ceil_div(job.k, chosen.slice) *
-              (kSliceWords * sizeof(uint32_t) + segments * sizeof(Segment));
+      bytes =
+          ceil_div(job.k, chosen.kc) * (kKCWords * sizeof(uint32_t) + segments * sizeof(Segment));
     }
     chosen.part = chosen.loop == Loop::kStreamColumns ? part_for(job, chosen.segment) : job.k;
     chosen.prepared_row_bytes = IntegerInputs::header_bytes(job) + bytes;
   };
-  const Bytewise bytewise(job);
-  chosen.loop == Loop::kStreamRows ? bytewise.dispatch<true>(choose)
-                                   : bytewise.dispatch_any(choose);
+  const ByteDecoder decoder(job);
+  chosen.loop == Loop::kStreamRows ? decoder.dispatch<true>(choose) : decoder.dispatch_any(choose);
   return chosen;
 }
 
 void prepare(const ProductJob& job, Range rows) {
-  (job.schedule.loop == Loop::kSquares ? prepare_squares : prepare_integers)(job, rows);
+  (job.schedule.loop == Loop::kWinograd ? prepare_winograd : prepare_integers)(job, rows);
 }
 
 void sum_part(const ProductJob& job, const Task& task, int64_t part, Scratch& scratch) {
@@ -95,7 +94,7 @@ void sum_part(const ProductJob& job, const Task& task, int64_t part, Scratch& sc
 
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Loop loop = job.schedule.loop;
-  if (loop == Loop::kSquares) return multiply_squares(job, task, scratch);
+  if (loop == Loop::kWinograd) return multiply_winograd(job, task, scratch);
   const Totals totals = Totals::cleared(scratch.totals[0], task);
   if (job.schedule.part < job.k) {
     (is_one_block(job) ? add_parts<U32> : add_parts<F32>)(job, task, totals);
@@ -124,6 +123,6 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kIntegerProduct;
-const ProductKernels kIntegerProduct = {schedule, prepare, sum_part, multiply, takes_squares};
+const ProductKernels kIntegerProduct = {schedule, prepare, sum_part, multiply, supports_winograd};
 
 }  // namespace jaxquant::JQ_BUILD

@@ -40,11 +40,12 @@ struct IntegerStep {
   U32 x[kWords];
 };
 
-// The prepared inputs: each row's scales, and then either slices and their segments, or steps.
+// The prepared inputs: each row's scales, and then either packed words and their segments,
+// or steps.
 // A last row of ones gives the sums of the weights.
 class IntegerInputs {
  public:
-  struct alignas(kWidestVector) Header {
+  struct alignas(kMaxVectorBytes) Header {
     float factor;  // What the totals are multiplied by: 1 or kHugeFactor.
     float first_scale;
   };
@@ -54,19 +55,19 @@ class IntegerInputs {
         rows_(length_of(job.prepared_rows) + 1),
         header_bytes_(header_bytes(job)),
         body_bytes_(job.schedule.prepared_row_bytes - header_bytes_),
-        slices_(quotient(job.k - 1, job.schedule.slice) + 1),
-        segments_(quotient(job.schedule.slice, job.schedule.segment)) {}
+        kc_count_(quotient(job.k - 1, job.schedule.kc) + 1),
+        segments_(quotient(job.schedule.kc, job.schedule.segment)) {}
 
   // For each row.
   static int64_t scales_bytes(const ProductJob& job) {
     return ceil_to((quotient(job.k - 1, job.inputs.block) + 1 + kLanes) * sizeof(float),
-                   kWidestVector);
+                   kMaxVectorBytes);
   }
   static int64_t header_bytes(const ProductJob& job) {
     return sizeof(Header) + 2 * scales_bytes(job);
   }
   int64_t step_bytes() const { return body_bytes_; }
-  int64_t segments_in_slice() const { return segments_; }
+  int64_t segments_in_kc() const { return segments_; }
   int64_t row_of_ones() const { return rows_ - 1; }
 
   // The row's scales follow it, and then their reciprocals.
@@ -74,16 +75,16 @@ class IntegerInputs {
     return *reinterpret_cast<Header*>(data_ + row * header_bytes_);
   }
   uint8_t* steps(int64_t row) const { return data_ + rows_ * header_bytes_ + row * body_bytes_; }
-  uint32_t* slice(int64_t index, int64_t row) const {
-    return reinterpret_cast<uint32_t*>(steps(0)) + (index * rows_ + row) * kSliceWords;
+  uint32_t* packed(int64_t index, int64_t row) const {
+    return reinterpret_cast<uint32_t*>(steps(0)) + (index * rows_ + row) * kKCWords;
   }
   Segment* segments(int64_t index, int64_t row) const {
-    return reinterpret_cast<Segment*>(slice(slices_, 0)) + (index * rows_ + row) * segments_;
+    return reinterpret_cast<Segment*>(packed(kc_count_, 0)) + (index * rows_ + row) * segments_;
   }
 
  private:
   uint8_t* data_;
-  int64_t rows_, header_bytes_, body_bytes_, slices_, segments_;
+  int64_t rows_, header_bytes_, body_bytes_, kc_count_, segments_;
 };
 
 JQ_INLINE bool inputs_have_zero_points(const ProductJob& job) {
@@ -113,12 +114,12 @@ JQ_INLINE void stack_rows(U32 (&rows)[4]) {
 }
 
 // How this job's codes become bytes.
-struct Bytewise {
+struct ByteDecoder {
   ByteMapping mapping;
   int bits;
   bool by_table, is_narrow, is_rectified;
 
-  explicit Bytewise(const ProductJob& job);
+  explicit ByteDecoder(const ProductJob& job);
 
   // Calls `body(levels, dot)`.
   template <bool kStreamsRows = false, class Body>
@@ -156,9 +157,9 @@ void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scrat
 void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
                             Totals totals);
 
-bool takes_squares(const ProductJob& job);
-Schedule schedule_squares(const ProductJob& job);
-void prepare_squares(const ProductJob& job, Range rows);
-void multiply_squares(const ProductJob& job, const Task& task, Scratch& scratch);
+bool supports_winograd(const ProductJob& job);
+Schedule schedule_winograd(const ProductJob& job);
+void prepare_winograd(const ProductJob& job, Range rows);
+void multiply_winograd(const ProductJob& job, const Task& task, Scratch& scratch);
 
 }  // namespace jaxquant::JQ_BUILD

@@ -6,15 +6,15 @@
 
 namespace jaxquant {
 
-constexpr int kWidestVector = 64;  // In bytes.
+constexpr int kMaxVectorBytes = 64;  // In bytes.
 
-constexpr int kLongestRead = 2 * kWidestVector;
+constexpr int kMaxRead = 2 * kMaxVectorBytes;
 
 // A buffer from any byte of which two vectors can be read. Near the end, a padded copy serves.
 struct Padded {
   const uint8_t* data;
   int64_t tail_begin;
-  uint8_t tail[2 * kLongestRead];
+  uint8_t tail[2 * kMaxRead];
 };
 
 static inline const uint8_t* readable_at(const Padded& buffer, int64_t byte) {
@@ -62,7 +62,7 @@ struct Weights {
   Padded codes;
   IndexMap matrices;  // In bytes, like `row_stride`.
   int64_t rows, columns, row_stride;
-  bool sums_rows;  // Whether they are stored (K, N), and not (N, K).
+  bool is_kn;  // Whether they are stored (K, N), and not (N, K).
   WeightParameter scale, zero_point, offset, tensor_scale;  // Not both a zero point and an offset.
   int64_t row_block, column_block;  // Within such a tile no parameter changes.
   int64_t k_block;                  // The one of those two that runs along K.
@@ -88,18 +88,18 @@ struct Inputs {
 
 enum class Loop {
   kPanels,         // Unpacks a panel of weights into the cache, and uses it for many rows.
-  kStreamRows,     // Takes (N, K) weights from memory straight to registers.
+  kStreamRows,     // A matrix-vector product: (N, K) weights go straight to registers.
   kStreamColumns,  // The same for (K, N).
-  kDepthwise,      // Panels, by which inputs are multiplied where they lie.
-  kSquares,        // Gets 2 x 2 results of a 3 x 3 convolution at once, from 4 x 4 pixels.
+  kDepthwise,      // Panels of weights, with inputs that are read in place.
+  kWinograd,       // Gets 2 x 2 results of a 3 x 3 convolution at once, from 4 x 4 pixels.
   kBinary,         // Counts the bits that differ, in a stream for one row and otherwise in panels.
 };
 
 // The kernels' own choices. They depend on the shapes alone, and so does the order of every sum.
 struct Schedule {
   Loop loop;
-  int64_t segment;  // How much of K is summed in registers,
-  int64_t slice;    // and how much of it, in whole segments, is at once in the first-level cache.
+  int64_t segment;  // How much of K is summed in registers before a scale applies.
+  int64_t kc;       // How much of K a micropanel holds, in whole segments.
   int64_t prepared_row_bytes;
   int64_t part;  // Threads share out parts of K of this length, in whole segments.
 };
@@ -108,7 +108,7 @@ struct ProductJob {
   Inputs inputs;
   Weights weights;
   Stream output;
-  // For squares: the four pixels of the output that each row gives, or -1 for those past an edge.
+  // For Winograd: the four pixels of the output that each row gives, or -1 for those past an edge.
   const int64_t* result_pixels;
   int64_t m, n, k;  // `m` is for each matrix.
   int64_t first_matrix;
@@ -129,16 +129,16 @@ struct Task {
   Range rows, outputs;
 };
 
-constexpr int64_t kSheetWidth = 64, kBinaryPanelWidth = 2 * kSheetWidth;
-constexpr int64_t kMostStreamedOutputs = 256;  // In a task that streams rows.
-constexpr int64_t kFewRows = 16, kMostTaskRows = 256, kMostTaskResults = 1 << 16;
+constexpr int64_t kMicropanelWidth = 64, kBinaryPanelWidth = 2 * kMicropanelWidth;
+constexpr int64_t kMaxStreamedOutputs = 256;  // In a task that streams rows.
+constexpr int64_t kFewRows = 16, kMaxTaskRows = 256, kMaxTaskResults = 1 << 16;
 constexpr int64_t kStaged = 1 << 15;  // The most parameters that are decoded at once.
 
 // Each thread has one. The slack takes the ends of whole vectors.
-struct alignas(kWidestVector) Scratch {
+struct alignas(kMaxVectorBytes) Scratch {
   static constexpr int64_t kSlack = 1 << 10;
 
-  float totals[2][kMostTaskResults + kSlack];
+  float totals[2][kMaxTaskResults + kSlack];
   uint32_t panel[1 << 15];
   float grids[3][kStaged + kSlack], lines[2][kStaged + kSlack];
 };
@@ -149,8 +149,8 @@ struct ProductKernels {
   // If K has several parts, this comes first for each, and `multiply` adds them up.
   void (*sum_part)(const ProductJob&, const Task&, int64_t part, Scratch&);
   void (*multiply)(const ProductJob&, const Task&, Scratch&);
-  // Whether squares would serve these filters, and be faster. It is null if they never do.
-  bool (*takes_squares)(const ProductJob&);
+  // Whether Winograd supports these filters, and is faster. Null if it never does.
+  bool (*supports_winograd)(const ProductJob&);
 };
 
 }  // namespace jaxquant

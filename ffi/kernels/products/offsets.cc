@@ -37,12 +37,12 @@ JQ_INLINE F32 products(const float* offsets, const float* sums, int64_t count) {
 }
 
 // For (N, K) weights. Lanes run along K.
-void add_along_rows(Terms& terms, Totals totals) {
-  constexpr int64_t kMostBlocks = kAtOnce / kLanes;
+void add_by_rows(Terms& terms, Totals totals) {
+  constexpr int64_t kMaxBlocks = kAtOnce / kLanes;
   const int64_t outputs = length_of(terms.outputs);
-  for (int64_t block = 0; block < terms.blocks.end; block += kMostBlocks) {
-    const int64_t count = min(kMostBlocks, terms.blocks.end - block);
-    const int64_t most = quotient(kMostBlocks, count) * kLanes;
+  for (int64_t block = 0; block < terms.blocks.end; block += kMaxBlocks) {
+    const int64_t count = min(kMaxBlocks, terms.blocks.end - block);
+    const int64_t most = quotient(kMaxBlocks, count) * kLanes;
     for (int64_t first = 0; first < outputs; first += most) {
       const int64_t height = min(most, outputs - first);
       const float* offsets = terms.parameters.offsets_by_row(terms.outputs.begin + first, 1, height,
@@ -59,7 +59,7 @@ void add_along_rows(Terms& terms, Totals totals) {
 }
 
 // For (K, N) weights. Lanes run along N, where each of `shares` serves a block of outputs.
-void add_down_columns(Terms& terms, const Weights& weights, Totals shares, Totals totals) {
+void add_by_columns(Terms& terms, const Weights& weights, Totals shares, Totals totals) {
   constexpr int kVectors = 4;
   const Range columns = blocks_of(terms.outputs, weights.column_block);
   const int64_t width = length_of(columns), most = max<int64_t>(kAtOnce / width, 4);
@@ -105,10 +105,10 @@ void add_offsets(const ProductJob& job, const Task& task, Range k, Scratch& scra
       task.outputs,
       job.block_sums + (task.rows.begin - job.prepared_rows.begin) * job.block_sums_stride,
       job.block_sums_stride};
-  if (!weights.sums_rows) return add_along_rows(terms, totals);
+  if (!weights.is_kn) return add_by_rows(terms, totals);
   const bool is_shared = weights.column_block > 1;
-  add_down_columns(terms, weights, is_shared ? Totals::cleared(scratch.totals[1], task) : totals,
-                   totals);
+  add_by_columns(terms, weights, is_shared ? Totals::cleared(scratch.totals[1], task) : totals,
+                 totals);
 }
 
 }  // namespace jaxquant::JQ_BUILD

@@ -6,7 +6,7 @@ namespace {
 bool is_constant(const IndexMap& map) { return map.rank == 1 && map.axes[0].stride == 0; }
 
 // Whether the offset grows by `stride` after each `block` indices, all the way.
-bool has_pace(const IndexMap& map, int64_t block, int64_t stride) {
+bool has_stride(const IndexMap& map, int64_t block, int64_t stride) {
   return map.rank == 1 && map.axes[0].block == block && map.axes[0].stride == stride;
 }
 
@@ -34,10 +34,10 @@ struct PlainValues {
 
 class TwoLevelValues {
  public:
-  JQ_INLINE TwoLevelValues(const WeightParameter& parameter, const Coder& coder, float* spare)
+  JQ_INLINE TwoLevelValues(const WeightParameter& parameter, const Coder& coder, float* buffer)
       : parameter_(parameter),
         coder_(coder),
-        factors_(spare),
+        factors_(buffer),
         bits_(bits_of(parameter.format.type)),
         shift_(parameter.run_shift) {
     const auto first_bit = U32(lane_numbers() * bits_);
@@ -79,8 +79,9 @@ class TwoLevelValues {
               [&](int64_t i) JQ_INLINE_LAMBDA { return load<F32>(factors_ + (i - part.begin)); });
       } else {
         const int64_t run = row * row_runs - first_run;
-        scale(row * row_bytes, part, target,
-              [&](int64_t i) JQ_INLINE_LAMBDA { return spread(factors_ + (run + (i >> shift_))); });
+        scale(row * row_bytes, part, target, [&](int64_t i) JQ_INLINE_LAMBDA {
+          return broadcast(factors_ + (run + (i >> shift_)));
+        });
       }
       target += length_of(part);
     }
@@ -115,7 +116,7 @@ class TwoLevelValues {
     return to_float(I32(fields << to_top_) >> down_ & mask_);
   }
 
-  JQ_INLINE F32 spread(const float* factors) const {
+  JQ_INLINE F32 broadcast(const float* factors) const {
     if (kLanes <= 8) return splat(*factors);
     return permute(load<F32>(factors), lane_numbers() >> min(shift_, 4));
   }
@@ -134,9 +135,9 @@ JQ_NOINLINE bool decode(const WeightParameter& parameter, const Values& shared, 
                         Window window, int64_t column_block, float* floats) {
   const Values values = shared;
   int64_t rows = window.rows, count = length_of(window.blocks);
-  const bool is_dense = has_pace(parameter.columns, column_block, 1);
+  const bool is_dense = has_stride(parameter.columns, column_block, 1);
   const bool is_flat = is_constant(parameter.columns);
-  const bool rows_join = (is_dense || count == 1) && has_pace(parameter.rows, window.step, count);
+  const bool rows_join = (is_dense || count == 1) && has_stride(parameter.rows, window.step, count);
   if (rows_join || (is_flat && is_constant(parameter.rows))) count *= rows, rows = 1;
   // The next window usually lies as far on as this one is long.
   const int64_t ahead = rows * parameter.rows.axes[0].stride;
@@ -161,15 +162,16 @@ JQ_NOINLINE bool decode(const WeightParameter& parameter, const Values& shared, 
 }
 
 // From a value for each block of each output, to a line of outputs for each block.
-void turn(const float* grid, int64_t blocks, int64_t outputs, float* lines, int64_t stride) {
+void transpose_grid(const float* grid, int64_t blocks, int64_t outputs, float* lines,
+                    int64_t stride) {
   for (int64_t n = 0; n < outputs; n += kLanes) {
     for (int64_t first = 0; first < blocks; first += kLanes) {
-      F32 square[kLanes];
-      JQ_UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
+      F32 vectors[kLanes];
+      JQ_UNROLL for (int i = 0; i < kLanes; ++i) vectors[i] =
           load<F32>(grid + (n + i) * blocks + first);
-      transpose(square);
+      transpose(vectors);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (first + i < blocks) store(lines + (first + i) * stride + n, square[i]);
+        if (first + i < blocks) store(lines + (first + i) * stride + n, vectors[i]);
       }
     }
   }
@@ -239,21 +241,21 @@ const float* Parameters::offsets_by_row(int64_t first_row, int64_t step, int64_t
 }
 
 Parameters::Window Parameters::window_of(Range blocks, Range outputs) const {
-  if (!weights_.sums_rows) return {outputs.begin, 1, length_of(outputs), blocks};
+  if (!weights_.is_kn) return {outputs.begin, 1, length_of(outputs), blocks};
   return {blocks.begin * weights_.row_block, weights_.row_block, length_of(blocks),
           blocks_of(outputs, weights_.column_block)};
 }
 
-bool Parameters::lies_by_output(Range blocks) const {
-  return (weights_.sums_rows ? weights_.column_block : length_of(blocks)) == 1;
+bool Parameters::is_stored_by_output(Range blocks) const {
+  return (weights_.is_kn ? weights_.column_block : length_of(blocks)) == 1;
 }
 
 const float* Parameters::to_lines(const float* grid, Range blocks, Range outputs,
                                   float* lines) const {
-  if (!grid || lies_by_output(blocks)) return grid;
+  if (!grid || is_stored_by_output(blocks)) return grid;
   const int64_t count = length_of(blocks), stride = ceil_to(length_of(outputs), kLanes);
-  weights_.sums_rows ? repeat(grid, count, weights_.column_block, outputs, lines, stride)
-                     : turn(grid, count, length_of(outputs), lines, stride);
+  weights_.is_kn ? repeat(grid, count, weights_.column_block, outputs, lines, stride)
+                 : transpose_grid(grid, count, length_of(outputs), lines, stride);
   return lines;
 }
 
@@ -262,7 +264,7 @@ Staged Parameters::by_output(Range blocks, Range outputs) {
   const Staged grid = by_row(window.first_row, window.step, window.rows, window.blocks);
   return {to_lines(grid.scales, blocks, outputs, scratch_.lines[0]),
           to_lines(grid.zero_points, blocks, outputs, scratch_.lines[1]),
-          lies_by_output(blocks) ? length_of(outputs) : ceil_to(length_of(outputs), kLanes)};
+          is_stored_by_output(blocks) ? length_of(outputs) : ceil_to(length_of(outputs), kLanes)};
 }
 
 const float* Parameters::offsets_by_output(Range blocks, Range outputs) {

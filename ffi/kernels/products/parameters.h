@@ -1,5 +1,5 @@
 // The weights' scales, zero points and offsets, decoded to floats a few at a time. This is the only
-// place in the products that knows their types, how they lie, and that they may have two levels.
+// place in the products that knows their types, their layout, and that they may have two levels.
 #pragma once
 
 #include "kernels/formats/codec.h"
@@ -42,7 +42,7 @@ class Parameters {
   struct Reader {
     const WeightParameter& parameter;
     Coder coder;     // Of its floats.
-    int64_t origin;  // Where the matrix's own begin.
+    int64_t origin;  // The offset of this matrix's parameters.
 
     Reader(const WeightParameter& parameter, int64_t matrix);
   };
@@ -54,7 +54,7 @@ class Parameters {
 
   float* read(const Reader& reader, const Window& window, float* floats) const;
   Window window_of(Range blocks, Range outputs) const;
-  bool lies_by_output(Range blocks) const;
+  bool is_stored_by_output(Range blocks) const;
   const float* to_lines(const float* grid, Range blocks, Range outputs, float* lines) const;
 
   const Weights& weights_;

@@ -1,13 +1,13 @@
-// What the loops for a few rows of inputs share, as in decoding a token. Each weight is hardly
-// reused, so it goes from memory to a register. With (N, K) weights, lanes run along K, and are
-// added up at the end of a row.
+// What the matrix-vector products share, which serve a few rows of inputs, as in decoding a token.
+// Packing a weight would cost more than using it, so weights *stream* from memory to registers.
+// With (N, K) weights, lanes run along K, and are added up at the end of a row.
 #pragma once
 
 #include "kernels/products/driver.h"
 
 namespace jaxquant::JQ_BUILD {
 
-// So many sums run at once. For one row of inputs they take rows of weights that lie far apart,
+// The number of accumulators. For one row of inputs they take rows of weights that lie far apart,
 // since memory serves several streams faster than one.
 constexpr int kStreamedSums = 4;
 
@@ -17,18 +17,17 @@ JQ_INLINE bool runs_fit_blocks(const Weights& weights, int run) {
 }
 
 JQ_INLINE bool can_stream_rows(const Weights& weights, int run) {
-  return !weights.sums_rows && runs_fit_blocks(weights, run) &&
+  return !weights.is_kn && runs_fit_blocks(weights, run) &&
          weights.columns <= kStaged / kStreamedSums * weights.column_block;
 }
 
 // Threads that take the same rows of (K, N) weights, a piece of each, are no faster than one. So
 // K is cut into parts. Their number does not depend on the threads, and so nor do the sums.
 JQ_INLINE int64_t part_for(const ProductJob& job, int64_t segment) {
-  constexpr int64_t kMostParts = 8, kShortestPart = 256, kFewestWeights = 1 << 16;
+  constexpr int64_t kMaxParts = 8, kMinPart = 256, kMinWeights = 1 << 16;
   if (job.output.size > job.m * job.n) return job.k;
-  int64_t parts = kMostParts;
-  while (parts > 1 && (job.k < parts * kShortestPart || job.k * job.n < parts * kFewestWeights))
-    parts /= 2;
+  int64_t parts = kMaxParts;
+  while (parts > 1 && (job.k < parts * kMinPart || job.k * job.n < parts * kMinWeights)) parts /= 2;
   return min(ceil_to(ceil_div(job.k, parts), segment), job.k);
 }
 
@@ -37,13 +36,13 @@ JQ_INLINE Range range_of_part(const ProductJob& job, int64_t part) {
 }
 
 JQ_INLINE float* totals_of_part(const ProductJob& job, const Task& task, int64_t part) {
-  const int64_t output = part * ceil_to(job.n, kSheetWidth) + task.outputs.begin;
+  const int64_t output = part * ceil_to(job.n, kMicropanelWidth) + task.outputs.begin;
   return job.partial_totals + output * length_of(task.rows);
 }
 
 template <class Sum>
 void add_parts(const ProductJob& job, const Task& task, Totals totals) {
-  const int64_t count = totals.rows * ceil_to(length_of(task.outputs), kSheetWidth);
+  const int64_t count = totals.rows * ceil_to(length_of(task.outputs), kMicropanelWidth);
   for (int64_t part = 0; part * job.schedule.part < job.k; ++part) {
     const float* partial = totals_of_part(job, task, part);
     for (int64_t i = 0; i < count; i += kLanes)
@@ -120,7 +119,7 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
   const Range blocks = blocks_of({0, job.k}, job.weights.column_block);
   const int64_t steps_in_row = ceil_div(job.k, Stream::kCodes), stride = job.weights.row_stride;
   const int64_t rows_ahead = quotient(kStreamAhead - 1, steps_in_row * Stream::kBytes) + 1;
-  int64_t most = kMostStreamedOutputs;
+  int64_t most = kMaxStreamedOutputs;
   while (most * length_of(blocks) > kStaged) most /= 2;
 
   for (int64_t first = task.outputs.begin; first < task.outputs.end; first += most) {
@@ -132,7 +131,7 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
     const Staged staged = parameters.by_row(first, 1, count, blocks);
     const float* scales = staged.scales ? staged.scales : scratch.grids[0];
     for (int64_t row = 0; row < totals.rows; row += kInputs) {
-      Sum sums[kInputs][kMostStreamedOutputs / kLanes][kLanes];
+      Sum sums[kInputs][kMaxStreamedOutputs / kLanes][kLanes];
       for (int64_t n = 0; n < apart; ++n) {
         // At its end, each stream goes on among the rows that are staged next.
         const int64_t ahead = (rows_ahead + (n + rows_ahead < apart ? 0 : count - apart)) * stride;

@@ -4,10 +4,10 @@
 // set has four kinds, which may be the same: `NarrowDot` for levels from -15 to 15, `MiddleDot` for
 // codes of 5 or 6 bits, `RectifiedDot` for inputs that are not negative, and `WideDot`.
 //
-//   kTileRows, kTileVectors   the register tile
+//   kMR, kNRVectors           the register tile: MR rows by NR outputs, in so many vectors
 //   kTakesUnsigned            whether the weights' bytes are unsigned
 //   kParts                    how many words a quad becomes
-//   kLongestSegment           how much of K a sum can take before `widened`
+//   kMaxSegment           how much of K a sum can take before `widened`
 //   kIsCentred                whether a sum fits only if it starts from the middle of its range.
 //                             With 6-bit codes, a segment is then half as long.
 //   weights(q, i), inputs(q, i)   word i of a quad
@@ -50,7 +50,7 @@ template <class Dot>
 struct QuadDot {
   static constexpr int kParts = 1;
   static constexpr bool kIsCentred = false;
-  static constexpr int64_t kLongestSegment = 4 * kSliceWords;
+  static constexpr int64_t kMaxSegment = 4 * kKCWords;
 
   static JQ_INLINE U32 weights(U32 quad, int) { return quad; }
   static JQ_INLINE U32 inputs(U32 quad, int) { return quad; }
@@ -60,7 +60,7 @@ struct QuadDot {
   template <int kRows, int kVectors>
   static JQ_INLINE void add_quads(const uint32_t* weights, const uint32_t* inputs, int64_t quads,
                                   U32 (&sums)[kRows][kVectors]) {
-    add_by_broadcast<Dot>(weights, kSheetWidth, inputs, kSliceWords, quads, sums);
+    add_by_broadcast<Dot>(weights, kMicropanelWidth, inputs, kKCWords, quads, sums);
   }
 };
 

@@ -1,10 +1,10 @@
-// Plain C++. The tile is 2 rows by 2 vectors. microkernel.h describes the members.
+// Plain C++. The register tile, MR x NR, is 2 x 8. microkernel.h describes the members.
 #pragma once
 
 namespace jaxquant::JQ_BUILD {
 
 struct WideDot : QuadDot<WideDot> {
-  static constexpr int kTileRows = 2, kTileVectors = 2;
+  static constexpr int kMR = 2, kNRVectors = 2;
   static constexpr bool kTakesUnsigned = true;
 
   static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) {

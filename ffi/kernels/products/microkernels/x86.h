@@ -1,12 +1,12 @@
-// AVX2 and AVX-512, with and without VNNI. The tile is 6 rows by 4 vectors in 32 registers, and by
-// 2 in 16. microkernel.h describes the members.
+// AVX2 and AVX-512, with and without VNNI. The register tile, MR x NR, is 6 x 64 on AVX-512
+// and 6 x 16 on AVX2. microkernel.h describes the members.
 #pragma once
 
 namespace jaxquant::JQ_BUILD {
 
 template <class Dot>
 struct X86Dot : QuadDot<Dot> {
-  static constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+  static constexpr int kMR = 6, kNRVectors = kRegisters / 8;
   static constexpr bool kTakesUnsigned = true;
 };
 
@@ -24,7 +24,7 @@ using RectifiedDot = WideDot;
 // Sums stay in 16 bits, two to a lane, so a quad takes two instructions. They may wrap on the way,
 // but in the end each holds 16 products of at most 15 * 128.
 struct NarrowDot : X86Dot<NarrowDot> {
-  static constexpr int64_t kLongestSegment = 32;
+  static constexpr int64_t kMaxSegment = 32;
 
   static JQ_INLINE uint32_t start(uint32_t low, uint32_t high) {
     return (low & 0xffff) | high << 16;
@@ -43,7 +43,7 @@ struct MiddleDot : NarrowDot {
 // Two products of whole bytes would saturate 16 bits, so each byte is given 16 of its own.
 struct WideDot : X86Dot<WideDot> {
   static constexpr int kParts = 2;
-  static constexpr int64_t kLongestSegment = 2 * kSliceWords;
+  static constexpr int64_t kMaxSegment = 2 * kKCWords;
 
   static JQ_INLINE U32 weights(U32 quad, int part) {
     return part ? U32(U16(quad) >> 8) : quad & 0x00ff00ff;
@@ -58,8 +58,8 @@ struct WideDot : X86Dot<WideDot> {
 struct RectifiedDot : X86Dot<RectifiedDot> {
   static constexpr bool kTakesUnsigned = false;
   // The same segments round alike, so a result does not depend on the signs of other inputs.
-  static constexpr int64_t kLongestSegment = WideDot::kLongestSegment;
-  static constexpr int kTileRows = kRegisters == 16 ? 5 : 6;  // The ones need a register.
+  static constexpr int64_t kMaxSegment = WideDot::kMaxSegment;
+  static constexpr int kMR = kRegisters == 16 ? 5 : 6;  // The ones need a register.
 
   static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) {
     return sum + half_pair_products(U32(byte_pair_products(x, w)), splat(0x00010001u));

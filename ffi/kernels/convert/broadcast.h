@@ -1,4 +1,4 @@
-// Parameters, spread over the elements of a tile. This is the only place that knows how groups lie,
+// Parameters, broadcast to the elements of a tile. Only this file knows the layout of the groups,
 // so the loops are flat, and run on whole vectors however short the rows and blocks are.
 #pragma once
 
@@ -63,9 +63,9 @@ JQ_INLINE View combine(View a, View b, int64_t count, float* floats, Function fu
 // Decodes `count` elements, and may write up to the end of the last vector.
 void read_floats(const Stream& stream, int64_t first, int64_t count, float* floats);
 
-class Spread {
+class Broadcaster {
  public:
-  explicit Spread(const Parameter& parameter) : parameter_(parameter) {}
+  explicit Broadcaster(const Parameter& parameter) : parameter_(parameter) {}
 
   // For up to kTile elements. It can be read in whole strips, until the next call.
   JQ_INLINE View at(int64_t start, int64_t count) {
@@ -133,9 +133,9 @@ struct AffineView {
 };
 
 // The scale has the tensor scale multiplied in.
-class AffineSpread {
+class AffineBroadcaster {
  public:
-  explicit AffineSpread(const Affine& affine)
+  explicit AffineBroadcaster(const Affine& affine)
       : scale_(affine.scale), zero_point_(affine.zero_point), tensor_scale_(affine.tensor_scale) {}
 
   AffineView at(int64_t start, int64_t count);
@@ -147,7 +147,7 @@ class AffineSpread {
   }
 
  private:
-  Spread scale_, zero_point_, tensor_scale_;
+  Broadcaster scale_, zero_point_, tensor_scale_;
   alignas(F32) float products_[kTile];
 };
 

@@ -1,4 +1,4 @@
-// Winograd's F(2 x 2, 3 x 3), in exact integers. A *square* of 2 x 2 results takes 16 products for
+// Winograd's F(2 x 2, 3 x 3), in exact integers. A *tile* of 2 x 2 results takes 16 products for
 // each channel where patches take 36. Along each of the two axes,
 //
 //   inputs  d -> (d0 - d2, d1 + d2, d2 - d1, d1 - d3)
@@ -13,21 +13,21 @@ namespace jaxquant::JQ_BUILD {
 namespace {
 
 constexpr int kTaps = 9, kTerms = 16;
-constexpr int kVectors = 2, kWidth = kVectors * kLanes;  // A panel has one tile's outputs.
+constexpr int kVectors = 2, kWidth = kVectors * kLanes;  // A panel is NR wide.
 constexpr int64_t kChannelsAtOnce = sizeof(U32);
-constexpr int64_t kMostChannels = 2 * kMostTaskResults / (kTerms / 2 * kWidth);
-constexpr bool kPays = WideDot::kParts == 2;
-static_assert(!kPays || 4 * kTaps * kMostChannels * 255 * 128 <= INT32_MAX);
+constexpr int64_t kMaxChannels = 2 * kMaxTaskResults / (kTerms / 2 * kWidth);
+constexpr bool kIsFaster = WideDot::kParts == 2;
+static_assert(!kIsFaster || 4 * kTaps * kMaxChannels * 255 * 128 <= INT32_MAX);
 
-// A square's row has the words of one term after another. A panel has a line for each of those.
+// A tile's row has the words of one term after another. A panel has a line for each of those.
 struct Layout {
   int64_t channels, term_words, row_words;
 
-  // Without the spare line, all rows would compete for the same few sets of the cache.
+  // Without the extra line, all rows would compete for the same few sets of the cache.
   explicit Layout(const ProductJob& job)
       : channels(job.k / kTaps),
         term_words(ceil_to(channels, kChannelsAtOnce) / 2),
-        row_words(kTerms * term_words + kWidestVector / sizeof(uint32_t)) {}
+        row_words(kTerms * term_words + kMaxVectorBytes / sizeof(uint32_t)) {}
 
   uint32_t* row(const ProductJob& job, int64_t index) const {
     return reinterpret_cast<uint32_t*>(job.prepared) + index * row_words;
@@ -66,10 +66,10 @@ constexpr auto kOfSums = [](const U32* m, U32* results) JQ_INLINE_LAMBDA {
 template <class Dot>
 void fill_row(const ProductJob& job, const Layout layout, int64_t index) {
   const Inputs& inputs = job.inputs;
-  const int64_t square = job.prepared_rows.begin + index;
-  const int64_t* pixels = inputs.pixels + square * kTerms;
+  const int64_t tile = job.prepared_rows.begin + index;
+  const int64_t* pixels = inputs.pixels + tile * kTerms;
   const uint32_t flip = inputs.format.type == kU8 ? 0x80808080 : 0;
-  const uint32_t given = inputs.zero_points ? inputs.zero_points[square] : 0;
+  const uint32_t given = inputs.zero_points ? inputs.zero_points[tile] : 0;
   const auto zero_point = uint16_t(given - (flip & 0x80));
   const U32 byte_numbers = U32(lane_numbers()) * 0x04040404 + 0x03020100;
   for (int64_t first = 0; first < layout.channels; first += kChannelsAtOnce) {
@@ -102,8 +102,8 @@ using Quads = U32[kVectors][kLanes];
 
 JQ_INLINE void read_rows(const Codes& codes, int64_t output, int64_t k, Quads& quads) {
   for (int v = 0; v < kVectors; ++v) {
-    U32 bytes[kLanes], spare[kLanes];
-    Column column = codes.column(output + v * kLanes, kLanes, k, spare);
+    U32 bytes[kLanes], buffer[kLanes];
+    Column column = codes.column(output + v * kLanes, kLanes, k, buffer);
     JQ_UNROLL for (U32& vector : bytes) vector = load<U32>(column.next());
     transpose(bytes);
     JQ_UNROLL for (int i = 0; i < kLanes; ++i) quads[v][i] = bytes[i];
@@ -112,8 +112,8 @@ JQ_INLINE void read_rows(const Codes& codes, int64_t output, int64_t k, Quads& q
 
 JQ_INLINE void read_columns(const Codes& codes, int64_t output, int64_t k, Quads& quads) {
   for (int i = 0; i < kLanes; ++i) {
-    U32 bytes[4], spare[4];
-    Column column = codes.column(k + 4 * i, 4, output, spare);
+    U32 bytes[4], buffer[4];
+    Column column = codes.column(k + 4 * i, 4, output, buffer);
     JQ_UNROLL for (U32& vector : bytes) vector = load<U32>(column.next());
     stack_rows(bytes);
     JQ_UNROLL for (int v = 0; v < kVectors; ++v) quads[v][i] = bytes[v];
@@ -121,15 +121,14 @@ JQ_INLINE void read_columns(const Codes& codes, int64_t output, int64_t k, Quads
 }
 
 template <class Dot>
-JQ_NOINLINE void pack(const Codes codes, bool sums_rows, const Layout layout, int64_t output,
+JQ_NOINLINE void pack(const Codes codes, bool is_kn, const Layout layout, int64_t output,
                       uint32_t* panel) {
   const int64_t pitch = term_pitch(layout);
   for (int64_t first = 0; first < layout.channels; first += kChannelsAtOnce) {
     Quads quads[kTaps];
     for (int tap = 0; tap < kTaps; ++tap) {
       const int64_t k = tap * layout.channels + first;
-      sums_rows ? read_columns(codes, output, k, quads[tap])
-                : read_rows(codes, output, k, quads[tap]);
+      is_kn ? read_columns(codes, output, k, quads[tap]) : read_rows(codes, output, k, quads[tap]);
     }
     uint32_t* line = panel + first / 2 * kWidth;
     for (int i = 0; i < kLanes; ++i) {
@@ -153,23 +152,23 @@ using Sums = U32[kTerms][kVectors];
 // Fetches the next panel's codes a few lines at a time, while this one is multiplied.
 class NextPanel {
  public:
-  NextPanel(const ProductJob& job, const Codes& codes, int64_t output, int64_t turns)
-      : sweep_(job.weights.sums_rows ? codes.sweep(0, {output, output + kWidth})
-                                     : codes.sweep(output, {0, job.k})),
-        lines_(ceil_div(job.weights.sums_rows ? job.k : kWidth * ceil_div(job.k, 64), turns)) {}
+  NextPanel(const ProductJob& job, const Codes& codes, int64_t output, int64_t steps)
+      : prefetcher_(job.weights.is_kn ? codes.prefetcher(0, {output, output + kWidth})
+                                      : codes.prefetcher(output, {0, job.k})),
+        lines_(ceil_div(job.weights.is_kn ? job.k : kWidth * ceil_div(job.k, 64), steps)) {}
 
   JQ_INLINE void fetch() {
-    for (int64_t i = 0; i < lines_; ++i) sweep_.fetch(64);
+    for (int64_t i = 0; i < lines_; ++i) prefetcher_.fetch(64);
   }
 
  private:
-  Sweep sweep_;
+  RowPrefetcher prefetcher_;
   int64_t lines_;
 };
 
 template <class Dot, int kRows>
 JQ_NOINLINE void sum_terms(const uint32_t* panel, const uint32_t* inputs, const Layout layout,
-                           NextPanel& next, Sums* squares) {
+                           NextPanel& next, Sums* tiles) {
   for (int term = 0; term < kTerms; ++term) {
     next.fetch();
     U32 sums[kRows][kVectors] = {};
@@ -177,20 +176,20 @@ JQ_NOINLINE void sum_terms(const uint32_t* panel, const uint32_t* inputs, const 
                           inputs + term * layout.term_words, layout.row_words,
                           ceil_div(layout.channels, 4), sums);
     JQ_UNROLL for (int m = 0; m < kRows; ++m) {
-      JQ_UNROLL for (int v = 0; v < kVectors; ++v) squares[m][term][v] = sums[m][v];
+      JQ_UNROLL for (int v = 0; v < kVectors; ++v) tiles[m][term][v] = sums[m][v];
     }
   }
 }
 
 // The scales apply as they do after panels, so that the results are the same.
 template <class Target>
-JQ_INLINE bool write_square(const ProductJob& job, const Coder& writer, Target type, int64_t square,
-                            Range outputs, const float* scales, const Sums& sums) {
-  const float given = job.inputs.scales[square];
+JQ_INLINE bool write_tile(const ProductJob& job, const Coder& writer, Target type, int64_t tile,
+                          Range outputs, const float* scales, const Sums& sums) {
+  const float given = job.inputs.scales[tile];
   const bool is_huge = __builtin_fabsf(given) > kHugeScale;
   const float scale = is_huge ? given * (1 / kHugeFactor) : given;
   const float factor = is_huge ? kHugeFactor : 1;
-  const int64_t* pixels = job.result_pixels + 4 * square;
+  const int64_t* pixels = job.result_pixels + 4 * tile;
   for (int64_t v = 0, n = outputs.begin; n < outputs.end; ++v, n += kLanes) {
     transform<4, 2, U32>(
         kOfSums, [&](int y, int x) JQ_INLINE_LAMBDA { return sums[4 * y + x][v]; },
@@ -211,25 +210,25 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Layout layout(job);
   const Codes codes(job.weights, task.matrix);
   const Coder writer(job.output.format);
-  const int64_t tiles = ceil_div(length_of(task.rows), Dot::kTileRows);
+  const int64_t row_blocks = ceil_div(length_of(task.rows), Dot::kMR);
   const float* scales =
       Parameters(job.weights, task.matrix, scratch).by_output({0, 1}, task.outputs).scales;
-  static_assert(kTerms * (kMostChannels / 2 + 1) * kWidth * sizeof(float) <= sizeof scratch.totals);
+  static_assert(kTerms * (kMaxChannels / 2 + 1) * kWidth * sizeof(float) <= sizeof scratch.totals);
   auto* panel = reinterpret_cast<uint32_t*>(&scratch.totals);
   for (int64_t n = task.outputs.begin; n < task.outputs.end; n += kWidth, scales += kWidth) {
     const Range outputs = {n, min(n + kWidth, task.outputs.end)};
-    pack<Dot>(codes, job.weights.sums_rows, layout, n, panel);
-    NextPanel next(job, codes, outputs.end, kTerms * tiles);
-    for (int64_t first = task.rows.begin; first < task.rows.end; first += Dot::kTileRows) {
-      const int64_t count = min<int64_t>(task.rows.end - first, Dot::kTileRows);
-      Sums squares[Dot::kTileRows];
-      with_count<Dot::kTileRows>(count, [&](auto rows) {
+    pack<Dot>(codes, job.weights.is_kn, layout, n, panel);
+    NextPanel next(job, codes, outputs.end, kTerms * row_blocks);
+    for (int64_t first = task.rows.begin; first < task.rows.end; first += Dot::kMR) {
+      const int64_t count = min<int64_t>(task.rows.end - first, Dot::kMR);
+      Sums tiles[Dot::kMR];
+      with_count<Dot::kMR>(count, [&](auto rows) {
         sum_terms<Dot, rows>(panel, layout.row(job, first - job.prepared_rows.begin), layout, next,
-                             squares);
+                             tiles);
       });
       for (int64_t m = 0; m < count; ++m) {
         const auto as = [&](auto type) {
-          return write_square(job, writer, type, first + m, outputs, scales, squares[m]);
+          return write_tile(job, writer, type, first + m, outputs, scales, tiles[m]);
         };
         if (!if_hot<kF32>(job.output.format.type, as)) as(job.output.format.type);
       }
@@ -239,23 +238,23 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 
 }  // namespace
 
-bool takes_squares(const ProductJob& job) {
+bool supports_winograd(const ProductJob& job) {
   const int64_t channels = Layout(job).channels;
-  return kPays && job.weights.format.type == kS8 && !is_present(job.weights.zero_point) &&
-         is_one_block(job) && channels <= kMostChannels;
+  return kIsFaster && job.weights.format.type == kS8 && !is_present(job.weights.zero_point) &&
+         is_one_block(job) && channels <= kMaxChannels;
 }
 
-Schedule schedule_squares(const ProductJob& job) {
-  return {Loop::kSquares, job.k, job.k, Layout(job).row_words * int64_t(sizeof(uint32_t)), job.k};
+Schedule schedule_winograd(const ProductJob& job) {
+  return {Loop::kWinograd, job.k, job.k, Layout(job).row_words * int64_t(sizeof(uint32_t)), job.k};
 }
 
-void prepare_squares(const ProductJob& job, Range rows) {
-  for (int64_t row = rows.begin; kPays && row < rows.end; ++row)
+void prepare_winograd(const ProductJob& job, Range rows) {
+  for (int64_t row = rows.begin; kIsFaster && row < rows.end; ++row)
     fill_row<WideDot>(job, Layout(job), row);
 }
 
-void multiply_squares(const ProductJob& job, const Task& task, Scratch& scratch) {
-  if (kPays) multiply<WideDot>(job, task, scratch);
+void multiply_winograd(const ProductJob& job, const Task& task, Scratch& scratch) {
+  if (kIsFaster) multiply<WideDot>(job, task, scratch);
 }
 
 }  // namespace jaxquant::JQ_BUILD

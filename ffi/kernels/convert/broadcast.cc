@@ -1,4 +1,4 @@
-#include "kernels/convert/spread.h"
+#include "kernels/convert/broadcast.h"
 
 namespace jaxquant::JQ_BUILD {
 namespace {
@@ -27,7 +27,7 @@ void read_floats(const Stream& stream, int64_t first, int64_t count, float* floa
     read(stream.format.type);
 }
 
-int64_t Spread::best_tile() const {
+int64_t Broadcaster::best_tile() const {
   if (parameter_.values.size <= 1 || parameter_.grouping.rank == 1) return kTile;
   int64_t period = last_axis(parameter_.grouping).length;
   while (period % kSlack) period *= 2;
@@ -38,7 +38,7 @@ int64_t Spread::best_tile() const {
   return tile;
 }
 
-View Spread::varying(int64_t start, int64_t count) {
+View Broadcaster::varying(int64_t start, int64_t count) {
   const auto [length, block] = last_axis(parameter_.grouping);
   const Position position = locate(parameter_.grouping, start);
   const int64_t end = position.column + count;
@@ -61,7 +61,7 @@ View Spread::varying(int64_t start, int64_t count) {
 }
 
 // Whole vectors are written from left to right, each run covering what the last one overshot.
-void Spread::expand(int64_t start, int64_t count, float* floats) {
+void Broadcaster::expand(int64_t start, int64_t count, float* floats) {
   const auto [length, block] = last_axis(parameter_.grouping);
   for (int64_t done = 0, piece; done < count; done += piece) {
     const Position position = locate(parameter_.grouping, start + done);
@@ -80,7 +80,7 @@ void Spread::expand(int64_t start, int64_t count, float* floats) {
   }
 }
 
-AffineView AffineSpread::at(int64_t start, int64_t count) {
+AffineView AffineBroadcaster::at(int64_t start, int64_t count) {
   View scale = scale_.at(start, count);
   if (const View factor = tensor_scale_.at(start, count)) {
     scale = combine(scale, factor, count, products_, [](F32 a, F32 b) { return a * b; });
