@@ -1,4 +1,6 @@
-"""Which backends there are, and which one the caller asked for."""
+"""Which backends there are, and which the caller asked for."""
+
+from __future__ import annotations
 
 import os
 from contextlib import AbstractContextManager
@@ -13,7 +15,6 @@ from jaxquant._backends.cpu.backend import CpuBackend
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cuda.backend import CudaBackend
 from jaxquant._backends.cuda.library import why_no_cuda
-from jaxquant._backends.xla.backend import XLA
 from jaxquant._types.checks import check_choice, check_flag
 
 KERNELS = ("scalar", "neon", "avx2", "avx512")
@@ -22,10 +23,12 @@ Strict = bool | Literal["fused"]
 
 class Choice(NamedTuple):
     name: str
-    backend: Backend
-    strict: bool = False
-    fused: bool = False  # Whether a product must not expand its weights.
+    backends: tuple[Backend, ...]  # Any platform that none of them serves runs plain JAX.
+    strict: Strict = False
     export_kernels: bool = False
+
+    def backend_for(self, platform: str | None) -> Backend | None:
+        return next((backend for backend in self.backends if backend.platform == platform), None)
 
 
 # JAX makes this part of every cache key, so a compiled function never outlives its choice.
@@ -33,10 +36,14 @@ _chosen = jax.make_user_context(default_value=None)
 
 
 def available_backends() -> tuple[str, ...]:
-    """`"jax"`, then the kernels that this processor can run, slowest first, then any `"cuda"`.
+    """Lists the backends that can run on this machine.
 
-    >>> jq.available_backends()[0]
-    'jax'
+    Returns:
+      `"jax"`, then the kernels that this processor can run, slowest first, then any `"cuda"`.
+
+    Example:
+      >>> jq.available_backends()[0]
+      'jax'
     """
     return ("jax", *library().builds, *(() if why_no_cuda() else ("cuda",)))
 
@@ -44,32 +51,45 @@ def available_backends() -> tuple[str, ...]:
 def use_backend(
     name: str, *, strict: Strict = False, export_kernels: bool = False
 ) -> AbstractContextManager[None]:
-    """A context in which operations run on the backend `name`. The bits are the same on all.
+    """Chooses the backend for a block of code. Apart from float sums, all give the same bits.
 
-    `name` is `"auto"` or one of `available_backends()`. Outside any such context the environment
-    variable `JAXQUANT_BACKEND` decides, and without that it is `"auto"`. With `strict=True`, a call
-    that no kernel serves raises `NotImplementedError` instead of running in JAX. With
-    `strict="fused"`, so does any product that would dequantize or copy all its weights.
+    Outside any such block the environment variable `JAXQUANT_BACKEND` decides, and without that
+    the backend is `"auto"`.
 
-    `jax.export` runs every call in JAX, unless `export_kernels=True`. A program that keeps the
-    kernels needs this version of jaxquant wherever it is loaded.
+    Args:
+      name: `"auto"` or one of `available_backends()`. `"auto"` runs the fastest kernels on a CPU,
+        and plain JAX elsewhere. `"cuda"` is `"auto"` with the kernels for NVIDIA GPUs.
+      strict: If True, a call that no kernel serves raises `NotImplementedError` instead of running
+        in JAX. If `"fused"`, so does any product that would dequantize or copy all its weights.
+      export_kernels: Whether `jax.export` keeps the kernels. Such a program needs this version of
+        jaxquant wherever it is loaded.
 
-    >>> with jq.use_backend("jax"):
-    ...     jq.cast([2.5], "int8", rounding="ceil").tolist()
-    [3]
+    Returns:
+      A context manager.
+
+    Example:
+      >>> with jq.use_backend("jax"):
+      ...     jq.cast([2.5], "int8", rounding="ceil").tolist()
+      [3]
     """
-    choice = _with_strict(_choice("name", name), strict)
-    return _chosen(choice._replace(export_kernels=check_flag("export_kernels", export_kernels)))
+    backends = _backends_named("name", name)
+    return use_kernels(name, *backends, strict=strict, export_kernels=export_kernels)
 
 
 def use_build(build: str, *, strict: Strict = False) -> AbstractContextManager[None]:
     """`use_backend` for one of `library().runnable`, such as "avx2" where "avx2+vnni" runs too."""
     check_choice("build", build, library().runnable)
-    return _chosen(_with_strict(Choice(build, CpuBackend(build)), strict))
+    return use_kernels(build, CpuBackend(build), strict=strict)
 
 
-def use_choice(choice: Choice) -> AbstractContextManager[None]:
-    return _chosen(choice)
+def use_kernels(
+    name: str, *backends: Backend, strict: Strict = False, export_kernels: bool = False
+) -> AbstractContextManager[None]:
+    if isinstance(strict, bool | np.bool_):
+        strict = bool(strict)
+    elif not (isinstance(strict, str) and strict == "fused"):
+        raise TypeError(f"`strict` must be True, False or 'fused', but is {strict!r}.")
+    return _chosen(Choice(name, backends, strict, check_flag("export_kernels", export_kernels)))
 
 
 def current_choice() -> Choice:
@@ -89,23 +109,18 @@ def why_missing(kernel: str) -> str:
 
 @cache
 def _default_choice() -> Choice:
-    return _choice("JAXQUANT_BACKEND", os.environ.get("JAXQUANT_BACKEND") or "auto")
+    name = os.environ.get("JAXQUANT_BACKEND") or "auto"
+    return Choice(name, _backends_named("JAXQUANT_BACKEND", name))
 
 
-def _with_strict(choice: Choice, strict: Strict) -> Choice:
-    if isinstance(strict, bool | np.bool_):
-        return choice._replace(strict=bool(strict))
-    if not (isinstance(strict, str) and strict == "fused"):
-        raise TypeError(f"`strict` must be True, False or 'fused', but is {strict!r}.")
-    return choice._replace(strict=True, fused=True)
-
-
-def _choice(argument: str, name: str) -> Choice:
-    # Only a question about the GPU may start JAX's backends.
+def _backends_named(argument: str, name: str) -> tuple[Backend, ...]:
+    if name == "jax":
+        return ()
+    if name in ("auto", *library().builds):
+        return (CpuBackend(library().builds.get(name)),)
+    # This starts JAX's backends, which choosing any of the above must not.
     if name == "cuda" and not why_no_cuda():
-        return Choice(name, CudaBackend())
-    if name in ("auto", "jax", *library().builds):
-        return Choice(name, XLA if name == "jax" else CpuBackend(library().builds.get(name)))
+        return CpuBackend(), CudaBackend()
     choices = ("auto", *available_backends())
     if name not in (*KERNELS, "cuda"):
         check_choice(argument, name, choices)

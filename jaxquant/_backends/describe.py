@@ -1,8 +1,8 @@
 """`describe_backends`: which backends run here, and why the others do not."""
 
 from jaxquant._backends.choice import KERNELS, current_choice, why_missing
+from jaxquant._backends.cpu.handlers import why_no_handlers
 from jaxquant._backends.cpu.library import library
-from jaxquant._backends.cpu.targets import why_no_handlers
 from jaxquant._backends.cuda.library import why_no_cuda
 
 
@@ -20,7 +20,9 @@ def describe_backends() -> str:
     lines = ["Backends:", "  jax     available"]
     for kernel in KERNELS:
         why = refusal if kernel in builds else why_missing(kernel)
-        lines.append(f"  {kernel:<8}{f'missing: {why}' if why else f'available ({builds[kernel]})'}")
+        lines.append(
+            f"  {kernel:<8}{f'missing: {why}' if why else f'available ({builds[kernel]})'}"
+        )
     lines.append(f"  cuda    {f'missing: {why}' if (why := why_no_cuda()) else 'available'}")
     name, fastest = current_choice().name, "jax" if refusal else ["jax", *builds][-1]
     detail = f" ({fastest} on the CPU)" if name == "auto" else ""

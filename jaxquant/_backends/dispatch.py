@@ -1,6 +1,5 @@
 """One JAX primitive for each kind of plan. Its backend is settled when it is lowered."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -9,16 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxquant._backends.backend import NoKernelError, Site
+from jaxquant._backends.backend import Call, NoKernelError
 from jaxquant._backends.choice import Choice, current_choice
+from jaxquant._backends.lowering import Site, lower
 from jaxquant._backends.plans.plan import Operands, Plan
-from jaxquant._backends.plans.products import ProductPlan
-from jaxquant._backends.xla.backend import IMPLEMENTATIONS, XLA
-
-_logger = logging.getLogger("jaxquant")
+from jaxquant._backends.xla.backend import IMPLEMENTATIONS, evaluate
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,7 @@ class _Call:
     plan: Plan[Any]
     structure: Any  # Of the operands, whose leaves the primitive takes.
     choice: Choice
+    platform: str | None  # Given only for a call that is made while another is lowered.
 
     def operands(self, leaves: Sequence[Any]) -> Any:
         return self.structure.unflatten(leaves)
@@ -36,11 +33,29 @@ class _Call:
         return _PRIMITIVES[type(self.plan)].bind(*leaves, call=self)
 
 
-def run(plan: Plan[Operands], operands: Operands, choice: Choice | None = None) -> tuple[Any, ...]:
+def run(
+    plan: Plan[Operands],
+    operands: Operands,
+    choice: Choice | None = None,
+    platform: str | None = None,
+) -> tuple[Any, ...]:
     """The plan's results, by default from the backend that the caller chose."""
     leaves, structure = jax.tree.flatten(operands)
-    outputs = iter(_Call(plan, structure, choice or current_choice()).bind(*leaves))
+    outputs = iter(_Call(plan, structure, choice or current_choice(), platform).bind(*leaves))
     return tuple(result and next(outputs) for result in plan.results(operands))
+
+
+def backend_name(plan: Plan[Operands], operands: Operands) -> str:
+    """What would run a plan for operands of these shapes on the default device."""
+    is_cuda = "cuda" in jax.devices()[0].client.platform_version.lower()
+    backend = current_choice().backend_for("cuda" if is_cuda else jax.default_backend())
+    if backend is None:
+        return "jax"
+    try:
+        backend.code(Call(plan, operands, evaluate, strict=True))
+    except NoKernelError:
+        return "jax"
+    return backend.name
 
 
 def define_jvp(kind: type[Plan[Any]], tangent_of: Callable[[Any, Any, Any], jax.Array]) -> None:
@@ -67,45 +82,10 @@ def define_transpose(kind: type[Plan[Any]], cotangent_of: Callable[..., jax.Arra
     ad.primitive_transposes[_PRIMITIVES[kind]] = rule
 
 
-def without_kernel(name: str, reason: str, choice: Choice | None = None) -> None:
-    """Notes that a call is about to run in JAX, which `strict=True` forbids."""
-    choice = choice or current_choice()
-    if choice.strict and choice.backend != XLA:
-        raise NotImplementedError(f"No kernel serves this {name} (strict=True): {reason}.")
-    _logger.debug("%s runs on jax: %s", name, reason)
-
-
-def without_fusion(reason: str, choice: Choice | None = None) -> None:
-    """Notes that a product is about to expand its weights, which `strict="fused"` forbids."""
-    if (choice or current_choice()).fused:
-        raise NotImplementedError(f"This product is not fused (strict='fused'): {reason}.")
-    _logger.debug("matmul is not fused: %s", reason)
-
-
 def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
-    plan, choice = call.plan, call.choice
-    operands = call.operands(context.avals_in)
-    run_another = partial(run, choice=choice)
-    site = Site(plan, operands, context, values, run_another, choice.strict, choice.export_kernels)
-    if choice.backend == XLA:
-        _logger.debug("%s runs on jax: it was asked for", plan.name)
-        if isinstance(plan, ProductPlan):
-            without_fusion("the backend 'jax' leaves that to XLA", choice)
-    elif any(0 in array.shape for array in (*context.avals_in, *context.avals_out)):
-        _logger.debug("%s runs on jax: an array is empty", plan.name)
-    else:
-        try:
-            return _sharded_as_typed(choice.backend.lower(site), context)
-        except NoKernelError as error:
-            reason = str(error)
-        without_kernel(plan.name, reason, choice)
-    return XLA.lower(site)
-
-
-def _sharded_as_typed(results: Sequence[Any], context: Any) -> Sequence[Any]:
-    """XLA would let a bare custom call be `unreduced`, and so add up the devices' copies."""
-    typed = zip(results, context.avals_out, strict=True)
-    return [lower_with_sharding_in_types(context, result, aval) for result, aval in typed]
+    operands, run_another = call.operands(context.avals_in), partial(run, choice=call.choice)
+    platforms = [call.platform] if call.platform else context.module_context.platforms
+    return lower(Site(call.plan, operands, call.choice, run_another, context, values), platforms)
 
 
 def _result_types(*leaves: Any, call: _Call) -> Sequence[Any]:
@@ -119,7 +99,7 @@ def _result_types(*leaves: Any, call: _Call) -> Sequence[Any]:
 @lru_cache(maxsize=4096)
 def _traced_types(leaves: tuple[Any, ...], call: _Call, mesh: Any) -> Sequence[Any]:
     """Tracing is slow, but it is the public way to get shardings and varying axes right."""
-    return jax.make_jaxpr(partial(XLA.evaluate, call.plan))(call.operands(leaves)).out_avals
+    return jax.make_jaxpr(partial(evaluate, call.plan))(call.operands(leaves)).out_avals
 
 
 def _batch(leaves: Any, axes: Any, *, call: _Call) -> Any:

@@ -32,7 +32,7 @@ class Layer(NamedTuple):
         (x, w, y), window = self.product[:3], self.product.window
         return (
             x,
-            w._replace(summed=window + w.summed),
+            w._replace(contracting=window + w.summed),
             y,
             Axes(w.batch, w.summed, window + w.free),
             x.other_way,

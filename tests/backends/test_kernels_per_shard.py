@@ -10,6 +10,8 @@ from operations import assert_same_tree, normal
 
 import jaxquant as jq
 from jaxquant import Scheme
+from jaxquant._backends.choice import use_kernels
+from jaxquant._backends.xla.backend import evaluate
 
 P = jax.P
 SPECS = [P("i", "j"), P(("i", "j")), P(None, ("i", "j"))]
@@ -67,7 +69,7 @@ def test_each_kernel_sees_one_shard(spec, mode):
     assert_same_tree(actual, jax.jit(round_trips)(X))
 
 
-@pytest.mark.parametrize("spec", [P("i"), P(None, "j"), P(None, ("i", "j"))], ids=str)
+@pytest.mark.parametrize("spec", [P("i"), P(None, "j")], ids=str)
 @pytest.mark.sampled
 def test_fewer_blocks_than_devices(spec):
     def function(x):
@@ -90,3 +92,44 @@ def test_uneven_shards():
 def test_a_short_last_block_runs_in_jax():
     with pytest.raises(NotImplementedError, match="may be sharded, and its last block"):
         sharded(lambda x: jq.quantize(x, "mxfp8", 1.0), P("i"), normal(4, 40))
+
+
+def test_a_shard_within_a_block_gives_the_right_result():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "i")
+    x, function = normal(6, 64), jax.jit(lambda x: jq.dequantize(jq.quantize(x, "mxfp4")))
+    assert_same_tree(function(jax.device_put(x, NamedSharding(mesh, P(None, "i")))), function(x))
+
+
+class ByShape:
+    """A backend whose code depends on the shapes, as that for CUDA does."""
+
+    platform = name = "cpu"
+
+    def __init__(self):
+        self.shapes = set()
+
+    def code(self, call):
+        def on_shard(operands):
+            self.shapes.add((call.plan.name, operands[0].shape))
+            return evaluate(call.plan, operands)
+
+        return on_shard
+
+
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_code_that_depends_on_shapes_is_traced_for_each_shard(mode):
+    # The persistent cache must not know the program, or it would not be partitioned again.
+    new = np.float32(np.random.default_rng().uniform(0.5, 1))
+
+    def function(x, w):
+        out_sharding = P("i") if jax.typeof(x).sharding.spec[0] else None
+        q = jq.quantize(w, Scheme("int4", axis=1, block_size=32))
+        return jq.dot_general(new * x, q, (((1,), (1,)), ((), ())), out_sharding=out_sharding)
+
+    x, w, backend = normal(8, 128), normal(16, 128), ByShape()
+    mesh = jax.make_mesh((2, 2), ("i", "j"), (mode,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), use_kernels("by shape", backend, strict=True):
+        placed = jax.device_put(x, P("i", "j")), jax.device_put(w, P(None, "j"))
+        y = jax.jit(function)(*placed)
+    assert backend.shapes == {("calibrate", (16, 64)), ("matmul", (4, 64))}
+    np.testing.assert_allclose(y, function(x, w), atol=1e-4)

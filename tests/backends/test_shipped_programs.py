@@ -12,7 +12,7 @@ from jax.experimental.serialize_executable import serialize
 from models import assert_close, floats
 
 import jaxquant as jq
-from jaxquant._backends.choice import Choice, use_choice
+from jaxquant._backends.choice import use_kernels
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.cuda.backend import CudaBackend
 from jaxquant._backends.cuda.library import TARGET, why_no_cuda, why_no_handler
@@ -151,7 +151,7 @@ def test_an_export_for_a_gpu_keeps_its_kernels_if_asked(small):
     if failure := why_no_handler():
         pytest.skip(f"cuda: {failure}")
     for is_asked, x, is_kept in (False, X, False), (True, X, True), (True, ANY_BATCH, False):
-        with use_choice(Choice("cuda", CudaBackend(), export_kernels=is_asked)):
+        with use_kernels("cuda", CudaBackend(), export_kernels=is_asked):
             assert (TARGET in export(small, x, platforms=["cuda"]).mlir_module()) == is_kept
 
 
@@ -176,8 +176,15 @@ def test_an_export_is_portable_unless_it_asks(small, on_the_fastest_kernel):
             assert ("@jaxquant" in run(small, X).mlir_module()) == is_asked
 
 
-def test_several_platforms_cannot_keep_the_kernels(small, on_the_fastest_kernel):
-    refused = pytest.raises(NotImplementedError, match="several platforms")
+def test_each_platform_of_an_export_has_its_own_code(small, expected, on_the_fastest_kernel):
+    with jq.use_backend("auto", export_kernels=True):
+        exported = export(small, X, platforms=("tpu", "cpu"))
+    assert "stablehlo.dot_general" in exported.mlir_module()
+    on_a_cpu = jax.jit(exported.call).lower(small, X).compile()
+    assert "jaxquant_matmul" in on_a_cpu.as_text() and " dot(" not in on_a_cpu.as_text()
+    assert_close(on_a_cpu(small, X), expected)
+
+    refused = pytest.raises(NotImplementedError, match="no kernels for tpu")
     with jq.use_backend("auto", strict=True, export_kernels=True), refused:
         export(small, X, platforms=("cpu", "tpu"))
 

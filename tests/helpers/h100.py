@@ -31,14 +31,14 @@ class Program(NamedTuple):
 
 
 @cache
-def _device():
+def devices(count=1):
     jax.devices()  # Registers the plugin.
-    options = {"target_config": _DESCRIPTION, "topology": "1x1x1"}
-    return topologies.get_topology_desc(platform="cuda", **options).devices[0]
+    options = {"target_config": _DESCRIPTION, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc(platform="cuda", **options).devices
 
 
 def compiled(function, *shapes):
-    there = jax.sharding.SingleDeviceSharding(_device())
+    there = jax.sharding.SingleDeviceSharding(devices()[0])
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), shapes)
     program = jax.jit(function).lower(*shapes).compile()
     text = program.as_text()

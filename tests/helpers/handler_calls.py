@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 import jaxquant as jq
-from jaxquant._backends.cpu import lowering
-from jaxquant._backends.cpu.targets import target, why_no_handlers
+from jaxquant._backends.cpu.backend import CpuBackend
+from jaxquant._backends.cpu.handlers import target, why_no_handlers
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 40), np.float32)
@@ -95,9 +95,10 @@ def recorded(name):
 
 
 def record(name, caller):
-    with mock.patch.object(lowering, "call", wraps=lowering.call) as spy, jq.use_backend("auto"):
+    spying = mock.patch.object(CpuBackend, "code", autospec=True, side_effect=CpuBackend.code)
+    with spying as spy, jq.use_backend("auto"):
         jax.jit(lambda: caller()).lower()
-    _, attributes, site = next(c.args for c in spy.call_args_list if c.args[0] == name)
-    operands = [random_bytes(x.shape, x.dtype) for x in site.context.avals_in]
-    results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in site.context.avals_out]
-    return HandlerCall(name, operands, results, attributes)
+    backend, call = next(c.args for c in spy.call_args_list if c.args[1].plan.name == name)
+    operands = [random_bytes(x.shape, x.dtype) for x in jax.tree.leaves(call.operands)]
+    results = [jax.ShapeDtypeStruct(*y) for y in call.plan.results(call.operands) if y]
+    return HandlerCall(name, operands, results, backend.code(call).attributes)

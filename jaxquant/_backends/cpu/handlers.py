@@ -1,55 +1,63 @@
-"""What each kind of plan needs to reach its handler in ffi/handlers."""
+"""The table of handlers, and their registration with XLA, which refuses unsupported versions.
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+Until JAX has started its CPU backend, it only queues a handler. A refusal is then raised from that
+start, where it ends the user's first JAX call, whatever that is.
+"""
 
-from jaxquant._backends import parts
-from jaxquant._backends.backend import Run
-from jaxquant._backends.cpu import attributes, factors, shards
-from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
-from jaxquant._backends.plans.convert import (
-    CastPlan,
-    DequantizePlan,
-    QuantizePlan,
-    RequantizePlan,
-    TangentPlan,
-)
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+
+from jaxquant._backends.cpu import attributes
+from jaxquant._backends.cpu.library import INTERFACE_VERSION, library
+from jaxquant._backends.plans import calibrate, convert, products
 from jaxquant._backends.plans.plan import Plan
-from jaxquant._backends.plans.products import (
-    BinaryMatmulPlan,
-    ConvolutionPlan,
-    IntegerMatmulPlan,
-    MatmulPlan,
-)
 
-
-class Handler(NamedTuple):
-    attributes: Callable[[Any], attributes.Attributes]
-    # For a call that may be sharded: how its arrays line up, so that each shard can be a call,
-    grid: Callable[[Any, Sequence[Any]], shards.Grid]
-    # and failing that, perhaps a way to build it from other plans.
-    in_parts: Callable[[Any], Callable[[Run, Any, Any], Sequence[Any]] | None] = lambda _: None
-
-
-class ProductHandler(NamedTuple):
-    attributes: Callable[[Any], attributes.Attributes]
-    factors: Callable[[Any, Any], factors.Factors]  # Takes the plan and its operands.
-
-
-HANDLERS: dict[type[Plan[Any]], Handler | ProductHandler] = {
-    CastPlan: Handler(attributes.cast, shards.elementwise_grid),
-    QuantizePlan: Handler(attributes.quantize, shards.quantize_grid),
-    TangentPlan: Handler(attributes.tangent, shards.tangent_grid),
-    DequantizePlan: Handler(attributes.dequantize, shards.dequantize_grid),
-    RequantizePlan: Handler(attributes.requantize, shards.elementwise_grid),
-    ExtremesPlan: Handler(attributes.extremes, shards.extremes_grid),
-    CalibratePlan: Handler(
-        attributes.calibrate,
-        shards.calibrate_grid,
-        in_parts=lambda plan: plan.quantize and parts.calibrate_then_quantize,
-    ),
-    MatmulPlan: ProductHandler(attributes.matmul, factors.of_product),
-    IntegerMatmulPlan: ProductHandler(attributes.integer_matmul, factors.of_product),
-    BinaryMatmulPlan: ProductHandler(attributes.binary_matmul, factors.of_product),
-    ConvolutionPlan: ProductHandler(attributes.convolution, factors.of_product),
+# The attributes that each plan's handler in ffi/handlers takes.
+HANDLERS: dict[type[Plan[Any]], Callable[[Any], attributes.Attributes]] = {
+    convert.CastPlan: attributes.cast,
+    convert.QuantizePlan: attributes.quantize,
+    convert.TangentPlan: attributes.tangent,
+    convert.DequantizePlan: attributes.dequantize,
+    convert.RequantizePlan: attributes.requantize,
+    calibrate.ExtremesPlan: attributes.extremes,
+    calibrate.CalibratePlan: attributes.calibrate,
+    products.MatmulPlan: attributes.matmul,
+    products.IntegerMatmulPlan: attributes.integer_matmul,
+    products.BinaryMatmulPlan: attributes.binary_matmul,
+    products.ConvolutionPlan: attributes.convolution,
 }
+
+
+def target(operation: str) -> str:
+    """What a program calls the handler of `operation`."""
+    return f"jaxquant_{operation}_v{INTERFACE_VERSION}"
+
+
+@cache
+def why_no_handlers() -> str | None:
+    """None once XLA has them all. This may start JAX's backends."""
+    if library().failure or library().sure_to_be_accepted:
+        return library().failure
+    try:
+        jax.devices("cpu")
+        _register()
+    except RuntimeError as refusal:
+        return (
+            f"this jaxlib refuses the kernels, and a newer jaxquant or an older jaxlib would cure "
+            f"that. It says: {str(refusal).rstrip('.')}"
+        )
+    return None
+
+
+def _register() -> None:
+    for kind in HANDLERS:
+        handler = getattr(library().handle, f"jaxquant_{kind.name}")
+        jax.ffi.register_ffi_target(target(kind.name), jax.ffi.pycapsule(handler), platform="cpu")
+
+
+# A serialized executable is never lowered, so the import is its only chance.
+if library().sure_to_be_accepted:
+    _register()

@@ -7,6 +7,9 @@ from functools import cache
 from pathlib import Path
 
 import jax
+from jaxlib import xla_client
+
+from jaxquant._backends import partitioner
 
 # Raise this, here and in ffi/cuda/launch.cc, whenever a kernel's job or template changes. XLA's
 # persistent compilation cache finds the handler by name, and a cached program names its kernels.
@@ -53,6 +56,7 @@ def why_no_handler() -> str | None:
     }
     try:
         jax.ffi.register_ffi_target(TARGET, stages, platform="CUDA")
+        partitioner.register(_plugin())
     except RuntimeError as refusal:
         return f"this jaxlib refuses the kernels: {str(refusal).rstrip('.')}"
     return None
@@ -65,6 +69,14 @@ def why_no_cuda() -> str | None:
 
 def _gpus() -> list[jax.Device]:
     return [d for d in jax.local_devices() if "cuda" in d.client.platform_version.lower()]
+
+
+def _plugin() -> object:
+    """The interface of JAX's CUDA plugin, whose compiler keeps its own table of partitioners."""
+    names = [f"jax_plugins.xla_cuda{version}" for version in (13, 12)]
+    file = importlib.resources.files(next(filter(importlib.util.find_spec, names)))
+    # JAX does not hand out its own handle. Loading the library again gives the same interface.
+    return xla_client.load_pjrt_plugin_dynamically("jaxquant", str(file / "xla_cuda_plugin.so"))
 
 
 def _find_nvrtc() -> tuple[Path, Path]:

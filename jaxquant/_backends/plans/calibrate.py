@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxquant._backends.plans.convert import QuantizeOperands, QuantizePlan
+from jaxquant._backends.plans.factors import Factors, by_groups
 from jaxquant._backends.plans.plan import Plan, Result, Results
 from jaxquant._types.formats import CodeFormat, IntFormat, integer_dtype, largest_value
 from jaxquant._types.groups import Extents, group_shape
@@ -30,6 +31,9 @@ class ExtremesPlan(Plan[ExtremesOperands]):
 
     def results(self, operands: ExtremesOperands) -> Results:
         return (Result(group_shape(operands.x.shape, self.extents), FLOAT32),) * 2
+
+    def factors(self, operands: ExtremesOperands) -> Factors | None:
+        return by_groups(self.arrays(operands), operands.x.shape, self.extents)
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         return ("x",)
@@ -77,6 +81,10 @@ class CalibratePlan(Plan[CalibrateOperands]):
             return scale, zero_point, None
         params = QParams(scale, zero_point)
         return scale, zero_point, *self.quantize.results(QuantizeOperands(operands.x, params))
+
+    def factors(self, operands: CalibrateOperands) -> Factors | None:
+        codes = self.quantize.codes if self.quantize else None
+        return by_groups(self.arrays(operands), operands.x.shape, self.extents, codes)
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         return "x", "random"

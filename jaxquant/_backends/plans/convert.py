@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxquant._backends.plans.factors import Factors, elementwise
 from jaxquant._backends.plans.plan import Plan, Result, Results
 from jaxquant._backends.plans.stored import Stored
 from jaxquant._types.formats import CodeFormat, data_dtype, data_shape
@@ -41,6 +42,9 @@ class CastPlan(Plan[CastOperands]):
     def results(self, operands: CastOperands) -> Results:
         return (Result(operands.x.shape, self.dtype),)
 
+    def factors(self, operands: CastOperands) -> Factors | None:
+        return elementwise(self.arrays(operands), operands.x.shape)
+
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         return "x", "random"
 
@@ -72,12 +76,20 @@ class QuantizePlan(Plan[QuantizeOperands]):
         extents = extents_of(scheme, ndim)
         return cls(scheme._code_format, extents, formula, rounding or Rounding(mode), output)
 
+    @property
+    def codes(self) -> CodeFormat | None:
+        """The format of the result, if that holds codes."""
+        return self.format if self.output == "codes" else None
+
     def results(self, operands: QuantizeOperands) -> Results:
         x = operands.x
         if self.output == "codes":
             return (Result(data_shape(self.format, x.shape), data_dtype(self.format)),)
         dtypes = {"values": x.dtype, "levels": FLOAT32, "inside": np.dtype(bool)}
         return (Result(x.shape, dtypes[self.output]),)
+
+    def factors(self, operands: QuantizeOperands) -> Factors | None:
+        return elementwise(self.arrays(operands), operands.x.shape, self.extents, self.codes)
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         return "x", "random"
@@ -105,6 +117,9 @@ class TangentPlan(Plan[TangentOperands]):
     def results(self, operands: TangentOperands) -> Results:
         return (Result(operands.tangent.shape, FLOAT32),)
 
+    def factors(self, operands: TangentOperands) -> Factors | None:
+        return elementwise(self.arrays(operands), operands.x.shape, self.quantize.extents)
+
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         return "tangent", "x", "random"
 
@@ -129,6 +144,10 @@ class DequantizePlan(Plan[DequantizeOperands]):
     def results(self, operands: DequantizeOperands) -> Results:
         return (Result(self.stored.shape(operands.data), self.dtype),)
 
+    def factors(self, operands: DequantizeOperands) -> Factors | None:
+        shape = self.stored.shape(operands.data)
+        return elementwise(self.arrays(operands), shape, self.stored.extents, self.stored.format)
+
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         return ("data",)
 
@@ -152,6 +171,9 @@ class RequantizePlan(Plan[RequantizeOperands]):
 
     def results(self, operands: RequantizeOperands) -> Results:
         return (Result(operands.acc.shape, self.dtype),)
+
+    def factors(self, operands: RequantizeOperands) -> Factors | None:
+        return elementwise(self.arrays(operands), operands.acc.shape)
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         return ("acc",)

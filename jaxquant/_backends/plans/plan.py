@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import jax
 import numpy as np
 
+from jaxquant._backends.plans.factors import Factors
 from jaxquant._types.groups import Shape
 
 # A named tuple of arrays and `QParams`. A parameter has the rank of the array that it belongs to,
@@ -26,6 +27,8 @@ class Plan(abc.ABC, Generic[Operands]):
     """The static description of a call. Each kind is a frozen dataclass."""
 
     name: ClassVar[str]  # Of its primitive and its handler.
+    # A product sums floats, so its form in JAX depends on the platform, and it can be "fused".
+    is_product: ClassVar[bool] = False
 
     @abc.abstractmethod
     def results(self, operands: Operands) -> Results:
@@ -37,6 +40,14 @@ class Plan(abc.ABC, Generic[Operands]):
 
         The others may have length 1 there.
         """
+
+    @abc.abstractmethod
+    def factors(self, operands: Operands) -> Factors | None:
+        """Along which axes a kernel can run on each shard. None if a shard is not enough."""
+
+    def arrays(self, operands: Operands) -> list[Any]:
+        """The operands and then the results, without those that are absent."""
+        return [*jax.tree.leaves(operands), *filter(None, self.results(operands))]
 
     def with_random_bits(self) -> Self:
         """This plan, changed if need be so that its operand `random` holds bits and not keys."""

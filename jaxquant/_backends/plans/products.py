@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxquant._backends.plans.factors import Factors, piece_count, whole_pieces
 from jaxquant._backends.plans.plan import Plan, Result, Results
 from jaxquant._backends.plans.stored import Stored
 from jaxquant._types.groups import Shape
 from jaxquant._types.levels import IntegerLevels
-from jaxquant._types.params import QParams
+from jaxquant._types.names import is_float
+from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Formula
 
 
@@ -67,6 +70,8 @@ NO_PARAMS = QParams(None)
 
 @dataclass(frozen=True)
 class ProductPlan(Plan[ProductOperands]):
+    is_product = True
+
     weights: Weights
     dtype: np.dtype
     precision: Any
@@ -78,6 +83,42 @@ class ProductPlan(Plan[ProductOperands]):
         inputs = {"x", "x_params", "picks"}
         # The two levels of a quantized scale must keep their shapes in step.
         return inputs if inputs.issuperset(mapped) else {*inputs, *mapped, "data"}
+
+    def factors(self, operands: ProductOperands) -> Factors:
+        """Of several axes for N or K only the first can be cut. Gathered matrices stay whole."""
+        x, x_params, data, params, picks = operands
+        stored, ndim = self.weights.stored, data.ndim
+        shape, batch = stored.shape(data), self.weights.axes(ndim).batch
+        # The weights' axes number the first factors. Two more stand in for an N or K without one.
+        k, n = (
+            next((axis for axis in axes if shape[axis] > 1), ndim + i)
+            for i, axes in enumerate(self.weights.summed_and_free(ndim))
+        )
+        rows = range(ndim + 2, ndim + 1 + x.ndim - len(batch))
+        of_rows, of_inputs, of_weights = self._cut_factors(rows, k, n)
+        cut = *(batch if picks is None else batch[:-1]), *of_weights
+        inputs, weights = jax.tree.leaves((x, x_params)), jax.tree.leaves((data, params))
+        axes = [
+            *([*batch, *of_rows, of_inputs] for _ in inputs),
+            *([axis if axis in cut else None for axis in range(ndim)] for _ in weights),
+            *([] if picks is None else [batch]),
+            [*batch, *of_rows, n],
+        ]
+
+        pieces = whole_pieces(shape, stored.extents, stored.format)
+        pieces = {axis: count for axis, count in pieces.items() if axis in cut}
+        pieces[k] = math.gcd(pieces.get(k, 0), self._input_pieces(x))
+        for parameter in leaves_of(params):
+            if isinstance(parameter, QArray):  # It may end within a block or a byte of its own.
+                pieces |= {ndim + axis: 1 for axis, _ in parameter._layout.ragged}
+        return Factors.of(self.arrays(operands), axes, pieces, k, len(inputs))
+
+    def _cut_factors(self, rows: range, k: int, n: int) -> tuple[Any, int | None, tuple[int, ...]]:
+        """Those of the input's rows, that of its last axis, and those of a matrix."""
+        return rows, k, (k, n)
+
+    def _input_pieces(self, x: Any) -> int:
+        return x.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -102,6 +143,11 @@ class IntegerMatmulPlan(ProductPlan):
     formula: Formula = "divide"
     levels: IntegerLevels | None = None  # For weights whose codes are no integers.
 
+    def _input_pieces(self, x: Any) -> int:
+        # A kernel that finds a row's scale must see all of it.
+        finds_row_scale = is_float(x.dtype) and self.block >= x.shape[-1]
+        return 1 if finds_row_scale else piece_count(x.shape[-1], self.block)
+
 
 @dataclass(frozen=True)
 class BinaryMatmulPlan(ProductPlan):
@@ -114,6 +160,9 @@ class BinaryMatmulPlan(ProductPlan):
 
     block: int  # Of `x`.
     unit: float
+
+    def _input_pieces(self, x: Any) -> int:
+        return piece_count(8 * x.shape[-1], self.block)
 
 
 class Window(NamedTuple):
@@ -151,3 +200,7 @@ class ConvolutionPlan(ProductPlan):
         for axis, window in enumerate(self.windows, -len(self.windows)):
             shape[axis] = window.output_length(shape[axis])
         return (Result((*shape, outputs), self.dtype),)
+
+    def _cut_factors(self, rows: range, k: int, n: int) -> tuple[Any, int | None, tuple[int, ...]]:
+        """Each image stays whole, and so does K."""
+        return (rows[0], *(None for _ in self.windows)), n if self.depthwise else None, (n,)

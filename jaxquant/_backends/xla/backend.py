@@ -1,13 +1,10 @@
-"""The backend that serves every plan."""
+"""Plain JAX, which serves every plan on every platform."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from jax import lax
 
-from jaxquant._backends.backend import Site
 from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._backends.plans.convert import (
     CastPlan,
@@ -22,7 +19,6 @@ from jaxquant._backends.plans.products import (
     ConvolutionPlan,
     IntegerMatmulPlan,
     MatmulPlan,
-    ProductOperands,
     ProductPlan,
 )
 from jaxquant._backends.xla.calibrate import calibrate, extremes
@@ -54,33 +50,18 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
 }
 
 
-@dataclass(frozen=True)
-class XlaBackend:
-    def evaluate(self, plan: Plan[Operands], operands: Operands) -> Sequence[Any]:
-        """In a form that suits any platform and any sharding."""
-        target = (Target(),) if isinstance(plan, ProductPlan) else ()
-        return IMPLEMENTATIONS[type(plan)](*target, plan, *operands)
-
-    def lower(self, site: Site) -> Sequence[Any]:
-        if isinstance(site.plan, ProductPlan):
-            return site.trace(partial(_product, site))
-        return site.trace(partial(self.evaluate, site.plan))
-
-    def name_for(self, plan: Plan[Any], operands: Any) -> str:
-        return "jax"
+def evaluate(
+    plan: Plan[Operands], operands: Operands, platform: str = "", is_local: bool = False
+) -> Sequence[Any]:
+    """The plan's results, by default in a form that suits any platform and any sharding."""
+    if not plan.is_product:
+        return IMPLEMENTATIONS[type(plan)](plan, *operands)
+    if platform and isinstance(plan, ProductPlan):
+        operands = _behind_a_barrier(operands)
+    return IMPLEMENTATIONS[type(plan)](Target(KINDS.get(platform), is_local), plan, *operands)
 
 
-def _product(site: Site, operands: ProductOperands) -> Sequence[Any]:
-    def on(platform: str, operands: ProductOperands) -> Sequence[Any]:
-        target = Target(KINDS.get(platform), is_whole=site.devices_to_share_among == 1)
-        # Or XLA decodes all of a model's weights first, and keeps them for the backward pass.
-        x, data, params = lax.optimization_barrier((operands.x, operands.data, operands.params))
-        operands = operands._replace(x=x, data=data, params=params)
-        return IMPLEMENTATIONS[type(site.plan)](target, site.plan, *operands)
-
-    if len(site.platforms) == 1:
-        return on(site.platforms[0], operands)
-    return lax.platform_dependent(operands, **{name: partial(on, name) for name in site.platforms})
-
-
-XLA = XlaBackend()
+def _behind_a_barrier(operands: Any) -> Any:
+    """Or XLA decodes all of a model's weights first, and keeps them for the backward pass."""
+    x, data, params = lax.optimization_barrier((operands.x, operands.data, operands.params))
+    return operands._replace(x=x, data=data, params=params)

@@ -125,7 +125,7 @@ def _down_columns(inputs: jax.Array, w: Decoder) -> jax.Array:
     else:
         codes = [fields(each, format) for each in strands]
         sums = _partial_sums(inputs[..., None], codes, w, in_lanes)
-    if w.target.is_whole:
+    if w.target.is_local:
         # Or XLA would transpose the codes, to sum along rows.
         sums = with_layout_constraint(sums, Layout(tuple(range(sums.ndim))))
     return joined(lax.optimization_barrier(sums).sum(summed), w.shape[-1])

@@ -10,7 +10,7 @@ from jaxquant._types.names import FLOAT32
 
 class Target(NamedTuple):
     platform: str | None = None  # "cpu" or "gpu". Any other gets the plainest form.
-    is_whole: bool = False  # Whether no array can be shared out among devices.
+    is_local: bool = False  # Whether the arrays lie on one device, as within `shard_map`.
 
     def after(self, x: jax.Array, codes: jax.Array) -> jax.Array:
         """`codes`, which cannot be decoded before `x` is there.

@@ -31,7 +31,7 @@ def _dot_general(site: Site, a: Any, b: Any, *, dimension_numbers: Any, **_: Any
     # Blocks run through the weight's own order, where `einsum` lists axes by their letters.
     order = np.argsort(summed[0 if is_left else 1])
     a_axes, b_axes = (
-        x._replace(summed=tuple(x.summed[i] for i in order)) for x in (a_axes, b_axes)
+        x._replace(contracting=tuple(x.summed[i] for i in order)) for x in (a_axes, b_axes)
     )
     first, middle = len(a_axes.batch), len(a_axes.batch) + len(a_axes.free)
     of_a, of_b = tuple(range(first, middle)), tuple(range(middle, site.result.ndim))

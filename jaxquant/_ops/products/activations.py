@@ -116,9 +116,9 @@ def _as_blocks(rule: Rule, x: jax.Array, axes: Axes) -> InputBlocks | None:
     if rule == "int8":
         named: Any = activation_scheme(rule)
         return InputBlocks(named.block_size, named.convention, is_named=True)
-    if len(axes.summed) != 1:
+    if len(axes.contracting) != 1:
         return None
-    (summed,), k = axes.summed, x.shape[axes.summed[0]]
+    (summed,), k = axes.contracting, x.shape[axes.contracting[0]]
     if isinstance(rule, ForRows):
         rule = rule.scheme
         extent = extents_of(rule, 2)[-1]

@@ -20,7 +20,7 @@ def in_stored_basis(
     """Operands with the same product. `q` stays rotated unless that sums one matrix's inputs."""
     if not isinstance(q, RotatedQArray) or isinstance(x, QArray):
         return x, q
-    pairs = zip(q_axes.summed, x_axes.summed, strict=True)
+    pairs = zip(q_axes.contracting, x_axes.contracting, strict=True)
     places = {q._permutation[axis]: place for axis, place in pairs}
     varying = [stored for stored, length in enumerate(q.smoothing.shape) if length != 1]
     if not {q.ndim - 1, *varying} <= places.keys():

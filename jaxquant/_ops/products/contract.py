@@ -47,7 +47,7 @@ def contract(a: Operand, b: Operand, how: Contraction, activations: Activations)
     assert isinstance(q, QArray)
     x_axes, q_axes = summed_as_stored(x_axes, q, q_axes)
     x, q = in_stored_basis(x, x_axes, q, q_axes)
-    q, activations = split_activations(q, q_axes.summed, activations)
+    q, activations = split_activations(q, q_axes.contracting, activations)
     product = partial(_product, how, left, x_axes, q_axes)
     return with_activations(product, x, x_axes, q, activations)
 

@@ -19,17 +19,21 @@ class Axes(NamedTuple):
 
     batch: tuple[int, ...]
     free: tuple[int, ...]
-    summed: tuple[int, ...]
+    contracting: tuple[int, ...]
+
+    @property
+    def summed(self) -> tuple[int, ...]:
+        return self.contracting
 
     @property
     def other_way(self) -> "Axes":
         """For a product that sums the free axes instead, as a gradient does."""
-        return Axes(self.batch, self.summed, self.free)
+        return Axes(self.batch, self.contracting, self.free)
 
     @property
     def sums_rows(self) -> bool:
         """Whether the summed axes come before the free ones."""
-        return self.summed[:1] < self.free[:1]
+        return self.contracting[:1] < self.free[:1]
 
 
 def axes_from(batch: Sequence[int], summed: Sequence[int], ndim: int) -> Axes:
@@ -56,7 +60,10 @@ def check_dimension_numbers(numbers: Any, lhs: Shape, rhs: Shape) -> tuple[Axes,
             )
         checked.append(axes_from(batch, summed, len(shape)))
     left, right = checked
-    for role, a, b in ("batch", left.batch, right.batch), ("summed", left.summed, right.summed):
+    for role, a, b in (
+        ("batch", left.batch, right.batch),
+        ("summed", left.contracting, right.contracting),
+    ):
         if lengths(lhs, a) != lengths(rhs, b):
             raise ValueError(
                 f"The {role} axes of operands of shapes {lhs} and {rhs} must have equal lengths, "
@@ -72,8 +79,8 @@ def lengths(shape: Shape, axes: Sequence[int]) -> Shape:
 def as_rows(x: jax.Array, axes: Axes) -> jax.Array:
     """`x` as (*batch, *free, K)."""
     kept = lengths(x.shape, axes.batch + axes.free)
-    summed = math.prod(lengths(x.shape, axes.summed))
-    return x.transpose(*axes.batch, *axes.free, *axes.summed).reshape(*kept, summed)
+    summed = math.prod(lengths(x.shape, axes.contracting))
+    return x.transpose(*axes.batch, *axes.free, *axes.contracting).reshape(*kept, summed)
 
 
 class StoredOrder(NamedTuple):
@@ -92,11 +99,11 @@ def in_stored_order(x: Axes, q: QArray, weights: Axes) -> StoredOrder:
     x_end = len(batch) + len(x.free)
     product = [*batch, *range(len(batch), x_end), *(x_end + i for i in free)]
     return StoredOrder(
-        Axes(lengths(x.batch, batch), x.free, lengths(x.summed, summed)),
+        Axes(lengths(x.batch, batch), x.free, lengths(x.contracting, summed)),
         Axes(
             lengths(weights.batch, batch),
             lengths(weights.free, free),
-            lengths(weights.summed, summed),
+            lengths(weights.contracting, summed),
         ),
         tuple(np.argsort(product).tolist()),
     )
@@ -105,7 +112,9 @@ def in_stored_order(x: Axes, q: QArray, weights: Axes) -> StoredOrder:
 def summed_as_stored(x: Axes, q: QArray, weights: Axes) -> tuple[Axes, Axes]:
     """K runs through several summed axes as the weights store them, and so do an input's blocks."""
     order = in_stored_order(x, q, weights)
-    return x._replace(summed=order.x.summed), weights._replace(summed=order.weights.summed)
+    return x._replace(contracting=order.x.contracting), weights._replace(
+        contracting=order.weights.contracting
+    )
 
 
 def as_matrices(q: QArray, axes: Axes) -> Weights | None:

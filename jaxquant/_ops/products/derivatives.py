@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxquant._backends.dispatch import define_jvp, define_transpose, run, without_fusion
+from jaxquant._backends.dispatch import define_jvp, define_transpose, run
+from jaxquant._backends.lowering import without_fusion
 from jaxquant._backends.plans.products import (
     NO_PARAMS,
     BinaryMatmulPlan,

@@ -47,7 +47,7 @@ def quantized_by(
 
 def quantized_along_k(scheme: Scheme, x: jax.Array, axes: Axes) -> jax.Array | QArray:
     """For a `scheme` of a (rows, K) matrix. It gives values if the axes of `x` cut its blocks."""
-    if any(lengths(spec_of(x), axes.summed)):
+    if any(lengths(spec_of(x), axes.contracting)):
         # A shard need not hold whole blocks.
         return with_automatic_axes(
             lambda x: source_values(quantized_along_k(scheme, x, axes)), jax.typeof(x).sharding, x
@@ -81,7 +81,7 @@ def _with_marked_rows(q: QArray, x: jax.Array, axes: Axes) -> jax.Array | QArray
         is_marked = jnp.isnan(marks.scale)
     else:
         # A row may span shards, which the kernel cannot join.
-        is_marked = ~jnp.isfinite(x).all(axes.summed, keepdims=True)
+        is_marked = ~jnp.isfinite(x).all(axes.contracting, keepdims=True)
     q = with_plain_scales(q)
     scale = jnp.where(is_marked, np.array(np.nan, q.scale.dtype), q.scale)
     return dataclasses.replace(q, scale=scale)

@@ -17,7 +17,9 @@ def times_low_rank(
 ) -> jax.Array:
     """In float32, with the axes (*batch, *free of x, *free of the adapter)."""
     ndim = len(adapter.shape)
-    shared = dict(zip(x_axes.batch + x_axes.summed, axes.batch + axes.summed, strict=True))
+    shared = dict(
+        zip(x_axes.batch + x_axes.contracting, axes.batch + axes.contracting, strict=True)
+    )
     # The adapter's axes go by their numbers, and the free ones of `x` by those after the rank's.
     x_labels = [shared.get(axis, ndim + 1 + axis) for axis in range(x.ndim)]
     labels = [*axes.batch, *lengths(tuple(x_labels), x_axes.free), *axes.free]
@@ -33,13 +35,14 @@ def ragged_times_low_rank(
 ) -> jax.Array:
     """The same for `x` whose one batch axis holds groups of rows."""
     kept = [
-        math.prod(lengths(adapter.shape, side)) for side in (axes.batch, axes.summed, axes.free)
+        math.prod(lengths(adapter.shape, side))
+        for side in (axes.batch, axes.contracting, axes.free)
     ]
-    flat = adapter.transpose((*axes.batch, *axes.summed, *axes.free)).reshape(tuple(kept))
+    flat = adapter.transpose((*axes.batch, *axes.contracting, *axes.free)).reshape(tuple(kept))
     first, second = sorted((flat.down, flat.up), key=lambda factor: factor.shape[2])
     if first.shape[2] != 1 or second.shape[1] != 1:
         raise DeclinedError("its adapter does not lie as its experts' matrices do")
-    y = x.transpose(*x_axes.batch, *x_axes.summed).reshape(-1, kept[1]).astype(jnp.float32)
+    y = x.transpose(*x_axes.batch, *x_axes.contracting).reshape(-1, kept[1]).astype(jnp.float32)
     for matrices in first.squeeze(2), second.squeeze(1).mT:
         stack = jnp.broadcast_to(matrices, (kept[0], *matrices.shape[1:])).astype(jnp.float32)
         y = lax.ragged_dot(y, stack, sizes, precision)

@@ -67,7 +67,7 @@ def binary_unit(x: Any, axes: Axes) -> float | None:
     if type(x) is not QArray or storage_bits(x._layout.format) != 1 or has_offset(x.params):
         return None
     table, block = integer_levels(x._layout.format, may_round=False), summed_block(x, axes)
-    is_packed_along_k = lengths(x._permutation, axes.summed) == (x.ndim - 1,)
+    is_packed_along_k = lengths(x._permutation, axes.contracting) == (x.ndim - 1,)
     fits = is_packed_along_k and not x._layout.byte_per_code and (block or 0) % 32 == 0
     return table.unit if fits and table and table.levels == (-1, 1) else None
 
@@ -75,21 +75,21 @@ def binary_unit(x: Any, axes: Axes) -> float | None:
 def summed_block(q: QArray, axes: Axes) -> int | None:
     """The size of the blocks of K within which no parameter changes. None if none ever does."""
     leaves = [leaf for leaf in leaves_of(q.params) if leaf is not None]
-    varying = [axis for axis in axes.summed if any(leaf.shape[axis] != 1 for leaf in leaves)]
+    varying = [axis for axis in axes.contracting if any(leaf.shape[axis] != 1 for leaf in leaves)]
     if not varying:
         return None
-    last, place = varying[-1], axes.summed.index(varying[-1])
+    last, place = varying[-1], axes.contracting.index(varying[-1])
     block = _block_sizes(q)[last]
     # Under outer axes, a short last block ends in the middle of K.
-    if math.prod(lengths(q.shape, axes.summed[:place])) > 1:
+    if math.prod(lengths(q.shape, axes.contracting[:place])) > 1:
         block = math.gcd(block, q.shape[last])
-    return block * math.prod(lengths(q.shape, axes.summed[place + 1 :]))
+    return block * math.prod(lengths(q.shape, axes.contracting[place + 1 :]))
 
 
 def input_block(x: QArray, axes: Axes) -> int | None:
     """Like `summed_block`, for `input_operands`, which follows blocks along one axis only."""
     block = summed_block(x, axes)
-    return block if block is None or len(axes.summed) == 1 else 1
+    return block if block is None or len(axes.contracting) == 1 else 1
 
 
 def input_operands(
@@ -97,13 +97,13 @@ def input_operands(
 ) -> tuple[jax.Array, QParams]:
     if isinstance(plan, BinaryMatmulPlan):
         assert isinstance(x, QArray)
-        count = -(-x.shape[axes.summed[0]] // plan.block)
+        count = -(-x.shape[axes.contracting[0]] // plan.block)
         scale, unit = per_block(x, axes, max(count, 1)).scale, binary_unit(x, axes)
         return as_rows(x.data.transpose(x._permutation), axes), QParams(scale * unit)
     if isinstance(plan, IntegerMatmulPlan):
         if not isinstance(x, QArray):
             return as_rows(to_values(x), axes), NO_PARAMS
-        count = -(-math.prod(lengths(x.shape, axes.summed)) // plan.block)
+        count = -(-math.prod(lengths(x.shape, axes.contracting)) // plan.block)
         params = per_block(x, axes, max(count, 1))
         return as_rows(x.codes, axes), QParams(
             None, params.zero_point

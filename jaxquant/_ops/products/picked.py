@@ -61,7 +61,7 @@ def _product(
     (picked,) = q_axes.batch
     if not lies_as_stack(q, q_axes):
         note_copy("the stacking axis is stored last")
-        q = stored_as(q, [picked, *q_axes.free, *q_axes.summed])
+        q = stored_as(q, [picked, *q_axes.free, *q_axes.contracting])
     if q._layout.extents(q.ndim)[q._permutation[picked]] > 1:
         q = spread(q, q._permutation[picked])
     order = in_stored_order(x_axes._replace(batch=()), q, q_axes._replace(batch=()))

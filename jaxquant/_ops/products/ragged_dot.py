@@ -79,7 +79,7 @@ def contract_ragged(
 ) -> tuple[jax.Array, Route]:
     """The one batch axis of `x` is the ragged one, and that of `q` counts the groups."""
     x, q = in_stored_basis(x, how.a_axes, q, how.b_axes)
-    q, activations = split_activations(q, how.b_axes.summed, activations)
+    q, activations = split_activations(q, how.b_axes.contracting, activations)
     route = Route(reason="its `out_sharding` is reduced or unreduced")
 
     def fused(x: Operand, q: QArray, sizes: jax.Array) -> jax.Array:
@@ -98,7 +98,7 @@ def contract_ragged(
 
 
 def _dense(how: Contraction, x: Operand, q: Operand, sizes: Any) -> jax.Array:
-    summed = (how.a_axes.summed, how.b_axes.summed), ((), ())
+    summed = (how.a_axes.contracting, how.b_axes.contracting), ((), ())
     numbers = lax.RaggedDotDimensionNumbers(summed, how.a_axes.batch, how.b_axes.batch)
     dtype = BFLOAT16 if allows_bfloat16(how.precision, x.dtype) else FLOAT32
     x, w = (source_values(operand).astype(dtype) for operand in (x, q))

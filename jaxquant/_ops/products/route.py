@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxquant._backends.choice import current_choice
-from jaxquant._backends.dispatch import run, without_fusion, without_kernel
+from jaxquant._backends.dispatch import backend_name, run
+from jaxquant._backends.lowering import without_fusion, without_kernel
 from jaxquant._backends.plans.products import ConvolutionPlan, ProductOperands, ProductPlan
 
 
@@ -29,9 +29,7 @@ class Route:
         if self.plan is None:
             return None
         sums_integers = isinstance(self.plan, ConvolutionPlan) and self.plan.block
-        backend = current_choice().backend.name_for(
-            self.plan, self.structure.unflatten(self.shapes)
-        )
+        backend = backend_name(self.plan, self.structure.unflatten(self.shapes))
         return f"{'integer_' if sums_integers else ''}{self.plan.name} on {backend}"
 
 

@@ -134,7 +134,7 @@ def _binary_plan(
     if not (unit and isinstance(x, QArray) and binary_unit(x, x_axes)):
         return None
     dtype = options.dtype if options.dtype in VALUE_DTYPES else FLOAT32
-    block = summed_block(x, x_axes) or max(x.shape[x_axes.summed[0]], 1)
+    block = summed_block(x, x_axes) or max(x.shape[x_axes.contracting[0]], 1)
     return BinaryMatmulPlan(weights, dtype, options.precision, block, unit)
 
 
@@ -142,7 +142,7 @@ def _integer_plan(
     x: jax.Array | QArray, x_axes: Axes, q: QArray, q_axes: Axes, weights: Weights, options: Options
 ) -> IntegerMatmulPlan | None:
     dtype, precision, blocks = options
-    k = math.prod(lengths(q.shape, q_axes.summed))
+    k = math.prod(lengths(q.shape, q_axes.contracting))
     if dtype == np.int32:
         assert isinstance(x, QArray)
         return IntegerMatmulPlan(weights, dtype, precision, max(k, 1), x._layout.format.bits)
@@ -163,7 +163,7 @@ def _integer_plan(
 
 def can_sum_integers(q: QArray, axes: Axes, levels: IntegerLevels | None, block: int) -> bool:
     """For int8 inputs that have a scale for each `block` of K."""
-    k, weights_block = math.prod(lengths(q.shape, axes.summed)), summed_block(q, axes)
+    k, weights_block = math.prod(lengths(q.shape, axes.contracting)), summed_block(q, axes)
     # One lane of a kernel takes this many codes, under one scale.
     lane = 16 if storage_bits(q._layout.format) <= 2 else 8
     obstacles = {
@@ -195,7 +195,9 @@ def _times_permuted(
             without_integer_kernel(x, x_axes, options.blocks),
             options._replace(blocks=None),
         )
-    x = source_values(x).take(sources, x_axes.summed[q_axes.summed.index(axis)], mode="clip")
+    x = source_values(x).take(
+        sources, x_axes.contracting[q_axes.contracting.index(axis)], mode="clip"
+    )
     return times_weights(x, x_axes, q.unpermuted, q_axes, options)
 
 
@@ -206,23 +208,23 @@ def _rearranged(
     if (kept := _without_short_axes(q, q_axes, q_axes.free)) is not None:
         y = times_weights(x, x_axes, *kept, options)
         return y.reshape(*y.shape[: y.ndim - len(kept[1].free)], *lengths(q.shape, q_axes.free))
-    if (kept := _without_short_axes(q, q_axes, q_axes.summed)) and (
-        inputs := _without_short_axes(x, x_axes, x_axes.summed)
+    if (kept := _without_short_axes(q, q_axes, q_axes.contracting)) and (
+        inputs := _without_short_axes(x, x_axes, x_axes.contracting)
     ):
         return times_weights(*inputs, *kept, options)
     if (axis := _stacking_axis(q, q_axes)) is not None:
         stack = broadcast(x, (q.shape[axis], *x.shape))
         stack_axes = axes_from(
-            (0, *(a + 1 for a in x_axes.batch)), [a + 1 for a in x_axes.summed], stack.ndim
+            (0, *(a + 1 for a in x_axes.batch)), [a + 1 for a in x_axes.contracting], stack.ndim
         )
-        matrix_axes = axes_from((axis, *q_axes.batch), q_axes.summed, q.ndim)
+        matrix_axes = axes_from((axis, *q_axes.batch), q_axes.contracting, q.ndim)
         y = times_weights(stack, stack_axes, q, matrix_axes, options)
         return jnp.moveaxis(y, 0, q_axes.free.index(axis) - len(q_axes.free))
 
     reason = "the summed axes are neither the first nor the last ones stored"
     if has_integer_steps(x) and has_integer_steps(q):
         note_copy(reason)
-        if q_axes.summed or q_axes.free:
+        if q_axes.contracting or q_axes.free:
             return times_weights(x, x_axes, *_as_unpacked_matrices(q, q_axes), options)
     else:
         note_dequantizing("matmul", reason)
@@ -251,7 +253,7 @@ def _without_short_axes(x: Any, axes: Axes, among: tuple[int, ...]) -> tuple[Any
 
 def _stacking_axis(q: QArray, axes: Axes) -> int | None:
     """A free axis along which whole matrices are stacked, so that it can serve as a batch axis."""
-    free, summed = lengths(q._permutation, axes.free), lengths(q._permutation, axes.summed)
+    free, summed = lengths(q._permutation, axes.free), lengths(q._permutation, axes.contracting)
     if summed and free and min(free) < min(summed):
         return q._permutation.index(min(free))
     return None
@@ -263,7 +265,7 @@ def _as_unpacked_matrices(q: QArray, axes: Axes) -> tuple[QArray, Axes]:
     moved = with_plain_scales(moved)
     codes = moved.codes
     scheme = dataclasses.replace(moved.scheme, format=codes.dtype.name)
-    summed = range(q.ndim - len(axes.summed), q.ndim)
+    summed = range(q.ndim - len(axes.contracting), q.ndim)
     return assemble(codes, scheme, moved.params, q.dtype), axes_from(
         range(len(axes.batch)), summed, q.ndim
     )
@@ -278,7 +280,7 @@ def dense_product(
     out_sharding: Any = None,
 ) -> jax.Array:
     """XLA's own product, of operands that are dequantized whole."""
-    numbers = (a_axes.summed, b_axes.summed), (a_axes.batch, b_axes.batch)
+    numbers = (a_axes.contracting, b_axes.contracting), (a_axes.batch, b_axes.batch)
     if options.dtype == np.int32:
         return lax.dot_general(steps_of(a), steps_of(b), numbers, out_sharding=out_sharding)
     x, w = source_values(a), source_values(b)

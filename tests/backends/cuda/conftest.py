@@ -4,7 +4,7 @@ import pytest
 from cuda_emulator import emulate
 
 import jaxquant as jq
-from jaxquant._backends.choice import Choice, use_choice
+from jaxquant._backends.choice import use_kernels
 from jaxquant._backends.cuda.backend import CudaBackend
 from jaxquant._backends.cuda.library import why_no_cuda
 
@@ -19,6 +19,6 @@ def cuda(request):
     else:
         if not why_no_cuda() or not shutil.which("c++"):
             pytest.skip("emulation is for a machine with a C++ compiler and no GPU")
-        context = use_choice(Choice("cuda", CudaBackend(emulate), strict=True))
+        context = use_kernels("cuda", CudaBackend(emulate, "cpu"), strict=True)
     with context:
         yield request.param

@@ -5,10 +5,10 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from h100 import compiled
+from h100 import compiled, devices
 
 import jaxquant as jq
-from jaxquant._backends.choice import Choice, use_choice
+from jaxquant._backends.choice import use_kernels
 from jaxquant._backends.cuda.backend import CudaBackend
 from jaxquant._backends.cuda.library import launcher, why_no_launcher
 
@@ -33,8 +33,8 @@ def check_kernels(architecture, function, *arguments):
         kernels.append(launch.kernel)
         return [jnp.zeros(*result) for result in launch.results.values()]
 
-    with use_choice(Choice("cuda", CudaBackend(note))):
-        jax.jit(function).lower(*arguments)
+    with use_kernels("cuda", CudaBackend(note)):
+        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert kernels
     for kernel in kernels:
         report = launcher().jaxquant_cuda_report(kernel.encode(), architecture).decode()
@@ -61,7 +61,22 @@ def test_conversions(scheme, architecture):
 @pytest.mark.parametrize(("dtype", "launches"), [("bfloat16", 1), ("float32", 2)])
 def test_xla_takes_the_handler_and_adds_only_the_split_of_wide_inputs(dtype, launches):
     q = jax.eval_shape(lambda w: jq.quantize(w, "q4_k"), WEIGHTS)
-    with use_choice(Choice("cuda", CudaBackend(), strict=True)):
+    with use_kernels("cuda", CudaBackend(), strict=True):
         program = compiled(lambda x, q: x @ q.T, jax.ShapeDtypeStruct((1, 4096), dtype), q)
     assert (program.launches, program.operand_types) == (launches, set())
     assert program.temporary_bytes < 1 << 16
+
+
+@pytest.mark.parametrize(("spec", "result"), [(jax.P("i"), "1,4096"), (jax.P(None, "i"), "1,8192")])
+def test_automatic_sharding_reaches_the_kernels(spec, result):
+    def function(x, w):
+        return x @ jq.quantize(w, "q8_0").T
+
+    mesh = jax.sharding.Mesh(devices(2), "i")
+    x = jax.ShapeDtypeStruct((1, 4096), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P()))
+    w = WEIGHTS.update(sharding=jax.NamedSharding(mesh, spec))
+    with use_kernels("cuda", CudaBackend(), strict=True):
+        text = jax.jit(function).lower(x, w).compile().as_text()
+    assert re.search(rf"f32\[{result}\]\S* custom-call\(.*matmul<", text)
+    assert "calibrate<" in text and "all-gather" not in text
+    assert ("all-reduce" in text) == (spec[0] is None)

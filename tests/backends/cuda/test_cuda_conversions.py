@@ -17,7 +17,7 @@ from value_samples import CODEBOOKS, VALUE_DTYPES, degenerate_rows, given_params
 
 import jaxquant as jq
 from jaxquant import Scheme
-from jaxquant._backends.choice import current_choice, use_choice
+from jaxquant._backends.choice import current_choice, use_kernels
 
 pytestmark = pytest.mark.conformance
 
@@ -50,7 +50,7 @@ OTHERS = [Scheme("int8"), Scheme("nvfp4"), Scheme(CODEBOOKS["three"]), Scheme(CO
 def with_xla_reductions(cuda):
     """XLA finds the extremes of whole tensors, and those that a rule of its own reads."""
     choice = current_choice()
-    with use_choice(choice._replace(strict=False)):
+    with use_kernels(choice.name, *choice.backends):
         yield
 
 

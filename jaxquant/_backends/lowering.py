@@ -1,0 +1,142 @@
+"""Lowers a call of a plan for each platform: to that platform's kernels, or to plain JAX."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import mlir
+
+from jaxquant._backends import partitioner
+from jaxquant._backends.backend import Backend, Call, CustomCall, NoKernelError
+from jaxquant._backends.choice import Choice, current_choice
+from jaxquant._backends.parts import for_shards
+from jaxquant._backends.plans.plan import Plan
+from jaxquant._backends.xla import backend as xla
+
+_logger = logging.getLogger("jaxquant")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A call in a program that is being lowered."""
+
+    plan: Plan[Any]
+    operands: Any  # Their abstract values.
+    choice: Choice
+    run: Callable[..., Sequence[Any]]  # `dispatch.run`, under that choice.
+    context: Any  # JAX's.
+    values: Sequence[Any]  # The operands that are present, in MLIR.
+
+    @property
+    def devices(self) -> int:
+        """Among how many XLA may shard an array. Along a manual axis it is sharded already."""
+        context = self.context.module_context.axis_context
+        if isinstance(context, mlir.SPMDAxisContext):
+            sizes = context.mesh.shape.items()
+            return math.prod(size for axis, size in sizes if axis not in context.manual_axes)
+        return context.num_devices
+
+    @property
+    def is_exported(self) -> bool:
+        return self.context.module_context.lowering_parameters.for_export
+
+    @property
+    def lengths(self) -> list[Any]:
+        arrays = *self.context.avals_in, *self.context.avals_out
+        return [length for array in arrays for length in array.shape]
+
+    def trace(self, function: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
+        """Lowers the call as `function(operands)`."""
+        structure = jax.tree.structure(self.operands)
+
+        def on_leaves(*leaves: Any) -> list[Any]:
+            return jax.tree.leaves(function(jax.tree.unflatten(structure, leaves)))
+
+        return mlir.lower_fun(on_leaves)(self.context, *self.values)
+
+
+def lower(site: Site, platforms: Sequence[str]) -> Sequence[Any]:
+    """The call's results in MLIR. Only an export has several platforms."""
+    plan, choice = site.plan, site.choice
+    if len(platforms) > 1 and (plan.is_product or choice.export_kernels):
+        branches = {name: partial(site.run, plan, platform=name) for name in platforms}
+        return site.trace(partial(lax.platform_dependent, **branches))
+    platform = platforms[0]
+    if not choice.backends:
+        _logger.debug("%s runs on jax: it was asked for", plan.name)
+        if plan.is_product:
+            without_fusion("the backend 'jax' leaves that to XLA", choice)
+    elif 0 in site.lengths:
+        _logger.debug("%s runs on jax: an array is empty", plan.name)
+    else:
+        try:
+            typed = zip(_to_kernels(site, platform), site.context.avals_out, strict=True)
+        except NoKernelError as reason:
+            without_kernel(plan.name, str(reason), choice)
+        else:
+            # XLA would let a bare custom call be `unreduced`, and so add up the devices' copies.
+            return [lower_with_sharding_in_types(site.context, *pair) for pair in typed]
+    return site.trace(partial(xla.evaluate, plan, platform=platform, is_local=site.devices == 1))
+
+
+def without_kernel(name: str, reason: str, choice: Choice | None = None) -> None:
+    """Logs that a call is about to run in JAX, which `strict=True` forbids."""
+    choice = choice or current_choice()
+    if choice.strict and choice.backends:
+        message = f"No kernel serves this {name} (strict=True): {reason}."
+        raise NotImplementedError(message) from None
+    _logger.debug("%s runs on jax: %s", name, reason)
+
+
+def without_fusion(reason: str, choice: Choice | None = None) -> None:
+    """Logs that a product is about to expand its weights, which `strict="fused"` forbids."""
+    if (choice or current_choice()).strict == "fused":
+        raise NotImplementedError(f"This product is not fused (strict='fused'): {reason}.")
+    _logger.debug("matmul is not fused: %s", reason)
+
+
+def _to_kernels(site: Site, platform: str) -> Sequence[Any]:
+    plan, backend = site.plan, site.choice.backend_for(platform)
+    if site.is_exported and not site.choice.export_kernels:
+        raise NoKernelError("an exported program keeps the kernels under `export_kernels`")
+    if backend is None:
+        raise NoKernelError(f"the backend {site.choice.name!r} has no kernels for {platform}")
+    is_symbolic = any(map(jax.export.is_symbolic_dim, site.lengths))
+    if is_symbolic and site.devices > 1:
+        raise NoKernelError("its shapes are symbolic")
+
+    run = partial(site.run, platform=platform)
+    code = backend.code(Call(plan, site.operands, run, bool(site.choice.strict), site.is_exported))
+    if site.devices > 1:
+        if in_parts := for_shards(plan, site.operands):
+            return site.trace(partial(in_parts, run, plan))
+        results = _per_shard(site, backend, code)
+    elif isinstance(code, CustomCall):
+        results = jax.ffi.ffi_lowering(code.target)(site.context, *site.values, **code.attributes)
+    else:
+        results = site.trace(code)
+    _logger.debug("%s runs on %s", plan.name, backend.name)
+    return results
+
+
+def _per_shard(site: Site, backend: Backend, code: Any) -> Sequence[Any]:
+    factors = site.plan.factors(site.operands)
+    if factors is None:
+        raise NoKernelError(
+            "it may be sharded, and its last block or byte is short or a group may span shards"
+        )
+    if not isinstance(code, CustomCall):
+        if site.is_exported:
+            raise NoKernelError(
+                "it may be sharded, and its shards are not known until it is loaded"
+            )
+        # A shard's shapes may take another kernel, or none.
+        on_shard = partial(site.run, site.plan, platform=backend.platform)
+        code = partitioner.Traced(on_shard, site.plan, site.operands, backend.platform)
+    return partitioner.placeholder(site.context, site.values, factors, code)
