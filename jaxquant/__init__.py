@@ -46,14 +46,13 @@ from jaxquant._training.learned.trees import (
 )
 from jaxquant._training.psum import psum
 from jaxquant._training.recipe import Recipe
+from jaxquant._types.extend import publish as _publish
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
-# Pickles name a class by its module, and this is the one that never moves.
-for _class in [value for value in globals().values() if isinstance(value, type)]:
-    _class.__module__ = __name__
+_publish(globals())
 
 __version__ = "0.2.0"
 

@@ -1,7 +1,8 @@
-"""Lets a higher layer give methods to a class of this one, as JAX does for `Array`."""
+"""Lets higher layers complete a class: with methods, as JAX does for `Array`, and a public name."""
 
 from collections.abc import Callable
 from types import FunctionType
+from typing import Any
 
 
 def extends(target: type) -> Callable[[type], type]:
@@ -19,3 +20,10 @@ def extends(target: type) -> Callable[[type], type]:
         return target
 
     return install
+
+
+def publish(package: dict[str, Any]) -> None:
+    """Makes a package the module of the classes in its namespace, so that pickles name it."""
+    for value in package.values():
+        if isinstance(value, type):
+            value.__module__ = package["__name__"]

@@ -1,5 +1,7 @@
 """Number formats as data. Every limit is derived from a format's layout."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 import math
@@ -46,18 +48,21 @@ class PowerOfTwoFormat:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class FloatFormat:
-    """A binary float layout of up to 16 bits: a sign, an exponent and a mantissa.
+    """Describes a binary float layout of up to 16 bits: a sign, an exponent and a mantissa.
 
-    `specials` says which codes are not finite numbers. `"ieee"` has ±inf and NaNs under the top
-    exponent, `"fn"` has NaN at all ones and no inf, `"fnuz"` has NaN in place of -0 and no inf,
-    and `"none"` has neither. Every layout has subnormals.
+    Every layout has subnormals. Its normal numbers must lie within those of float32.
 
-    `bias` defaults to `2**(exponent_bits - 1) - 1`, or one more for `"fnuz"`. The format's normal
-    numbers must lie within those of float32.
+    Args:
+      exponent_bits, mantissa_bits: The widths of the two fields.
+      bias: The default is `2**(exponent_bits - 1) - 1`, or one more for `"fnuz"`.
+      specials: Which codes are not finite numbers. `"ieee"` has ±inf and NaNs under the top
+        exponent, `"fn"` has NaN at all ones and no inf, `"fnuz"` has NaN in place of -0 and no inf,
+        and `"none"` has neither.
 
-    >>> e3m3 = jq.FloatFormat(3, 3, specials="none")
-    >>> jq.fake_quantize([0.3, 1e9], e3m3, scale=1.0).tolist()
-    [0.3125, 30.0]
+    Example:
+      >>> e3m3 = jq.FloatFormat(3, 3, specials="none")
+      >>> jq.fake_quantize([0.3, 1e9], e3m3, scale=1.0).tolist()
+      [0.3125, 30.0]
     """
 
     exponent_bits: int
@@ -125,14 +130,18 @@ class WideFloat(FloatFormat):
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Codebook:
-    """A table of 2 to 256 finite, increasing values. A code is an index into it.
+    """Describes a format whose codes are indices into a table.
 
     A value takes the nearest entry, the lower one on a tie. ±inf take the ends, and NaN takes the
-    entry nearest 0. Entries are rounded to float32.
+    entry nearest 0.
 
-    >>> ternary = jq.Codebook([-1, 0, 1])
-    >>> jq.quantize([-0.7, 0.5, 0.6], ternary, scale=1.0).codes.tolist()
-    [0, 1, 2]
+    Args:
+      values: 2 to 256 finite, increasing numbers. They are rounded to float32.
+
+    Example:
+      >>> ternary = jq.Codebook([-1, 0, 1])
+      >>> jq.quantize([-0.7, 0.5, 0.6], ternary, scale=1.0).codes.tolist()
+      [0, 1, 2]
     """
 
     values: tuple[float, ...]

@@ -1,5 +1,7 @@
 """The static half of a `QArray`: what its leaves cannot say about themselves."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -76,7 +78,7 @@ class Layout(NamedTuple):
                 )
         return shape
 
-    def resized(self, shape: Shape) -> "Layout":
+    def resized(self, shape: Shape) -> Layout:
         """This layout for stored codes of another shape."""
         ragged = tuple(
             (axis, length)

@@ -1,5 +1,7 @@
 """`Scheme`: everything about a quantization that is known before the data is."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property, lru_cache
@@ -55,7 +57,7 @@ _DEFAULT: Any = ...
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Scheme:
-    """A format for the codes, and which values share a scale. Frozen and hashable.
+    """Chooses a format for the codes, and which values share a scale. Frozen and hashable.
 
     Args:
       format: A dtype, a format's name such as `"int3"`, a `FloatFormat`, a `Codebook`, or a preset
@@ -78,8 +80,9 @@ class Scheme:
       dense: Store integer or codebook codes of 1, 3 or 5 bits without padding.
       divide_by_tensor_scale: For nvfp4: the tensor scale divides, as in compressed-tensors.
 
-    >>> jq.Scheme("mxfp4", axis=0)
-    Scheme('float4_e2m1fn', axis=0, block_size=32, scale_dtype='float8_e8m0fnu')
+    Example:
+      >>> jq.Scheme("mxfp4", axis=0)
+      Scheme('float4_e2m1fn', axis=0, block_size=32, scale_dtype='float8_e8m0fnu')
     """
 
     format: str | FloatFormat | Codebook
@@ -93,7 +96,7 @@ class Scheme:
     batch_dims: int
     # The defaults serve pickles that were made before these fields were.
     offset: bool = False
-    scale_scheme: "Scheme | None" = None
+    scale_scheme: Scheme | None = None
     dense: bool = False
     divide_by_tensor_scale: bool = False
 
@@ -110,7 +113,7 @@ class Scheme:
         convention: str = "onnx",
         batch_dims: int = 0,
         offset: bool = _DEFAULT,
-        scale_scheme: "Scheme | None" = _DEFAULT,
+        scale_scheme: Scheme | None = _DEFAULT,
         dense: bool = _DEFAULT,
         divide_by_tensor_scale: bool = False,
     ) -> None:
@@ -157,8 +160,9 @@ class Scheme:
 
         int32 has too many, and raises a ValueError.
 
-        >>> jq.Scheme("int3", narrow_range=True).values
-        (-3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0)
+        Example:
+          >>> jq.Scheme("int3", narrow_range=True).values
+          (-3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0)
         """
         format = self._code_format
         if format.bits > 16:

@@ -1,5 +1,7 @@
 """`calibrate`."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import jax
@@ -29,7 +31,7 @@ from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, extents_of
 def calibrate(
     x: ArrayLike | QArray, scheme: SchemeLike, method: str = "minmax", *, percentile: float = 99.99
 ) -> QParams:
-    """Chooses each group's parameters. The leaves are float32, ready for an optimizer.
+    """Chooses each group's parameters.
 
     NaN and ±inf are left out. A group with no finite value but zero has the scale 1.
 
@@ -41,8 +43,12 @@ def calibrate(
       percentile: From 50 to 100: where the range ends for `method="percentile"`. A group in which
         that is at 0 keeps its extremes.
 
-    >>> jq.calibrate([float("-inf"), 0.0, 254.0], "int8").scale.tolist()
-    [2.0]
+    Returns:
+      A `QParams` with float32 leaves, ready for `quantize` or an optimizer.
+
+    Example:
+      >>> jq.calibrate([float("-inf"), 0.0, 254.0], "int8").scale.tolist()
+      [2.0]
     """
     options = check_method(method, percentile)
     return calibrated(as_source("x", x), as_scheme(scheme), *options)

@@ -11,7 +11,7 @@ from jaxquant._ops.convert.decode import plain_params
 from jaxquant._ops.convert.encode import encode
 from jaxquant._ops.convert.floats import to_float
 from jaxquant._types.groups import Shape
-from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.params import QParams, full_scale
 from jaxquant._types.scheme import Scheme, extents_of
 
 
@@ -24,8 +24,8 @@ class Grid(NamedTuple):
 
 def grid_of(params: QParams, scheme: Scheme) -> Grid:
     """From stored parameters, with an entry for each group."""
-    scale, zero_point, factor = leaves_of(jax.tree.map(to_float, plain_params(params, scheme)))
-    step = scale if factor is None else scale * factor
+    params = jax.tree.map(to_float, plain_params(params, scheme))
+    step, zero_point = full_scale(params), params.zero_point
     if zero_point is None:
         return Grid(step, jnp.zeros_like(step))
     return Grid(step, zero_point if scheme.offset else -zero_point * step)

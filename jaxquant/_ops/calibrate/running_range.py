@@ -30,16 +30,17 @@ from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, extents_of
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class RunningRange:
-    """The range of each group over the batches seen so far. An immutable pytree.
+    """Tracks the range of each group over the batches seen so far. An immutable pytree.
 
     NaN and ±inf are left out. Until a group has seen a finite value its `low` is inf, its `high`
     is -inf, and its scale is 1. Under `shard_map` each shard has its own, and `lax.pmin` of `low`
     with `lax.pmax` of `high` joins them.
 
-    >>> seen = jq.RunningRange.start("uint8", shape=(2,))
-    >>> seen = seen.update([0.0, 51.0]).update([1.0, 510.0])
-    >>> seen.params.scale.tolist()
-    [2.0]
+    Example:
+      >>> seen = jq.RunningRange.start("uint8", shape=(2,))
+      >>> seen = seen.update([0.0, 51.0]).update([1.0, 510.0])
+      >>> seen.params.scale.tolist()
+      [2.0]
     """
 
     low: jax.Array
@@ -49,13 +50,20 @@ class RunningRange:
 
     @staticmethod
     def start(scheme: SchemeLike, shape: Shape, *, decay: float | None = None) -> RunningRange:
-        """A range that has seen nothing.
+        """Makes a range that has seen nothing.
 
         Args:
           scheme: A `Scheme`, or anything that `Scheme` takes as its format.
           shape: The shape of a batch. Later ones may differ along axes that lie within a group.
           decay: None keeps the extremes. A number in [0, 1) keeps a moving average of them, in
             which the past has this weight and which starts at the first batch.
+
+        Returns:
+          A `RunningRange` with an entry for each group.
+
+        Example:
+          >>> jq.RunningRange.start(jq.Scheme("int8", axis=1), (8, 3)).low.shape
+          (1, 3)
         """
         scheme = as_scheme(scheme)
         check_takes_ranges(scheme, "A RunningRange")
@@ -70,7 +78,18 @@ class RunningRange:
         return RunningRange(low, high, scheme, None if decay is None else float(decay))
 
     def update(self, x: ArrayLike | QArray) -> RunningRange:
-        """The range after one more batch."""
+        """Takes in one more batch.
+
+        Args:
+          x: An array or a `QArray`, with the groups that the range was started for.
+
+        Returns:
+          The new range.
+
+        Example:
+          >>> jq.RunningRange.start("int8", (2,)).update([1.0, 3.0]).high.tolist()
+          [3.0]
+        """
         return _update(self, as_source("x", x))
 
     @property

@@ -1,5 +1,7 @@
 """`cast`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
@@ -13,9 +15,8 @@ from jaxquant._arguments.dtypes import as_dtype, no_arrays
 from jaxquant._arguments.rounding import check_rounding
 from jaxquant._backends.plans.convert import CastPlan, QuantizePlan, Rounding
 from jaxquant._ops.convert.dequantize import source_values
-from jaxquant._ops.convert.encode import encode
+from jaxquant._ops.convert.encode import encode, random_operand
 from jaxquant._ops.convert.floats import convert, passed_tangent, to_float
-from jaxquant._ops.convert.random import random_operand
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, FloatFormat, Format, IntFormat
 from jaxquant._types.names import (
@@ -56,10 +57,14 @@ def cast(
         (integers only) or `"nonfinite"` (the default for wider floats).
       key: The random key, which only stochastic rounding reads.
 
-    >>> jq.cast([300, -1], "uint8").tolist()
-    [255, 0]
-    >>> jq.cast([465.0, float("inf")], jnp.float8_e4m3fn).tolist()
-    [448.0, 448.0]
+    Returns:
+      An array of `dtype`, in the shape of `x`.
+
+    Example:
+      >>> jq.cast([300, -1], "uint8").tolist()
+      [255, 0]
+      >>> jq.cast([465.0, float("inf")], jnp.float8_e4m3fn).tolist()
+      [448.0, 448.0]
     """
     source = as_source("x", x)
     target = _check_target(dtype)

@@ -1,5 +1,7 @@
 """`dequantize`."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import jax
@@ -21,7 +23,7 @@ from jaxquant._types.qarray import QArray, untransformed
 def dequantize(
     q: QArray, dtype: DTypeLike | None = None, *, bias: ArrayLike | None = None, fused: bool = False
 ) -> jax.Array:
-    """The values that `q` stands for: `(code - zero_point) * scale`, rounded once in float32.
+    """Computes the values of `q`: `(code - zero_point) * scale`, rounded once in float32.
 
     Codes for NaN, ±inf and -0 keep their meaning, and subnormals are never flushed. It is
     differentiable in the scales and in `bias`. A derivative has the dtype of its scale, so float32
@@ -34,9 +36,13 @@ def dequantize(
       bias: Added to the result in float32, with NumPy's broadcasting.
       fused: Round the product and the sum together, as a fused multiply-add does.
 
-    >>> q = jq.QArray.from_codes([0, 128, 255], "uint8", scale=0.5, zero_point=128)
-    >>> jq.dequantize(q, bias=1.0).tolist()
-    [-63.0, 1.0, 64.5]
+    Returns:
+      An array of `dtype`, in the shape of `q` broadcast against `bias`.
+
+    Example:
+      >>> q = jq.QArray.from_codes([0, 128, 255], "uint8", scale=0.5, zero_point=128)
+      >>> jq.dequantize(q, bias=1.0).tolist()
+      [-63.0, 1.0, 64.5]
     """
     if not isinstance(q, QArray):
         raise TypeError(

@@ -1,5 +1,7 @@
 """`fake_quantize`, with the derivatives of LSQ and LSQ+ as torch has them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -23,17 +25,15 @@ from jaxquant._backends.xla.tangent import quotient
 from jaxquant._ops.calibrate.minmax import minmax
 from jaxquant._ops.convert.arithmetic import following, shifted
 from jaxquant._ops.convert.cast import nearest
-from jaxquant._ops.convert.decode import plain_params
-from jaxquant._ops.convert.encode import encode
+from jaxquant._ops.convert.decode import moves_scale, plain_params, scale_tangent
+from jaxquant._ops.convert.encode import encode, random_operand
 from jaxquant._ops.convert.floats import to_float, to_values
 from jaxquant._ops.convert.moving import moving
 from jaxquant._ops.convert.parameters import rounded_params
-from jaxquant._ops.convert.random import random_operand
-from jaxquant._ops.convert.tangents import moves_scale, scale_tangent
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
 from jaxquant._types.names import FLOAT32, is_float
-from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.params import QParams, full_scale, without_offset
 from jaxquant._types.qarray import QArray, fits
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, extents_of, with_float32_scales
 
@@ -58,7 +58,7 @@ def fake_quantize(
     key: jax.Array | None = None,
     estimator: Estimator = "clipped",
 ) -> jax.Array:
-    """`dequantize(quantize(x, ...))` in the dtype of `x`, bit for bit, with useful derivatives.
+    """Computes `dequantize(quantize(x, ...))` bit for bit, with useful derivatives.
 
     NaN stays NaN, so that a diverged run shows. ±inf saturate. It is differentiable in `x`, `scale`
     and `zero_point`. A scale that is calibrated within the call is a constant.
@@ -70,11 +70,15 @@ def fake_quantize(
         clamped, and 0 elsewhere. `"identity"` is 1 everywhere. A function `slope(v, inside)` gets
         `v = x / scale` and that mask, and returns the derivative.
 
-    >>> x = jnp.array([127.0, 127.4, 127.6, 1e10])
-    >>> jq.fake_quantize(x, "int8", 1.0).tolist()
-    [127.0, 127.0, 127.0, 127.0]
-    >>> jax.grad(lambda x: jq.fake_quantize(x, "int8", 1.0).sum())(x).tolist()
-    [1.0, 1.0, 0.0, 0.0]
+    Returns:
+      An array of the shape and dtype of `x`.
+
+    Example:
+      >>> x = jnp.array([127.0, 127.4, 127.6, 1e10])
+      >>> jq.fake_quantize(x, "int8", 1.0).tolist()
+      [127.0, 127.0, 127.0, 127.0]
+      >>> jax.grad(lambda x: jq.fake_quantize(x, "int8", 1.0).sum())(x).tolist()
+      [1.0, 1.0, 0.0, 0.0]
     """
     scheme = as_scheme(scheme)
     mode, key = check_scheme_rounding(scheme, rounding, key)
@@ -106,7 +110,7 @@ def _fake_quantize(
     x = as_varying_as(x, (params, random))
     slope, captured = _traced_slope(estimator, x) if callable(estimator) else (estimator, [])
     options = _Options(scheme, QuantizePlan.for_scheme(scheme, x.ndim, "values", rounding), slope)
-    y = _snap(options, x, params, random, captured)
+    y = _with_estimator(options, x, params, random, captured)
     return y if y.dtype == source.dtype else nearest(y, source.dtype)
 
 
@@ -124,9 +128,9 @@ def _by_plain_parameters(
         stored = plain_params(rounded_params(lax.stop_gradient(given), scheme), scheme)
         floats = jax.tree.map(to_float, (stored, plain_params(given, scheme)))
         stored = jax.tree.map(following, *floats)
-    stored = jax.tree.map(to_float, stored)
-    offset = stored.zero_point if scheme.offset else None
-    stored = replace(stored, zero_point=None) if scheme.offset else stored
+    stored, offset = jax.tree.map(to_float, stored), None
+    if scheme.offset:
+        stored, offset = without_offset(stored)
     around: Any = partial(_around_offset, scheme, mode)
     if params is None or offset is None or estimator == "clipped":
         return around(x, stored, offset, key, estimator)
@@ -173,7 +177,7 @@ def _traced_slope(estimator: Callable[..., ArrayLike], x: jax.Array) -> tuple[Ja
     return traced.jaxpr, list(traced.consts)
 
 
-def _snap(
+def _with_estimator(
     options: _Options, x: jax.Array, params: QParams | None, random: Any, captured: list[Any]
 ) -> jax.Array:
     constant, given = lax.stop_gradient((x, params))
@@ -206,8 +210,7 @@ def _tangent(
     blocks = Blocks(x.shape, options.plan.extents)
     constants = *lax.stop_gradient((x, stored)), random
     followed = _straight_through(stored, params)
-    scale, zero_point, tensor_scale = leaves_of(followed)
-    full_scale = scale if tensor_scale is None else scale * tensor_scale
+    scale, zero_point = full_scale(followed), followed.zero_point
 
     def derivative(by: Literal["input", "scale"], tangent: jax.Array) -> jax.Array:
         return run(TangentPlan(options.plan, by), TangentOperands(tangent, *constants))[0]
@@ -221,7 +224,7 @@ def _tangent(
     if d_x is not None:
         d_x = d_x.astype(FLOAT32)
         if isinstance(options.estimator, Jaxpr):
-            v = quotient(blocks, x, full_scale)
+            v = quotient(blocks, x, scale)
             parts.append(jax.core.eval_jaxpr(options.estimator, captured, v, inside)[0] * d_x)
         else:
             parts.append(d_x if options.estimator == "identity" else derivative("input", d_x))
@@ -230,9 +233,9 @@ def _tangent(
         d_full = scale_tangent(followed, d_params)
         parts.append(derivative("scale", spread(d_full)))
         if (far := _far_level(options.plan.format, stored.zero_point)) is not None:
-            # A negative scale has turned all levels away from some values, which then give it no
+            # Under a negative scale some values lie on the side without levels, and give it no
             # gradient. They pull as they did just before it crossed zero.
-            pull = jnp.where(jnp.signbit(full_scale), far, 0)
+            pull = jnp.where(jnp.signbit(scale), far, 0)
             stranded = x.astype(FLOAT32) * spread(pull) > 0
             parts.append(jnp.where(stranded, spread(pull * d_full), 0))
         if params and params.zero_point is not None and is_float(params.zero_point.dtype):
@@ -240,7 +243,7 @@ def _tangent(
             moved = lax.stop_gradient(zero_point) - zero_point
             parts.append(jnp.where(inside, 0, spread(moved * d_full)))
     if d_params.zero_point is not None:
-        parts.append(jnp.where(inside, 0, spread(-full_scale * d_params.zero_point)))
+        parts.append(jnp.where(inside, 0, spread(-scale * d_params.zero_point)))
     return sum(parts, jnp.zeros_like(x, FLOAT32)).astype(x.dtype)
 
 

@@ -20,8 +20,8 @@ def hadamard_matrix(block: int) -> np.ndarray:
 
 
 def rotated(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
-    """Turns each run of `block` float32 values along `axis`. `block` is a power of two."""
+    """Rotates each run of `block` float32 values along `axis`. `block` is a power of two."""
     x = jnp.moveaxis(x, axis, -1)
     runs = x.reshape(*x.shape[:-1], x.shape[-1] // block, block)
-    turned = jnp.dot(runs, hadamard_matrix(block), precision="highest")
-    return jnp.moveaxis(turned.reshape(x.shape), -1, axis)
+    y = jnp.dot(runs, hadamard_matrix(block), precision="highest")
+    return jnp.moveaxis(y.reshape(x.shape), -1, axis)

@@ -9,17 +9,17 @@ import numpy as np
 from jax import lax
 
 from jaxquant._arguments.parameters import shaped_params
-from jaxquant._backends.plans.convert import CastPlan, Rounding
 from jaxquant._backends.xla.calibrate import stored_scale
-from jaxquant._ops.convert.floats import convert, to_float
+from jaxquant._ops.calibrate.minmax import quantized_parameter, stored_offset
+from jaxquant._ops.convert.floats import to_float
 from jaxquant._ops.convert.moving import moving
 from jaxquant._ops.moves.transpose import stored_as
 from jaxquant._types.formats import IntFormat, integer_dtype
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import FLOAT32, is_float
-from jaxquant._types.params import QParams, leaves_of
+from jaxquant._types.params import QParams, leaves_of, map_params
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, as_tuple, named_axes, with_axes
+from jaxquant._types.scheme import Scheme
 
 # The kernels add zero points in float32, which is exact up to here.
 _FARTHEST_ZERO_POINT = 1 << 23
@@ -35,8 +35,7 @@ def params_to_store(params: QParams, scheme: Scheme, shape: Shape) -> QParams:
             return stored_as(parameter, range(parameter.ndim))
         return jnp.broadcast_to(parameter, batch + parameter.shape[len(batch) :])
 
-    params = rounded_params(shaped_params(params, scheme, shape), scheme)
-    return QParams(*(p if p is None else spanning(p) for p in leaves_of(params)))
+    return map_params(spanning, rounded_params(shaped_params(params, scheme, shape), scheme))
 
 
 def rounded_params(params: QParams, scheme: Scheme) -> QParams:
@@ -54,34 +53,6 @@ def rounded_params(params: QParams, scheme: Scheme) -> QParams:
     rounded = QParams(scale, zero_point, None if tensor_scale is None else to_float(tensor_scale))
     # A traced Python number is weakly typed, and would give the QArray another type.
     return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), rounded)
-
-
-def stored_offset(offset: Any, scheme: Scheme) -> Any:
-    if scheme.scale_scheme:
-        return quantized_parameter(offset, scheme)
-    if offset.dtype == scheme.scale_dtype:
-        return offset
-    return convert(CastPlan(scheme.scale_dtype, Rounding(), "saturate"), offset, None)
-
-
-def quantized_parameter(parameter: Any, scheme: Scheme) -> QArray:
-    """Scales or offsets under the scheme's `scale_scheme`, unless they are quantized already."""
-    # Quantizing a parameter calibrates and rounds parameters in turn.
-    from jaxquant._ops.convert.quantize import quantize
-
-    if isinstance(parameter, QArray):
-        return parameter
-    assert scheme.scale_scheme is not None
-    return quantize(
-        to_float(parameter), with_axes(scheme.scale_scheme, _scale_blocks(scheme, parameter.ndim))
-    )
-
-
-def _scale_blocks(scheme: Scheme, ndim: int) -> dict[int, int]:
-    assert scheme.scale_scheme is not None
-    return dict(
-        zip(named_axes(scheme, ndim), as_tuple(scheme.scale_scheme.block_size), strict=True)
-    )
 
 
 def _rounded_scale(scale: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -1,5 +1,7 @@
 """`quantize`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
@@ -13,14 +15,13 @@ from jaxquant._arguments.shardings import split_like
 from jaxquant._backends.plans.convert import QuantizePlan
 from jaxquant._ops.calibrate.minmax import minmax
 from jaxquant._ops.convert.dequantize import source_values
-from jaxquant._ops.convert.encode import encode_by
+from jaxquant._ops.convert.encode import encode_by, random_operand
 from jaxquant._ops.convert.floats import to_values
 from jaxquant._ops.convert.parameters import params_to_store
-from jaxquant._ops.convert.random import random_operand
 from jaxquant._types.layout import layout_for
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
-from jaxquant._types.params import QParams, leaves_of
-from jaxquant._types.qarray import QArray
+from jaxquant._types.params import QParams
+from jaxquant._types.qarray import QArray, from_stored
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
 
@@ -33,7 +34,7 @@ def quantize(
     rounding: str | None = None,
     key: jax.Array | None = None,
 ) -> QArray:
-    """The codes of `x`: by default `clamp(round(x / scale) + zero_point)`, in exact float32.
+    """Computes the codes of `x`: by default `clamp(round(x / scale) + zero_point)`, exactly.
 
     ±inf and huge values saturate. NaN gives the zero point, or NaN in a float format that has one.
     The codes have derivative zero; `fake_quantize` is the one to train through.
@@ -48,10 +49,14 @@ def quantize(
       rounding: Any mode of `cast`. The default is that of the scheme's convention.
       key: The random key, which only stochastic rounding reads.
 
-    >>> jq.quantize([float("inf"), 3e9, float("nan")], "int8", 1.0, 10).codes.tolist()
-    [127, 127, 10]
-    >>> jq.quantize([-1.0, 0.5], "int8").codes.tolist()
-    [-127, 64]
+    Returns:
+      A `QArray` of the shape of `x`. It stands for the dtype of `x`, or else for float32.
+
+    Example:
+      >>> jq.quantize([float("inf"), 3e9, float("nan")], "int8", 1.0, 10).codes.tolist()
+      [127, 127, 10]
+      >>> jq.quantize([-1.0, 0.5], "int8").codes.tolist()
+      [-127, 64]
     """
     scheme = as_scheme(scheme)
     mode, key = check_scheme_rounding(scheme, rounding, key)
@@ -67,14 +72,15 @@ def quantized(
     mode: str,
     marks_nonfinite: bool = False,
 ) -> QArray:
-    dtype = source.dtype if source.dtype.name in FLOAT_NAMES else FLOAT32
+    """`quantize` for checked arguments. `marks_nonfinite` is as in `CalibratePlan`."""
     x = to_values(source_values(source))
+    dtype = source.dtype if source.dtype.name in FLOAT_NAMES else FLOAT32
     layout = layout_for(scheme, x.shape, dtype)
+    rounding, random = random_operand(mode, key, x)
     if params is not None:
         params = params_to_store(params, scheme, x.shape)
         params = jax.tree.map(lambda leaf: split_like(leaf, x), params)
-    rounding, random = random_operand(mode, key, x)
-    if layout.byte_per_code:
+    if layout.byte_per_code:  # The backends pack along an axis, which a scalar lacks.
         x, params = jax.tree.map(lambda leaf: leaf[None], (x, params))
         random = random if random is None or rounding.from_keys else random[None]
 
@@ -83,5 +89,5 @@ def quantized(
         params, data = minmax(x, scheme, plan, random, marks_nonfinite)
     else:
         data = encode_by(scheme, plan, x, params, random)
-    q = QArray(data, *leaves_of(params), layout)
+    q = from_stored(data, params, layout)
     return jax.tree.map(lambda leaf: leaf[0], q) if layout.byte_per_code else q

@@ -1,5 +1,7 @@
 """`requantize` and `fixed_point_multiplier`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
@@ -30,7 +32,7 @@ def requantize(
     bias: ArrayLike | None = None,
     rounding: str = "double",
 ) -> jax.Array:
-    """int32 accumulators to codes: `clamp(round((acc + bias) * m) + zero_point)`, in integers.
+    """Rescales int32 accumulators in integers: `clamp(round((acc + bias) * m) + zero_point)`.
 
     `m` is `multiplier * 2**(shift - 31)`. Sums and left shifts saturate, and nothing wraps. The
     parameters broadcast to `acc`, so a vector runs along its last axis.
@@ -44,11 +46,15 @@ def requantize(
       rounding: `"double"` rounds twice, as gemmlowp does. `"single_up"` and `"single_away"` round
         once, with ties upward or away from zero.
 
-    >>> quarter = jq.fixed_point_multiplier(0.25)
-    >>> jq.requantize([1, -2], "int8", *quarter).tolist()
-    [1, -1]
-    >>> jq.requantize([1, -2], "int8", *quarter, rounding="single_up").tolist()
-    [0, 0]
+    Returns:
+      Codes of `dtype`, in the shape of `acc`.
+
+    Example:
+      >>> quarter = jq.fixed_point_multiplier(0.25)
+      >>> jq.requantize([1, -2], "int8", *quarter).tolist()
+      [1, -1]
+      >>> jq.requantize([1, -2], "int8", *quarter, rounding="single_up").tolist()
+      [0, 0]
     """
     plan = RequantizePlan(
         as_dtype("dtype", dtype, ("int8", "uint8", "int16", "uint16", "int32")),
@@ -89,13 +95,20 @@ def _integers(name: str, value: Any, low: int = _INT32.min, high: int = _INT32.m
 
 
 def fixed_point_multiplier(real: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The int32 `multiplier` and `shift` with `real ≈ multiplier * 2**(shift - 31)`, as in LiteRT.
+    """Finds the integers with `real ≈ multiplier * 2**(shift - 31)`, as in LiteRT.
 
-    It runs on the host, in float64, for a scalar or an array. Zero and values under 2^-32 give
-    (0, 0). NaN, negative values and those that round to 2^30 or more are refused.
+    It runs on the host, in float64.
 
-    >>> [int(part) for part in jq.fixed_point_multiplier(0.25)]
-    [1073741824, -1]
+    Args:
+      real: A scalar or an array. NaN, negative values and those that round to 2^30 or more are
+        refused.
+
+    Returns:
+      The int32 `multiplier` and `shift`. Zero and values under 2^-32 give (0, 0).
+
+    Example:
+      >>> [int(part) for part in jq.fixed_point_multiplier(0.25)]
+      [1073741824, -1]
     """
     array = as_given("real", real)
     if isinstance(array, jax.core.Tracer):

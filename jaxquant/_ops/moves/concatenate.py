@@ -1,5 +1,7 @@
 """`concatenate`."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,9 +24,17 @@ def concatenate(arrays: Sequence[QArray], axis: int = 0) -> QArray:
     They need the same format, scale type and blocks. If blocks run along `axis`, each array but
     the last must end where a block does. A scale that served all of `axis` is repeated along it.
 
-    >>> parts = [jq.quantize(jnp.full((2, 64), value), "mxfp4") for value in (1.0, 48.0)]
-    >>> jq.dequantize(jq.concatenate(parts))[:, 0].tolist()
-    [1.0, 1.0, 48.0, 48.0]
+    Args:
+      arrays: A list of `QArray`s whose shapes differ only along `axis`.
+      axis: An axis that they have.
+
+    Returns:
+      A `QArray`.
+
+    Example:
+      >>> parts = [jq.quantize(jnp.full((2, 64), value), "mxfp4") for value in (1.0, 48.0)]
+      >>> jq.dequantize(jq.concatenate(parts))[:, 0].tolist()
+      [1.0, 1.0, 48.0, 48.0]
     """
     if not (isinstance(arrays, list | tuple) and {isinstance(q, QArray) for q in arrays} == {True}):
         raise TypeError("`arrays` must be a list of one or more QArrays, and of nothing else.")

@@ -36,38 +36,38 @@ def index_items(q: QArray, index: Any) -> list[Any]:
     return items + [slice(None)] * (q.ndim - len(items))
 
 
-def place_of_picks(index: Any, items: Sequence[Any]) -> int:
+def position_of_gathered(index: Any, items: Sequence[Any]) -> int:
     """Where NumPy puts the axes of index arrays: where those stand, or first if they are apart."""
     given = index if isinstance(index, tuple) else (index,)
-    picks = [i for i, item in enumerate(given) if not isinstance(item, slice | EllipsisType)]
-    if not picks or picks[-1] - picks[0] >= len(picks):
+    gathered = [i for i, item in enumerate(given) if not isinstance(item, slice | EllipsisType)]
+    if not gathered or gathered[-1] - gathered[0] >= len(gathered):
         return 0
     return next(axis for axis, item in enumerate(items) if not isinstance(item, slice))
 
 
 def indexed(q: QArray, index: Any) -> QArray:
     q = as_plain_qarray(q)
-    items, picks = index_items(q, index), {}
+    items, gathered = index_items(q, index), {}
     for axis, item in enumerate(items):
         if isinstance(item, slice):
             q = sliced(q, axis, item)
         else:
-            picks[axis] = check_rows(item, q.shape[axis])
-    arrays = [axis for axis, rows in picks.items() if rows.ndim]
+            gathered[axis] = check_rows(item, q.shape[axis])
+    arrays = [axis for axis, rows in gathered.items() if rows.ndim]
     if len(arrays) > 1:
         raise TypeError(
             f"A QArray takes an array of indices for one axis only, but the index is {index!r}. "
             f"Use `take` for one axis after another."
         )
-    for axis in reversed(picks):
-        q = _gather(q, picks[axis], axis)
+    for axis in reversed(gathered):
+        q = _gather(q, gathered[axis], axis)
     for axis in arrays:
-        first, count = axis - list(picks).index(axis), picks[axis].ndim
+        first, count = axis - list(gathered).index(axis), gathered[axis].ndim
         order = [*range(first), *range(first + count, q.ndim)]
-        place = place_of_picks(index, items)
+        place = position_of_gathered(index, items)
         q = transpose(q, [*order[:place], *range(first, first + count), *order[place:]])
     # Rows are stored as rows, so that they can be mapped and scanned over.
-    return stored_as(q, range(q.ndim)) if 0 in picks and not q._input.transform else q
+    return stored_as(q, range(q.ndim)) if 0 in gathered and not q._input.transform else q
 
 
 def take(q: QArray, indices: Any, axis: Any) -> QArray:
@@ -172,7 +172,7 @@ def check_rows(index: Any, length: int) -> Any:
     rows = as_array("index", index)
     if rows.dtype.kind not in "iu" and rows.size:
         raise TypeError(
-            f"The rows of a QArray are picked by integers, but the index holds {rows.dtype}."
+            f"The rows of a QArray are indexed by integers, but the index holds {rows.dtype}."
         )
     if isinstance(rows, np.ndarray) and (outside := rows[(rows < -length) | (rows >= length)]).size:
         raise IndexError(f"The index {outside[0]} is out of range for {length} rows.")
@@ -191,7 +191,7 @@ def _gather(q: QArray, rows: jax.Array, axis: int) -> QArray:
         first = old + (rows.ndim - 1) * (old > stored)
         return range(first, first + (rows.ndim if old == stored else 1))
 
-    def pick(leaf: jax.Array) -> jax.Array:
+    def gather(leaf: jax.Array) -> jax.Array:
         if leaf.shape[stored] == 1:
             return jnp.expand_dims(leaf.squeeze(stored), after(stored))
         return _rows_of(leaf, rows // groups[stored], stored)
@@ -206,7 +206,7 @@ def _gather(q: QArray, rows: jax.Array, axis: int) -> QArray:
     return rebuilt(
         q,
         data,
-        pick,
+        gather,
         layout,
         lambda scales: _gather(scales, rows // groups.get(stored, 1), stored),
         along=stored,

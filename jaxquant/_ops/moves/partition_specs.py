@@ -1,5 +1,7 @@
 """`partition_specs`."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from typing import Any
@@ -31,10 +33,11 @@ def partition_specs(tree: Any, specs: Any) -> Any:
     Returns:
       A tree like `tree`, for `jax.device_put`, `jax.shard_map` or `in_shardings`.
 
-    >>> q = jq.quantize(jnp.ones((8, 64)), jq.Scheme("int8", axis=0))
-    >>> specs = jq.partition_specs(q, jax.P("rows", "columns"))
-    >>> tuple(specs.data), tuple(specs.scale)
-    (('rows', 'columns'), ('rows', None))
+    Example:
+      >>> q = jq.quantize(jnp.ones((8, 64)), jq.Scheme("int8", axis=0))
+      >>> specs = jq.partition_specs(q, jax.P("rows", "columns"))
+      >>> tuple(specs.data), tuple(specs.scale)
+      (('rows', 'columns'), ('rows', None))
     """
     if any(map(is_qarray, jax.tree.leaves(specs, is_leaf=is_qarray))):
         raise TypeError(

@@ -1,5 +1,7 @@
 """`q.at[...].set(x)`: new values for whole groups, as for one position of a KV cache."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +15,7 @@ from jaxquant._arguments.arrays import as_plain_qarray, as_source
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._ops.convert.dequantize import source_values
 from jaxquant._ops.convert.quantize import quantize
-from jaxquant._ops.moves.index import check_rows, cuts_of, index_items, place_of_picks
+from jaxquant._ops.moves.index import check_rows, cuts_of, index_items, position_of_gathered
 from jaxquant._ops.moves.leaves import group_sizes, parameters
 from jaxquant._ops.moves.lost_tangent import losing_tangent
 from jaxquant._ops.moves.transpose import as_stored, stored_axes, transpose
@@ -31,7 +33,7 @@ class At:
 
     _q: QArray
 
-    def __getitem__(self, index: Any) -> "Place":
+    def __getitem__(self, index: Any) -> Place:
         return Place(self._q, index)
 
 
@@ -43,10 +45,19 @@ class Place:
     _index: Any
 
     def set(self, values: Any) -> QArray:
-        """The array with `values` quantized into this place, each group by its own extremes.
+        """Quantizes `values` into this place, each group by its own extremes.
 
-        A group that is given NaN or ±inf gets the scale NaN. Derivatives by `values` need
-        `quantized`.
+        Args:
+          values: They broadcast to the place. A group that is given NaN or ±inf gets the scale
+            NaN. Derivatives by them need `quantized`.
+
+        Returns:
+          The updated `QArray`.
+
+        Example:
+          >>> q = jq.quantize(jnp.zeros((2, 1)), jq.Scheme("int8", axis=0))
+          >>> q.at[0].set(5.0).codes.tolist()
+          [[127], [0]]
         """
         given: Any = as_source("values", values)
         x = source_values(given)
@@ -58,24 +69,24 @@ def _set(q: QArray, index: Any, x: Any) -> QArray:
     _check_settable(q)
     items = index_items(q, index)
     cuts = [_cuts_for(q, axis, item) for axis, item in enumerate(items)]
-    picks = jnp.broadcast_shapes(*(cut.shape for cut, _ in cuts if not isinstance(cut, slice)))
+    gathered = jnp.broadcast_shapes(*(cut.shape for cut, _ in cuts if not isinstance(cut, slice)))
 
     def axes_of_part(axes: Iterable[int], place: int) -> list[int]:
-        """The axes of `q` that are sliced, and a negative number for each axis of the picks."""
+        """The axes of `q` that are sliced, and a negative number for each gathered axis."""
         sliced = [axis for axis in axes if isinstance(items[axis], slice)]
-        return [*sliced[:place], *range(-len(picks), 0), *sliced[place:]]
+        return [*sliced[:place], *range(-len(gathered), 0), *sliced[place:]]
 
-    given = axes_of_part(range(q.ndim), place_of_picks(index, items))
-    shape = tuple(picks[a] if a < 0 else len(range(q.shape[a])[items[a]]) for a in given)
+    given = axes_of_part(range(q.ndim), position_of_gathered(index, items))
+    shape = tuple(gathered[a] if a < 0 else len(range(q.shape[a])[items[a]]) for a in given)
     try:
         x = jnp.broadcast_to(x, shape)
     except ValueError:
         raise ValueError(f"`values` has shape {x.shape}, but the place has {shape}.") from None
 
-    # The index is turned to suit the leaves, since XLA would copy them to suit the index.
+    # The index is transposed to suit the leaves, since XLA would copy them to suit the index.
     order = stored_axes(q)
     of_data, of_parameters = (tuple(cuts[axis][kind] for axis in order) for kind in (0, 1))
-    needed = axes_of_part(order, place_of_picks(of_data, of_data))
+    needed = axes_of_part(order, position_of_gathered(of_data, of_data))
     updated = written(
         as_stored(q),
         x.transpose([given.index(axis) for axis in needed]),

@@ -22,8 +22,8 @@ from jaxquant._backends.xla.convolution import dense_convolution, image_values
 from jaxquant._backends.xla.matmul import dense_matmul, input_values
 from jaxquant._backends.xla.picks import by_picks
 from jaxquant._backends.xla.weights import Decoder
+from jaxquant._ops.convert.decode import moves_values, value_tangent
 from jaxquant._ops.convert.moving import moving
-from jaxquant._ops.convert.tangents import moves_values, value_tangent
 
 
 def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax.Array:
