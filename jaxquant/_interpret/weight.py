@@ -66,7 +66,7 @@ class Weight:
     @staticmethod
     def of(given: QArray | Adapted, position: int, path: str) -> "Weight":
         if isinstance(given, Adapted):
-            base = Weight.of(given._base.thaw(), position, path)
+            base = Weight.of(given.thawed_base(), position, path)
             return dataclasses.replace(base, adapter=LowRank.of(given))
         q = as_plain_qarray(given)
         leaf = Leaf(position, path, q.shape, 8 * q.nbytes / max(q.size, 1))

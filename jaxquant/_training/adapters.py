@@ -29,7 +29,6 @@ from jaxquant._ptq.rules import check_rules, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.adapted import Adapted, with_tied_factors
 from jaxquant._types.checks import check_integer
-from jaxquant._types.frozen import Frozen
 from jaxquant._types.qarray import QArray
 
 
@@ -116,7 +115,7 @@ def _places_of_weights(nodes: list[Any]) -> list[list[int]]:
 
 
 def _frozen(node: Any) -> Any:
-    frozen = Adapted(None, None, 1.0, Frozen(unboxed(node)))
+    frozen = Adapted(None, None, 1.0, unboxed(node))
     return with_children(node, [frozen]) if is_variable(node) else frozen
 
 
@@ -124,16 +123,16 @@ def _adapted(node: Any, rank: int, scale: float, key: jax.Array) -> Adapted:
     q = unboxed(node)
     down, up = _factors(q, rank, key)
     if not is_variable(node):
-        return Adapted(down, up, scale, Frozen(q))
+        return Adapted(down, up, scale, q)
     box = jax.tree.structure(node, is_leaf=is_qarray)
-    return Adapted(type(node)(down), type(node)(up), scale, Frozen(q), box)
+    return Adapted(type(node)(down), type(node)(up), scale, q, box)
 
 
 def _tied(first: Adapted, path: str, nodes: list[Any]) -> list[Adapted]:
     """Optimizers would train factors at two places apart, unless they are NNX's variables."""
     if len(nodes) == 1 or is_variable(nodes[0]):
         return [first] * len(nodes)
-    others = [Adapted(None, None, first.scale, Frozen(q), _tie=path) for q in nodes[1:]]
+    others = [Adapted(None, None, first.scale, q, _tie=path) for q in nodes[1:]]
     return [dataclasses.replace(first, _tie=path), *others]
 
 

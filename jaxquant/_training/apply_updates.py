@@ -1,5 +1,7 @@
 """`apply_updates`."""
 
+from __future__ import annotations
+
 import itertools
 from typing import Any
 
@@ -12,7 +14,7 @@ from jaxquant._training.amax_history import AmaxHistory
 
 
 def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
-    """`params + updates`, rounded stochastically where a parameter is narrower than float32.
+    """Adds updates to parameters, rounding stochastically where those are narrower than float32.
 
     NaN and overflow are as in `cast`. A bfloat16 weight ignores an update of less than 2^-9 of
     itself under nearest rounding. Here it moves by that much on average. Other parameters get the
@@ -24,10 +26,14 @@ def apply_updates(params: Any, updates: Any, *, key: jax.Array) -> Any:
       key: A new random key at each step, and the same one on all replicas. Each leaf gets its own
         bits.
 
-    >>> weights = jnp.ones(100_000, jnp.bfloat16)
-    >>> moved = jq.apply_updates(weights, jnp.full(100_000, 0.001), key=jax.random.key(0))
-    >>> round(float(moved.mean(dtype=jnp.float32)), 4)
-    1.001
+    Returns:
+      The new parameters, in the dtypes of the old ones.
+
+    Example:
+      >>> weights = jnp.ones(100_000, jnp.bfloat16)
+      >>> moved = jq.apply_updates(weights, jnp.full(100_000, 0.001), key=jax.random.key(0))
+      >>> round(float(moved.mean(dtype=jnp.float32)), 4)
+      1.001
     """
     check_key(key)
     streams = itertools.count()

@@ -1,5 +1,7 @@
 """`compress_state`."""
 
+from __future__ import annotations
+
 import itertools
 import re
 from collections.abc import Callable
@@ -20,16 +22,15 @@ class Optimizer(NamedTuple):
 
 
 def compress_state(optimizer: Any, *, min_size: int = 4096, keep: str | None = None) -> Any:
-    """An optax optimizer that stores its moments in 8 bits between steps.
+    """Makes an optax optimizer store its moments in 8 bits between steps.
 
     NaN and ±inf in a moment come back as NaN, in the same place. Zero stays zero, and nothing else
     becomes zero in a moment that has no negative values. Rounding is dithered, so slow averages
     keep moving. Counts, hyperparameters, accumulated gradients, copies of parameters and
     preconditioners are not changed.
 
-    The state has the structure of the optimizer's own, with a node in place of each moment, whose
-    `.dequantize()` gives its values. Narrower gradients and parameters are widened to float32 for
-    the optimizer, so their updates are float32. No derivative passes through a stored moment.
+    Narrower gradients and parameters are widened to float32 for the optimizer, so their updates are
+    float32. No derivative passes through a stored moment.
 
     Args:
       optimizer: Anything with optax's `init` and `update`. Extra arguments are passed on.
@@ -37,12 +38,17 @@ def compress_state(optimizer: Any, *, min_size: int = 4096, keep: str | None = N
       keep: A regular expression. Moments stay floats if it is found in their path within the
         state, such as `"0/nu/embedding"`.
 
-    >>> import optax
-    >>> optimizer = jq.compress_state(optax.adam(1e-3))
-    >>> params = {"w": jnp.ones((64, 64))}
-    >>> updates, state = optimizer.update(params, optimizer.init(params))
-    >>> state[0].nu["w"].codes.dtype
-    dtype('uint8')
+    Returns:
+      An optimizer whose state has the structure of the given one's, with a node in place of each
+      moment. That node's `.dequantize()` gives its values.
+
+    Example:
+      >>> import optax
+      >>> optimizer = jq.compress_state(optax.adam(1e-3))
+      >>> params = {"w": jnp.ones((64, 64))}
+      >>> updates, state = optimizer.update(params, optimizer.init(params))
+      >>> state[0].nu["w"].codes.dtype
+      dtype('uint8')
     """
     if not all(callable(getattr(optimizer, name, None)) for name in Optimizer._fields):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""An optimizer's moment in 8 bits. Checkpoints hold this layout, and pickles name this module.
+"""An optimizer's moment in 8 bits. Checkpoints hold this layout.
 
 Each block of 64 values along one axis has a grid: a run of neighbouring floats with a short
 mantissa, which ends at `top`. A block's entry in `grids` is
@@ -65,7 +65,7 @@ class Moment:
         return _stored(values, _stored_axis(codes, self.grids), self.age + 1, stream)
 
     def dequantize(self) -> Any:
-        """The array that it stands for."""
+        """Returns the array that it stands for, in its Flax box if it had one."""
         return jax.tree.map(lambda codes: _decode(codes, self.grids, self.dtype), self.codes)
 
 
@@ -165,7 +165,7 @@ def _values(grids: jax.Array, codes: jax.Array) -> jax.Array:
 
 
 def _dither(shape: tuple[int, ...], age: jax.Array, stream: jax.Array) -> jax.Array:
-    """32 bits for each value: a hash of its place, which turns by the golden ratio at each step.
+    """32 bits for each value: a hash of its place, which advances by the golden ratio at each step.
 
     That covers the range more evenly than random draws, under which a slow decay strays twice as
     far. It is not quite unbiased: on the coarsest grid, such a decay is up to a tenth too fast.

@@ -1,5 +1,7 @@
 """`psum`."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -32,7 +34,7 @@ Axes = tuple[Hashable, ...]
 def psum(
     x: Any, axis_name: Hashable, scheme: SchemeLike | None = None, *, key: jax.Array | None = None
 ) -> Any:
-    """`jax.lax.psum` that sends packed codes. All devices get the same bits.
+    """Sums over devices as `jax.lax.psum` does, but sends packed codes.
 
     Each leaf is flattened and cut into one chunk for each device. That device receives all codes
     for its chunk, adds their values in float32, and sends the sum to all, quantized again. So a
@@ -49,12 +51,16 @@ def psum(
         `Scheme("int8", block_size=128)`. A name gets scales that neither clip nor underflow.
       key: Makes both roundings stochastic. Each device and each leaf gets its own bits.
 
-    >>> mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
-    >>> total = jax.shard_map(
-    ...     lambda x: jq.psum(x, "data"), mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P()
-    ... )
-    >>> jax.jit(total)(jnp.full((2, 1024), 127.0))[0, :3].tolist()
-    [254.0, 254.0, 254.0]
+    Returns:
+      The sums, in a tree like `x`. All devices get the same bits.
+
+    Example:
+      >>> mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+      >>> total = jax.shard_map(
+      ...     lambda x: jq.psum(x, "data"), mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P()
+      ... )
+      >>> jax.jit(total)(jnp.full((2, 1024), 127.0))[0, :3].tolist()
+      [254.0, 254.0, 254.0]
     """
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     scheme = _check_scheme(scheme, key)

@@ -27,14 +27,14 @@ Pair = tuple[SchemeLike | None, SchemeLike | None]
 
 
 class Operand(NamedTuple):
-    scheme: Scheme | None  # For a matrix whose last axis is summed.
+    scheme: Scheme | None  # For a matrix whose last axis is the contracting one.
     rounding: str | None
     hadamard: int | None = None
     name: Any = None  # If it was given by one, which may mean another scheme in some layers.
 
 
 def _fp4(name: str, block: int) -> dict[str, Any]:
-    """A square block is the same both ways, so the backward pass meets the forward's weights."""
+    """A square block is the same both ways, so both passes use the same weights."""
     rule = "floor" if name == "nvfp4" else "ceil"
     return {
         "weights": Scheme(name, block_size=(block, block), scale_rule=rule),
@@ -65,27 +65,26 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Recipe:
-    """The schemes under which `fake_quantized` runs a layer's three products.
+    """Sets the schemes under which `fake_quantized` runs a layer's three products.
 
-    A scheme is written for a matrix whose last axis is summed, and is turned to suit each product.
-    A name means what it does as `weights` or `activations` of `quantize_model`, so the forward pass
-    is that of the deployed model. In the backward pass it has the same groups, and MX scales round
-    up. A `Scheme` is taken as it is, and None keeps floats.
+    A scheme is written for a matrix whose last axis is the contracting one, and is transposed to
+    suit each product. A name means what it does as `weights` or `activations` of `quantize_model`,
+    so the forward pass is that of the deployed model. In the backward pass it has the same groups,
+    and MX scales round up. A `Scheme` is taken as it is, and None keeps floats.
 
     Args:
       weights, activations, gradients: The scheme of `w`, `x` and `dy` in both their products.
       forward, input_gradient, weight_gradient: Two schemes in place of those, for the operands of
         `x @ w`, `dy @ w.T` or `x.T @ dy`.
       rounding: Maps any of the six names above to a mode of `cast`, or a product's to two.
-      hadamard: Rotates both operands of the weight gradient in blocks of this many along the summed
-        axis, which spreads outliers. A dict gives a size for any product by its name.
-      rules: `{pattern: recipe}` on the weights' paths, as for `quantize_tree`. None spares a
+      hadamard: Rotates both operands of the weight gradient in blocks of this many along the
+        contracting axis, which spreads outliers. A dict gives a size for any product by its name.
+      rules: `{pattern: recipe}` on the weights' paths, as for `quantize_tree`. None skips a
         weight. The others follow this recipe.
 
-    >>> jq.Recipe("mxfp4", "mxfp8", "mxfp8", rounding={"gradients": "stochastic"})
-    Recipe(weights='mxfp4', activations='mxfp8', gradients='mxfp8', rounding={'gradients': 'stoch...
-    >>> jq.Recipe.preset("mxfp8", weight_gradient=(None, None)).weights.block_size
-    32
+    Example:
+      >>> jq.Recipe("mxfp4", "mxfp8", "mxfp8", rounding={"gradients": "stochastic"})
+      Recipe(weights='mxfp4', activations='mxfp8', gradients='mxfp8', rounding={'gradients': 'sto...
     """
 
     weights: SchemeLike | None = None
@@ -107,10 +106,18 @@ class Recipe:
 
     @staticmethod
     def preset(name: str, **changes: Any) -> Recipe:
-        """`"int8"`, `"fp8"`, `"fp8_block"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"`, with any changes.
+        """Makes one of the usual recipes, with any changes.
 
-        >>> jq.Recipe.preset("nvfp4", rules={"head/*": None}).hadamard
-        16
+        Args:
+          name: `"int8"`, `"fp8"`, `"fp8_block"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"`.
+          **changes: Arguments of `Recipe`, in place of the preset's.
+
+        Returns:
+          The `Recipe`.
+
+        Example:
+          >>> jq.Recipe.preset("nvfp4", rules={"head/*": None}).hadamard
+          16
         """
         return Recipe(**_PRESETS[check_choice("name", name, _PRESETS)] | changes)
 
@@ -145,6 +152,10 @@ class Recipe:
             raise ValueError("A recipe in `rules` may have no rules of its own.")
         return rules
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the arguments, as what is derived from them is private and may change."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._meaning == other._meaning
 
@@ -156,8 +167,8 @@ class Recipe:
         return self._operands, tuple(self._rules.items())
 
     def __repr__(self) -> str:
-        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return f"Recipe({', '.join(f'{k}={v!r}' for k, v in given.items() if v is not None)})"
+        given = self.__getstate__().items()
+        return f"Recipe({', '.join(f'{k}={v!r}' for k, v in given if v is not None)})"
 
 
 RecipeLike = Recipe | str | Mapping[str, Recipe | str | None]

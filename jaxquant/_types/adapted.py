@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from jaxquant._types.frozen import Frozen, Static
+from jaxquant._types.frozen import freeze, thaw
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 
@@ -26,7 +26,7 @@ class Adapted:
     down: Any
     up: Any
     scale: float
-    _base: Frozen
+    base: QArray
     # The structure of the Flax `Variable` whose place this takes. Each factor then has its own.
     _box: Any = None
     # The path of the first of a tied weight's places. The others have no factors of their own.
@@ -36,7 +36,7 @@ class Adapted:
 
     def tree_flatten(self) -> tuple[Any, Any]:
         # After `nnx.split`, the structure is all that is left of this node.
-        base = Static(self._base, owner=self._box is not None)
+        base = freeze(self.base, "structure", keeps_alive=self._box is not None)
         return (self.down, self.up), (self.scale, base, self._box, self._tie)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
@@ -48,15 +48,21 @@ class Adapted:
     @classmethod
     def tree_unflatten(cls, static: Any, factors: Any) -> "Adapted":
         (down, up), (scale, base, box, tie) = factors, static
-        return cls(down, up, scale, base.frozen(), box, tie)
+        return cls(down, up, scale, thaw(base), box, tie)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 had the base in a holder.
+        if "_base" in state:
+            state["base"] = state.pop("_base").tree()
+        vars(self).update(state)
 
     @property
     def _borrows(self) -> bool:
         return self._tie is not None and self.up is None
 
-    @property
-    def base(self) -> QArray:
-        return self._base.tree
+    def thawed_base(self) -> QArray:
+        """The base to compute with. XLA must not fold constants that may expand to floats."""
+        return jax.lax.optimization_barrier(self.base)
 
     @property
     def shape(self) -> Shape:

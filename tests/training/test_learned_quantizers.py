@@ -14,7 +14,7 @@ from bits import assert_same_bits
 from effort import THOROUGH, thorough_only
 
 import jaxquant as jq
-from jaxquant._training.learned.digits import freeze
+from jaxquant._types.frozen import freeze
 from jaxquant._types.presets import PRESETS
 
 BITNET = jq.Scheme("int2", narrow_range=True, scale_rule="absmean")
@@ -301,7 +301,9 @@ def test_checkpoints_hold_all_that_is_needed_under_names_that_stay(learn, leaves
 
 
 def test_what_checkpoints_hold_keeps_its_meaning():
-    assert np.sign(freeze(np.uint8([6]))[0]).tolist() == [[-1, 1, 1, -1, -1, -1, -1, -1, 1]]
+    assert np.sign(freeze(np.uint8([6]), "leaves")[0]).tolist() == [
+        [-1, 1, 1, -1, -1, -1, -1, -1, 1]
+    ]
 
 
 def test_a_file_has_the_scheme(tmp_path):

@@ -1,5 +1,7 @@
 """`save` and `load`: the safetensors file around a tree."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 from typing import Any
@@ -25,11 +27,14 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     function only the arrays that it holds. Any other object that holds arrays but is no pytree is
     refused.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     jq.save(f"{folder}/m.safetensors", {"w": jq.quantize(jnp.ones(64), "int4"), "step": 7})
-    ...     jq.load(f"{folder}/m.safetensors")
-    {'w': QArray(float32[64], Scheme('int4'), 36 bytes), 'step': 7}
+    Args:
+      path: The file.
+      tree: Any pytree. `load` reads it back.
+
+    Example:
+      >>> jq.save("model.safetensors", {"w": jq.quantize(jnp.ones(64), "int4"), "step": 7})
+      >>> jq.load("model.safetensors")
+      {'w': QArray(float32[64], Scheme('int4'), 36 bytes), 'step': 7}
     """
     target, writer = _check_path(path), TensorWriter()
     with replacing(target) as file:
@@ -47,16 +52,18 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
       path: The file.
       like: A tree with the same paths and shapes, whose classes and functions the result takes.
         It may be unquantized, or come from `jax.eval_shape`. Schemes and adapters' `alpha` come
-        from the file. Without it, dicts, lists, tuples and `QParams` are rebuilt, any other
-        container becomes a dict, and a function becomes None, or a list of the arrays it held.
+        from the file.
 
-    >>> import collections, tempfile
-    >>> Layer = collections.namedtuple("Layer", ["weight"])
-    >>> layer = Layer(jnp.ones((2, 8)))
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     jq.save(f"{folder}/m.safetensors", jq.quantize_tree(layer, "int8"))
-    ...     jq.load(f"{folder}/m.safetensors", like=layer)
-    Layer(weight=QArray(float32[2,8], Scheme('int8'), 20 bytes))
+    Returns:
+      The tree. Without `like`, dicts, lists, tuples and `QParams` are rebuilt, any other container
+      becomes a dict, and a function becomes None, or a list of the arrays that it held.
+
+    Example:
+      >>> import collections
+      >>> layer = collections.namedtuple("Layer", ["weight"])(jnp.ones((2, 8)))
+      >>> jq.save("model.safetensors", jq.quantize_tree(layer, "int8"))
+      >>> jq.load("model.safetensors", like=layer)
+      Layer(weight=QArray(float32[2,8], Scheme('int8'), 20 bytes))
     """
     with needs_extra("files", "`load`"):
         from safetensors import SafetensorError, safe_open

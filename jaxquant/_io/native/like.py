@@ -23,10 +23,10 @@ from jaxquant._io.native.callables import arrays_held, is_function
 from jaxquant._io.native.nodes import Omitted, Settings
 from jaxquant._io.native.settings import base_checksum, has_settings, settings_of
 from jaxquant._ops.moves.low_rank import stacked_axes
-from jaxquant._training.learned.digits import HEXADECIMAL_BITS
 from jaxquant._training.learned.quantizer import Recalibrated
 from jaxquant._training.moment import Moment, is_moment
 from jaxquant._types.adapted import Adapted
+from jaxquant._types.frozen import HEXADECIMAL_BITS
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.scheme import E8M0
 from jaxquant._types.suspect import warn

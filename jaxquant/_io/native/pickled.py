@@ -7,6 +7,7 @@ since importing any of them imports `jaxquant` first, and with it this table.
 import importlib
 import sys
 from types import ModuleType
+from typing import Any
 
 from jaxquant._interpret.interpreter import Use
 from jaxquant._interpret.weight import Leaf
@@ -26,7 +27,7 @@ from jaxquant._training.moment import Moment
 from jaxquant._training.recipe import Operand, Recipe
 from jaxquant._types.adapted import Adapted
 from jaxquant._types.formats import Codebook, DenseCodebook, FloatFormat, IntFormat
-from jaxquant._types.frozen import Frozen
+from jaxquant._types.frozen import Static
 from jaxquant._types.layout import Layout
 from jaxquant._types.params import QParams
 from jaxquant._types.permuted import PermutedQArray
@@ -34,6 +35,17 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.rotated import RotatedQArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.with_activations import QArrayWithActivations
+
+
+class _ReleasedBase:
+    """The base of an adapter, which release 0.1 pickled as its leaves and their `PyTreeDef`."""
+
+    _leaves: list[Any]
+    _structure: Any
+
+    def tree(self) -> QArray:
+        return self._structure.unflatten(self._leaves)
+
 
 _RELEASED: dict[str, object] = {
     "_calibrate.running_range.RunningRange": RunningRange,
@@ -60,7 +72,7 @@ _RELEASED: dict[str, object] = {
     "_types.formats.DenseCodebook": DenseCodebook,
     "_types.formats.FloatFormat": FloatFormat,
     "_types.formats.IntFormat": IntFormat,
-    "_types.frozen.Frozen": Frozen,
+    "_types.frozen.Frozen": _ReleasedBase,
     "_types.layout.Layout": Layout,
     "_types.params.QParams": QParams,
     "_types.permuted.PermutedQArray": PermutedQArray,
@@ -87,3 +99,11 @@ def _publish(path: str, value: object) -> None:
 
 for _path, _value in _RELEASED.items():
     _publish(_path, _value)
+
+# Public classes are pickled as `jaxquant.Name`. These are the others that a result may hold.
+for _class in (
+    *(Adapted, Static, Moment, Tied, Recalibrated, LearnedScales, LearnedCodebook, LearnedRounding),
+    *(Layout, Entry, Measurement, Layer, Use, Leaf),
+):
+    _class.__module__ = "jaxquant._pickled"
+    _publish(f"_pickled.{_class.__name__}", _class)

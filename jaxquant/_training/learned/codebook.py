@@ -33,9 +33,9 @@ class LearnedCodebook(LearnedScales):
     @partial(jax.jit, static_argnums=1)
     def _with_codebook(self, codebook: Codebook) -> QArray:
         params, scheme = self._params(), dataclasses.replace(self.scheme, format=codebook)
-        codes, _ = through_table(self.as_matrices(self.weight), self._table(), params, scheme)
+        codes, _ = through_table(self._matrices, self._table(), params, scheme)
         q = QArray.from_codes(codes, scheme, params, dtype=self.weight.dtype)
-        return self.shaped_like(q, self.weight)
+        return self._as_weight(q)
 
     def _round_trip(self, x: jax.Array) -> jax.Array:
         return to_float(through_table(x, self._table(), self._params(), self.scheme)[1], x.dtype)

@@ -2,6 +2,9 @@
 
 `jit` and optimizers take one array at two places for two arrays, and would train them apart. So
 the first place holds the quantizer, and the others a reference to it that has no leaves.
+
+Flax NNX keeps each weight in a `Variable`, and its optimizer takes only arrays for their values. So
+a quantizer takes the place of the `Variable`, and has one around each of its leaves.
 """
 
 import dataclasses
@@ -10,13 +13,8 @@ from typing import Any
 import jax
 
 from jaxquant._arguments.nodes import find_nodes, map_nodes
-from jaxquant._arguments.paths import Keys, is_variable, path_of, unboxed
+from jaxquant._arguments.paths import Keys, children, is_variable, path_of, unboxed, with_children
 from jaxquant._training.learned.quantizer import STATIC, NotAnArray, Quantizer
-from jaxquant._training.learned.variables import (
-    as_the_weight_was,
-    with_variables,
-    without_variables,
-)
 from jaxquant._types.adapted import nearest
 
 
@@ -37,13 +35,14 @@ def ready_to_train(tree: Any) -> Any:
         if keys != first:
             return Tied(path_of(first))
         quantizer = dataclasses.replace(quantizer, tie=path_of(first) if others else None)
-        return with_variables(quantizer, node) if is_variable(node) else quantizer
+        return _with_variables(quantizer, node) if is_variable(node) else quantizer
 
     return map_nodes(placed, tree, _is_new)
 
 
 def quantizers_of(tree: Any) -> dict[Keys, Quantizer]:
-    return {keys: without_variables(q) for keys, q in find_nodes(tree, _is_quantizer).items()}
+    found = find_nodes(tree, _is_quantizer)
+    return {keys: jax.tree.map(unboxed, q, is_leaf=is_variable) for keys, q in found.items()}
 
 
 def with_results(tree: Any, results: dict[Keys, Any], *, shares_rest: bool) -> Any:
@@ -52,7 +51,7 @@ def with_results(tree: Any, results: dict[Keys, Any], *, shares_rest: bool) -> A
     With `shares_rest`, the parts that hold no quantizer are not copied.
     """
     quantizers = find_nodes(tree, _is_quantizer)
-    results = {keys: as_the_weight_was(results[keys], q) for keys, q in quantizers.items()}
+    results = {keys: _boxed_like_weight(results[keys], q) for keys, q in quantizers.items()}
 
     def result(keys: Keys, node: Any) -> Any:
         if isinstance(node, Quantizer):
@@ -68,6 +67,18 @@ def with_results(tree: Any, results: dict[Keys, Any], *, shares_rest: bool) -> A
     return map_nodes(
         result, tree, lambda node: isinstance(node, Quantizer | Tied), shares_rest=shares_rest
     )
+
+
+def _with_variables(quantizer: Quantizer, variable: Any) -> Any:
+    """Only the first leaf has the weight's shape, so only it keeps metadata such as a sharding."""
+    (first, *others), structure = jax.tree.flatten(quantizer)
+    leaves = [with_children(variable, [first]), *map(type(variable), others)]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _boxed_like_weight(result: Any, quantizer: Quantizer) -> Any:
+    _, first = children(quantizer)[0]
+    return with_children(first, [result]) if is_variable(first) else result
 
 
 def _is_quantizer(node: Any) -> bool:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
 
 from jaxquant._ops.convert.fake_quantize import fake_quantize
 from jaxquant._ops.convert.quantize import quantize
@@ -46,39 +45,47 @@ _ADVICE = (
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Quantizer(NotAnArray):
-    """Its first leaf has the weight's shape. The others go with the (stack, out, in) matrices."""
+    """Its first leaf has the weight's shape. A subclass works on (stack, out, in) matrices."""
 
     scheme: Scheme = dataclasses.field(metadata=STATIC)  # For those matrices.
     axes: Axes = dataclasses.field(metadata=STATIC)
     # The name by which other places refer to it.
     tie: str | None = dataclasses.field(default=None, metadata=STATIC)
 
-    def has_intact_frozen_part(self) -> jax.Array | bool:
-        return True
-
+    @partial(jax.jit, static_argnums=(1, 2))
     def values(self, estimator: str, soft: bool) -> jax.Array:
         """Unless `soft`, they have the bits of `dequantize(self.merged())`."""
-        raise NotImplementedError
+        return self._as_weight(self._fake_quantized(estimator, soft))
 
+    @jax.jit
     def merged(self) -> QArray:
+        return self._as_weight(self._quantized())
+
+    def is_intact(self) -> jax.Array | bool:
+        """Whether its frozen part can still be read."""
+        return True
+
+    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
         raise NotImplementedError
 
-    def as_matrices(self, x: jax.Array) -> jax.Array:
-        return as_matrices(x, roles_of(self.axes))
+    def _quantized(self) -> QArray:
+        raise NotImplementedError
 
-    def shaped_like(self, matrices: Any, x: jax.Array) -> Any:
-        return from_matrices(matrices, x.shape, roles_of(self.axes))
+    @property
+    def _matrices(self) -> jax.Array:
+        return as_matrices(jax.tree.leaves(self)[0], roles_of(self.axes))
+
+    def _as_weight(self, matrices: Any) -> Any:
+        return from_matrices(matrices, jax.tree.leaves(self)[0].shape, roles_of(self.axes))
+
+    def _abstract(self, dtype: Any) -> QArray:
+        """The quantized matrices, with shapes and dtypes for leaves."""
+        x = jax.ShapeDtypeStruct(self._matrices.shape, dtype)
+        return jax.eval_shape(partial(quantize, scheme=self.scheme), x)
 
 
 def roles_of(axes: Axes) -> Roles:
     return Roles(*axes, is_multiplied=True, is_table=False)
-
-
-def outline(matrices: Any, scheme: Scheme, dtype: np.dtype) -> QArray:
-    """The quantized matrices, with shapes for leaves."""
-    return jax.eval_shape(
-        lambda x: quantize(x, scheme), jax.ShapeDtypeStruct(matrices.shape, dtype)
-    )
 
 
 @jax.tree_util.register_dataclass
@@ -88,11 +95,8 @@ class Recalibrated(Quantizer):
 
     weight: jax.Array
 
-    @partial(jax.jit, static_argnums=(1, 2))
-    def values(self, estimator: str, soft: bool) -> jax.Array:
-        matrices = fake_quantize(self.as_matrices(self.weight), self.scheme, estimator=estimator)
-        return self.shaped_like(matrices, self.weight)
+    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
+        return fake_quantize(self._matrices, self.scheme, estimator=estimator)
 
-    @jax.jit
-    def merged(self) -> QArray:
-        return self.shaped_like(quantize(self.as_matrices(self.weight), self.scheme), self.weight)
+    def _quantized(self) -> QArray:
+        return quantize(self._matrices, self.scheme)

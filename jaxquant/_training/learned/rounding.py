@@ -1,7 +1,7 @@
 """Learned rounding: AdaRound (Nagel et al., "Up or Down?", 2020)."""
 
 import dataclasses
-from functools import cache, partial
+from functools import cache
 from typing import Any, Self
 
 import jax
@@ -15,9 +15,9 @@ from jaxquant._ops.convert.floats import to_float
 from jaxquant._ops.convert.traced_codebook import looked_up
 from jaxquant._ops.moves.leaves import packed, unpacked
 from jaxquant._ptq.matrices import as_matrices, from_matrices
-from jaxquant._training.learned.digits import Digits, freeze, is_intact, opaque_zero, thaw
-from jaxquant._training.learned.quantizer import GAIN, STATIC, Quantizer, outline, roles_of
+from jaxquant._training.learned.quantizer import GAIN, STATIC, Quantizer, roles_of
 from jaxquant._types.formats import FloatFormat
+from jaxquant._types.frozen import Signs, freeze, is_intact, opaque_zero, thaw
 from jaxquant._types.levels import code_values
 from jaxquant._types.qarray import QArray
 
@@ -32,7 +32,7 @@ class LearnedRounding(Quantizer):
     """The float weight is gone. Each value keeps the level under it, and may take the next."""
 
     logits: jax.Array  # Positive for the next level.
-    lower: Digits  # A QArray.
+    lower: Signs  # A QArray.
     weight_dtype: str = dataclasses.field(metadata=STATIC)
 
     @classmethod
@@ -48,43 +48,32 @@ class LearnedRounding(Quantizer):
         logits = jnp.where(near == low, -size, size) / GAIN
         return cls(
             logits=from_matrices(logits, weight.shape, roles),
-            lower=freeze(lower),
+            lower=freeze(lower, "leaves"),
             weight_dtype=weight.dtype.name,
             **fields,
         )
 
-    @jax.jit
-    def has_intact_frozen_part(self) -> jax.Array:
-        return is_intact(self.lower, self._outline())
+    def is_intact(self) -> jax.Array:
+        return is_intact(self.lower, self._abstract(self.weight_dtype))
 
-    @property
-    def shares(self) -> jax.Array:
+    def shares(self, logits: jax.Array) -> jax.Array:
         """How far each soft value lies toward the next level, from 0 to 1."""
-        sigmoid = jax.nn.sigmoid(GAIN * self.logits.astype(jnp.float32) + opaque_zero(self.lower))
+        sigmoid = jax.nn.sigmoid(GAIN * logits.astype(jnp.float32) + opaque_zero(self.lower))
         return jnp.clip(sigmoid * (1 + 2 * _OVERSHOOT) - _OVERSHOOT, 0, 1)
 
-    @partial(jax.jit, static_argnums=(1, 2))
-    def values(self, estimator: str, soft: bool) -> jax.Array:
-        lower = self._lower()
+    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
+        lower, logits = self._lower(), self._matrices
         low, high = _floats(lower), _floats(_moved(lower, 1))
-        between = low + self.as_matrices(self.shares) * (high - low)
+        between = low + self.shares(logits) * (high - low)
         # NaN stays, so that a diverged run shows.
-        hard = jnp.where(jnp.isnan(between), between, jnp.where(self._goes_up(), high, low))
-        values = between if soft else following(hard, between)
-        return self.shaped_like(to_float(values, lower.dtype), self.logits)
+        hard = jnp.where(jnp.isnan(between), between, jnp.where(logits > 0, high, low))
+        return to_float(between if soft else following(hard, between), lower.dtype)
 
-    @jax.jit
-    def merged(self) -> QArray:
-        return self.shaped_like(_moved(self._lower(), self._goes_up()), self.logits)
-
-    def _goes_up(self) -> jax.Array:
-        return self.as_matrices(self.logits) > 0
+    def _quantized(self) -> QArray:
+        return _moved(self._lower(), self._matrices > 0)
 
     def _lower(self) -> QArray:
-        return thaw(self.lower, self._outline())
-
-    def _outline(self) -> QArray:
-        return outline(self.as_matrices(self.logits), self.scheme, jnp.dtype(self.weight_dtype))
+        return thaw(self.lower, self._abstract(self.weight_dtype))
 
 
 def _floats(q: QArray) -> jax.Array:

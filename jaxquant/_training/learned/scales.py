@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -13,9 +12,9 @@ from jaxquant._ops.calibrate.minmax import trainable
 from jaxquant._ops.convert.arithmetic import exact_product, exact_quotient, exact_sum, following
 from jaxquant._ops.convert.fake_quantize import fake_quantize
 from jaxquant._ops.convert.quantize import quantize
-from jaxquant._training.learned.digits import Digits, freeze, is_intact, opaque_zero, thaw
-from jaxquant._training.learned.quantizer import GAIN, Quantizer, outline
+from jaxquant._training.learned.quantizer import GAIN, Quantizer
 from jaxquant._types.formats import level_range
+from jaxquant._types.frozen import Signs, freeze, is_intact, opaque_zero, thaw
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray, stored_params
 from jaxquant._types.scheme import E8M0
@@ -29,44 +28,38 @@ class LearnedScales(Quantizer):
     weight: jax.Array
     stretch: jax.Array  # Of each scale: nearly the logarithm of its ratio to the start.
     shift: jax.Array | None  # Of each zero point or offset, as a share of the range.
-    start: Digits  # The calibrated parameters, as they are stored.
+    start: Signs  # The calibrated parameters, as they are stored.
 
     @classmethod
     def starting_at(cls, q: QArray, **fields: Any) -> Self:
         start = stored_params(q)
         zeros = jax.tree.map(jnp.zeros_like, trainable(start))
-        return cls(stretch=zeros.scale, shift=zeros.zero_point, start=freeze(start), **fields)
+        frozen = freeze(start, "leaves")
+        return cls(stretch=zeros.scale, shift=zeros.zero_point, start=frozen, **fields)
 
-    @jax.jit
-    def has_intact_frozen_part(self) -> jax.Array:
-        return is_intact(self.start, self._outline())
+    def is_intact(self) -> jax.Array:
+        return is_intact(self.start, self._abstract_start())
 
-    @partial(jax.jit, static_argnums=(1, 2))
-    def values(self, estimator: str, soft: bool) -> jax.Array:
-        x = self.as_matrices(self.weight)
+    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
+        x = self._matrices
         if estimator == "clipped":
-            return self.shaped_like(self._round_trip(x), self.weight)
+            return self._round_trip(x)
         # Under `fake_quantize(estimator="identity")`, an offset would get no gradient.
         y = self._round_trip(lax.stop_gradient(x))
-        return self.shaped_like(following(y, y + x), self.weight)
+        return following(y, y + x)
 
-    def merged(self) -> QArray:
-        return self._with_own_scheme()
-
-    @jax.jit
-    def _with_own_scheme(self) -> QArray:
-        q = quantize(self.as_matrices(self.weight), self.scheme, self._params())
-        return self.shaped_like(q, self.weight)
+    def _quantized(self) -> QArray:
+        return quantize(self._matrices, self.scheme, self._params())
 
     def _round_trip(self, x: jax.Array) -> jax.Array:
         return fake_quantize(x, self.scheme, self._params())
 
-    def _outline(self) -> QParams:
-        return stored_params(outline(self.as_matrices(self.weight), self.scheme, self.weight.dtype))
+    def _abstract_start(self) -> QParams:
+        return stored_params(self._abstract(self.weight.dtype))
 
     def _params(self) -> QParams:
         """All arithmetic is exact, or what `jit` fuses could change a scale and with it a code."""
-        start = trainable(thaw(self.start, self._outline()))
+        start = trainable(thaw(self.start, self._abstract_start()))
         stretch = self.stretch.astype(jnp.float32) + opaque_zero(self.start)
         scale = _stretched(start.scale, GAIN * stretch)
         if self.scheme.scale_dtype == E8M0:

@@ -1,5 +1,7 @@
 """`add_quantizers`, `fake_quantize_tree`, `rounding_penalty` and `merge_quantizers`."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -42,13 +44,15 @@ def add_quantizers(
     method: str = "minmax",
     percentile: float = 99.99,
 ) -> Any:
-    """`params` with a quantizer in place of each weight, to be trained as any tree of floats is.
+    """Puts a quantizer in place of each weight, to be trained as any tree of floats is.
 
     The weights and their schemes are those that `quantize_model` chooses, and what was tied stays
-    tied. `fake_quantize_tree` gives the parameters to train with, and `merge_quantizers` those to
-    deploy. A weight that holds NaN or ±inf is an error.
+    tied. A weight that holds NaN or ±inf is an error.
 
     Args:
+      fn: The model, called as `fn(params, *example_args)`. It is only traced.
+      params: Its float parameters.
+      *example_args: Its other arguments.
       weights: As for `quantize_model`.
       learn: `"scales"` learns the weights with their scales, zero points and offsets. `"codebook"`
         adds the entries of each scheme that has a codebook. `"rounding"` freezes weights and
@@ -56,14 +60,19 @@ def add_quantizers(
         and calibrates their scales afresh at each step.
       method, percentile: As for `calibrate`. They give the scales to start from.
 
-    >>> def model(params, x):
-    ...     return x @ params["w"]
-    >>> params, x = {"w": jax.random.normal(jax.random.key(0), (64, 8))}, jnp.ones((1, 64))
-    >>> tree = jq.add_quantizers(model, params, x, weights="int4")
-    >>> grads = jax.grad(lambda tree: model(jq.fake_quantize_tree(tree), x).sum())(tree)
-    >>> tree = jax.tree.map(lambda leaf, grad: leaf - 1e-3 * grad, tree, grads)
-    >>> jq.merge_quantizers(tree)["w"].scheme
-    Scheme('int4', axis=-2, block_size=32, scale_dtype='float16')
+    Returns:
+      A tree like `params`. `fake_quantize_tree` makes of it the parameters to train with, and
+      `merge_quantizers` those to deploy.
+
+    Example:
+      >>> def model(params, x):
+      ...     return x @ params["w"]
+      >>> params, x = {"w": jnp.ones((64, 8))}, jnp.ones((1, 64))
+      >>> tree = jq.add_quantizers(model, params, x, weights="int4")
+      >>> grads = jax.grad(lambda tree: model(jq.fake_quantize_tree(tree), x).sum())(tree)
+      >>> tree = jax.tree.map(lambda leaf, grad: leaf - 1e-3 * grad, tree, grads)
+      >>> jq.merge_quantizers(tree)["w"].scheme
+      Scheme('int4', axis=-2, block_size=32, scale_dtype='float16')
     """
     if learn is not None:
         check_choice("learn", learn, ("scales", "codebook", "rounding"), "None")
@@ -89,20 +98,24 @@ def add_quantizers(
 
 
 def fake_quantize_tree(tree: Any, *, estimator: str = "identity", soft: bool = False) -> Any:
-    """The float parameters that a tree from `add_quantizers` stands for, with derivatives.
-
-    They have the bits of `dequantize_tree(merge_quantizers(tree))`, but NaN stays NaN.
+    """Computes the float parameters that a tree of quantizers stands for, differentiably.
 
     Args:
+      tree: From `add_quantizers`.
       estimator: The derivative by a weight. `"identity"` is 1 everywhere. `"clipped"` is 0 where
         the weight lies outside the range, as the largest of a block can in MX formats and BitNet.
       soft: Lets values whose rounding is learned lie between their two levels, as AdaRound does
         while it trains. Those are not the values that are deployed.
 
-    >>> w = jnp.array([[127, 0.7], [0, 0]])
-    >>> tree = jq.add_quantizers(jnp.matmul, w, jnp.ones(2))
-    >>> jq.fake_quantize_tree(tree).tolist()
-    [[127.0, 1.0], [0.0, 0.0]]
+    Returns:
+      The model's parameters, with the bits of `dequantize_tree(merge_quantizers(tree))`, except
+      that NaN stays NaN.
+
+    Example:
+      >>> w = jnp.array([[127, 0.7], [0, 0]])
+      >>> tree = jq.add_quantizers(jnp.matmul, w, jnp.ones(2))
+      >>> jq.fake_quantize_tree(tree).tolist()
+      [[127.0, 1.0], [0.0, 0.0]]
     """
     estimator = check_choice("estimator", estimator, ("identity", "clipped"))
     options = estimator, check_flag("soft", soft)
@@ -112,19 +125,21 @@ def fake_quantize_tree(tree: Any, *, estimator: str = "identity", soft: bool = F
 
 
 def rounding_penalty(tree: Any, progress: ArrayLike) -> jax.Array:
-    """AdaRound's term for the loss, which drives each soft value to one of its two levels.
-
-    It is the mean of `1 - |2h - 1|^b`, where `h` says how far a value lies toward its upper level.
-    It is 0 for the first fifth of the run, and then `b` falls from 20 to 2.
+    """Computes AdaRound's term for the loss, which drives each soft value to one of its levels.
 
     Args:
       tree: From `add_quantizers` with `learn="rounding"`.
       progress: The share of the run that is done, from 0 to 1. It may be traced.
 
-    >>> w = jnp.array([[127, 0.5], [127, 0.5]])
-    >>> tree = jq.add_quantizers(jnp.matmul, w, jnp.ones(2), learn="rounding")
-    >>> [round(float(jq.rounding_penalty(tree, progress)), 3) for progress in (0.1, 1.0)]
-    [0.0, 0.5]
+    Returns:
+      The mean of `1 - |2h - 1|^b`, where `h` says how far a value lies toward its upper level. It
+      is 0 for the first fifth of the run, and then `b` falls from 20 to 2.
+
+    Example:
+      >>> w = jnp.array([[127, 0.5], [127, 0.5]])
+      >>> tree = jq.add_quantizers(jnp.matmul, w, jnp.ones(2), learn="rounding")
+      >>> [round(float(jq.rounding_penalty(tree, progress)), 3) for progress in (0.1, 1.0)]
+      [0.0, 0.5]
     """
     learned = [q for q in _quantizers(tree).values() if isinstance(q, LearnedRounding)]
     if not learned:
@@ -136,15 +151,22 @@ def rounding_penalty(tree: Any, progress: ArrayLike) -> jax.Array:
 
 
 def merge_quantizers(tree: Any) -> Any:
-    """A tree from `add_quantizers` with `QArray`s, laid out as `quantize_model` lays them out.
+    """Turns each quantizer into the `QArray` to deploy.
 
-    Their values are those of `fake_quantize_tree(tree)`, bit for bit. NaN or ±inf in a quantizer
-    is an error, and under `jit` makes its whole weight NaN. A learned codebook is static data, so
-    it is merged outside `jit`.
+    NaN or ±inf in a quantizer is an error, and under `jit` makes its whole weight NaN. A learned
+    codebook is static data, so it is merged outside `jit`.
 
-    >>> tree = jq.add_quantizers(jnp.matmul, jnp.ones((8, 64)), jnp.ones(64), weights="q4_0")
-    >>> jq.merge_quantizers(tree)
-    QArray(float32[8,64], Scheme('q4_0'), 288 bytes)
+    Args:
+      tree: From `add_quantizers`.
+
+    Returns:
+      A tree laid out as by `quantize_model`, with the values of `fake_quantize_tree(tree)`, bit
+      for bit.
+
+    Example:
+      >>> tree = jq.add_quantizers(jnp.matmul, jnp.ones((8, 64)), jnp.ones(64), weights="q4_0")
+      >>> jq.merge_quantizers(tree)
+      QArray(float32[8,64], Scheme('q4_0'), 288 bytes)
     """
     merged = {keys: _merged(keys, q) for keys, q in _quantizers(tree).items()}
     return with_results(tree, merged, shares_rest=False)
@@ -174,7 +196,7 @@ def _start(
 def _penalty(learned: list[LearnedRounding], progress: jax.Array) -> jax.Array:
     annealed = jnp.clip((progress - _WARM_UP) / (1 - _WARM_UP), 0, 1)
     power = _FIRST_POWER + (_LAST_POWER - _FIRST_POWER) * annealed
-    total = sum(jnp.sum(1 - jnp.abs(2 * q.shares - 1) ** power) for q in learned)
+    total = sum(jnp.sum(1 - jnp.abs(2 * q.shares(q.logits) - 1) ** power) for q in learned)
     return jnp.where(progress < _WARM_UP, 0, total / float(sum(q.logits.size for q in learned)))
 
 
@@ -232,4 +254,4 @@ def _merged(keys: Keys, q: Quantizer) -> QArray:
 @jax.jit
 def _soundness(q: Quantizer) -> tuple[jax.Array, jax.Array | bool]:
     is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(q)]).all()
-    return is_finite, q.has_intact_frozen_part()
+    return is_finite, q.is_intact()
