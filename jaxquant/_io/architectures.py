@@ -1,7 +1,7 @@
 """What the names of tensors say of a PyTorch model. A file does not record its modules' classes."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxquant._io.settings import Config
@@ -32,7 +32,7 @@ _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 def model_types(config: Mapping[str, Any]) -> set[str]:
     """That of the model, and those of its towers."""
-    own = {str(config["model_type"])} if "model_type" in config else set()
+    own = {str(config["model_type"])} if config.get("model_type") else set()
     return own.union(*(model_types(part) for part in config.values() if isinstance(part, dict)))
 
 
@@ -89,7 +89,8 @@ def is_embedding(module: str) -> bool:
 
 def is_input_embedding(module: str, rows: int, config: Config) -> bool:
     """Linear layers have such names too, but not a row for each token."""
-    sizes = [size for size in _stated(config.model, "vocab_size") if isinstance(size, int)]
+    towers = [part for part in (config.model, *config.model.values()) if isinstance(part, dict)]
+    sizes = [size for tower in towers if isinstance(size := tower.get("vocab_size"), int) and size]
     return is_embedding(module) and rows >= min(sizes, default=0)
 
 
@@ -97,16 +98,9 @@ def in_float_shape(module: str, q: QArray, config: Config) -> QArray:
     """For the tools that replace each layer, whatever its class, by one that is (out, in)."""
     if module.rpartition(".")[2] not in _CONV1D_MODULES:
         return q
-    if not (models := list(_stated(config.model, "model_type"))):
+    if not (models := model_types(config.model)):
         raise ValueError(
             f"{module!r} is (in, out) in models such as GPT-2 and (out, in) in others, but no "
             f"`model_type` in a config.json beside the checkpoint says which this is."
         )
     return q.mT if any(model in _CONV1D_MODELS for model in models) else q
-
-
-def _stated(model: dict[str, Any], key: str) -> Iterator[Any]:
-    """By the model and by its towers, such as a `decoder`."""
-    for tower in model, *model.values():
-        if isinstance(tower, dict) and tower.get(key):
-            yield tower[key]

@@ -1,6 +1,9 @@
 """Arrays that are read when they are asked for, and only as far as they are."""
 
+from __future__ import annotations
+
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -52,7 +55,7 @@ class Deferred:
         pairs = zip(index, self.shape, strict=True)
         return self.read(tuple(slice(*item.indices(length)[:2]) for item, length in pairs))
 
-    def cropped(self, shape: Shape) -> "Deferred":
+    def cropped(self, shape: Shape) -> Deferred:
         """Without the padding at the ends of its axes."""
         return Deferred(shape, self.dtype, self.read)
 
@@ -63,7 +66,7 @@ class Deferred:
         width: int | None = None,
         *,
         dtype: DTypeLike | None = None,
-    ) -> "Deferred":
+    ) -> Deferred:
         """This stack of matrices, with `width` values for each tile of `source_width` in a row.
 
         `convert` takes some rows of whole tiles, and may overwrite them.
@@ -94,7 +97,7 @@ class Deferred:
         tile: Tile = (1, 1),
         *,
         dtype: DTypeLike | None = None,
-    ) -> "Deferred":
+    ) -> Deferred:
         """Like `converted`, but the `source_tile` at (i, j) becomes the `tile` at (j, i)."""
         (source_height, source_width), (height, width) = source_tile, tile
         dtype = np.dtype(self.dtype if dtype is None else dtype)
@@ -178,7 +181,11 @@ class Place:
     version: Version
     offset: int
 
-    def read(self, shape: Shape, dtype: np.dtype, window: Window) -> np.ndarray:
+    def tensor(self, shape: Shape, dtype: DTypeLike) -> Stored:
+        dtype = np.dtype(dtype)
+        return Stored(shape, dtype, functools.partial(self._read, shape, dtype), self)
+
+    def _read(self, shape: Shape, dtype: np.dtype, window: Window) -> np.ndarray:
         result = allocate(tuple(span.stop - span.start for span in window), dtype)
         with self.path.open("rb") as file:
             if result.size:
@@ -186,6 +193,21 @@ class Place:
             if version_of(os.fstat(file.fileno())) != self.version:
                 raise OSError(f"{str(self.path)!r} has changed since `load_checkpoint` opened it.")
         return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored(Deferred):
+    """A tensor as it lies in its file."""
+
+    place: Place
+
+    def viewed(self, dtype: DTypeLike, shape: Shape | None = None) -> Stored:
+        """The same bytes, by default with only the last axis changed."""
+        dtype = np.dtype(dtype)
+        if shape is None:
+            shape = (*self.shape[:-1], self.shape[-1] * self.dtype.itemsize // dtype.itemsize)
+        assert math.prod(shape) * dtype.itemsize == self.nbytes
+        return self.place.tensor(shape, dtype)
 
 
 def _read_window(

@@ -10,12 +10,16 @@ from jaxquant._io.folders import Folder
 from jaxquant._types.names import DTYPES, VALUE_DTYPES
 
 # Where older tools kept their settings, and the method that each file implies.
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-# GPTQModel and AutoAWQ keep their own file beside config.json, under any of these methods.
-_WITH_SIDE_FILES = ("gptq", "awq", "fp8", "bitsandbytes")
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+# Their makers keep their own file beside config.json, under any of these methods.
+_WITH_SIDE_FILES = ("gptq", "awq", "fp8", "bitsandbytes", "modelopt")
 _SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 # Those on which the values depend.
-_DECISIVE = ("quant_method", "bits", "group_size", "checkpoint_format", "version")
+_DECISIVE = ("quant_method", "bits", "group_size", "checkpoint_format", "version", "quant_algo")
 # Each reader names the settings that it reads, and refuses any other that is not listed here. Add
 # a name only if its makers' loader computes the same weights with it and without.
 _NOTES = (
@@ -44,6 +48,7 @@ _ACTIVATIONS = (
     "activation activation_scheme activation_scale_ub act_per_tensor input_activations "
     "output_activations kv_cache_scheme act_bits act_data_type act_dynamic act_group_size act_sym "
     "static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity"
+    " kv_cache_quant_algo"
 )
 HARMLESS_SETTINGS = frozenset(
     " ".join((_NOTES, _WHICH_MODULES, _CALIBRATION, _KERNELS, _ACTIVATIONS)).split()
@@ -128,6 +133,8 @@ def read_config(folder: Folder) -> Config:
             stated = _folded(quantization.get("quant_method", method))
             if name in folder.names and stated in _WITH_SIDE_FILES:
                 side = read_json(folder, name)
+                if method == "modelopt" and side.get("quantization"):
+                    side = side.section("quantization")
                 if stated in (method, _folded(side.get("quant_method"))):
                     quantization = _merged(quantization, side, stated)
     names = [tower.get(key) for tower in towers for key in ("dtype", "torch_dtype")]

@@ -13,7 +13,7 @@ import pytest
 
 import jaxquant as jq
 from jaxquant._cli.main import main
-from jaxquant._io.gguf.types import BLOCK_TYPES
+from jaxquant._io.gguf.types import GGUF_PRESETS
 
 if not shutil.which("llama-results"):
     pytest.skip("llama.cpp's llama-results is not on the PATH", allow_module_level=True)
@@ -45,6 +45,7 @@ SIZES = {
     **{"rms_norm_eps": 0.01, "bos_token_id": None, "eos_token_id": None},
 }
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 64}
 LLAMA_3 = LINEAR | {"rope_type": "llama3", "original_max_position_embeddings": 32}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # llama.cpp keeps keys and values in float16, and rounds the inputs of quantized layers to int8.
@@ -136,6 +137,8 @@ def converted(model, folder):
         ("llama", {"rope_parameters": LINEAR, "num_key_value_heads": 4}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen2", {"rope_parameters": LINEAR}),
+        ("qwen2", {"rope_parameters": YARN}),
+        ("smollm3", {"num_hidden_layers": 4, "pad_token_id": None}),
         ("qwen3", {"tie_word_embeddings": True, "head_dim": 32}),
         ("qwen3", {"rope_parameters": LINEAR, "head_dim": 16}),
     ],
@@ -158,7 +161,7 @@ def test_a_quantized_model(architecture, is_tied, tmp_path):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("preset", [kind.preset for kind in BLOCK_TYPES])
+@pytest.mark.parametrize("preset", GGUF_PRESETS)
 def test_every_type(preset, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     model = random_model("llama", tie_word_embeddings=True, num_key_value_heads=4, **sizes)

@@ -77,6 +77,69 @@ def test_a_type_is_read_to_the_bit_and_written_back(kind, tmp_path, monkeypatch)
     assert (tmp_path / "b.gguf").read_bytes() == (tmp_path / "a.gguf").read_bytes()
 
 
+@pytest.mark.parametrize("kind", ["TQ1_0", "NVFP4"])
+def test_a_type_that_is_only_read(kind, tmp_path):
+    data = random_blocks(kind, EXPERTS)
+    if kind == "NVFP4":
+        # llama.cpp takes the scale 0xFF for 480, but never sets a sign.
+        data[data == 255] = 127
+    q = jq.load_checkpoint(write(tmp_path / "a.gguf", {"w": (kind, data)}))["w"]
+    with np.errstate(all="ignore"):
+        assert_same_values(np.asarray(jq.dequantize(q)) + 0, their_values(kind, data) + 0)
+
+
+def with_type(path, number):
+    """Gives the matrix "w.weight" a type that the package lacks, in place of one of its size."""
+    data = bytearray(path.read_bytes())
+    start = data.index(b"w.weight") + 8
+    data[start + 4 + 8 * data[start]] = number
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("factors", [[], [0.3], [0.3, 7.1]])
+@pytest.mark.parametrize("kind", ["NVFP4", "F8_E4M3"])
+def test_a_matrix_takes_the_scale_beside_it(kind, factors, tmp_path):
+    factor = np.float32(factors or [1]).reshape(-1, 1, 1)
+    beside = {"w.scale": factor.ravel()} if factors else {}
+    if kind == "NVFP4":
+        data = random_blocks(kind, EXPERTS) & 0x7F
+        path = write(tmp_path / "a.gguf", {"w.weight": (kind, data)} | beside)
+        values = their_values(kind, data)
+    else:
+        codes = WEIGHTS.reshape(2, 2, 256).astype(ml_dtypes.float8_e4m3fn)
+        path = with_type(write(tmp_path / "a.gguf", {"w.weight": codes.view("i1")} | beside), 43)
+        values = np.float32(codes)
+    checkpoint = jq.load_checkpoint(path)
+    assert list(checkpoint) == ["w.weight"]
+    q = checkpoint["w.weight"]
+    # llama.cpp multiplies the product, and so rounds in another place.
+    np.testing.assert_allclose(jq.dequantize(q), values * factor, rtol=2**-22)
+    np.testing.assert_allclose(jq.dequantize(q[1]), (values * factor)[1], rtol=2**-22)
+
+
+def test_a_scale_of_another_shape_is_refused(tmp_path):
+    tensors = {"w.weight": ("NVFP4", random_blocks("NVFP4", (4, 64))), "w.scale": WEIGHTS[:, 0]}
+    with pytest.raises(ValueError, match="one float32 for each matrix"):
+        jq.load_checkpoint(write(tmp_path / "a.gguf", tensors))
+
+
+def test_q2_0_is_read_and_written_back(tmp_path):
+    # As `dequantize_row_q2_0` of llama.cpp has it. Eighteen bytes are a block of Q4_0 too.
+    data = random_blocks("Q4_0", (4, 32))
+    path = with_type(write(tmp_path / "a.gguf", {"w.weight": ("Q4_0", data)}), 42)
+    path.write_bytes(
+        path.read_bytes().replace(struct.pack("<QQ", 32, 4), struct.pack("<QQ", 64, 4))
+    )
+    levels = (data[:, 2:, None] >> np.arange(0, 8, 2)[None, None] & 3).reshape(4, 64) - 1
+    checkpoint = jq.load_checkpoint(path)
+    with np.errstate(all="ignore"):
+        expected = np.float32(levels) * np.float32(data[:, :2].copy().view("f2"))
+    assert_same_values(np.asarray(jq.dequantize(checkpoint["w.weight"])), expected)
+    jq.save_checkpoint(tmp_path / "b.gguf", checkpoint, format="gguf")
+    assert (tmp_path / "b.gguf").read_bytes() == path.read_bytes()
+
+
 def test_shards_are_read_in_part(tmp_path):
     data = random_blocks("Q4_K", (2, 4, 512))
     path = write(tmp_path / "a.gguf", {"w": ("Q4_K", data)})
@@ -95,7 +158,9 @@ def test_vectors_and_empty_tensors(shape, tmp_path):
 
 
 def test_the_table_agrees_with_the_package():
-    ours = {kind.number: kind for kind in types.BLOCK_TYPES} | types.OTHER_TYPES
+    ours = {
+        kind.number: kind for kind in types.BLOCK_TYPES + types.READ_ONLY_TYPES
+    } | types.OTHER_TYPES
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
         if kind in types.PLAIN_TYPES:
             assert (1, types.PLAIN_TYPES[kind].itemsize) == sizes
@@ -212,7 +277,7 @@ def test_other_metadata_is_refused(value, tmp_path):
         jq.save_checkpoint(tmp_path / "a.gguf", {}, format="gguf", metadata={"key": value})
 
 
-def test_another_type_is_refused_by_name_and_spares_the_rest(tmp_path):
+def test_another_type_is_refused_by_name_and_the_rest_is_read(tmp_path):
     tensors = {"w": ("IQ2_XXS", random_blocks("IQ2_XXS", (2, 256))), "b": WEIGHTS}
     tensors["bad"] = "TQ2_0", np.full((1, 66), 255, np.uint8)
     checkpoint = jq.load_checkpoint(write(tmp_path / "a.gguf", tensors))

@@ -194,7 +194,7 @@ def with_dims(model, *dims):
     [
         (lambda: nbits_model(bits=3), "MatMulNBits of 'w_Q4' is refused. It needs 2, 4 or 8"),
         (lambda: nbits_model(K=2**40), "Its B must be"),
-        (lambda: nbits_model(g_idx=np.zeros(K, np.int32)), "'g' must give each block 32 inputs"),
+        (lambda: nbits_model(g_idx=np.zeros(K, np.int32)), "'g' does not put 32 inputs in each"),
         (lambda: with_dims(nbits_model(), 2**40), "has 240 bytes, but its shape needs"),
         (lambda: linear_model("int8", (6,), False), r"shape \(6,\), but must have \(7,\)"),
         (lambda: linear_model("int8", (6, 1), False, block_size=4), r"must have \(6, 2\)"),

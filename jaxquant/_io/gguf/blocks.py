@@ -10,12 +10,12 @@ import numpy as np
 from jaxquant._io.deferred import Deferred, Window, allocate
 from jaxquant._io.gguf.bits import to_stream
 from jaxquant._io.gguf.types import BlockType, Fields
+from jaxquant._io.weights import groups_of, qarray
 from jaxquant._types.formats import data_dtype
-from jaxquant._types.groups import Shape, group_shape
-from jaxquant._types.layout import layout_for
+from jaxquant._types.groups import Shape
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, extents_of
+from jaxquant._types.scheme import Scheme
 
 # From the numbers of rows to their bytes.
 ReadRows = Callable[[np.ndarray], np.ndarray]
@@ -24,7 +24,9 @@ ReadRows = Callable[[np.ndarray], np.ndarray]
 _BAND, _CHUNK = 1 << 23, 1 << 19
 
 
-def from_blocks(read_rows: ReadRows, shape: Shape, kind: BlockType) -> QArray:
+def from_blocks(
+    read_rows: ReadRows, shape: Shape, kind: BlockType, tensor_scale: Deferred | None
+) -> QArray:
     """A `QArray` with `Deferred` leaves, each of which reads its own field of the rows it needs."""
     *leading, length = shape
 
@@ -46,16 +48,16 @@ def from_blocks(read_rows: ReadRows, shape: Shape, kind: BlockType) -> QArray:
 
         return Deferred((*leading, size // dtype.itemsize), dtype, read)
 
-    def qarray(scheme: Scheme, shape: Shape, field: str, scale: Any, offset: Any = None) -> QArray:
+    def level(scheme: Scheme, shape: Shape, field: str, *parameters: Any) -> QArray:
         data = leaf(field, data_dtype(scheme._code_format))
-        return QArray(data, scale, offset, None, layout_for(scheme, shape, FLOAT32))
+        return qarray(scheme, shape, FLOAT32, data, *parameters)
 
     scheme, subs = kind.scheme, kind.scheme.scale_scheme
     scale, offset = (leaf(field, (subs or scheme).scale_dtype) for field in "dm")
     if subs:
-        scale = qarray(subs, _groups(scheme, shape), "s", scale)
-        offset = offset and qarray(subs, _groups(scheme, shape), "n", offset)
-    return qarray(scheme, shape, "q", scale, offset)
+        scale = level(subs, groups_of(scheme, shape), "s", scale)
+        offset = offset and level(subs, groups_of(scheme, shape), "n", offset)
+    return level(scheme, shape, "q", scale, offset, tensor_scale)
 
 
 def to_blocks(fields: Fields, kind: BlockType) -> np.ndarray:
@@ -77,11 +79,11 @@ def to_blocks(fields: Fields, kind: BlockType) -> np.ndarray:
 def _widths(kind: BlockType) -> dict[str, tuple[int, int]]:
     """The bits in each field's items, and the bytes that it takes in a block."""
     scheme, subs = kind.scheme, kind.scheme.scale_scheme
-    bits = scheme._code_format.bits
-    widths = {"q": (bits, kind.length * bits // 8), "d": (8, (subs or scheme).scale_dtype.itemsize)}
+    bits, [groups] = scheme._code_format.bits, groups_of(scheme, (kind.length,))
+    scale_bytes = subs.scale_dtype.itemsize if subs else groups * scheme.scale_dtype.itemsize
+    widths = {"q": (bits, kind.length * bits // 8), "d": (8, scale_bytes)}
     if subs:
-        bits = subs._code_format.bits
-        widths["s"] = bits, _groups(scheme, (kind.length,))[0] * bits // 8
+        widths["s"] = subs._code_format.bits, groups * subs._code_format.bits // 8
     if scheme.offset:
         widths |= {twin: widths[field] for field, twin in ("dm", "sn") if field in widths}
     return widths
@@ -114,7 +116,3 @@ def _repack(blocks: np.ndarray, kind: BlockType, field: str, out: np.ndarray) ->
         items -= bias
         items &= (1 << bits) - 1
     to_stream(items, bits, out)
-
-
-def _groups(scheme: Scheme, shape: Shape) -> Shape:
-    return group_shape(shape, extents_of(scheme, len(shape)))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._io.gguf.types import BLOCK_TYPES, BlockType, Fields
+from jaxquant._io.gguf.types import BLOCK_TYPES, GGUF_PRESETS, BlockType, Fields
 from jaxquant._io.streams import unpack
+from jaxquant._io.weights import group_extents, regrouped
 from jaxquant._types.formats import IntFormat, level_range, storage_bits
-from jaxquant._types.groups import Shape
 from jaxquant._types.params import has_offset
 from jaxquant._types.qarray import QArray, checked_shape, stored_params
 from jaxquant._types.scheme import Scheme, extents_of, spelled
@@ -24,7 +24,7 @@ class _MisfitError(Exception):
 
 def choose_type(name: str, q: QArray) -> tuple[BlockType, Fields]:
     checked_shape(q)
-    reason = f"its types are {', '.join(kind.preset for kind in BLOCK_TYPES)}"
+    reason = f"its types are {', '.join(GGUF_PRESETS)}"
     for kind in BLOCK_TYPES:
         if _has_room(q, kind.scheme):
             try:
@@ -70,8 +70,13 @@ def _fields(q: QArray, kind: BlockType) -> Fields:
             fields["m"] = _floats(q, "zero_point", scheme)
         return fields | {"q": _levels(q, scheme)}
     params = q.params
-    if _extents(q) != _blocks(scheme, q.ndim) or params.scale.size * scheme.block_size != q.size:
-        raise _MisfitError(f"its two-level scales must be grouped like those of {kind.preset}")
+    if (
+        group_extents(q) != extents_of(scheme, q.ndim)
+        or params.scale.size * scheme.block_size != q.size
+    ):
+        raise _MisfitError(
+            f"its two-level scales must be grouped like those of {kind.name.lower()}"
+        )
     fields = {"d": _floats(params.scale, "scale", subs), "s": _levels(params.scale, subs)}
     if scheme.offset:
         fields["m"] = _floats(params.zero_point, "scale", subs)
@@ -109,20 +114,7 @@ def _floats(q: QArray, name: str, scheme: Scheme) -> np.ndarray:
 
 
 def _for_each_block(q: QArray, name: str, scheme: Scheme) -> np.ndarray:
-    leaf = np.asarray(getattr(q, name)).transpose(q._permutation)
-    axes = zip(q.shape, _extents(q), _blocks(scheme, q.ndim), strict=True)
-    for axis, (length, extent, block) in enumerate(axes):
-        if leaf.shape[axis] > 1 and extent % block:
-            raise _MisfitError(f"each {block} neighbours along its last axis must share a scale")
-        if leaf.shape[axis] != length // block or extent != block:
-            leaf = leaf.take(np.arange(0, length, block) // extent, axis, mode="clip")
-    return leaf
-
-
-def _extents(q: QArray) -> Shape:
-    stored = q._layout.extents(q.ndim)
-    return tuple(stored[axis] for axis in q._permutation)
-
-
-def _blocks(scheme: Scheme, ndim: int) -> Any:
-    return extents_of(scheme, ndim)
+    blocks: Any = extents_of(scheme, q.ndim)
+    if group_extents(q)[-1] % blocks[-1]:
+        raise _MisfitError(f"each {blocks[-1]} neighbours along its last axis must share a scale")
+    return regrouped(q, getattr(q.params, name), blocks)

@@ -30,10 +30,19 @@ _FIXED = {
     "partial_rotary_factor": (1,),
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
+    **{"beta_fast": (32,), "beta_slow": (1,), "truncate": (True,)},  # Of YaRN.
 }
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _ROPE_KEYS = (
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
-    *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    *(
+        "low_freq_factor",
+        "high_freq_factor",
+        _ORIGINAL_CONTEXT,
+        "beta_fast",
+        "beta_slow",
+        "truncate",
+    ),
 )
 # Lists are made of these lengths, so a slip in one must not take all memory.
 _MOST = {"vocab_size": 1 << 24, "head_dim": 1 << 16}
@@ -70,12 +79,17 @@ def from_config(config: Mapping[str, Any]) -> Translation:
         case "linear":
             own["rope.scaling.type"] = "linear"
             own["rope.scaling.factor"] = _number(rope, "factor", float)
+        case "yarn":
+            own["rope.scaling.type"] = "yarn"
+            own["rope.scaling.factor"] = _number(rope, "factor", float)
+            context = {_ORIGINAL_CONTEXT: own["context_length"]} | settings
+            own["rope.scaling.original_context_length"] = _number(context, _ORIGINAL_CONTEXT, int)
         case "llama3" if ARCHITECTURES[architecture].takes_rope_factors:
             tensors[ROPE_FACTORS] = _llama3_factors(settings)
         case other:
             raise ValueError(
                 f"The config's 'rope_type' is {shown(other)}, but the choices are 'default', "
-                f"'linear' and, for a llama, 'llama3'."
+                f"'linear', 'yarn' and, for a llama, 'llama3'."
             )
     if unknown := [key for key in rope if key not in _ROPE_KEYS]:
         raise ValueError(
@@ -116,6 +130,17 @@ def _check_is_computed_alike(settings: dict[str, Any]) -> None:
             f"The config's 'layer_types' is {shown(kinds)}, but in llama.cpp every layer has "
             f"'full_attention'."
         )
+    if settings["model_type"] == "smollm3":
+        rotates = settings.get("no_rope_layers")
+        if isinstance(rotates, list):
+            is_usual = all(bool(flag) == bool((i + 1) % 4) for i, flag in enumerate(rotates))
+        else:
+            is_usual = rotates is None and settings.get("no_rope_layer_interval", 4) == 4
+        if not is_usual:
+            raise ValueError(
+                "By the config's 'no_rope_layers' or 'no_rope_layer_interval', other layers lack "
+                "a rotary embedding than every fourth, as in llama.cpp."
+            )
     # A Qwen has a window only under 'use_sliding_window'.
     if settings["model_type"] == "llama" and "sliding_window" in settings:
         window = _number(settings, "sliding_window", int)
@@ -145,7 +170,8 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     heads, width = (_number(settings, key, int) for key in ("num_attention_heads", "hidden_size"))
     head_width = 128 if config["model_type"] == "qwen3" else width // heads
     defaults = {"num_key_value_heads": heads, "head_dim": head_width}
-    return defaults | {"rope_theta": 10000.0, "rms_norm_eps": 1e-6} | settings
+    theta = 2e6 if config["model_type"] == "smollm3" else 1e4
+    return defaults | {"rope_theta": theta, "rms_norm_eps": 1e-6} | settings
 
 
 def _number(settings: Mapping[str, Any], key: str, kind: type) -> Any:
@@ -161,8 +187,8 @@ def _number(settings: Mapping[str, Any], key: str, kind: type) -> Any:
 
 def _llama3_factors(settings: Mapping[str, Any]) -> np.ndarray:
     """Slow rotations are slowed by `factor`, fast ones not at all, and those between in part."""
-    keys = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+    keys = "factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_CONTEXT
     factor, low, high, context = (_number(settings, key, float) for key in keys)
     half = settings["head_dim"] // 2
-    turns = context / (2 * np.pi * float(settings["rope_theta"]) ** (np.arange(half) / half))
-    return (1 / np.interp(turns, [low, high], [1 / factor, 1])).astype(np.float32)
+    cycles = context / (2 * np.pi * float(settings["rope_theta"]) ** (np.arange(half) / half))
+    return (1 / np.interp(cycles, [low, high], [1 / factor, 1])).astype(np.float32)

@@ -17,7 +17,7 @@ _ELEMENTWISE = re.compile(
     r"|_mix_(lerp|first|decay\.|[avw]0)"
 )
 # Routers, low-rank factors, positions and the kernels of vision towers, as in llama-quantize.
-_SPARED = re.compile(
+_SKIPPED = re.compile(
     r"ffn_gate_inp|altup|laurel|per_layer_model_proj|indexer\.[kq]_proj|time_mix_(decay_)?[agvw]\d"
     r"|pos(ition)?_embd|token_types|attn_rel_b|\.rel_pos|\.patch_(embd|merger)|sam\.(neck|net_)"
     r"|rvq\.codebook|\.code_embd"
@@ -40,6 +40,7 @@ ARCHITECTURES = {
     "llama": Architecture(pairs_neighbours=True, takes_rope_factors=True, biases=ATTENTION + MLP),
     "qwen2": Architecture(takes_any_head_width=False, biases=ATTENTION[:3]),
     "qwen3": Architecture(normalizes_heads=True),
+    "smollm3": Architecture(pairs_neighbours=True),
 }
 # Factors on the rotary wavelengths, which transformers derives from its config.
 ROPE_FACTORS = "rope_freqs.weight"
@@ -61,6 +62,8 @@ _NAMES = {
     "blk.#.ffn_up": "model.layers.#.mlp.up_proj",
     "blk.#.ffn_down": "model.layers.#.mlp.down_proj",
 }
+# The last three are the ranges of activations, which come with NVFP4 and FP8 weights.
+_KINDS = "weight", "bias", "input_scale", "k_scale", "v_scale"
 _GGUF_NAMES = {theirs: ours for ours, theirs in _NAMES.items()}
 
 
@@ -97,14 +100,16 @@ def to_gguf(name: str, shape: Shape, metadata: Mapping[str, Any]) -> Renaming:
 def _renamed(name: str, table: Mapping[str, str], side: str) -> str:
     module, _, kind = name.rpartition(".")
     layer = "".join(re.findall(r"\d+", module))
-    if kind not in ("weight", "bias") or (pattern := re.sub(r"\d+", "#", module)) not in table:
+    if kind not in _KINDS or (pattern := re.sub(r"\d+", "#", module)) not in table:
         raise ValueError(f"The tensor {shown(name)} has no known counterpart in {side}.")
     return f"{table[pattern].replace('#', layer)}.{kind}"
 
 
 def _gguf_rows(name: str, shape: Shape, metadata: Mapping[str, Any]) -> np.ndarray | None:
     architecture = metadata["general.architecture"]
-    if not ARCHITECTURES[architecture].pairs_neighbours or not re.search(r"\.attn_[qk]\.", name):
+    if not ARCHITECTURES[architecture].pairs_neighbours or not re.search(
+        r"\.attn_[qk]\.(weight|bias)$", name
+    ):
         return None
     key = f"{architecture}.attention.head_count"
     if ".attn_k." in name and f"{key}_kv" in metadata:
@@ -131,4 +136,4 @@ def needs_float32(name: str, shape: Shape) -> bool:
 def stays_float(name: str, shape: Shape) -> bool:
     """Whether a tensor of a GGUF file must be left alone when the file is quantized."""
     is_matrix = name.endswith(".weight") and math.prod(shape[:-1]) > 1
-    return not is_matrix or needs_float32(name, shape) or bool(_SPARED.search(name))
+    return not is_matrix or needs_float32(name, shape) or bool(_SKIPPED.search(name))

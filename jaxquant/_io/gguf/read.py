@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +11,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxquant._io.checkpoint import Entries, Entry, entry_for, refusing
-from jaxquant._io.deferred import Deferred, Place, Version, computed, version_of
+from jaxquant._io.deferred import Deferred, Place, Stored, Version, computed, version_of
 from jaxquant._io.gguf.blocks import from_blocks
 from jaxquant._io.gguf.header import SPLIT_KEYS, Header, TensorInfo, alignment_of, parse_header
 from jaxquant._io.gguf.llama import Renaming, check_architecture, is_for_llama_cpp, to_transformers
-from jaxquant._io.gguf.types import BLOCK_TYPES, OTHER_TYPES, PLAIN_TYPES
+from jaxquant._io.gguf.types import (
+    BLOCK_TYPES,
+    F8_E4M3,
+    NVFP4,
+    OTHER_TYPES,
+    PLAIN_TYPES,
+    READ_ONLY_TYPES,
+)
 from jaxquant._io.text import shown
+from jaxquant._io.weights import qarray
 from jaxquant._types.names import FLOAT32
+from jaxquant._types.scheme import Scheme
 
-_BLOCK_TYPES = {kind.number: kind for kind in BLOCK_TYPES}
+_BLOCK_TYPES = {kind.number: kind for kind in (*BLOCK_TYPES, *READ_ONLY_TYPES)}
 _QUANTIZATION_VERSION = 2
 
 
@@ -34,16 +44,21 @@ def read_gguf(paths: list[Path], names: str | None) -> tuple[Entries, dict[str, 
     metadata = {k: v for k, v in files[0].header.metadata.items() if k not in SPLIT_KEYS}
     if names:
         check_architecture(metadata.get("general.architecture"))
-    entries: dict[str, Entry] = {}
+    places: dict[str, tuple[TensorInfo, Place]] = {}
     for file in files:
         for info in file.header.tensors:
-            size = _checked_size(file, info)
-            renaming = to_transformers(*info[:2], metadata) if names else Renaming(info.name)
-            if renaming.name in entries:
+            _check_size(file, info)
+            if info.name in places:
                 raise ValueError(f"{str(file.path)!r} repeats the tensor {info.name!r}.")
-            entries[renaming.name] = _entry(file, info, size, renaming)
+            places[info.name] = info, Place(file.path, file.version, file.header.size + info.offset)
         _check_offsets(file)
-    _check_meaning(files, metadata)
+    scaled = [info for info, _ in places.values() if info.type in (NVFP4, F8_E4M3)]
+    factors = {info.name: _take_factor(info, places) for info in scaled}
+    _check_meaning(repr(str(paths[0])), [info for info, _ in places.values()], metadata)
+    entries = {}
+    for name, (info, place) in places.items():
+        renaming = to_transformers(name, info.shape, metadata) if names else Renaming(name)
+        entries[renaming.name] = _entry(info, place, renaming, factors.get(name))
     return entries, metadata
 
 
@@ -94,9 +109,8 @@ def _check_offsets(file: _File) -> None:
         )
 
 
-def _check_meaning(files: list[_File], metadata: dict[str, Any]) -> None:
+def _check_meaning(label: str, infos: list[TensorInfo], metadata: dict[str, Any]) -> None:
     """Any key may be a model's own, so those are refused that are known to change the weights."""
-    label, infos = repr(str(files[0].path)), [i for file in files for i in file.header.tensors]
     quantized = {info.name for info in infos if info.type in _BLOCK_TYPES}
     version = metadata.get("general.quantization_version", _QUANTIZATION_VERSION)
     if quantized and not np.array_equal(version, _QUANTIZATION_VERSION):
@@ -113,7 +127,7 @@ def _check_meaning(files: list[_File], metadata: dict[str, Any]) -> None:
         )
     for name, shape, *_ in infos:
         # Gemma 4 has longer ones, which are the model's own parameters.
-        is_factor = name.startswith("blk.") and name.endswith(".scale") and math.prod(shape) == 1
+        is_factor = re.fullmatch(r"(blk\..*|output)\.scale", name) and math.prod(shape) == 1
         if is_factor and (weight := f"{name.removesuffix('.scale')}.weight") in quantized:
             raise ValueError(
                 f"{label} has the tensor {name!r}, by which llama.cpp multiplies {weight!r}. "
@@ -121,33 +135,54 @@ def _check_meaning(files: list[_File], metadata: dict[str, Any]) -> None:
             )
 
 
-def _entry(file: _File, info: TensorInfo, size: int, renaming: Renaming) -> Entry:
-    name, shape, number, offset = info
-    place = Place(file.path, file.version, file.header.size + offset)
+def _take_factor(weight: TensorInfo, places: dict[str, tuple[TensorInfo, Place]]) -> Deferred:
+    """Removes the tensor by which llama.cpp multiplies `weight`: one float, or one an expert."""
+    ones = (1,) * len(weight.shape)
+    if (name := f"{weight.name.removesuffix('.weight')}.scale") not in places:
+        return computed(ones, FLOAT32, lambda: np.ones(1, FLOAT32))
+    info, place = places.pop(name)
+    shape = ones if math.prod(info.shape) == 1 else (*weight.shape[:-2], *ones[-2:])
+    if PLAIN_TYPES.get(info.type, object) != FLOAT32 or math.prod(info.shape) != math.prod(shape):
+        raise ValueError(
+            f"The tensor {name!r} must be one float32 for each matrix of {weight.name!r}, but has "
+            f"the type number {info.type} and the shape {info.shape}."
+        )
+    return place.tensor(shape, FLOAT32)
+
+
+def _entry(info: TensorInfo, place: Place, renaming: Renaming, factor: Deferred | None) -> Entry:
+    name, shape, number, _ = info
+
+    def plain(dtype: Any) -> Deferred:
+        stored = place.tensor(shape, dtype)
+        if renaming.rows is None:
+            return stored
+        return computed(shape, dtype, lambda: renaming.reordered(stored.part()))
+
     if kind := _BLOCK_TYPES.get(number):
-        row_size = shape[-1] // kind.length * kind.size
-        return entry_for(from_blocks(partial(_read_rows, place, row_size, renaming), shape, kind))
-    if (dtype := PLAIN_TYPES.get(number)) is None:
+        rows = place.tensor((math.prod(shape[:-1]), shape[-1] // kind.length * kind.size), np.uint8)
+        return entry_for(from_blocks(partial(_read_rows, rows, renaming), shape, kind, factor))
+    if number == F8_E4M3:
+        scheme = Scheme("float8_e4m3fn", axis=tuple(range(len(shape) - 2)))
+        return entry_for(qarray(scheme, shape, FLOAT32, plain(np.uint8), factor))
+    if number not in PLAIN_TYPES:
         type_name = OTHER_TYPES[number].name if number in OTHER_TYPES else f"number {number}"
         refusal = refusing(
             f"The tensor {shown(name)} has the GGUF type {type_name}, but of the quantized types "
-            f"only {', '.join(kind.name for kind in _BLOCK_TYPES.values())} can be read."
+            f"only F8_E4M3, {', '.join(kind.name for kind in _BLOCK_TYPES.values())} can be read."
         )
-        return Entry(shape, FLOAT32, None, size, refusal, type_name)
-    stored = Deferred(shape, dtype, partial(place.read, shape, dtype))
-    if renaming.rows is None:
-        return entry_for(stored)
-    return entry_for(computed(shape, dtype, lambda: renaming.reordered(stored.part())))
+        return Entry(shape, FLOAT32, None, _size_of(info), refusal, type_name)
+    return entry_for(plain(PLAIN_TYPES[number]))
 
 
-def _read_rows(place: Place, size: int, renaming: Renaming, rows: np.ndarray) -> np.ndarray:
+def _read_rows(stored: Stored, renaming: Renaming, rows: np.ndarray) -> np.ndarray:
     rows = rows if renaming.rows is None else renaming.rows[rows]
     first, stop = int(rows.min()), int(rows.max()) + 1
-    data = place.read((stop, size), np.dtype(np.uint8), (slice(first, stop), slice(0, size)))
+    data = stored.part((slice(first, stop),))
     return data if (np.diff(rows) == 1).all() else data[rows - first]
 
 
-def _checked_size(file: _File, info: TensorInfo) -> int:
+def _check_size(file: _File, info: TensorInfo) -> None:
     size, available = _size_of(info), file.version.size
     if size and (end := file.header.size + info.offset + size) > available:
         raise ValueError(
@@ -157,7 +192,6 @@ def _checked_size(file: _File, info: TensorInfo) -> int:
     # One axis of length 0, or an unknown type, would let the others be anything.
     if not size and math.prod(filter(None, info.shape)) > 2**20 + 8 * available:
         raise ValueError(f"The tensor {info.name!r} has the shape {info.shape}, but no such bytes.")
-    return size
 
 
 def _size_of(info: TensorInfo) -> int:

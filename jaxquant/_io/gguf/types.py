@@ -8,11 +8,12 @@ A row of a tensor is a run of blocks, and a block is a sequence of parts. They h
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxquant._io.gguf.bits import from_planes, to_planes
+from jaxquant._types.formats import Codebook
 from jaxquant._types.names import DTYPES
 from jaxquant._types.scheme import Scheme, as_scheme
 
@@ -84,13 +85,34 @@ class SixBitPairs:
         return np.stack([a, b, c], axis=1).view(np.uint8).ravel()
 
 
+class UnsignedScales:
+    """Four of float8_e4m3fn, whose sign llama.cpp ignores, and whose NaN it takes for 0."""
+
+    fields, size = "d", 4
+
+    def unpack(self, data: np.ndarray, field: str) -> np.ndarray:
+        return (data & 0x7F) % 0x7F
+
+
+class Trits:
+    """Each byte is a fraction in base 3. Runs of 32, 16 and 4 bytes give their digits as planes."""
+
+    fields, size = "q", 52
+
+    def unpack(self, data: np.ndarray, field: str) -> np.ndarray:
+        runs = np.split(data.reshape(-1, self.size), [32, 48], axis=1)
+        # The product wraps around, which drops the digits before the wanted one.
+        planes = [run * 3**i for run, n in zip(runs, (5, 5, 4), strict=True) for i in range(n)]
+        return (np.hstack(planes) * np.uint16(3) >> 8).astype(np.uint8).ravel()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class BlockType:
     name: str
     number: int
-    preset: str
+    preset: str | Scheme
     length: int  # The values in a block.
-    parts: tuple[Part | MinusM | FourBitPairs | SixBitPairs, ...]
+    parts: tuple[Any, ...]  # Each is like a `Part`.
     # What is added to a field's signed items, where they are not in two's complement.
     biases: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -110,6 +132,10 @@ NIBBLES, FIFTH_BITS = Part("q", 16, 4, 16), Part("q", 4, 1, 1, shift=4)
 BLOCK_TYPES = (
     BlockType("Q1_0", 41, "binary", 128, (D, Part("q", 16, 1, 1))),
     BlockType("TQ2_0", 35, "ternary", 256, (Part("q", 64, 2, 32), D), {"q": 1}),
+    BlockType(
+        "Q2_0", 42, Scheme(Codebook([-1, 0, 1, 2]), block_size=64, scale_dtype="float16"), 64,
+        (D, Part("q", 16, 2, 1)),
+    ),
     BlockType("Q2_K", 10, "q2_k", 256, (FourBitPairs(), Part("q", 64, 2, 32), D, MinusM())),
     BlockType(
         "Q3_K", 11, "q3_k", 256,
@@ -140,7 +166,13 @@ BLOCK_TYPES = (
     ),
     BlockType("Q8_0", 8, "q8_0", 32, (D, Part("q", 32))),
 )  # fmt: skip
-GGUF_PRESETS = [kind.preset for kind in BLOCK_TYPES]
+GGUF_PRESETS = [kind.preset for kind in BLOCK_TYPES if isinstance(kind.preset, str)]
+READ_ONLY_TYPES = (
+    BlockType("TQ1_0", 34, "ternary", 256, (Trits(), D), {"q": 1}),
+    BlockType("NVFP4", 40, "nvfp4", 64, (UnsignedScales(), Part("q", 32, 4, 8))),
+)
+# For these, llama.cpp keeps a factor for a whole matrix in a tensor of its own.
+NVFP4, F8_E4M3 = 40, 43
 
 _PLAIN_NAMES = {
     **{0: "float32", 1: "float16", 30: "bfloat16", 28: "float64"},
@@ -150,7 +182,7 @@ PLAIN_TYPES = {number: DTYPES[name] for number, name in _PLAIN_NAMES.items()}
 
 
 class OtherType(NamedTuple):
-    """One that no `QArray` holds."""
+    """One without a `BlockType`. Of these, a `QArray` holds only F8_E4M3."""
 
     name: str
     length: int
@@ -167,8 +199,5 @@ OTHER_TYPES = {
     21: OtherType("IQ3_S", 256, 110),
     22: OtherType("IQ2_S", 256, 82),
     29: OtherType("IQ1_M", 256, 56),
-    34: OtherType("TQ1_0", 256, 54),
-    40: OtherType("NVFP4", 64, 36),
-    42: OtherType("Q2_0", 64, 18),
-    43: OtherType("F8_E4M3", 1, 1),
+    F8_E4M3: OtherType("F8_E4M3", 1, 1),
 }

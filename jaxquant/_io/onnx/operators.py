@@ -8,6 +8,8 @@
     g_idx         [K]                        each input's block, if blocks are not runs
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -17,20 +19,24 @@ from jaxquant._io.deferred import computed
 from jaxquant._io.onnx.tensors import Constant
 from jaxquant._io.streams import pack, unpack
 from jaxquant._io.text import shown
+from jaxquant._io.weights import (
+    group_extents,
+    groups_of,
+    integer_codes,
+    qarray,
+    regrouped,
+    sorted_by_group,
+)
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._types.formats import IntFormat, data_dtype, data_shape, integer_dtype
-from jaxquant._types.groups import group_shape
-from jaxquant._types.layout import layout_for
 from jaxquant._types.names import CODE_FORMATS, DTYPES, FLOAT32, VALUE_DTYPES
 from jaxquant._types.params import has_offset
-from jaxquant._types.permuted import with_sources
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, extents_of
+from jaxquant._types.scheme import Scheme
 from jaxquant._types.transformed import TransformedQArray
 from jaxquant._types.with_activations import QArrayWithActivations
 
-# For each width, the top bit of every code in a byte. Flipping it subtracts half the range.
-_TOP_BITS = {2: 0xAA, 4: 0x88, 8: 0x80}
+_WIDTHS = 2, 4, 8
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 256
 # By ONNX's numbers for them.
 _OUTPUT_DTYPES = {1: FLOAT32, 10: DTYPES["float16"], 16: DTYPES["bfloat16"]}
@@ -45,7 +51,7 @@ def read_matmul_nbits(
 ) -> QArray:
     inputs, outputs, block = (attributes.get(name, 0) for name in ("K", "N", "block_size"))
     bits = attributes.get("bits", 4)
-    if bits not in _TOP_BITS or min(inputs, outputs, block) < 1 or block * bits % 8:
+    if bits not in _WIDTHS or min(inputs, outputs, block) < 1 or block * bits % 8:
         raise ValueError(f"It needs 2, 4 or 8 bits, K, N and a block_size, but has {attributes}.")
     if attributes.get("weight_prepacked"):
         raise ValueError("It has `weight_prepacked`, so its codes lie in a layout of CUDA kernels.")
@@ -54,7 +60,7 @@ def read_matmul_nbits(
     _check("scales", scales, VALUE_DTYPES, math.prod(groups))
     scale = computed(groups, scales.dtype, scales.values)
     if zero_points is None:
-        scheme, zero_point = Scheme(f"int{bits}", block_size=block, scale_dtype=scale.dtype), None
+        scheme, zero_point = Scheme(f"int{bits}", block_size=block), None
     elif zero_points.dtype in VALUE_DTYPES:
         _check("zero_points", zero_points, VALUE_DTYPES, scales.size)
         scheme = Scheme(f"uint{bits}", block_size=block, offset=True)
@@ -63,27 +69,19 @@ def read_matmul_nbits(
         zero_point = computed(groups, FLOAT32, lambda: -_floats(zero_points) * _floats(scales))
     else:
         _check("zero_points", zero_points, [np.dtype("u1")], outputs * -(-groups[1] * bits // 8))
-        scheme = Scheme(f"uint{bits}", block_size=block, scale_dtype=scale.dtype)
-        zero_point = computed(groups, np.uint8, lambda: _fields(zero_points, bits, *groups))
-    format = scheme._code_format
-    stored = data_shape(format, shape)
-
-    def data() -> np.ndarray:
-        rows = b.read_bytes().reshape(outputs, -1)[:, : stored[1]]
-        if zero_points is None:
-            rows = rows ^ _TOP_BITS[bits]
-        if g_idx or inputs * bits % 8:
-            columns = _sources(g_idx, inputs, block) if g_idx else slice(None)
-            rows = pack(unpack(rows, bits, inputs)[:, columns], bits)
-        return rows.view(data_dtype(format))
-
-    leaves: Any = computed(stored, data_dtype(format), data), scale, zero_point, None
-    q = QArray(*leaves, layout_for(scheme, shape, scales.dtype))  # type: ignore[call-arg]
+        scheme = Scheme(f"uint{bits}", block_size=block)
+        zero_point = computed(
+            groups,
+            np.uint8,
+            lambda: unpack(zero_points.read_bytes().reshape(outputs, -1), bits, groups[1]),
+        )
+    sources = None
     if g_idx:
         _check("g_idx", g_idx, [np.dtype("i4")], inputs)
-        sources: Any = computed((1, inputs), np.int32, lambda: _sources(g_idx, inputs, block))
-        q = with_sources(q, sources)
-    return q.T
+        sources = sorted_by_group(g_idx.name, g_idx.values().ravel(), block)
+    stream = computed((outputs, b.size // outputs), np.uint8, b.read_bytes)
+    data = integer_codes(stream, inputs, scheme, sources)
+    return qarray(scheme, shape, scales.dtype, data, scale, zero_point, None, sources).T
 
 
 def _check(role: str, constant: Constant, dtypes: Any, size: int) -> None:
@@ -98,47 +96,35 @@ def _floats(constant: Constant) -> np.ndarray:
     return constant.values().astype(np.float32).ravel()
 
 
-def _fields(constant: Constant, bits: int, rows: int, length: int) -> np.ndarray:
-    return unpack(constant.read_bytes().reshape(rows, -1), bits, length)
-
-
-def _sources(g_idx: Constant, inputs: int, block: int) -> np.ndarray:
-    """The inputs in an order that makes each block a run."""
-    groups = g_idx.values().ravel()
-    order = np.argsort(groups, kind="stable")
-    if (groups[order] != np.arange(inputs) // block).any():
-        raise ValueError(f"{shown(g_idx.name)} must give each block {block} inputs, but does not.")
-    return order
-
-
 def to_matmul_nbits(q: QArray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """The inputs and attributes with which onnxruntime's `MatMulNBits` computes `x @ q`.
+    """Gives the inputs and attributes with which onnxruntime's `MatMulNBits` computes `x @ q`.
 
-    The inputs follow `x` in this order: "B", "scales" and, if any are needed, "zero_points". The
-    scales are float32, or float16 if both `q.dtype` and its scales are. No value changes.
+    No value changes. The scales are float32, or float16 if both `q.dtype` and its scales are.
 
     Args:
       q: An (in, out) matrix of integer codes of up to 8 bits, without offsets or a setting for
         activations. Along its inputs it has one scale, or blocks that are a multiple of 16 long.
 
-    >>> q = jq.quantize(jnp.ones((64, 3)), jq.Scheme("int4", axis=0, block_size=32))
-    >>> inputs, attributes = jq.to_matmul_nbits(q)
-    >>> {name: array.shape for name, array in inputs.items()}
-    {'B': (3, 2, 16), 'scales': (3, 2)}
-    >>> attributes
-    {'K': 64, 'N': 3, 'bits': 4, 'block_size': 32}
+    Returns:
+      Two dicts. The inputs follow `x` in their order: "B", "scales" and, if any are needed,
+      "zero_points".
+
+    Example:
+      >>> q = jq.quantize(jnp.ones((64, 3)), jq.Scheme("int4", axis=0, block_size=32))
+      >>> inputs, attributes = jq.to_matmul_nbits(q)
+      >>> {name: array.shape for name, array in inputs.items()}
+      {'B': (3, 2, 16), 'scales': (3, 2)}
+      >>> attributes
+      {'K': 64, 'N': 3, 'bits': 4, 'block_size': 32}
     """
     format, block = _check_holds(q)
     (inputs, outputs), params = q.shape, q.params
-    bits = min(width for width in _TOP_BITS if width >= format.bits)
+    bits = min(width for width in _WIDTHS if width >= format.bits)
     middle = 1 << bits - 1
     shift = middle if format.signed else 0
 
     def for_each_block(leaf: Any) -> np.ndarray:
-        leaf = np.asarray(dequantize(leaf) if isinstance(leaf, QArray) else leaf)
-        rows, columns = _extents(q)
-        leaf = leaf.take(np.arange(0, inputs, block) // rows, 0, mode="clip")
-        return leaf.T.take(np.arange(outputs) // columns, 0, mode="clip")
+        return regrouped(q, dequantize(leaf) if isinstance(leaf, QArray) else leaf, (block, 1)).T
 
     scales = for_each_block(params.scale)
     dtype = q.dtype if q.dtype == scales.dtype == np.float16 else FLOAT32
@@ -168,16 +154,12 @@ def _check_holds(q: Any) -> tuple[IntFormat, int]:
     elif isinstance(q, QArrayWithActivations):
         reason = "it has no setting for activations. Quantize the weight without `activations`"
     else:
-        is_whole = all(p is None or p.shape[0] == 1 for p in (q.params.scale, q.params.zero_point))
-        block = 128 if is_whole else math.gcd(_extents(q)[0], _LONGEST_BLOCK)
+        extent = group_extents(q)[0]
+        block = 128 if extent == q.shape[0] else math.gcd(extent, _LONGEST_BLOCK)
         if block >= _SHORTEST_BLOCK:
             return format, block
         reason = "its blocks must run along axis 0, the inputs, and be a multiple of 16 long"
     raise ValueError(f"MatMulNBits cannot hold {q}: {reason}.")
-
-
-def _extents(q: QArray) -> list[int]:
-    return [q._layout.extents(2)[axis] for axis in q._permutation]
 
 
 def read_dequantize_linear(
@@ -198,7 +180,7 @@ def read_dequantize_linear(
         symmetric=False if has_zero_point else None,
         scale_dtype=scale.dtype,
     )
-    groups, format = group_shape(x.shape, extents_of(scheme, len(x.shape))), scheme._code_format
+    groups, format = groups_of(scheme, x.shape), scheme._code_format
     expected = groups if block_size else (int(np.prod(groups)),)
     if scale.size != 1 and scale.shape != expected:
         raise ValueError(f"Its scales have the shape {scale.shape}, but must have {expected}.")
@@ -213,11 +195,11 @@ def read_dequantize_linear(
             return pack(x.values().view(np.uint8).reshape(-1, x.shape[-1]), x.bits)
         return x.read_bytes().view(data_dtype(format))
 
-    codes: Any = computed(data_shape(format, x.shape), data_dtype(format), data)
-    scales: Any = computed(groups, scale.dtype, scale.values)
-    zero_points: Any = None
+    codes = computed(data_shape(format, x.shape), data_dtype(format), data)
+    scales = computed(groups, scale.dtype, scale.values)
+    zero_points = None
     if zero_point and has_zero_point:
         integers = integer_dtype(format)
         zero_points = computed(groups, integers, lambda: zero_point.values().astype(integers))
     dtype = _OUTPUT_DTYPES.get(output, own_dtype)
-    return QArray(codes, scales, zero_points, None, layout_for(scheme, x.shape, dtype))
+    return qarray(scheme, x.shape, dtype, codes, scales, zero_points)

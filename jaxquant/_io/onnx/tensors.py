@@ -54,9 +54,8 @@ def constant_of(name: str, tensor: Any, model: Path) -> Constant:
         raise ValueError(f"The tensor {name!r} has the shape {constant.shape}.")
     if tensor.data_location == tensor.EXTERNAL:
         fields = {field.key: field.value for field in tensor.external_data}
-        place, size = _external_place(name, fields, model, constant.nbytes), constant.nbytes
-        window = (slice(0, size),)
-        return constant._replace(read_bytes=lambda: place.read((size,), np.dtype("u1"), window))
+        place = _external_place(name, fields, model, constant.nbytes)
+        return constant._replace(read_bytes=place.tensor((constant.nbytes,), np.uint8).part)
     if tensor.HasField("raw_data"):
         _check_size(name, len(tensor.raw_data), constant.nbytes)
         return constant

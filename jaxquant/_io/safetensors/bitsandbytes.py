@@ -19,9 +19,10 @@ import numpy as np
 from jaxquant._io.architectures import in_float_shape
 from jaxquant._io.deferred import Deferred, computed
 from jaxquant._io.safetensors.overrides import settings_by_module
-from jaxquant._io.safetensors.parts import FLOATS, Parts, Weights, qarray
+from jaxquant._io.safetensors.parts import FLOATS, Parts, Weights
 from jaxquant._io.settings import Config, Settings, float_type
 from jaxquant._io.text import check_json_size, parse_json
+from jaxquant._io.weights import qarray
 from jaxquant._types.formats import Codebook
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import FLOAT32
@@ -63,7 +64,7 @@ def read_bitsandbytes(parts: Parts, config: Config) -> Weights:
 
 def _state(parts: Parts, key: str) -> Settings:
     tensor, subject = parts.pop(key), f"The tensor {key!r}"
-    check_json_size(math.prod(tensor.shape) * tensor.dtype.itemsize, subject)
+    check_json_size(tensor.nbytes, subject)
     state = Settings(parse_json(tensor.part().tobytes(), subject), repr(key))
     state.check_known(_OF_STATE)
     state.choice("nested_dtype", ("float32",), "float32")
@@ -79,7 +80,7 @@ def _weight(parts: Parts, name: str, prefix: str, state: Settings) -> QArray:
         raise state.refusal("shape", "only matrices whose rows fill whole bytes can be read")
     # For FSDP, the bytes may be stored under the model's float type.
     stored = parts.take(name, ("uint8", "int8", *FLOATS))
-    if 2 * math.prod(stored.shape) * stored.dtype.itemsize != math.prod(shape):
+    if 2 * stored.nbytes != math.prod(shape):
         raise state.refusal("shape", f"{name!r} holds {stored.dtype} in the shape {stored.shape}")
     codebook, indices = _table(parts, f"{prefix}quant_map", 16)
     data: Deferred = stored.viewed(np.uint8, (*shape[:-1], shape[-1] // 2))

@@ -1,14 +1,14 @@
-"""A `QArray` as the tensors of compressed-tensors, whose reader draws their layouts."""
+"""A `QArray` as the tensors of compressed-tensors, in the layouts that its reader describes."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxquant._io import streams
+from jaxquant._io.weights import group_extents
 from jaxquant._types.formats import IntFormat, storage_bits
 from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.names import CODE_FORMATS, DTYPES, VALUE_DTYPES
-from jaxquant._types.params import leaves_of
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import E8M0, Scheme, extents_of, named_axes
 from jaxquant._types.transformed import TransformedQArray
@@ -38,7 +38,7 @@ def compress(name: str, q: QArray) -> Compressed:
             f"the tensor, a row, a group or a tile, and 'mxfp4', 'mxfp8' and "
             f"Scheme('nvfp4', divide_by_tensor_scale=True)."
         )
-    format, extents, params = q._layout.format, _extents(q), q.params
+    format, extents, params = q._layout.format, group_extents(q), q.params
     groups = group_shape(q.shape, extents)
     scale = np.broadcast_to(np.asarray(params.scale), groups)
     arguments = {
@@ -88,7 +88,7 @@ def _obstacle(name: str, q: QArray) -> str | None:
         return "the format has no such codes"
     if scheme.offset or isinstance(q.scale, QArray):
         return "the format has no float offsets and no quantized scales"
-    rows, columns = _extents(q)
+    rows, columns = group_extents(q)
     if rows == 1 and q.shape[1] % columns:
         return f"groups of {columns} do not divide its {q.shape[1]} inputs"
     has_byte_scales = rows == 1 and (format, q.scale.dtype, columns) in _BYTE_SCALES
@@ -105,19 +105,7 @@ def _obstacle(name: str, q: QArray) -> str | None:
     return None
 
 
-def _extents(q: QArray) -> tuple[int, int]:
-    """How many rows and columns share their parameters."""
-    blocks = named_axes(q.scheme, 2)
-    leaves = [leaf for leaf in leaves_of(q.params) if leaf is not None]
-
-    def extent(axis: int) -> int:
-        is_shared = all(leaf.shape[axis] == 1 for leaf in leaves)
-        return q.shape[axis] if is_shared else blocks.get(axis, 1)
-
-    return extent(-2), extent(-1)
-
-
-def _strategy(scheme: Scheme, shape: Shape, extents: tuple[int, int]) -> dict[str, Any]:
+def _strategy(scheme: Scheme, shape: Shape, extents: Shape) -> dict[str, Any]:
     rows, columns = extents
     if not named_axes(scheme, 2):
         return {"strategy": "tensor"}

@@ -15,23 +15,19 @@ import numpy as np
 
 from jaxquant._io import streams
 from jaxquant._io.architectures import is_embedding
-from jaxquant._io.deferred import Deferred
+from jaxquant._io.deferred import Deferred, Stored
 from jaxquant._io.safetensors.overrides import first_matches
 from jaxquant._io.safetensors.parts import (
     FLOATS,
     FP8,
     Parts,
-    Stored,
     Weights,
     described,
-    groups_of,
-    in_groups,
-    integer_codes,
-    qarray,
     sources_of,
     zero_points,
 )
 from jaxquant._io.settings import Config, Settings, online_rotation
+from jaxquant._io.weights import groups_of, in_groups, integer_codes, qarray
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPES
 from jaxquant._types.qarray import QArray

@@ -5,6 +5,12 @@ FP8, as DeepSeek and Qwen publish it. The scale multiplies, except in GPTQModel'
     weight            fp8      [out, in]
     weight_scale_inv  float32  [ceil(out / 128), ceil(in / 128)]
 
+ModelOpt's NVFP4. Its FP8 has `weight` and `weight_scale`, for the tensor or each row:
+
+    weight            uint8    [out, in / 2]
+    weight_scale      fp8      [out, in / 16]
+    weight_scale_2    float32  []
+
 The MXFP4 experts of gpt-oss:
 
     down_proj_blocks  uint8    [experts, out, in / 32, 16]    Two e2m1 codes in each byte.
@@ -18,8 +24,9 @@ import numpy as np
 from jaxquant._io.architectures import in_float_shape
 from jaxquant._io.deferred import Deferred, computed
 from jaxquant._io.safetensors.overrides import settings_by_module
-from jaxquant._io.safetensors.parts import FLOATS, FP8, Parts, Weights, qarray
+from jaxquant._io.safetensors.parts import FLOATS, FP8, Parts, Weights
 from jaxquant._io.settings import Config, Settings
+from jaxquant._io.weights import qarray
 from jaxquant._types.groups import Shape
 from jaxquant._types.names import DTYPES, FLOAT32
 from jaxquant._types.scheme import E8M0, Scheme
@@ -35,6 +42,9 @@ _CHOICES = {
     **dict.fromkeys(("expert_dtype", "store_dtype"), ("fp8",)),
     "scale_fmt": ("float", "ue8m0"),
 }
+_OF_MODELOPT = ("quant_algo", "group_size", "config_groups", "quantized_layers")
+_FP8_ALGORITHMS = ("fp8", "fp8_per_channel_per_token")
+_MODELOPT_ALGORITHMS = (*_FP8_ALGORITHMS, "nvfp4", "w4a16_nvfp4")
 
 
 def read_fp8(parts: Parts, config: Config) -> Weights:
@@ -79,6 +89,38 @@ def _inverted(scale: Deferred, name: str, settings: Settings) -> Deferred:
             f"divisors that reach 1. GPTQModel multiplies by such on a CPU and divides on a GPU."
         )
     return computed(scale.shape, FLOAT32, lambda: 1 / scale.part().astype(FLOAT32))
+
+
+def read_modelopt(parts: Parts, config: Config) -> Weights:
+    settings = config.quantization
+    settings.check_known(_OF_MODELOPT)
+    # It has no algorithm if only the cache is quantized.
+    algorithm = settings.choice("quant_algo", (*_MODELOPT_ALGORITHMS, "mixed_precision", None))
+    layers = settings.section("quantized_layers")
+    for layer in map(layers.section, layers.values):
+        layer.choice("quant_algo", _MODELOPT_ALGORITHMS)
+        layer.check_known(_OF_MODELOPT)
+    dtype = DTYPES["bfloat16"] if config.dtype is None else config.dtype
+    for name in parts.stems("weight_scale"):
+        # Llama 4's and gpt-oss's are packed along their first axis, and no tensor says so.
+        if (name := f"{name}weight") not in parts or parts[name].ndim != 2:
+            raise ValueError(
+                f"The tensor '{name}_scale' has no matrix {name!r} beside it. ModelOpt's experts "
+                f"cannot be read where they are stored as one stack."
+            )
+        is_mixed_fp8 = algorithm == "mixed_precision" and parts[name].dtype != np.uint8
+        if algorithm in _FP8_ALGORITHMS or is_mixed_fp8:
+            codes = parts.take(name, ("float8_e4m3fn",))
+            scheme = _scheme(codes, parts[f"{name}_scale"].shape, settings)
+            scale = parts.take_groups(f"{name}_scale", FLOATS, scheme, codes.shape)
+            yield name, qarray(scheme, codes.shape, dtype, codes.viewed(np.uint8), scale)
+        else:
+            codes = parts.take(name, ("uint8",))
+            shape = codes.shape[0], 2 * codes.shape[1]
+            scheme = Scheme("nvfp4", block_size=settings.size("group_size", 16))
+            scale = parts.take_groups(f"{name}_scale", ("float8_e4m3fn",), scheme, shape)
+            factor = parts.take(f"{name}_scale_2", ("float32",), (1, 1), "nvfp4")
+            yield name, qarray(scheme, shape, dtype, codes, scale, None, factor)
 
 
 def read_mxfp4(parts: Parts, config: Config) -> Weights:

@@ -27,13 +27,11 @@ from jaxquant._io.safetensors.parts import (
     Parts,
     Weights,
     described,
-    in_groups,
-    integer_codes,
-    qarray,
     sources_of,
     zero_points,
 )
 from jaxquant._io.settings import Config, Settings
+from jaxquant._io.weights import in_groups, integer_codes, qarray
 from jaxquant._types.qarray import QArray
 
 _VERSIONS = ("gptq", "gptq_v2")

@@ -7,8 +7,9 @@ biases  float   [out, groups]            The offsets, in the mode "affine".
 
 import numpy as np
 
-from jaxquant._io.safetensors.parts import FLOATS, Parts, Weights, qarray
+from jaxquant._io.safetensors.parts import FLOATS, Parts, Weights
 from jaxquant._io.settings import Config, Settings
+from jaxquant._io.weights import qarray
 from jaxquant._types.formats import Codebook
 from jaxquant._types.names import DTYPES
 from jaxquant._types.qarray import QArray
@@ -54,8 +55,8 @@ def _weight(parts: Parts, module: str, settings: Settings, dtype: np.dtype | Non
     else:
         scheme = _FLOAT_MODES[mode]
     data = parts.take(f"{module}.weight", ("uint32",)).viewed(np.uint8)
-    inputs, spare = divmod(8 * data.shape[-1], bits := scheme._code_format.bits)
-    if spare:
+    inputs, remainder = divmod(8 * data.shape[-1], bits := scheme._code_format.bits)
+    if remainder:
         raise settings.refusal("bits", f"the rows of {module!r} hold no whole {bits}-bit codes")
     shape = (*data.shape[:-1], inputs)
     if mode == "affine":

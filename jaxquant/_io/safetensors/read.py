@@ -8,7 +8,7 @@ from jaxquant._io.checkpoint import Entry, entry_for
 from jaxquant._io.folders import INDEX, Folder
 from jaxquant._io.safetensors.bitsandbytes import STATE, read_bitsandbytes
 from jaxquant._io.safetensors.compressed_tensors import is_our_export, read_compressed_tensors
-from jaxquant._io.safetensors.floats import read_fp8, read_mxfp4
+from jaxquant._io.safetensors.floats import read_fp8, read_modelopt, read_mxfp4
 from jaxquant._io.safetensors.gptq import read_auto_round, read_awq, read_gptq
 from jaxquant._io.safetensors.mlx import read_mlx
 from jaxquant._io.safetensors.parts import FP8, Parts, Weights, open_tensors
@@ -24,6 +24,7 @@ READERS: dict[str, Callable[[Parts, Config], Weights]] = {
     "fp8": read_fp8,
     "gptq": read_gptq,
     "mlx": read_mlx,
+    "modelopt": read_modelopt,
     "mxfp4": read_mxfp4,
 }
 LONGEST_NAME = 1000
