@@ -18,8 +18,6 @@ from jaxquant._io.settings import Settings, quantization_of
 from jaxquant._types.checks import check_choice
 from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.qarray import QArray
-from jaxquant._types.rotated import RotatedQArray
-from jaxquant._types.with_activations import QArrayWithActivations
 
 GGUF, FOLDER = "gguf", "compressed-tensors"
 # What a checkpoint has if it quantizes its activations.
@@ -108,15 +106,15 @@ def _by_name(argument: str, value: Any) -> Mapping[str, Any]:
 
 def _checked_weight(name: str, tensor: Any, format: str) -> Any:
     """An export holds only weights. llama.cpp itself rounds inputs to blocks of int8."""
-    if not isinstance(tensor, QArrayWithActivations):
+    if not isinstance(tensor, QArray) or (activations := tensor._input.activations) is None:
         return tensor
-    is_static, is_rotated = tensor.input_low is not None, isinstance(tensor, RotatedQArray)
-    is_int8 = activation_scheme(tensor.activations) == activation_scheme("int8")
+    is_static, is_rotated = tensor._input.low is not None, tensor._input.rotated
+    is_int8 = activation_scheme(activations) == activation_scheme("int8")
     if format == "gguf" and is_int8 and not is_static and not is_rotated:
         return tensor
     choice = ' or with "int8", as llama.cpp runs it' if format == "gguf" else ""
     raise ValueError(
-        f"{name!r} has {'static ' * is_static}activations={tensor.activations!r}"
+        f"{name!r} has {'static ' * is_static}activations={activations!r}"
         f"{' and a rotation of its inputs' * is_rotated}, which an export would lose. Quantize the "
         f"model without `activations`{choice}, or store it with `jaxquant.save`."
     )

@@ -11,9 +11,8 @@ from jaxquant._io.text import shown
 from jaxquant._types.formats import data_dtype, storage_bits
 from jaxquant._types.groups import Shape, align_extents, group_shape
 from jaxquant._types.layout import layout_for
-from jaxquant._types.params import leaves_of
-from jaxquant._types.permuted import with_sources
-from jaxquant._types.qarray import QArray
+from jaxquant._types.params import present
+from jaxquant._types.qarray import QArray, with_sources
 from jaxquant._types.scheme import Scheme, extents_of
 
 
@@ -99,7 +98,7 @@ def sorted_by_group(name: str, groups: np.ndarray, size: int) -> np.ndarray | No
 def group_extents(q: QArray) -> Shape:
     """How many values along each axis share their parameters."""
     blocks = q._layout.extents(q.ndim)
-    leaves = [leaf for leaf in leaves_of(q.params) if leaf is not None]
+    leaves = present(q.params)
     return tuple(
         q.shape[axis] if all(leaf.shape[axis] == 1 for leaf in leaves) else blocks[stored]
         for axis, stored in enumerate(q._permutation)

@@ -13,7 +13,7 @@ from gguf_models import CONFIG, TOKENIZER, WEIGHTS, write_json
 
 import jaxquant as jq
 from jaxquant._cli.main import main
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.qarray import with_activations
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
 
@@ -255,7 +255,7 @@ def test_activations_in_a_saved_file_are_not_dropped(out, run):
     with pytest.raises(SystemExit, match="has activations='int4'"):
         run(f"convert tree {out}")
     run("convert tree again.safetensors")
-    assert jq.load("again.safetensors")[DOWN].activations == "int4"
+    assert jq.load("again.safetensors")[DOWN]._input.activations == "int4"
 
 
 def test_an_adapter_does_not_lose_its_alpha(run):

@@ -7,10 +7,11 @@ Each maker returns the config, the tensors, and the weights in the type that it 
 import importlib.util
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 
 def compressed_tensors():
@@ -154,6 +155,41 @@ def mlx():
         values = mx.dequantize(*parts, **settings, dtype=mx.float32)
         expected[f"{module}.weight"] = torch.from_numpy(np.array(values))
     return {"dtype": "float32", "quantization": default | cases}, tensors, expected
+
+
+def modelopt():
+    """A mixed model, through the package's own quantizer and export."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=8, num_hidden_layers=1, **sizes)
+    config.architectures = ["LlamaForCausalLM"]
+    fp4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
+    rules = [
+        {"quantizer_name": "*", "enable": False},
+        {"quantizer_name": "*mlp*weight_quantizer", "cfg": fp4},
+        {"quantizer_name": "*attn*weight_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}},
+    ]
+    model = mtq.quantize(LlamaForCausalLM(config), {"quant_cfg": rules, "algorithm": "max"})
+    with tempfile.TemporaryDirectory() as folder:
+        export_hf_checkpoint(model, export_dir=folder)
+        config = json.loads(Path(folder, "config.json").read_text())
+        tensors = load_file(Path(folder, "model.safetensors"))
+    tensors = {name: tensor for name, tensor in tensors.items() if "_proj" in name}
+    expected = {}
+    for name in (name for name in tensors if name.endswith(".weight")):
+        codes, scale = tensors[name], tensors[f"{name}_scale"]
+        if codes.dtype == torch.uint8:
+            q = NVFP4QTensor((len(codes), 2 * codes.shape[1]), torch.float32, codes)
+            scales = {"scale": scale, "double_scale": tensors[f"{name}_scale_2"]}
+            expected[name] = q.dequantize(block_sizes={-1: 16}, **scales)
+        else:
+            expected[name] = from_quantized_weight(codes, scale, "fp8", torch.float32)
+    return config, tensors, expected
 
 
 def _weight(*shape_and_dtype):

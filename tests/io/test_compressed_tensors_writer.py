@@ -13,7 +13,7 @@ from safetensors_samples import RECORDED, UP, read_file, recorded
 import jaxquant as jq
 from jaxquant import Scheme
 from jaxquant._io.safetensors import write
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.qarray import with_activations
 
 X = np.random.default_rng(0).normal(size=(12, 64)).astype("f4")
 SCHEMES = [

@@ -7,7 +7,7 @@ from gguf_models import CONFIG, WEIGHTS
 
 import jaxquant as jq
 from jaxquant._io.gguf.llama import stays_float
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.qarray import with_activations
 
 gguf = pytest.importorskip("gguf")
 

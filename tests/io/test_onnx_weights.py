@@ -10,7 +10,7 @@ from bits import assert_same_bits
 
 import jaxquant as jq
 from jaxquant._io import folders
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.qarray import with_activations
 
 onnx = pytest.importorskip("onnx")
 ort = pytest.importorskip("onnxruntime")

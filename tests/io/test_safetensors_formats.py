@@ -1,6 +1,7 @@
 """Each format gives the values that its makers' package reads from it."""
 
 import importlib.util
+import json
 import warnings
 
 import ml_dtypes
@@ -16,6 +17,7 @@ FOLDERS = [
     *("awq_gemm", "bnb_nf4", "ct_fp8_channel", "ct_nvfp4", "ct_w4a16_actorder", "ct_w4a16_sym"),
     *("fp8_block_ragged", "gpt_oss_mxfp4", "gptq_4bit_sym"),
     *("bitsandbytes_layouts", "compressed_tensors_layouts", "gptq_layouts", "mlx_layouts"),
+    "modelopt_layouts",
 ]
 WEIGHTS = [(folder, name) for folder in FOLDERS for name in expected(folder)]
 E4M3 = ml_dtypes.float8_e4m3fn
@@ -37,7 +39,10 @@ def assert_has_values(q, values, name=""):
     assert isinstance(q, jq.QArray)
     # A codebook has one zero, where FP4's table has two.
     values = values + 0 if name == "fp4.weight" else values
-    assert_same_bits(jq.dequantize(q, values.dtype), values, name)
+    actual = np.asarray(jq.dequantize(q, values.dtype))
+    # ModelOpt's table has +0 for the code of -0.
+    is_modelopt_fp4 = q.scheme == jq.Scheme("nvfp4")
+    assert_same_bits(actual + 0 if is_modelopt_fp4 else actual, values, name)
 
 
 @pytest.mark.usefixtures("small_pieces")
@@ -61,7 +66,7 @@ def test_the_names_are_those_of_the_float_model(folder):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.parametrize("maker", ["bitsandbytes", "compressed_tensors", "gptq", "mlx"])
+@pytest.mark.parametrize("maker", ["bitsandbytes", "compressed_tensors", "gptq", "mlx", "modelopt"])
 def test_fresh_weights_have_their_makers_values(maker, seed, tmp_path):
     package = "auto_gptq" if maker == "gptq" else maker
     if not all(map(importlib.util.find_spec, ("torch", package))):
@@ -278,3 +283,36 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(folder, name, value, mess
     tensors, config = recorded(folder)
     with pytest.raises(ValueError, match=message):
         jq.load_checkpoint(write(tmp_path, tensors | {f"{UP}.{name}": value}, config))
+
+
+def of_modelopt(kind):
+    tensors, _ = recorded("modelopt_layouts")
+    return {name: tensor for name, tensor in tensors.items() if kind in name}
+
+
+@pytest.mark.parametrize(("algorithm", "kind"), [("NVFP4", "mlp"), ("FP8", "attn")])
+def test_modelopt_may_have_only_its_own_settings_file(algorithm, kind, tmp_path):
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": []}
+    write(tmp_path, of_modelopt(kind), {"model_type": "llama"})
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    checkpoint, values = jq.load_checkpoint(tmp_path), expected("modelopt_layouts")
+    assert set(checkpoint) == {name for name in values if kind in name}
+    for name, q in checkpoint.items():
+        assert_has_values(q, values[name], name)
+
+
+@pytest.mark.parametrize(
+    ("settings", "more", "message"),
+    [
+        ({"quant_algo": "NVFP4_AWQ"}, {}, "`quant_algo` .* is 'NVFP4_AWQ'"),
+        ({"quantized_layers": {UP: {"quant_algo": "MXFP8"}}}, {}, "is 'MXFP8'"),
+        ({"quant_algo": "FP8"}, {}, "holds uint8"),
+        ({"group_size": 32}, {}, "weight_scale' has shape"),
+        ({}, {f"{UP}.pre_quant_scale": np.ones(32, "f")}, "pre_quant_scale"),
+        ({}, {"experts.down_proj_weight_scale": np.ones(2, "f")}, "as one stack"),
+    ],
+)
+def test_what_modelopt_needs_more_steps_for_is_refused(settings, more, message, tmp_path):
+    config = method("modelopt", **{"quant_algo": "NVFP4"} | settings)
+    with pytest.raises(ValueError, match=message):
+        jq.load_checkpoint(write(tmp_path, of_modelopt("mlp") | more, config))

@@ -13,9 +13,8 @@ from jaxquant._io.streams import unpack
 from jaxquant._io.weights import group_extents, regrouped
 from jaxquant._types.formats import IntFormat, level_range, storage_bits
 from jaxquant._types.params import has_offset
-from jaxquant._types.qarray import QArray, checked_shape, stored_params
+from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import Scheme, extents_of, spelled
-from jaxquant._types.transformed import TransformedQArray
 
 
 class _MisfitError(Exception):
@@ -39,7 +38,7 @@ def choose_type(name: str, q: QArray) -> tuple[BlockType, Fields]:
 
 def _has_room(q: QArray, scheme: Scheme) -> bool:
     """Whether `scheme` has a code for each of `q`'s, and the same kinds of parameters."""
-    if q.tensor_scale is not None or has_offset(stored_params(q)) != scheme.offset:
+    if q.tensor_scale is not None or has_offset(q.params) != scheme.offset:
         return False
     parameters: list[Any] = [q.scale, q.zero_point] if scheme.offset else [q.scale]
     if any(isinstance(leaf, QArray) != bool(scheme.scale_scheme) for leaf in parameters):
@@ -57,8 +56,8 @@ def _has_room(q: QArray, scheme: Scheme) -> bool:
 
 
 def _fields(q: QArray, kind: BlockType) -> Fields:
-    if isinstance(q, TransformedQArray):
-        raise _MisfitError(f"its columns are {q._transform}, for which GGUF has no field")
+    if q._input.transform:
+        raise _MisfitError(f"its columns are {q._input.transform}, for which GGUF has no field")
     if not q.ndim or q.shape[-1] % kind.length:
         raise _MisfitError(f"its rows must be a multiple of {kind.length} long")
     if not q.size:

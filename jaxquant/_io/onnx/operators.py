@@ -33,8 +33,6 @@ from jaxquant._types.names import CODE_FORMATS, DTYPES, FLOAT32, VALUE_DTYPES
 from jaxquant._types.params import has_offset
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
-from jaxquant._types.transformed import TransformedQArray
-from jaxquant._types.with_activations import QArrayWithActivations
 
 _WIDTHS = 2, 4, 8
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 256
@@ -149,9 +147,9 @@ def _check_holds(q: Any) -> tuple[IntFormat, int]:
         reason = "it takes a matrix that is not empty"
     elif not isinstance(format, IntFormat) or format.bits > 8:
         reason = "it takes integer codes of up to 8 bits"
-    elif isinstance(q, TransformedQArray) or has_offset(q.params) or q.tensor_scale is not None:
+    elif q._input.transform or has_offset(q.params) or q.tensor_scale is not None:
         reason = "it takes no permutation, rotation, offset or tensor scale"
-    elif isinstance(q, QArrayWithActivations):
+    elif q._input.activations is not None:
         reason = "it has no setting for activations. Quantize the weight without `activations`"
     else:
         extent = group_extents(q)[0]

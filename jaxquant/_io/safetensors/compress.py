@@ -11,7 +11,6 @@ from jaxquant._types.groups import Shape, group_shape
 from jaxquant._types.names import CODE_FORMATS, DTYPES, VALUE_DTYPES
 from jaxquant._types.qarray import QArray, checked_shape
 from jaxquant._types.scheme import E8M0, Scheme, extents_of, named_axes
-from jaxquant._types.transformed import TransformedQArray
 
 _FP4, _FP8 = CODE_FORMATS["float4_e2m1fn"], CODE_FORMATS["float8_e4m3fn"]
 _E4M3 = DTYPES["float8_e4m3fn"]
@@ -82,8 +81,8 @@ def _obstacle(name: str, q: QArray) -> str | None:
         return "it is no matrix"
     if not name.endswith(".weight"):
         return "its name must be that of a module, and '.weight'"
-    if isinstance(q, TransformedQArray):
-        return f"its columns are {q._transform}"
+    if q._input.transform:
+        return f"its columns are {q._input.transform}"
     if not is_integer and format not in (_FP4, _FP8):
         return "the format has no such codes"
     if scheme.offset or isinstance(q.scale, QArray):
