@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxquant._arguments.paths import listed
-from jaxquant._io.native.container import _check_path
+from jaxquant._io.native.container import check_path
 
 INDEX = ".safetensors.index.json"
 # By preference, where a folder holds several kinds.
@@ -34,7 +34,7 @@ class Folder(NamedTuple):
 
 def locate(path: Any, file: Any, revision: Any) -> tuple[Folder, list[str]]:
     """The folder, and the checkpoint's file in it. Shards without an index are all listed."""
-    local = _check_path(path)
+    local = check_path(path)
     for name, value in ("file", file), ("revision", revision):
         if not isinstance(value, str | None):
             raise TypeError(f"`{name}` must be a string, but is {value!r}.")

@@ -12,7 +12,7 @@ from jaxquant._arguments.paths import listed
 from jaxquant._extras import needs_extra
 from jaxquant._io.checkpoint import Checkpoint, Entries, Entry, entry_for
 from jaxquant._io.gguf.write import write_gguf
-from jaxquant._io.native.container import _check_path
+from jaxquant._io.native.container import check_path
 from jaxquant._io.safetensors.write import write_compressed_tensors
 from jaxquant._io.settings import Settings, quantization_of
 from jaxquant._types.checks import check_choice
@@ -71,7 +71,7 @@ def save_checkpoint(
 
 
 def check_target(argument: str, path: Any) -> Path:
-    target = _check_path(path)
+    target = check_path(path)
     # `Path` would make the working folder of an unset variable.
     if not os.fspath(path).strip():
         raise ValueError(f"`{argument}` is empty. It must name a file or a folder.")

@@ -7,9 +7,8 @@ from typing import Any
 
 from jaxquant._arguments.paths import Keys, path_of
 from jaxquant._io.checkpoint import Entries, Entry, refusing
-from jaxquant._io.native.arrays import Node, TensorReader, _dtype_named
-from jaxquant._io.native.container import _MALFORMED
-from jaxquant._io.native.description import description_in
+from jaxquant._io.native.arrays import Node, TensorReader, dtype_named
+from jaxquant._io.native.container import root_node
 from jaxquant._io.native.nodes import read_tree
 from jaxquant._io.native.qarrays import scheme_from
 from jaxquant._io.safetensors.parts import open_tensors
@@ -26,7 +25,6 @@ def is_saved(path: Path) -> bool:
 def read_saved(path: Path) -> tuple[Entries, dict[str, Any]]:
     """Arrays go by their paths in the tree. Its numbers and strings become the metadata."""
     label, (tensors, metadata) = repr(str(path)), open_tensors(path)
-    root = description_in(label, metadata).get("tree")
 
     def read(node: Any) -> Any:
         return read_tree(node, TensorReader(list(tensors), lambda name: tensors[name].part()))
@@ -47,7 +45,7 @@ def read_saved(path: Path) -> tuple[Entries, dict[str, Any]]:
                 yield from leaves(child, (*keys, read(key)), refusal)
 
     entries, others = {}, {}
-    try:
+    with root_node(path, metadata) as root:
         for name, node, refusal in leaves(root, (), ""):
             while name in entries:
                 name += "#"
@@ -57,13 +55,11 @@ def read_saved(path: Path) -> tuple[Entries, dict[str, Any]]:
                 entries[name] = _entry(node, nbytes, opener)
             elif (value := read(node)) is not None:
                 others[name] = value
-    except (*_MALFORMED, LookupError) as error:
-        raise ValueError(f"{label} is inconsistent: {error!r}.") from error
     return entries, others
 
 
 def _entry(node: Node, nbytes: int, read: Any) -> Entry:
-    stored, dtype = tuple(node["shape"]), _dtype_named(node["dtype"])
+    stored, dtype = tuple(node["shape"]), dtype_named(node["dtype"])
     if node["type"] != "qarray":
         return Entry(stored, dtype, None, nbytes, read)
     order, scheme = node["transpose"], _scheme(node)

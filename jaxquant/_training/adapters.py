@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from jaxquant._arguments.paths import (
 )
 from jaxquant._arguments.rounding import check_key
 from jaxquant._arguments.ties import identity, once_per_array, with_leaves_and_ties
+from jaxquant._interpret.quantized import quantized
 from jaxquant._interpret.weight import long_axes
 from jaxquant._ops.moves.low_rank import merged
 from jaxquant._ops.moves.sides import sides_of
@@ -29,6 +31,7 @@ from jaxquant._ptq.rules import check_rules, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.adapted import Adapted, with_tied_factors
 from jaxquant._types.checks import check_integer
+from jaxquant._types.extend import extends
 from jaxquant._types.qarray import QArray
 
 
@@ -99,6 +102,15 @@ def merge_adapters(params: Any) -> Any:
     plain = once_per_array(lambda w: w._boxed(merged(w, w.dtype)))
     leaves = with_tied_factors(*zip(*found, strict=True))
     return with_leaves_and_ties(params, [plain(x) if is_adapted(x) else x for x in leaves])
+
+
+@extends(Adapted)
+class _Operators(Adapted):
+    def __matmul__(self, other: Any) -> jax.Array:
+        return quantized(operator.matmul)(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return quantized(operator.matmul)(other, self)
 
 
 def _is_replaced(node: Any) -> bool:

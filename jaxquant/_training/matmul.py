@@ -20,10 +20,10 @@ from jaxquant._types.scheme import Scheme
 
 def matmul(a: Matrices, b: Matrices, precision: Any, in_bfloat16: bool) -> jax.Array:
     """(batch, M, K) and (batch, N, K) give (batch, M, N) in float32."""
-    (a, a_summed), (b, b_summed) = map(_as_stored, (a, b))
-    numbers = ([a_summed], [b_summed]), ([0], [0])
-    if _is_plain_fp8(a, a_summed) and _is_plain_fp8(b, b_summed):
-        # By default a GPU keeps the sums of fp8 in fewer bits, which gradients cannot spare.
+    (a, a_axis), (b, b_axis) = map(_as_stored, (a, b))
+    numbers = ([a_axis], [b_axis]), ([0], [0])
+    if _is_plain_fp8(a, a_axis) and _is_plain_fp8(b, b_axis):
+        # By default a GPU keeps the sums of fp8 in fewer bits, too few for gradients.
         return dot_general(a, b, numbers, "highest", jnp.float32)
     if not all(has_integer_steps(side, bits=8) or _fp4_levels(side) for side in (a, b)):
         dtype = jnp.bfloat16 if in_bfloat16 else jnp.float32
@@ -34,15 +34,15 @@ def matmul(a: Matrices, b: Matrices, precision: Any, in_bfloat16: bool) -> jax.A
     return dot_general(a, b, numbers, "BF16_BF16_F32" if in_bfloat16 else precision, jnp.float32)
 
 
-def _is_plain_fp8(side: Matrices, summed: int) -> bool:
+def _is_plain_fp8(side: Matrices, contracting: int) -> bool:
     """Whether it is fp8 codes, which one dot can take since no scale changes along K."""
     if not isinstance(side, QArray):
         return False
-    return is_native_fp8(side._layout.format) and side.scale.shape[summed] == 1
+    return is_native_fp8(side._layout.format) and side.scale.shape[contracting] == 1
 
 
 def _as_stored(side: Matrices) -> tuple[Matrices, int]:
-    """With its summed axis. XLA would copy a batch of floats to transpose it."""
+    """With its contracting axis. XLA would copy a batch of floats to transpose it."""
     return (side.mT, 1) if isinstance(side, QArray) and side._permutation[2] == 1 else (side, 2)
 
 

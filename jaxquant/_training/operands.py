@@ -1,4 +1,4 @@
-"""One operand of one product: seen as matrices, rotated, and quantized along its summed axis."""
+"""One operand of one product: as matrices, rotated, and quantized along its contracting axis."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, named_axes, with_axes
 
-Matrices = jax.Array | QArray  # (batch, free, summed)
+Matrices = jax.Array | QArray  # (batch, free, contracting)
 
 
 class Rounded(NamedTuple):
@@ -77,13 +77,13 @@ def _rotated(x: jax.Array, block: int, is_flipped: bool) -> jax.Array:
     count, rows, columns = x.shape
     # The signs keep a constant run from ending up in one value. They need not change.
     signs = np.random.RandomState(0).choice([-1, 1], block).astype(np.float32)
-    turn = hadamard_matrix(block) * signs
+    rotation = hadamard_matrix(block) * signs
     if is_flipped:
         runs = jnp.pad(x, [(0, 0), (0, -rows % block), (0, 0)]).reshape(count, -1, block, columns)
-        turns = jnp.broadcast_to(turn, (*runs.shape[:2], block, block))
-        return jnp.matmul(turns, runs, precision="highest").reshape(count, -1, columns)
+        rotations = jnp.broadcast_to(rotation, (*runs.shape[:2], block, block))
+        return jnp.matmul(rotations, runs, precision="highest").reshape(count, -1, columns)
     runs = jnp.pad(x, [(0, 0), (0, 0), (0, -columns % block)]).reshape(count, rows, -1, block)
-    return jnp.dot(runs, turn.T, precision="highest").reshape(count, rows, -1)
+    return jnp.dot(runs, rotation.T, precision="highest").reshape(count, rows, -1)
 
 
 def _own_key(key: jax.Array, x: jax.Array) -> jax.Array:

@@ -32,9 +32,9 @@ class Layer(NamedTuple):
         (x, w, y), window = self.product[:3], self.product.window
         return (
             x,
-            w._replace(contracting=window + w.summed),
+            w._replace(contracting=window + w.contracting),
             y,
-            Axes(w.batch, w.summed, window + w.free),
+            Axes(w.batch, w.contracting, window + w.free),
             x.other_way,
             y.other_way,
         )

@@ -1,9 +1,8 @@
 """A frozen `QArray` with a low-rank adapter."""
 
 import dataclasses
-import operator
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
@@ -84,15 +83,10 @@ class Adapted:
         """What the model expects in this place."""
         return weight if self._box is None else self._box.unflatten([weight])
 
-    def __matmul__(self, other: Any) -> jax.Array:
-        from jaxquant._interpret.quantized import quantized
-
-        return quantized(operator.matmul)(self, other)
-
-    def __rmatmul__(self, other: Any) -> jax.Array:
-        from jaxquant._interpret.quantized import quantized
-
-        return quantized(operator.matmul)(other, self)
+    if TYPE_CHECKING:
+        # These need the interpreter, so `_training/adapters.py` defines them.
+        def __matmul__(self, other: Any) -> jax.Array: ...
+        def __rmatmul__(self, other: Any) -> jax.Array: ...
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(

@@ -54,7 +54,7 @@ class TensorReader:
         self._placed: dict[tuple[str, np.dtype], jax.Array | np.ndarray] = {}
 
     def read(self, node: Node) -> np.ndarray:
-        name, dtype, shape = node["tensor"], _dtype_named(node["dtype"]), tuple(node["shape"])
+        name, dtype, shape = node["tensor"], dtype_named(node["dtype"]), tuple(node["shape"])
         if name not in self._names:
             raise ValueError(f"The tensor {name!r} is missing.")
         self.unread.discard(name)
@@ -94,7 +94,7 @@ def host_bits(array: Any) -> np.ndarray:
 
 
 def _as_tensor(array: np.ndarray) -> np.ndarray:
-    dtype = _dtype_named(array.dtype.name)
+    dtype = dtype_named(array.dtype.name)
     array = np.asarray(array, dtype, order="C")
     if dtype.kind == "c":
         return array[..., None].view(_stored_dtype(dtype))
@@ -104,7 +104,7 @@ def _as_tensor(array: np.ndarray) -> np.ndarray:
     return np.asarray(tensor & ((1 << _bits(dtype)) - 1)) if _bits(dtype) < 8 else tensor
 
 
-def _dtype_named(name: str) -> np.dtype:
+def dtype_named(name: str) -> np.dtype:
     if name in TENSOR_DTYPES or name in _COMPLEX_PARTS:
         return np.dtype(name)
     if name.startswith(("float", "int", "uint")) and hasattr(ml_dtypes, name):

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxquant._arguments.paths import listed
 from jaxquant._extras import needs_extra
 from jaxquant._io.native.arrays import TensorReader, TensorWriter
-from jaxquant._io.native.description import description_in, metadata_for
 from jaxquant._io.native.like import fill
 from jaxquant._io.native.nodes import read_tree, write_tree
 from jaxquant._io.native.replace import replacing
 from jaxquant._io.native.stream import write_safetensors
 
+VERSION = 2
+# The file's metadata has one entry: JSON with the version, the tree's nodes, and their checksum.
+_KEY = "jaxquant"
+_LAST_FIELD = ', "checksum": '
 # Any field of a damaged description may hold any JSON.
-_MALFORMED = (AttributeError, OverflowError, RecursionError, TypeError, ValueError)
+_MALFORMED = (AttributeError, IndexError, OverflowError, RecursionError, TypeError, ValueError)
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -36,10 +43,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
       >>> jq.load("model.safetensors")
       {'w': QArray(float32[64], Scheme('int4'), 36 bytes), 'step': 7}
     """
-    target, writer = _check_path(path), TensorWriter()
+    target, writer = check_path(path), TensorWriter()
     with replacing(target) as file:
-        metadata = metadata_for(write_tree(tree, writer))
-        write_safetensors(file, writer.tensors, metadata)
+        head = json.dumps({"version": VERSION, "tree": write_tree(tree, writer)}).removesuffix("}")
+        write_safetensors(file, writer.tensors, {_KEY: _with_checksum(head)})
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
@@ -68,31 +75,67 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     with needs_extra("files", "`load`"):
         from safetensors import SafetensorError, safe_open
 
-    source = _check_path(path)
-    name = repr(str(source))
+    source = check_path(path)
     # Python's errors for a missing file, a folder or a lack of permission are the clearer ones.
     source.open("rb").close()
     try:
-        opened = safe_open(source, framework="numpy")
-    except SafetensorError as error:
-        raise ValueError(f"{name} is truncated, or is no safetensors file: {error}") from None
-    with opened as file:
-        description = description_in(name, file.metadata() or {})
-        reader = TensorReader(file.keys(), file.get_tensor)
-        try:
-            tree = read_tree(description["tree"], reader, for_like=like is not None)
+        # It stays open, so a `save` to the same path in the meantime does no harm.
+        with safe_open(source, "numpy") as file, root_node(source, file.metadata() or {}) as root:
+            reader = TensorReader(file.keys(), file.get_tensor)
+            tree = read_tree(root, reader, for_like=like is not None)
             if reader.unread:
                 raise ValueError(f"Nothing describes the tensors {listed(sorted(reader.unread))}.")
-        except KeyError as error:
-            raise ValueError(f"{name} is inconsistent. A node lacks the field {error}.") from None
-        except (*_MALFORMED, SafetensorError) as error:
-            raise ValueError(f"{name} is inconsistent. {error}") from error
+    except SafetensorError as error:
+        cause = f"is truncated, or is no safetensors file: {error}"
+        raise ValueError(f"{str(source)!r} {cause}") from None
     return tree if like is None else fill(like, tree)
 
 
-def _check_path(path: Any) -> Path:
+@contextlib.contextmanager
+def root_node(path: Path, metadata: dict[str, str]) -> Iterator[Any]:
+    """The root of a file's description. What fails in the block is blamed on the file."""
+    name = repr(str(path))
+    description = _description(name, metadata)
+    try:
+        yield description["tree"]
+    except KeyError as error:
+        raise ValueError(f"{name} is inconsistent. A node lacks the field {error}.") from None
+    except _MALFORMED as error:
+        raise ValueError(f"{name} is inconsistent. {error}") from error
+
+
+def check_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"`path` must be a string or a Path, but is a {type(path).__name__}.")
     # A folder that is really named "~" keeps its files.
     is_literal = os.path.lexists(os.fspath(path).partition(os.sep)[0])
     return Path(path if is_literal else os.path.expanduser(path))
+
+
+def _description(name: str, metadata: dict[str, str]) -> dict[str, Any]:
+    """The description of the file `name`, once its version and checksum are known to be good."""
+    if _KEY not in metadata:
+        raise ValueError(
+            f"{name} is a safetensors file that `jaxquant.save` did not write. Read it with "
+            f"`safetensors.numpy.load_file`."
+        )
+    text = metadata[_KEY]
+    try:
+        description = json.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise ValueError(f"{name} is inconsistent. Its description is not JSON: {error}") from None
+    version = description.get("version") if isinstance(description, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{name} is inconsistent. Its format version is {version!r}.")
+    if version > VERSION:
+        raise ValueError(
+            f"{name} has format version {version}, but this jaxquant reads only up to {VERSION}. "
+            f"Upgrade jaxquant."
+        )
+    if version > 1 and text != _with_checksum(text.rpartition(_LAST_FIELD)[0]):
+        raise ValueError(f"{name} is inconsistent. Its description does not match its checksum.")
+    return description
+
+
+def _with_checksum(head: str) -> str:
+    return f"{head}{_LAST_FIELD}{zlib.crc32(head.encode())}}}"

@@ -17,20 +17,23 @@ from jaxquant._types.formats import (
     integer_dtype,
     is_packed,
 )
-from jaxquant._types.groups import group_shape
+from jaxquant._types.groups import Shape, group_shape
+from jaxquant._types.input_spec import InputSpec
 from jaxquant._types.layout import layout_for, order_of
-from jaxquant._types.learned_table import QArrayWithLearnedTable, with_learned_table
 from jaxquant._types.names import FLOAT32
-from jaxquant._types.permuted import PermutedQArray, with_sources
-from jaxquant._types.qarray import QArray, checked_shape, fits
-from jaxquant._types.rotated import RotatedQArray, with_rotation
+from jaxquant._types.qarray import (
+    QArray,
+    checked_shape,
+    fits,
+    untransformed,
+    with_input,
+    with_learned_table,
+    with_sources,
+)
 from jaxquant._types.scheme import Scheme, as_scheme
-from jaxquant._types.transformed import untransformed
-from jaxquant._types.with_activations import QArrayWithActivations, with_activations
 
 # Spelled out, so that a new field of either class cannot change the layout unnoticed.
 _PARTS = ("data", "scale", "zero_point", "tensor_scale")
-_RANGE = ("input_low", "input_high")
 _OPTIONS = ("axis", "block_size", "symmetric", "narrow_range", "scale_rule", "convention")
 # Written only where they are set, so that other files stay as they were.
 _FLAGS = ("offset", "dense", "divide_by_tensor_scale")
@@ -41,19 +44,20 @@ def write_qarray(name: str, q: QArray, tensors: TensorWriter) -> Node:
     stored = dataclasses.replace(untransformed(q), _layout=q._layout._replace(order=()))
     # Refusing now is kinder than writing a file that `load` would refuse.
     _check_parts(stored)
-    parts = {part: getattr(q, part) for part in _PARTS}
-    if isinstance(q, PermutedQArray):
-        parts["sources"] = q.sources
+    optional = {
+        "sources": _write_part(f"{name}.sources", q.sources, tensors),
+        "activations": _write_activations(name, q._input, tensors),
+        "sides": q._layout.sides,
+        "learned": q._learned,
+    }
     return {
         "scheme": describe_scheme(dataclasses.replace(stored.scheme, scale_scheme=None)),
         "shape": list(stored.shape),
         "transpose": list(q._permutation),
         "dtype": q.dtype.name,
         "packed": q._layout.packs_last_axis,
-        **{part: _write_part(f"{name}.{part}", leaf, tensors) for part, leaf in parts.items()},
-        **_write_activations(name, q, tensors),
-        **({"sides": q._layout.sides} if q._layout.sides else {}),
-        **({"learned": True} if isinstance(q, QArrayWithLearnedTable) else {}),
+        **{part: _write_part(f"{name}.{part}", getattr(q, part), tensors) for part in _PARTS},
+        **{field: value for field, value in optional.items() if value},
     }
 
 
@@ -113,10 +117,8 @@ def read_qarray(node: Node, tensors: TensorReader, *, is_parameter: bool = False
         return with_learned_table(q)
     if "sources" in node:
         return _read_sources(q, node["sources"], tensors)
-    if (activations := node.get("activations")) is None:
-        return q
-    q = _read_activations(q, activations, tensors)
-    return _read_rotation(q, activations["rotation"], tensors) if "rotation" in activations else q
+    activations = node.get("activations")
+    return q if activations is None else _read_activations(q, activations, tensors)
 
 
 def _read_sources(q: QArray, node: Node, tensors: TensorReader) -> QArray:
@@ -127,53 +129,51 @@ def _read_sources(q: QArray, node: Node, tensors: TensorReader) -> QArray:
     return with_sources(q, jax.device_put(sources))
 
 
-def _write_activations(name: str, q: QArray, tensors: TensorWriter) -> Node:
-    if not isinstance(q, QArrayWithActivations):
-        return {}
-    node: Node = {"scheme": q.activations}
-    if isinstance(q.activations, Scheme):
-        node = {"scheme": describe_scheme(q.activations), "batch_dims": q.activations.batch_dims}
-    elif not isinstance(q.activations, str):
-        node = {"scheme": describe_scheme(Scheme(q.activations)), "batch_dims": 0, "bare": True}
-    for part in _RANGE:
-        leaf = getattr(q, part)
-        node[part] = None if leaf is None else tensors.add(f"{name}.{part}", leaf)
-    if isinstance(q, RotatedQArray):
-        node["rotation"] = {
-            "block": q.block,
-            "smoothing": tensors.add(f"{name}.smoothing", q.smoothing),
-        }
-    return {"activations": node}
+def _write_activations(name: str, spec: InputSpec, tensors: TensorWriter) -> Node | None:
+    if (setting := spec.activations) is None:
+        return None
+    node: Node = {"scheme": setting}
+    if isinstance(setting, Scheme):
+        node = {"scheme": describe_scheme(setting), "batch_dims": setting.batch_dims}
+    elif not isinstance(setting, str):
+        node = {"scheme": describe_scheme(Scheme(setting)), "batch_dims": 0, "bare": True}
+    node |= {key: _write_part(f"{name}.{key}", x, tensors) for key, x in spec.leaves().items()}
+    if spec.rotated:
+        node["rotation"] = {"block": spec.rotation_block, "smoothing": node.pop("smoothing")}
+    return node
 
 
-def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArrayWithActivations:
-    setting: Any = node["scheme"]
+def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArray:
+    def floats(part: Node, full: Shape, message: str) -> Any:
+        array = tensors.read(part)
+        if array.dtype != FLOAT32 or not fits(array.shape, full):
+            raise ValueError(message)
+        return tensors.shared_on_device(part, array)
+
+    setting, shape = node["scheme"], checked_shape(q)
     if isinstance(setting, str):
         as_scheme(setting)
     else:
         setting = scheme_from(setting, node["batch_dims"])
         setting = setting.format if check_flag("bare", node.get("bare", False)) else setting
-    if all(node[part] is None for part in _RANGE):
-        return with_activations(q, setting)
-    ends = [tensors.read(node[part]) for part in _RANGE]
-    groups = group_shape(checked_shape(q), q._layout.extents(q.ndim))
-    if not isinstance(setting, Scheme) or any(
-        e.dtype != FLOAT32 or not fits(e.shape, groups) for e in ends
-    ):
-        raise ValueError("The range of a QArray's inputs must be float32, shaped like a scale.")
-    low, high = map(tensors.shared_on_device, (node[part] for part in _RANGE), ends)
-    return with_activations(q, setting, low, high)
-
-
-def _read_rotation(q: QArrayWithActivations, node: Node, tensors: TensorReader) -> QArray:
-    smoothing, shape = tensors.read(node["smoothing"]), checked_shape(q)
-    if smoothing.dtype != FLOAT32 or not shape or not fits(smoothing.shape, shape):
-        raise ValueError("The `smoothing` of a QArray must be float32, and fit its codes.")
-    block = check_integer("block", node["block"], minimum=1)
-    if LONGEST_BLOCK % block or shape[-1] % block:
-        raise ValueError(f"The `block` of a rotation must divide {shape[-1]} and {LONGEST_BLOCK}.")
-    on_device: Any = tensors.shared_on_device(node["smoothing"], smoothing)
-    return with_rotation(q, on_device, block)
+    q = with_input(q, activations=setting)
+    if (ends := (node["input_low"], node["input_high"])) != (None, None):
+        message = "The range of a QArray's inputs must be float32, shaped like a scale."
+        if not isinstance(setting, Scheme):
+            raise ValueError(message)
+        groups = group_shape(shape, q._layout.extents(q.ndim))
+        low, high = (floats(end, groups, message) for end in ends)
+        q = with_input(q, low=low, high=high)
+    if "rotation" not in node:
+        return q
+    message = "The `smoothing` of a QArray must be float32, and fit its codes."
+    smoothing = floats(node["rotation"]["smoothing"], shape, message)
+    block = check_integer("block", node["rotation"]["block"], minimum=1)
+    if not shape or LONGEST_BLOCK % block or shape[-1] % block:
+        raise ValueError(
+            f"The `block` of a rotation must divide the last axis of {shape}, and {LONGEST_BLOCK}."
+        )
+    return with_input(q, smoothing=smoothing, rotation_block=block)
 
 
 def describe_scheme(scheme: Scheme) -> Node:

@@ -13,8 +13,7 @@ from jaxquant._ops.convert.traced_codebook import increasing, through_table
 from jaxquant._training.learned.quantizer import GAIN
 from jaxquant._training.learned.scales import LearnedScales
 from jaxquant._types.formats import Codebook
-from jaxquant._types.learned_table import with_learned_table
-from jaxquant._types.qarray import QArray
+from jaxquant._types.qarray import QArray, with_learned_table
 
 
 @jax.tree_util.register_dataclass

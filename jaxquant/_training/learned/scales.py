@@ -67,7 +67,9 @@ class LearnedScales(Quantizer):
             scale = following(exact_product(scale, jnp.float32(math.sqrt(0.5))), scale)
         zero_point = None if self.shift is None else self._shifted(start, self.shift)
         # XLA would otherwise repeat all this for each value of a group.
-        return lax.optimization_barrier(QParams(scale, zero_point, start.tensor_scale))
+        return lax.optimization_barrier(
+            dataclasses.replace(start, scale=scale, zero_point=zero_point)
+        )
 
     def _shifted(self, start: QParams, shift: jax.Array) -> jax.Array:
         low, high = level_range(self.scheme._code_format)

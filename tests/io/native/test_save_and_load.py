@@ -17,7 +17,7 @@ import safetensors.numpy
 
 import jaxquant as jq
 from jaxquant._io.native.settings import decoded, encoded
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.qarray import with_activations
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "version1.safetensors"
 RNG = np.random.default_rng(0)
