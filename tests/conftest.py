@@ -1,6 +1,8 @@
 """Settings for the whole suite, and the fixtures that run a test on each backend."""
 
 import gc
+import itertools
+from functools import cache
 
 import jax
 import pytest
@@ -39,15 +41,43 @@ def pytest_configure(config):
     config.option.all_cases |= THOROUGH
 
 
-def _skip_unless_it_runs(name):
-    if name != "jax" and name not in library().runnable:
-        pytest.skip(f"{name}: {why_missing(name)}")
-    if name != "jax" and jax.default_backend() != "cpu":
-        pytest.skip(f"{name}: the default device is not a CPU")
+def pytest_itemcollected(item):
+    """Marks the cases that cannot run here, so that the sample can pass them over."""
+    name = getattr(item, "callspec", None) and _backend_parameter(item.callspec.params)
+    if name and (reason := _why_it_cannot_run(name)):
+        item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _backend_parameter(parameters):
+    fixtures = "backend", "kernel", "build", "jax_or_build", "cuda"
+    names = [parameters[fixture] for fixture in fixtures if fixture in parameters]
+    return next((name for name in names if name in (*BUILDS, "cuda")), None)
+
+
+@cache
+def _why_it_cannot_run(name):
+    if name not in (*library().runnable, *jq.available_backends()):
+        return f"{name}: {why_missing(name)}"
+    if name not in ("jax", "cuda") and jax.default_backend() != "cpu":
+        return f"{name}: the default device is not a CPU"
+    return None
+
+
+_tests_run = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_programs():
+    """JAX keeps each one, and a long run would grow by some gigabytes."""
+    yield
+    if next(_tests_run) % 250 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 def _on(name, use=jq.use_backend):
-    _skip_unless_it_runs(name)
+    if reason := _why_it_cannot_run(name):
+        pytest.skip(reason)
     with use(name, strict=True):
         yield name
 

@@ -1,6 +1,8 @@
-"""Sampling thins a test's cases, but never drops a test for a backend."""
+"""Sampling leaves no file untouched, and no case that every sample misses."""
 
-from collections import defaultdict
+import shutil
+import subprocess
+from collections import Counter, defaultdict
 
 import pytest
 import sampling
@@ -36,7 +38,9 @@ def chosen(pytester, monkeypatch):
     pytester.makepyfile(SUITE)
 
     def run(*options):
-        recorder = pytester.inline_run("--collect-only", *options, plugins=[sampling])
+        recorder = pytester.inline_run(
+            "--collect-only", "--limit=9999", *options, plugins=[sampling]
+        )
         cases = defaultdict(set)
         for item in recorder.getcall("pytest_collection_finish").session.items:
             parameters = item.callspec.params
@@ -66,3 +70,60 @@ def test_the_samples_together_hold_every_case(chosen):
 def test_a_chosen_backend_keeps_its_builds_and_its_sample(chosen):
     wanted = {key: each for key, each in chosen().items() if key[1] in ("neon", "neon+dotprod")}
     assert chosen("--backend=neon") == wanted
+
+
+@pytest.fixture
+def limited(pytester, monkeypatch):
+    """The cases that run with some options, of files with 1, 9 and 30 tests."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    test = "@pytest.mark.parametrize('case', CASES)\ndef test_{}(case): pass\n"
+    head = "import pytest\nCASES = [0, 1, pytest.param(2, marks=pytest.mark.skip)]\n"
+    pytester.makepyfile(
+        **{f"test_of_{n}": head + "".join(map(test.format, range(n))) for n in (1, 9, 30)},
+        test_whole=head + "@pytest.mark.every_case\n" + test.format(0),
+    )
+
+    def run(*options):
+        recorder = pytester.inline_run("--collect-only", *options, plugins=[sampling])
+        items = recorder.getcall("pytest_collection_finish").session.items
+        return {(i.path.stem, i.originalname, i.callspec.params["case"]) for i in items}
+
+    return run
+
+
+def test_the_limit_leaves_each_file_its_share(limited):
+    cases = limited("--limit=10", "--sample=5")
+    files = Counter(file for file, _, _ in cases)
+    assert files == {"test_of_1": 1, "test_of_9": 3, "test_of_30": 8, "test_whole": 3}
+    assert len({(file, test) for file, test, _ in cases}) == 1 + 3 + 8 + 1
+    assert {file for file, _, case in cases if case == 2} == {"test_whole"}
+
+
+def test_samples_in_a_row_reach_every_test(limited):
+    cases = set().union(*(limited("--limit=10", f"--sample={index}") for index in range(7, 11)))
+    assert len({(file, test) for file, test, _ in cases}) == 41
+
+
+def test_a_selection_within_the_limit_runs_whole(limited):
+    assert len(limited("--limit=27", "-k", "test_of_9")) == 27
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="it needs git")
+def test_the_code_of_the_commit_chooses_the_sample(tmp_path):
+    def git(*arguments):
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
+        command = ["git", *identity, "-c", "commit.gpgsign=false", *arguments]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+
+    def sample_after_writing(*files):
+        for file in files:
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            (tmp_path / file).touch()
+        git("add", "--all")
+        git("commit", "-m", "A change")
+        return sampling.sample_of_commit(tmp_path)
+
+    assert sampling.sample_of_commit(tmp_path) == 0
+    git("init")
+    first = sample_after_writing("jaxquant/a.py", "ffi/a.h", "tests/test_a.py")
+    assert sample_after_writing("README.md") == first != sample_after_writing("jaxquant/b.py")

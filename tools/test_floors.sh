@@ -23,10 +23,10 @@ uv pip install -q -r "$scratch/floors.txt" "$package" 'pyparsing<3.3' \
 tests=(
   tests/arguments/test_inputs.py tests/types/test_format_oracles.py # NumPy and ml_dtypes
   tests/io/native/test_save_and_load.py tests/io/test_compressed_tensors_writer.py # safetensors
-  tests/io/test_{checkpoint,command}_folders.py # huggingface_hub
+  tests/io/test_checkpoint_folders.py tests/cli/test_command_folders.py # huggingface_hub
   tests/io/test_checkpoint_limits.py # regex
   tests/io/test_onnx_weights.py # onnx
-  tests/io/test_command.py # tqdm
+  tests/cli/test_command.py # tqdm
   tests/report/test_{analyze,compare}.py # matplotlib
 )
-"$VIRTUAL_ENV/bin/pytest" -q "${tests[@]}" -k 'not report or plot or drawn'
+"$VIRTUAL_ENV/bin/pytest" -q --limit=1000 "${tests[@]}" -k 'not report or plot or drawn'
