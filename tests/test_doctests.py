@@ -18,10 +18,19 @@ import jaxquant as jq
 ROOT = Path(__file__).parents[1]
 
 
+def modules():
+    """All but those whose extra is not installed."""
+    for found in pkgutil.walk_packages(jq.__path__, "jaxquant."):
+        try:
+            yield importlib.import_module(found.name)
+        except ModuleNotFoundError as error:
+            if str(error.name).startswith("jaxquant"):
+                raise
+
+
 def docstrings():
-    for module in pkgutil.walk_packages(jq.__path__, "jaxquant."):
-        if not module.name.endswith("__main__"):
-            yield from doctest.DocTestFinder().find(importlib.import_module(module.name), globs={})
+    for module in modules():
+        yield from doctest.DocTestFinder().find(module, globs={})
     # The public classes give "jaxquant" as their module, so no other module claims them.
     for name, value in vars(jq).items():
         if isinstance(value, type):
@@ -29,21 +38,25 @@ def docstrings():
 
 
 def pages():
-    for path in ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")):
+    for path in ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")):
         # A closing fence would be read as part of the last example's output.
         text = re.sub(r"(?m)^ *```.*$", "", path.read_text(encoding="utf-8"))
-        yield doctest.DocTestParser().get_doctest(text, {}, path.name, str(path), 0)
+        name = path.relative_to(ROOT).as_posix()
+        yield doctest.DocTestParser().get_doctest(text, {}, name, str(path), 0)
 
 
 EXAMPLES = {test.name: test for test in (*docstrings(), *pages()) if test.examples}
+# An example that has one of these words is skipped without the module.
+OPTIONAL = {"flax": "flax.nnx", "keras": "keras", "torch": "torch"}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     test, report = EXAMPLES[name], []
-    if any("flax" in example.source for example in test.examples):
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    for word, module in OPTIONAL.items():
+        if any(re.search(rf"\b{word}\b", example.source) for example in test.examples):
+            pytest.importorskip(module, exc_type=ImportError)
     test.globs = {"__name__": "__main__", "jq": jq, "jax": jax, "jnp": jnp, "np": np}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     # Readers have JAX's default promotion rules, not the suite's strict ones.
