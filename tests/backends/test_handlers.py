@@ -58,7 +58,7 @@ def test_missing_and_unknown_attributes_are_refused(name):
 
 @every_handler
 def test_any_number_in_an_attribute_gives_a_result_or_an_error(name):
-    """A fault here ends the process. tools/sanitize.sh makes the quiet ones do so too."""
+    """A fault here ends the process. tools/test_build.sh makes the quiet ones do so too."""
     call, rng = recorded(name), np.random.default_rng(0)
     places = [
         (attribute, index)

@@ -1,4 +1,4 @@
-// AVX-512 and VNNI in terms of AVX2, by SIMDe. tools/test_emulated_avx512.sh includes this first.
+// AVX-512 and VNNI in terms of AVX2, by SIMDe. tools/test_build.sh includes this first.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
