@@ -27,7 +27,7 @@ from jaxquant._ops.moves.partition_specs import partition_specs
 from jaxquant._ops.products.convolution import conv_general_dilated
 from jaxquant._ops.products.matmul import dot_general, matmul
 from jaxquant._ops.products.ragged_dot import ragged_dot
-from jaxquant._ptq.model import quantize_model
+from jaxquant._ptq.quantize_model import quantize_model
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
 from jaxquant._report.compare import compare
 from jaxquant._report.comparison import Comparison

@@ -9,8 +9,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxquant._arguments.arrays import as_source
-from jaxquant._interpret.interpreter import Interpreter, Settings
-from jaxquant._interpret.tracing import Call
+from jaxquant._interpret.call import Call
+from jaxquant._interpret.fused import Fused
 from jaxquant._ops.convert.dequantize import source_values
 from jaxquant._ops.products.activations import Activations, check_activations
 from jaxquant._ops.products.matmul import check_precision, check_result_dtype
@@ -37,7 +37,7 @@ def einsum(
     >>> jq.einsum("td,hkd->thk", jnp.ones((1, 2)), heads).tolist()
     [[[1.5], [3.5]]]
     """
-    leave = check_activations(activations)
+    checked = check_activations(activations)
     if not isinstance(subscripts, str):
         raise TypeError(f"`subscripts` must be a string such as 'ij,jk', but is {subscripts!r}.")
     options: dict[str, Any] = {"optimize": optimize, "out_sharding": out_sharding}
@@ -47,7 +47,7 @@ def einsum(
     options["precision"] = check_precision(precision)
     options["preferred_element_type"] = check_result_dtype(preferred_element_type)
     arrays = [as_source(f"operands[{i}]", operand) for i, operand in enumerate(operands)]
-    return _einsum(subscripts, tuple(options.items()), leave, arrays)
+    return _einsum(subscripts, tuple(options.items()), checked, arrays)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -59,4 +59,4 @@ def _einsum(
     call = Call(
         partial(jnp.einsum, subscripts, **dict(options)), *(x.astype(dtype) for x in arrays)
     )
-    return source_values(call.run(Interpreter(Settings(activations)))[0])
+    return source_values(call.run(Fused(activations)))

@@ -9,7 +9,8 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+from jaxquant._interpret.product import PRODUCTS
+
 # What JAX may put between the product of a value and those of its tangents.
 _BETWEEN = {"add_any", "broadcast_in_dim", "convert_element_type", "pvary", "reshape", "transpose"}
 
@@ -25,8 +26,8 @@ class Phase(NamedTuple):
     """Of one equation."""
 
     within: Pass
-    # The positions of those operands of a product that, as weights, may meet a derivative.
-    meets_derivative: tuple[int, ...]
+    # The positions of those operands of a product that, as weights, may multiply a derivative.
+    with_derivative: tuple[int, ...]
 
 
 def phases(eqns: Sequence[Any], outer: Pass) -> list[Phase]:
@@ -63,12 +64,12 @@ def _repeated_products(eqns: Sequence[Any]) -> dict[tuple[int, int], bool]:
     # By the shared operand: the first product, and what has been made of its result.
     rows: dict[tuple[int, int], tuple[int, set[int]]] = {}
     for index, eqn in enumerate(eqns):
-        if eqn.primitive.name not in _PRODUCTS | _BETWEEN:
+        if eqn.primitive.name not in {*PRODUCTS, *_BETWEEN}:
             rows.clear()
         inputs, outputs = list(map(id, eqn.invars)), set(map(id, eqn.outvars))
         for _, made in rows.values():
             made.update(() if made.isdisjoint(inputs) else outputs)
-        for position, operand in enumerate(inputs[:2] if eqn.primitive.name in _PRODUCTS else ()):
+        for position, operand in enumerate(inputs[:2] if eqn.primitive.name in PRODUCTS else ()):
             first, made = rows.get((position, operand), (index, outputs))
             if made.isdisjoint(outputs):
                 is_first[first, position], is_first[index, position] = True, False

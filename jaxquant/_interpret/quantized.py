@@ -5,9 +5,10 @@ from functools import update_wrapper
 from typing import Any
 
 from jaxquant._arguments.paths import is_leaf, is_quantized
+from jaxquant._interpret.call import Call, check_function
 from jaxquant._interpret.changes import carry_back
-from jaxquant._interpret.interpreter import Interpreter, Settings, Use
-from jaxquant._interpret.tracing import Call, check_function
+from jaxquant._interpret.fused import Fused
+from jaxquant._interpret.interpreter import Interpreter, Use
 from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._types.scheme import SchemeLike
 from jaxquant._types.suspect import warn
@@ -40,10 +41,10 @@ def quantized(
     [[1.0, 1.0, 1.0]]
     """
     check_function(fn)
-    settings = Settings(in_model(check_activations(activations)))
+    handler = Fused(in_model(check_activations(activations)))
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        call, interpreter = Call(fn, *args, **kwargs), Interpreter(settings)
+        call, interpreter = Call(fn, *args, **kwargs), Interpreter(handler)
         if not any(map(is_quantized, call.leaves)):
             if strict or activations is not None:
                 warn(
@@ -51,7 +52,7 @@ def quantized(
                     "QArray that the function closes over is not seen."
                 )
             return fn(*args, **kwargs)
-        result, changes = call.run(interpreter)
+        result, changes = call.trace().evaluate(interpreter, call.tracked())
         if strict:
             _refuse([use for use in interpreter.uses if use.kind == "dequantized"])
         carry_back(call.tree, changes)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxquant._interpret.interpreter import Interpreter, Settings
-from jaxquant._interpret.weight import Value, Weight
+from jaxquant._interpret.interpreter import Interpreter
+from jaxquant._interpret.tracked import Tracked, Value, values_of
 from jaxquant._ops.moves.lost_tangent import lost_tangent
 
 
@@ -23,7 +23,7 @@ def through_writes(interpreter: Interpreter, closed: Any, arguments: Sequence[An
         return results
 
     def is_cache(y: Any) -> bool:
-        return isinstance(y, Weight) and any(leaf in written for leaf, _ in y.origins)
+        return isinstance(y, Tracked) and any(leaf in written for leaf, _ in y.origins)
 
     def settled(y: Any) -> Value:
         return y.gathered() if y.is_whole else interpreter.returned(y)
@@ -80,15 +80,15 @@ def result_tangents(
 
         return jax.jvp(call, ({i: floats[i] for i in tangents},), (tangents,))[1]
 
-    floats = [jax.eval_shape(Weight.values, v) if isinstance(v, Weight) else v for v in values]
+    floats = [jax.eval_shape(Tracked.values, v) if isinstance(v, Tracked) else v for v in values]
     jaxpr = jax.make_jaxpr(derivative)(floats, moved)
-    own = Interpreter(Settings(interpreter.settings.activations), within=interpreter.within)
+    own = Interpreter(interpreter.handler, within=interpreter.within)
     results = through_writes(own, jaxpr, [*values, *moved.values()])
-    return [y.values() if isinstance(y, Weight) else y for y in results]
+    return list(map(values_of, results))
 
 
 def _is_float(y: Any) -> bool:
-    return not isinstance(y, Weight) and jnp.issubdtype(jax.typeof(y).dtype, jnp.inexact)
+    return not isinstance(y, Tracked) and jnp.issubdtype(jax.typeof(y).dtype, jnp.inexact)
 
 
 def _zero_like(leaf: Any) -> Any:
@@ -98,18 +98,18 @@ def _zero_like(leaf: Any) -> Any:
 
 def _value_tangent(value: Value, tangent: Any) -> jax.Array:
     """That of a weight's values, from those of its scales."""
-    if not isinstance(value, Weight):
+    if not isinstance(value, Tracked):
         return tangent
     tangent = jax.tree.map(
         lambda leaf, d: _zero_like(leaf) if isinstance(d, SymbolicZero) else d, value, tangent
     )
-    return jax.jvp(Weight.values, (value,), (tangent,))[1]
+    return jax.jvp(Tracked.values, (value,), (tangent,))[1]
 
 
 def _tangent_like(y: Value, d_values: jax.Array) -> Any:
     """A weight that is returned has no place for the tangent of its values."""
-    if not isinstance(y, Weight):
+    if not isinstance(y, Tracked):
         return d_values
     zero = jax.tree.map(_zero_like, y)
     scale = lost_tangent(y.array.scale, d_values)
-    return dataclasses.replace(zero, array=dataclasses.replace(zero.array, scale=scale))
+    return zero.replace(array=dataclasses.replace(zero.array, scale=scale))

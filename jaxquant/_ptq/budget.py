@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ptq.batches import Batch
 from jaxquant._ptq.fitting import by_importance
-from jaxquant._ptq.losses import probe
-from jaxquant._ptq.matrices import as_matrices, outline
-from jaxquant._ptq.models import Model
+from jaxquant._ptq.losses import float_outputs, probe
+from jaxquant._ptq.matrices import Roles, as_matrices, template
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.progress import with_progress
-from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.rules import holds_floats
 from jaxquant._ptq.shards import gathered, without_mesh
 from jaxquant._types.scheme import Scheme
@@ -42,13 +42,13 @@ def within_budget(
     roles: Mapping[int, Roles],
     choices: Mapping[int, Sequence[Scheme]],
     bits: float,
-    batches: Sequence[Any],
+    batches: Sequence[Batch],
     loss: str,
     by_gptq: bool,
     other_bytes: int,
 ) -> dict[int, Scheme]:
     sizes = {
-        key: [outline(model.array(key), roles[key], scheme).nbytes for scheme in schemes]
+        key: [template(model.array(key), roles[key], scheme).nbytes for scheme in schemes]
         for key, schemes in choices.items()
     }
     floats = {key: x for key in model.keys if holds_floats(x := model.array(key))}
@@ -88,12 +88,16 @@ def _best(options: Mapping[int, list[Option]], room: float) -> dict[int, Scheme]
 
 
 def _sensitivities(
-    model: Model, roles: Mapping[int, Roles], batches: Sequence[Any], loss: str
+    model: Model, roles: Mapping[int, Roles], batches: Sequence[Batch], loss: str
 ) -> dict[int, Sensitivity]:
     """The diagonal of the loss's curvature, by random probes, as sums over rows and columns."""
 
-    def squared_slopes(floats: dict[int, Any], random: jax.Array, run: Any) -> dict[int, Any]:
-        slopes = jax.grad(lambda floats: probe(loss, run(floats), random))(floats)
+    @jax.jit
+    def squared_slopes(arrays: dict[int, Any], batch: Batch, random: jax.Array) -> dict[int, Any]:
+        def probed(weights: dict[int, Any]) -> jax.Array:
+            return probe(loss, float_outputs(model.run(arrays | weights, batch)), random)
+
+        slopes = jax.grad(probed)({key: arrays[key] for key in roles})
         squares = {
             key: jnp.nan_to_num(
                 jnp.square(as_matrices(slope, roles[key]).astype(jnp.float32)), posinf=0
@@ -102,11 +106,10 @@ def _sensitivities(
         }
         return {key: Sensitivity(s.sum(-1), s.sum(-2)) for key, s in squares.items()}
 
-    measure, floats = model.compiled(squared_slopes), {key: model.array(key) for key in roles}
     # With few batches, each is probed several times.
     picks = np.linspace(0, len(batches) - 1, _MOST_BATCHES).round().astype(int)
     found = [
-        jax.block_until_ready(measure(batches[pick], floats, jax.random.key(seed)))
+        jax.block_until_ready(squared_slopes(model.arrays, batches[pick], jax.random.key(seed)))
         for seed, pick in enumerate(with_progress(picks, "Measuring sensitivity", unit=" batches"))
     ]
     return jax.tree.map(lambda *parts: np.mean(parts, axis=0), *gathered(found))

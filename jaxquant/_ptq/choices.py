@@ -1,16 +1,15 @@
 """From `weights=` to the schemes that each weight of a model may take."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from jaxquant._arguments.paths import listed
 from jaxquant._interpret.interpreter import Use
-from jaxquant._ptq.matrices import FALLBACK, outline, scheme_for, suitable
-from jaxquant._ptq.models import Model
-from jaxquant._ptq.roles import Roles
-from jaxquant._ptq.rules import Rule, check_rules
-from jaxquant._ptq.weights import doubtful_tables, find_weights, missed_weights
+from jaxquant._ptq.matrices import FALLBACK, Roles, scheme_for, suitable, template
+from jaxquant._ptq.model import Model
+from jaxquant._ptq.rules import Rule, check_rules, winning_rules
+from jaxquant._ptq.weights import Weights, find_weights
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.scheme import Scheme, named_axes
 from jaxquant._types.suspect import warn
@@ -36,22 +35,27 @@ def check_weights(weights: Any, has_budget: bool) -> tuple[list[Rule], dict[str,
 
 
 def find_choices(
-    model: Model, rules: list[Rule], given: Mapping[str, Any]
+    model: Model, rules: list[Rule], given: Mapping[str, Any], weights: Weights | None = None
 ) -> tuple[dict[int, Roles], dict[int, list[Scheme]]]:
     """One warning names all the arrays that do not get what their rule asks for."""
-    roles = find_weights(model)
-    tables = doubtful_tables(model, roles)
+    roles, tables, missed, *_ = weights = weights or find_weights(model)
+    _check_found(weights)
     surprises = {
-        key: why
-        for key, why in missed_weights(model, roles).items()
-        if (rule := model.first_rule(key, rules)) and rule.scheme
+        key: f"floats, as {missed[key]}"
+        for key, rule in _first_rules(model, missed, rules).items()
+        if rule.scheme
     }
+    leaves = [
+        (path, x if key in roles else None)
+        for key, (path, x) in zip(model.keys, model.leaves, strict=True)
+    ]
+    winning_rules("weights", rules, leaves)  # It refuses a rule that has no effect.
     asked = {}
-    for key, rule in model.rules_of(roles, rules).items():
+    for key, rule in _first_rules(model, roles, rules).items():
         if rule.spares_vectors and key in tables:
             # Rows at fixed places are rather the gains of stacked layers.
             if any(use.primitive != "slice" for use in model.matrix_uses[key]):
-                surprises[key] = tables[key]
+                surprises[key] = f"floats, as {tables[key]}"
         elif isinstance(given[rule.pattern], list | tuple):
             asked[key] = [weight_scheme(scheme) for scheme in given[rule.pattern]]
         elif rule.scheme:
@@ -72,6 +76,30 @@ def find_choices(
     return roles, choices
 
 
+def _check_found(weights: Weights) -> None:
+    if not weights.roles:
+        raise ValueError(
+            "`fn(params, *example_args)` uses no float array of `params` as a weight. The weights "
+            "must come first. Each must reach a product, a convolution or a gather with no "
+            "arithmetic done on it, and be neither a QArray already nor a shape alone."
+        )
+    if weights.rival is not None:
+        raise ValueError(
+            f"`params` is used like a batch, and `example_args[{weights.rival}]` like the weights "
+            f"of several layers. The weights must come first, as in `fn(params, *example_args)`. "
+            f"If that argument is data, pass each of its arrays as an argument of its own."
+        )
+
+
+def _first_rules(model: Model, keys: Container[int], rules: list[Rule]) -> dict[int, Rule]:
+    """For each of these arrays, the first rule that matches any of its paths."""
+    places = [
+        (key, *leaf) for key, leaf in zip(model.keys, model.leaves, strict=True) if key in keys
+    ]
+    found = {key: r for r in reversed(rules) for key, path, x in places if r.matches(path, x)}
+    return dict(sorted(found.items()))
+
+
 def _nearest_suitable(
     model: Model, roles: dict[int, Roles], asked: dict[int, Scheme]
 ) -> dict[int, Scheme]:
@@ -80,11 +108,11 @@ def _nearest_suitable(
     def dequantizing(own: list[Use]) -> set[str]:
         return {use.primitive for use in own if use.kind == "dequantized"}
 
-    arrays, uses = model.matrices(), model.matrix_uses
+    arrays, uses = model.matrices, model.matrix_uses
     candidates = {key: suitable(scheme, arrays[key], roles[key]) for key, scheme in asked.items()}
     schemes = {key: next(own) for key, own in candidates.items()}
     while set(schemes.values()) - {FALLBACK}:
-        planned = model.uses({k: outline(arrays[k], roles[k], s) for k, s in schemes.items()})
+        planned = model.uses({k: template(arrays[k], roles[k], s) for k, s in schemes.items()})
         cut = [key for key, own in planned.items() if dequantizing(own) - dequantizing(uses[key])]
         if all(schemes[key] == FALLBACK for key in cut):
             break
@@ -102,7 +130,7 @@ def _why_other_groups(schemes: list[Scheme]) -> str:
 def _report(model: Model, surprises: Mapping[int, str]) -> None:
     paths = defaultdict(list)
     for key, why in sorted(surprises.items()):
-        paths[why].append(model.path(key) or "params")
+        paths[why].append(model.path(key))
     if paths:
         lines = "".join(f"  {listed(own)}: {why}.\n" for why, own in paths.items())
         warn(

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._ops.convert.dequantize import dequantize
-from jaxquant._ptq.losses import loss_of
-from jaxquant._ptq.models import Model
+from jaxquant._ptq.batches import Batch
+from jaxquant._ptq.losses import float_outputs, loss_of
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.progress import with_progress
 from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.qarray import QArray
@@ -31,7 +32,7 @@ class _Adam(NamedTuple):
     squares: Any
 
 
-def distilled(model: Model, weights: Weights, batches: Sequence[Any], loss: str) -> Weights:
+def distilled(model: Model, weights: Weights, batches: Sequence[Batch], loss: str) -> Weights:
     """The codes stay. It gives the weights that did best on the batches that it holds out."""
     held_out = batches[_HELD_OUT - 1 :: _HELD_OUT] or batches[-1:]
     training = [batch for batch in batches if all(batch is not other for other in held_out)]
@@ -43,20 +44,20 @@ def distilled(model: Model, weights: Weights, batches: Sequence[Any], loss: str)
         warn(f"`method='distill'` needs {lack}. The result is that of 'gptq'.")
         return weights
 
-    def loss_at(logarithms: Any, weights: Weights, run: Any) -> jax.Array:
-        tuned = _scaled(weights, logarithms)
-        return loss_of(loss, run({}), run({key: dequantize(q) for key, q in tuned.items()}))
+    def loss_at(logarithms: Any, weights: Weights, arrays: Any, batch: Batch) -> jax.Array:
+        tuned = arrays | {key: dequantize(q) for key, q in _scaled(weights, logarithms).items()}
+        return loss_of(loss, *(float_outputs(model.run(own, batch)) for own in (arrays, tuned)))
 
-    measure, slope = model.compiled(loss_at), model.compiled(jax.grad(loss_at))
+    measure, slope = jax.jit(loss_at), jax.jit(jax.grad(loss_at))
 
     def held_out_loss(logarithms: Any) -> float:
-        return sum(float(measure(batch, logarithms, weights)) for batch in held_out)
+        return sum(float(measure(logarithms, weights, model.arrays, batch)) for batch in held_out)
 
     state, best, misses = _Adam(zeros, zeros, zeros), (held_out_loss(zeros), zeros), 0
     random, steps = np.random.default_rng(0), _MOST_PASSES * len(training)
     order = itertools.chain(*(random.permutation(len(training)) for _ in range(_MOST_PASSES)))
     for step, index in enumerate(with_progress(list(order), "Distilling", unit=" steps"), 1):
-        gradient = slope(training[index], state.logarithms, weights)
+        gradient = slope(state.logarithms, weights, model.arrays, training[index])
         state = jax.block_until_ready(_stepped(state, gradient, step, steps))
         if step % -(-len(training) // _CHECKS_IN_A_PASS) == 0 or step == steps:
             error = held_out_loss(state.logarithms)

@@ -14,10 +14,10 @@ from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ops.moves.concatenate import concatenate
 from jaxquant._ptq.gptq import cost_of, gptq
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
-from jaxquant._ptq.models import Model
+from jaxquant._ptq.matrices import Roles
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Moments
 from jaxquant._ptq.outliers import Rotation, with_spread_outliers
-from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.shards import without_mesh
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.qarray import QArray
@@ -44,7 +44,7 @@ def fitted(
 
     def note(doubt: str, matrix: Matrix) -> None:
         index = f"[{matrix.layer}]" if layers.is_stack(matrix.key) else ""
-        doubts.setdefault(doubt, []).append((model.path(matrix.key) or "params") + index)
+        doubts.setdefault(doubt, []).append(model.path(matrix.key) + index)
 
     def rounded(matrix: Matrix, w: jax.Array, moments: Moments | None) -> QArray:
         scheme = schemes[matrix.key]

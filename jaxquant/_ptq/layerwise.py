@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._interpret.interpreter import Interpreter, Settings
 from jaxquant._interpret.stages import Staged
 from jaxquant._ops.convert.dequantize import dequantize
-from jaxquant._ptq.matrices import as_matrices, from_matrices
-from jaxquant._ptq.models import Model
-from jaxquant._ptq.moments import Moments, Seen, add_moments
+from jaxquant._ptq.batches import Batch
+from jaxquant._ptq.inputs import Inputs, Seen
+from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices, numbered
+from jaxquant._ptq.model import Model
+from jaxquant._ptq.moments import Moments, add_moments
 from jaxquant._ptq.progress import with_progress
-from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.shards import (
     automatic,
     gathered,
@@ -30,12 +30,7 @@ from jaxquant._ptq.shards import (
 from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme
-from jaxquant._types.with_activations import with_activations
 
-# The interpreter follows QArrays, so floats go in as int32 codes. Those of a matrix reach 2^27,
-# which is finer than float32 and leaves room for the values that will replace them.
-_CODE_BITS = 27
 _STAGES_BETWEEN_TRIMS = 8
 
 
@@ -53,13 +48,14 @@ class Layers:
 
     def __init__(self, model: Model, roles: Mapping[int, Roles]) -> None:
         self.model, self.roles = model, roles
-        self.stacks = {key: r.as_matrices(model.array(key).shape)[:-2] for key, r in roles.items()}
+        self.shapes = {key: r.as_matrices(model.array(key).shape) for key, r in roles.items()}
+        self.stacks = {key: shape[:-2] for key, shape in self.shapes.items()}
         self.matrices = [
             Matrix(key, layer) for key in roles for layer in range(math.prod(self.stacks[key]))
         ]
         self.done: dict[Matrix, QArray] = {}
         # Every layer reads its stack, so that goes to the device only once.
-        self._resident = {key: jnp.asarray(x) for key, x in model.matrices().items() if x.ndim > 2}
+        self._resident = {key: jnp.asarray(x) for key, x in model.matrices.items() if x.ndim > 2}
         self._so_far: dict[int, jax.Array] = {}
         self._unwritten: dict[int, list[Matrix]] = defaultdict(list)
 
@@ -100,7 +96,9 @@ class Layers:
         x, stack = self.model.array(key), self.stacks[key]
         layers = gathered([self.done[Matrix(key, layer)] for layer in range(math.prod(stack))])
         q = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
-        q = from_matrices(q, x.shape, self.roles[key]).astype(self.model.dtype(key))
+        q = from_matrices(q, x.shape, self.roles[key]).astype(
+            jax.dtypes.canonicalize_dtype(x.dtype)
+        )
         return sharded_like(q, x)
 
 
@@ -126,30 +124,14 @@ def _with_matrix(x: jax.Array, matrix: jax.Array, roles: Roles, layer: int) -> j
     return lax.dynamic_update_slice(x, from_matrices(matrix, shape, roles).astype(x.dtype), starts)
 
 
-@partial(jax.jit, static_argnums=1)
-def _steps(x: jax.Array, roles: Roles) -> jax.Array:
-    """A power of two for each matrix, in which its floats are counted."""
-    sizes = jnp.abs(as_matrices(x, roles).astype(jnp.float32))
-    largest = sizes.max((-2, -1), keepdims=True, where=jnp.isfinite(sizes), initial=2.0**-90)
-    return jnp.ldexp(jnp.float32(1), jnp.frexp(largest)[1] - _CODE_BITS)
-
-
-@partial(jax.jit, static_argnums=1)
-def _as_codes(x: jax.Array, roles: Roles, steps: jax.Array) -> QArray:
-    """With no kernel and no division, XLA fuses it into a slice, which then reads one layer."""
-    codes = jnp.rint(as_matrices(x, roles).astype(jnp.float32) * (1 / steps)).astype(jnp.int32)
-    scheme = Scheme("int32", batch_dims=len(roles.stack))
-    return from_matrices(QArray.from_codes(codes, scheme, steps, dtype=x.dtype), x.shape, roles)
-
-
-def visit_layers(layers: Layers, batches: Iterable[Any], visit: Visit, *, carries: bool) -> None:
-    """Visits each matrix that meets data, after its last use.
+def visit_layers(layers: Layers, batches: Iterable[Batch], visit: Visit, *, carries: bool) -> None:
+    """Visits each matrix that multiplies data, after its last use.
 
     If it `carries` errors, a second run has the quantized matrices, and the moments are whole.
     """
     programs = _Programs(layers)
     widths = {
-        n: programs.width_of(m) for n, m in enumerate(layers.matrices) if m not in layers.done
+        n: layers.shapes[m.key][-1] for n, m in enumerate(layers.matrices) if m not in layers.done
     }
     weights = [layers.array, layers.so_far] if carries else [layers.array]
     with Spill() as spill:
@@ -187,26 +169,18 @@ class _Programs:
 
     def __init__(self, layers: Layers) -> None:
         self._layers, self._model = layers, layers.model
-        self._keys = self._model.array_keys
-        self._known: list[tuple[Any, Staged]] = []
-        self._seen: list[tuple[int, Seen]] = []  # Each with its shard.
-        with without_mesh():
-            steps = {
-                key: _steps(automatic(layers.array(key)), r) for key, r in layers.roles.items()
-            }
-        self._steps = gathered(steps)
+        self._keys = list(self._model.arrays)
+        self._known: dict[Any, Staged] = {}
+        self._handler = Inputs()
 
-    def width_of(self, matrix: Matrix) -> int:
-        return self._layers.roles[matrix.key].as_matrices(self._model.array(matrix.key).shape)[-1]
-
-    def started(self, batch: Sequence[Any]) -> tuple[Staged, Mapping[Any, Any]]:
-        arrays, form = self._model.arrays_and_form(batch)
-        program = next((known for other, known in self._known if other == form), None)
-        if program is None:
-            parameters = list(map(self._model.array, self._keys))
-            traced = jax.make_jaxpr(partial(self._observed, batch))(parameters, arrays)
-            self._known.append((form, program := Staged(traced, len(parameters))))
-        return program, program.start(arrays)
+    def started(self, batch: Batch) -> tuple[Staged, Mapping[Any, Any]]:
+        arrays = jax.tree.leaves(batch)
+        kind = jax.tree.structure(batch), *((x.shape, x.dtype) for x in arrays)
+        if kind not in self._known:
+            parameters = list(self._model.arrays.values())
+            traced = jax.make_jaxpr(self._run)(parameters, batch)
+            self._known[kind] = Staged(traced, len(parameters))
+        return self._known[kind], self._known[kind].start(arrays)
 
     def constants(self, program: Staged, index: int, leaf: Callable[[int], Any]) -> list[Any]:
         return program.stages[index].constants(lambda position: leaf(self._keys[position]))
@@ -214,12 +188,12 @@ class _Programs:
     def advance(self, program: Staged, index: int, constants: Any, state: Any) -> list[Seen]:
         program.stages[index].advance(constants, state)
         jax.effects_barrier()
-        seen, self._seen = self._model.seen_by_all(self._seen), []
+        seen, self._handler.seen = self._model.seen_by_all(self._handler.seen), []
         # Shards report in any order, but two runs must be compared row by row.
         return [product for _, product in sorted(seen, key=lambda pair: pair[0])]
 
     def last_uses(self, program: Staged, state: dict[Any, Any]) -> dict[int, int]:
-        """The last stage in which each matrix meets one batch."""
+        """The last stage in which each matrix multiplies one batch."""
         stages: dict[int, int] = {}
         for index in range(len(program.stages)):
             constants = self.constants(program, index, self._layers.array)
@@ -227,22 +201,6 @@ class _Programs:
                 stages |= dict.fromkeys(np.unique(seen.numbers).tolist(), index)
         return stages
 
-    def _observed(self, batch: Sequence[Any], parameters: list[Any], arrays: list[Any]) -> None:
+    def _run(self, parameters: list[Any], batch: Batch) -> None:
         leaves = dict(zip(self._keys, parameters, strict=True))
-        firsts = {m.key: number for number, m in enumerate(self._layers.matrices) if not m.layer}
-        for key, roles in self._layers.roles.items():
-            q, stack = _as_codes(leaves[key], roles, self._steps[key]), self._layers.stacks[key]
-            # A matrix's number stands in for the range of its inputs, and so follows it.
-            numbers = firsts[key] + np.arange(math.prod(stack))
-            numbers = numbers.reshape(*q.data.shape[: len(stack)], *[1] * (q.ndim - len(stack)))
-            leaves[key] = with_activations(q, "int8", *[jnp.asarray(numbers, jnp.float32)] * 2)
-        self._model.call(leaves, batch, arrays).run(Interpreter(Settings(observe=self._observe)))
-
-    def _observe(self, numbers: jax.Array, rows: jax.Array, is_stable: bool) -> None:
-        def keep(shard: Any, numbers: Any, rows: Any) -> None:
-            # As a JAX array, `rows` would tie all that is fitted to it to the callback's device.
-            seen = Seen(np.asarray(numbers, int), np.asarray(rows), is_stable)
-            self._seen.append((int(shard), seen))
-
-        axes = jax.sharding.get_abstract_mesh().manual_axes
-        jax.debug.callback(keep, lax.axis_index(axes) if axes else 0, numbers, rows)
+        self._model.run(leaves, batch, self._handler, numbered(leaves, self._layers.roles))

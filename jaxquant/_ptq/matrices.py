@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxquant._interpret.labels import Labels
 from jaxquant._ops.moves.sides import with_sides
 from jaxquant._ptq.nonfinite import with_nonfinite
-from jaxquant._ptq.roles import Roles
 from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
@@ -21,6 +21,39 @@ from jaxquant._types.scheme import Scheme, as_scheme, named_axes, with_axes
 
 FALLBACK = Scheme("int8", axis=-2)
 _FEWEST_INPUTS, _SHORTEST_BLOCK = 16, 8
+
+
+class Roles(NamedTuple):
+    """A weight's axes, as those of a stack of (out, in) matrices."""
+
+    stack: tuple[int, ...]
+    outputs: tuple[int, ...]
+    inputs: tuple[int, ...]
+    is_multiplied: bool
+    is_table: bool  # Rows of it are looked up.
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return *self.stack, *self.outputs, *self.inputs
+
+    def as_matrices(self, shape: Shape) -> Shape:
+        sides = (math.prod(shape[axis] for axis in side) for side in (self.outputs, self.inputs))
+        return *(shape[axis] for axis in self.stack), *sides
+
+
+def numbered(weights: Mapping[int, Any], roles: Mapping[int, Roles]) -> dict[int, Labels]:
+    """Labels that count through the matrices of all the weights in `roles`, in their order."""
+
+    def counting(key: int, axes: tuple[int, ...], first: int) -> Any:
+        shape = tuple(n if axis in axes else 1 for axis, n in enumerate(weights[key].shape))
+        numbers = np.arange(first, first + math.prod(shape), dtype=np.int32)
+        return from_matrices(numbers, shape, roles[key])
+
+    labels, count = {}, 0
+    for key, own in roles.items():
+        labels[key] = Labels(counting(key, own.stack, count), counting(key, own.inputs, 0))
+        count += labels[key].matrix.size
+    return labels
 
 
 def scheme_for(roles: Roles, given: Any, is_default: bool) -> Scheme:
@@ -68,7 +101,7 @@ def suitable(scheme: Scheme, x: Any, roles: Roles) -> Iterator[Scheme]:
     groups, is_narrow = named_axes(scheme, 2), scheme._code_format.bits < 8
     block = groups.get(-1, 1)
     if roles.as_matrices(x.shape)[-1] >= min(block, _FEWEST_INPUTS):
-        if _fits(x, roles, scheme, outline(x, roles, FALLBACK).nbytes if is_narrow else math.inf):
+        if _fits(x, roles, scheme, template(x, roles, FALLBACK).nbytes if is_narrow else math.inf):
             yield scheme
         while block % 2 == 0 and (block := block // 2) >= _SHORTEST_BLOCK:
             shorter = with_axes(scheme, groups | {-1: block})
@@ -79,11 +112,11 @@ def suitable(scheme: Scheme, x: Any, roles: Roles) -> Iterator[Scheme]:
 
 def _fits(x: Any, roles: Roles, scheme: Scheme, most_bytes: float) -> bool:
     try:
-        return outline(x, roles, scheme).nbytes <= most_bytes
+        return template(x, roles, scheme).nbytes <= most_bytes
     except DeclinedError:
         return False
 
 
-def outline(x: Any, roles: Roles, scheme: Scheme) -> QArray:
+def template(x: Any, roles: Roles, scheme: Scheme) -> QArray:
     """What `quantize_weight` gives, with shapes for leaves."""
     return quantize_weight.eval_shape(x, roles, scheme)

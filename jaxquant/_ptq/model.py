@@ -1,187 +1,113 @@
-"""`quantize_model`."""
+"""A function and its parameters, as `quantize_model` and `compare` see them."""
 
-import itertools
-import math
-import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxquant._arguments.arrays import as_given
-from jaxquant._arguments.calibration import check_method
-from jaxquant._interpret.tracing import Call
-from jaxquant._ops.products.activations import check_activations
-from jaxquant._ptq.budget import within_budget
-from jaxquant._ptq.choices import check_weights, find_choices
-from jaxquant._ptq.distill import distilled
-from jaxquant._ptq.fitting import fitted
-from jaxquant._ptq.losses import LOSSES
-from jaxquant._ptq.matrices import quantize_weight
-from jaxquant._ptq.models import Model
-from jaxquant._ptq.outliers import find_rotations
-from jaxquant._ptq.progress import with_progress
-from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
-from jaxquant._ptq.roles import Roles
-from jaxquant._ptq.shards import sharded_like
-from jaxquant._ptq.trees import noting_array
-from jaxquant._ptq.weights import default_loss
-from jaxquant._types.checks import check_choice, check_flag
+from jaxquant._arguments.paths import is_quantized, listed
+from jaxquant._arguments.ties import identity, with_leaves_and_ties
+from jaxquant._interpret.call import Call, is_array, is_matrix
+from jaxquant._interpret.fused import Fused
+from jaxquant._interpret.interpreter import Handler, Use
+from jaxquant._interpret.labels import Labels
+from jaxquant._ops.convert.quantize import quantize
+from jaxquant._ptq.batches import Batch, as_batches
+from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._ptq.shards import from_all_processes, spans_processes
+from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, SchemeLike
-from jaxquant._types.suspect import warn
-from jaxquant._types.with_activations import with_activations
-
-Choice = SchemeLike | Sequence[SchemeLike]
 
 
-def quantize_model(
-    fn: Callable[..., Any],
-    params: Any,
-    *example_args: Any,
-    weights: Choice | Mapping[str, Choice | None] | None = None,
-    bits: float | None = None,
-    activations: SchemeLike | None = None,
-    spread_outliers: bool = False,
-    method: str = "minmax",
-    percentile: float = 99.99,
-    data: Iterable[Any] | None = None,
-    loss: str | None = None,
-) -> Any:
-    """`params` with its weights as `QArray`s, for `quantized(fn)` to run.
+class Model:
+    """The key of a leaf is its position in `params`. Tied ones all have that of the first."""
 
-    It traces `fn(params, *example_args)`. A weight is an array that reaches a product, a
-    convolution or a gather as a matrix or a stack of them. All else passes through, and what was
-    tied stays tied. A weight that holds NaN or ±inf is an error, or if it is traced, gives NaN. One
-    warning names the arrays that do not get what `weights` asks for.
+    def __init__(self, fn: Callable[..., Any], params: Any, example_args: tuple[Any, ...]) -> None:
+        self._fn, self._params, self._example_args = fn, params, example_args
+        self.call = Call(fn, params, *example_args)
+        self.leaves = leaves_with_paths(params)
+        _check_has_arrays([x for _, x in self.leaves])
+        self._spans_processes = spans_processes((self.leaves, example_args))
+        first: dict[Any, int] = {}
+        self.keys = [first.setdefault(identity(x), i) for i, (_, x) in enumerate(self.leaves)]
+        # The same by position in the call, where the function's own leaves come first.
+        self.keys_in_call = dict(enumerate(self.keys, sum(keys[0] == 0 for keys in self.call.keys)))
+        leaves = {key: self.array(key) for key in self.keys}
+        self.arrays = {key: x for key, x in leaves.items() if isinstance(x, jax.Array | np.ndarray)}
+        self.matrices = {key: x for key, x in self.arrays.items() if is_matrix(x) and x.size}
+        self.packed = {key: x for key, x in leaves.items() if is_quantized(x)}
 
-    Args:
-      weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
-        The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
-        each block of 32 inputs. Blocks that would be cut are halved, and a weight that none suit
-        gets `"int8"`. A tied embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its
-        own asks for fewer.
-      bits: The most bits a value that all float arrays may take, scales included. Each weight gets
-        the scheme that serves the model best, of GGUF's types or of a list in `weights`.
-      activations: As in `matmul`, but a `Scheme` for the rows of a (rows, in) matrix follows the
-        rows of any input, as in a `Recipe`. It is kept with each weight.
-      spread_outliers: Smooths and rotates the inputs of products before `activations` rounds
-        them, and the weights to match. It needs `data`.
-      method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,
-        `"gptq"` lets weights and layers make up for each other's errors, and `"distill"` goes on
-        to tune the scales against the float model's output.
-      percentile: As for `calibrate`.
-      data: Tuples like `example_args`. If `activations` is a `Scheme` with one scale, the inputs
-        of each matrix get a static range from it.
-      loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
-        `"mse"`, unless `fn` returns one score for each row of its embedding.
+    def array(self, key: int) -> Any:
+        return self.leaves[key][1]
 
-    >>> def model(params, x):
-    ...     return x @ params["w"] + params["b"]
-    >>> params = {"w": jnp.ones((64, 8)), "b": jnp.zeros((1, 8))}
-    >>> small = jq.quantize_model(model, params, jnp.ones((1, 64)), weights="int4")
-    >>> small["w"].scheme, small["b"] is params["b"]
-    (Scheme('int4', axis=-2, block_size=32, scale_dtype='float16'), True)
-    """
-    method, percentile = _check_method(method, percentile, data)
-    _check_bits(bits)
-    loss = loss if loss is None else check_choice("loss", loss, LOSSES)
-    rules, given = check_weights(weights, has_budget=bits is not None)
-    if check_flag("spread_outliers", spread_outliers) and (data is None or activations is None):
-        raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
-    is_fitted = spread_outliers or (data is not None and method in ("mse", "gptq", "distill"))
-    setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
-    model = Model(fn, params, example_args)
-    roles, choices = find_choices(model, rules, given)
-    loss = loss or default_loss(model)
-    model.check_finite(choices)
-    batches: Any = model.batches([example_args] if data is None else data)
-    if bits is not None or method == "distill" or (is_fitted and is_static):
-        batches = list(batches)
+    def path(self, key: int) -> str:
+        return self.leaves[key][0] or "params"
 
-    by_gptq = method in ("gptq", "distill")
-    schemes = {key: own[0] for key, own in choices.items()}
-    rotations = {}
-    if spread_outliers:
-        first = next(rest := iter(batches))
-        batches = batches if isinstance(batches, list) else itertools.chain([first], rest)
-        # In an example of one token, an expert would pass for a layer of a stack.
-        rotations = find_rotations(Model(fn, params, tuple(first)), roles, schemes, setting)
-    if bits is not None:
-        added = sum(rotation.nbytes for rotation in rotations.values())
-        added += is_static * bytes_of_ranges(model, {key: roles[key] for key in schemes})
-        schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
-    if is_fitted:
-        results = fitted(
-            model, roles, schemes, batches, rotations, "gptq" if by_gptq else method, percentile
-        )
-    else:
-        results = _each_by_itself(model, roles, schemes, method, percentile)
-    if method == "distill":
-        results = dict(distilled(model, results, batches, loss))
+    def tree(self, new: Mapping[int, Any]) -> Any:
+        """`params`, with `new` for some leaves."""
+        leaves = [new.get(key, x) for key, (_, x) in zip(self.keys, self.leaves, strict=True)]
+        return with_leaves_and_ties(self._params, leaves)
 
-    multiplied = {k: (q, len(roles[k].stack)) for k, q in results.items() if roles[k].is_multiplied}
-    if is_static:
+    def batches(self, data: Iterable[Any]) -> Iterator[Batch]:
+        for batch in as_batches(data, self._example_args):
+            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((batch, self._params))):
+                raise TypeError(
+                    "`data` must be run, so it cannot be used under `jit` or `eval_shape`."
+                )
+            yield batch
 
-        def run(numbered: Mapping[int, QArray], batch: Any) -> Call:
-            return model.call({**results, **numbered}, batch)
+    def run(
+        self,
+        new: Mapping[int, Any],
+        batch: Batch,
+        handler: Handler | None = None,
+        labels: Mapping[int, Labels] | None = None,
+    ) -> Any:
+        """The model's result with `new` for some leaves, by default as under `quantized`."""
+        call = Call(self._fn, self.tree(new), *batch.arguments)
+        return call.run(handler or Fused(), self._by_position(labels or {}))
 
-        batches = with_progress(batches, "Finding ranges", unit=" batches")
-        results |= with_static_ranges(model, multiplied, setting, run, batches)
-    elif setting is not None:
-        results |= {key: with_activations(q, setting) for key, (q, _) in multiplied.items()}
-    return model.tree({key: sharded_like(q, model.array(key)) for key, q in results.items()})
+    def seen_by_all(self, seen: list[Any]) -> list[Any]:
+        """What callbacks in the model saw, here and in any other processes that share it."""
+        return from_all_processes(seen) if self._spans_processes else seen
+
+    def uses(self, new: Mapping[int, Any]) -> dict[int, list[Use]]:
+        """What the model would do with these `QArray`s in place of its own leaves."""
+        leaves, found = dict(enumerate(self.call.leaves)), defaultdict(list)
+        for use in self.call.with_leaves((leaves | self._by_position(new)).values()).uses(Fused()):
+            if (key := self.keys_in_call.get(use.leaf.position, -1)) in new:
+                found[key].append(use)
+        return dict(sorted(found.items()))
+
+    @cached_property
+    def matrix_uses(self) -> dict[int, list[Use]]:
+        """What the model would do with each of its matrices, if they were all quantized."""
+        return self.uses({key: _int8.eval_shape(x) for key, x in self.matrices.items()})
+
+    def check_finite(self, keys: Iterable[int]) -> None:
+        if broken := [self.path(key) for key in keys if not is_all_finite(self.array(key))]:
+            raise ValueError(
+                f"The weights at {listed(broken)} hold NaN or ±inf. Repair them, or leave them "
+                f"alone with a rule of None in `weights`."
+            )
+
+    def _by_position(self, by_key: Mapping[int, Any]) -> dict[int, Any]:
+        return {i: by_key[key] for i, key in self.keys_in_call.items() if key in by_key}
 
 
-def _each_by_itself(
-    model: Model,
-    roles: dict[int, Roles],
-    schemes: dict[int, Scheme],
-    method: str,
-    percentile: float,
-) -> dict[int, QArray]:
-    results = {}
-    for key in with_progress(schemes, "Quantizing", unit=" weights"):
-        path, x = model.leaves[key]
-        with noting_array(path, x):
-            weight, is_unchecked = as_given(path, x), isinstance(x, jax.core.Tracer)
-            q = quantize_weight(weight, roles[key], schemes[key], method, percentile, is_unchecked)
-        # Otherwise the float copies of many host arrays would wait in the queue together.
-        results[key] = jax.block_until_ready(q)
-    return results
+@jax.jit
+def _int8(x: jax.Array) -> QArray:
+    """With one scale, it survives every reshape and slice."""
+    return quantize(x, "int8")
 
 
-def _check_method(method: str, percentile: float, data: Any) -> tuple[str, float]:
-    method, percentile = check_method(method, percentile, "gptq", "distill")
-    if data is None and method in ("gptq", "distill"):
-        raise ValueError(f"`method={method!r}` needs `data`, such as `[example_args]`.")
-    if isinstance(data, jax.Array | np.ndarray | Mapping) or not isinstance(data, Iterable | None):
+def _check_has_arrays(leaves: list[Any]) -> None:
+    if not any(map(is_array, leaves)):
         raise TypeError(
-            f"`data` must be an iterable of tuples like `example_args`, such as `[(x,)]`, but is "
-            f"a {type(data).__name__}."
+            f"`params` must be a pytree of arrays, but the types of its leaves are "
+            f"{listed(dict.fromkeys(type(x).__name__ for x in leaves))}. Pass the model's arrays, "
+            f"as in a dict or a list, and a function `fn` that takes them."
         )
-    return method, percentile
-
-
-def _check_bits(bits: Any) -> None:
-    if bits is not None and (isinstance(bits, bool) or not isinstance(bits, numbers.Real)):
-        raise TypeError(f"`bits` must be None or a Python number, but is {bits!r}.")
-    if bits is not None and not 0 < float(bits) < math.inf:
-        raise ValueError(f"`bits` must be positive and finite, but is {bits}.")
-
-
-def _check_activations(activations: Any, data: Any, has_other_use: bool) -> tuple[Any, bool]:
-    """What the weights keep, and whether it takes static ranges from `data`."""
-    setting = check_activations(activations).rule
-    if data is None:
-        return setting, False
-    if isinstance(setting, Scheme) and setting.axis is None:
-        return setting, True
-    if not has_other_use:
-        warn(
-            "`data` is not used. It serves `bits`, the methods 'mse', 'gptq' and 'distill', and "
-            "static ranges, which take a `Scheme` with one scale for `activations`, such as "
-            "`Scheme('int8', symmetric=False)`."
-        )
-    return setting, False

@@ -1,4 +1,4 @@
-"""The second moments of each matrix's inputs, gathered from the rows that it meets."""
+"""The second moments of each matrix's inputs, gathered from the rows that it multiplies."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -8,16 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._ptq.inputs import Seen
 from jaxquant._ptq.shards import without_mesh
-
-
-class Seen(NamedTuple):
-    """The inputs of one product: each of the matrices `numbers[b]` meets `rows[b]`."""
-
-    numbers: np.ndarray
-    rows: np.ndarray
-    # Whether a row stands for the same thing in every run on this data, whatever the weights are.
-    is_stable: bool
 
 
 class Moments(NamedTuple):

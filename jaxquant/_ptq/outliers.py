@@ -15,15 +15,12 @@ import numpy as np
 
 from jaxquant._arguments.paths import listed
 from jaxquant._ops.convert.hadamard import block_for, rotated
-from jaxquant._ptq.matrices import as_matrices, from_matrices, quantize_weight
-from jaxquant._ptq.models import Model
+from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices, quantize_weight
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Moments
-from jaxquant._ptq.roles import Roles
-from jaxquant._types.qarray import QArray
-from jaxquant._types.rotated import with_rotation
+from jaxquant._types.qarray import QArray, with_activations, with_rotation
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.suspect import warn
-from jaxquant._types.with_activations import with_activations
 
 # Each square counts at least this share of this quantile, as a dead input may come to life.
 _FLOOR, _QUANTILE = 0.01, 0.9
@@ -44,13 +41,13 @@ def find_rotations(
         for key in schemes
         if roles[key].is_multiplied
     }
-    outlines = {
+    templates = {
         key: _trial.eval_shape(model.array(key), roles[key], schemes[key], block)
         for key, block in blocks.items()
     }
-    found = model.uses(outlines)
+    found = model.uses(templates)
     if split := [
-        model.path(key) or "params"
+        model.path(key)
         for key, uses in found.items()
         if any((use.primitive, use.kind) == ("shard_map", "dequantized") for use in uses)
     ]:
@@ -59,7 +56,7 @@ def find_rotations(
             f"Shard their outputs instead, or give `activations` short blocks, as 'int8' has."
         )
     return {
-        key: Rotation(blocks[key], activations, 4 * outlines[key].smoothing.size)
+        key: Rotation(blocks[key], activations, 4 * templates[key]._input.smoothing.size)
         for key, uses in found.items()
         if all(use.kind != "dequantized" for use in uses)
     }

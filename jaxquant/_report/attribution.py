@@ -9,7 +9,7 @@ which is L(1) up to the fourth order. L' is a sum over the matrices, and those t
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._arguments.paths import is_qarray
-from jaxquant._interpret.interpreter import Interpreter, Settings
+from jaxquant._interpret.fused import Fused
+from jaxquant._ptq.batches import Batch
 from jaxquant._ptq.losses import float_outputs, loss_of
-from jaxquant._ptq.models import Model
+from jaxquant._ptq.model import Model
 from jaxquant._report.changes import Change, error_of
-from jaxquant._types.with_activations import QArrayWithActivations
 
 _POINT, _FACTOR = 2 / 3, 3 / 4
 # JAX has no exception of its own for this.
@@ -32,6 +32,7 @@ _NO_DERIVATIVE = re.compile(
 )
 
 Leaves = dict[int, Any]
+Outputs = list[jax.Array]
 
 
 class Attribution:
@@ -42,18 +43,14 @@ class Attribution:
         model: Model,
         quantized: Model,
         changes: Mapping[int, Change],
-        settings: Settings,
+        handler: Fused,
         loss: str,
     ) -> None:
-        self._model, self._quantized, self._changes = model, quantized, changes
-        self._settings = settings
-        self._known: list[tuple[Any, _Runs]] = []
-        self._floats = {key: model.array(key) for key in model.array_keys}
-        self._packed = {key: quantized.array(key) for key in quantized.array_keys}
-        self._packed |= {key: x for key, (_, x) in enumerate(quantized.leaves) if is_qarray(x)}
+        self._model, self._quantized = model, quantized
+        self._changes, self._handler = changes, handler
         self._after = {key: change.after for key, change in changes.items()}
-        self._has_activations = settings.activations.rule is not None or any(
-            isinstance(x, QArrayWithActivations) for x in self._after.values()
+        self._has_activations = handler.activations.rule is not None or any(
+            is_qarray(x) and x._input.activations is not None for x in self._after.values()
         )
         self.loss_name = loss
         self.count = 0
@@ -61,21 +58,19 @@ class Attribution:
         self.parts = {key: np.zeros(len(change.signal)) for key, change in changes.items()}
         # The arrays whose parts took forward passes.
         self.alone: set[int] = set()
+        self._exact, self._real = jax.jit(self._run), jax.jit(self._score)
+        self._between = jax.jit(self._mixed)
+        self._gradient: Any = jax.jit(jax.grad(self._mixed))
 
-    def add(self, batch: Sequence[Any]) -> None:
-        arrays, form = self._model.arrays_and_form(batch)
-        runs = next((runs for other, runs in self._known if other == form), None)
-        if runs is None:
-            runs = _Runs(self._model, self._quantized, batch, self._settings)
-            self._known.append((form, runs))
-        exact = runs.exact(self._floats, arrays)
-        name = self.loss_name
-        count = _count(name, exact)
-        loss, agreement = map(float, runs.real(self._packed, arrays, exact, name))
-        operands = self._floats, self._after, arrays, exact, name
+    def add(self, batch: Batch) -> None:
+        floats, packed = self._model.arrays, self._quantized.arrays | self._quantized.packed
+        exact = self._exact(floats, batch)
+        count = _count(self.loss_name, exact)
+        loss, agreement = map(float, self._real(packed, batch, exact))
+        operands = floats, self._after, batch, exact
 
         def loss_at(t: Leaves) -> float:
-            return float(runs.between(t, *operands))
+            return float(self._between(t, *operands))
 
         self.count += count
         self.loss += count * loss
@@ -84,7 +79,7 @@ class Attribution:
             self.activations += count * (loss - loss_at(self._everywhere(1)))
         if loss == 0:
             return
-        slopes = runs.slopes(self._everywhere(_POINT), *operands)
+        slopes = self._slopes(self._everywhere(_POINT), *operands)
         for key, change in self._changes.items():
             slope = np.asarray(slopes.get(key, np.nan), np.float64).ravel()
             if slope.any() and np.isfinite(slope).all():
@@ -104,21 +99,7 @@ class Attribution:
             losses[matrix] = loss_at(t)
         return losses
 
-
-class _Runs:
-    """The ways in which the model is run, compiled for one kind of batch."""
-
-    def __init__(
-        self, model: Model, quantized: Model, batch: Sequence[Any], settings: Settings
-    ) -> None:
-        self._model, self._quantized = model, quantized
-        self._batch, self._settings = batch, settings
-        self.exact = jax.jit(self._on_floats)
-        self.real = jax.jit(self._real, static_argnums=3)
-        self.between = jax.jit(self._between, static_argnums=5)
-        self._gradient: Any = jax.jit(jax.grad(self._between), static_argnums=5)
-
-    def slopes(self, *operands: Any) -> Leaves:
+    def _slopes(self, *operands: Any) -> Leaves:
         """Empty if the model has no reverse derivative, as with a `while_loop` or a callback."""
         if self._gradient:
             try:
@@ -129,29 +110,21 @@ class _Runs:
                 self._gradient = None
         return {}
 
-    def _on_floats(self, leaves: Leaves, arrays: list[Any]) -> list[jax.Array]:
-        call = self._model.call(leaves, self._batch, arrays)
-        return float_outputs(call.run(Interpreter(Settings()))[0])
+    def _run(self, floats: Leaves, batch: Batch) -> Outputs:
+        return float_outputs(self._model.run(floats, batch))
 
-    def _real(
-        self, leaves: Leaves, arrays: list[Any], exact: list[jax.Array], name: str
-    ) -> tuple[jax.Array, jax.Array]:
-        call = self._quantized.call(leaves, self._batch, arrays)
-        outputs = float_outputs(call.run(Interpreter(self._settings))[0])
+    def _score(self, packed: Leaves, batch: Batch, exact: Outputs) -> tuple[jax.Array, jax.Array]:
+        """The quantized model's loss, and how often its top class is the float model's."""
+        outputs = float_outputs(self._quantized.run(packed, batch, self._handler))
         tops = (jnp.atleast_1d(y[0]).argmax(-1) for y in (exact, outputs))
-        return loss_of(name, exact, outputs), jnp.equal(*tops).mean(dtype=jnp.float32)
+        return loss_of(self.loss_name, exact, outputs), jnp.equal(*tops).mean(dtype=jnp.float32)
 
-    def _between(
-        self,
-        t: Leaves,
-        floats: Leaves,
-        after: Leaves,
-        arrays: list[Any],
-        exact: list[jax.Array],
-        name: str,
+    def _mixed(
+        self, t: Leaves, floats: Leaves, after: Leaves, batch: Batch, exact: Outputs
     ) -> jax.Array:
+        """L(t)."""
         moved = {key: _moved(floats[key], after[key], t[key]) for key in after}
-        return loss_of(name, exact, self._on_floats(floats | moved, arrays))
+        return loss_of(self.loss_name, exact, self._run(floats | moved, batch))
 
 
 def _moved(before: jax.Array, after: Any, t: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Which arrays of a model were changed by quantizing it, and by how much."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,9 +11,8 @@ import numpy as np
 from jaxquant._arguments.paths import is_adapted, is_qarray, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._ops.convert.dequantize import dequantize
-from jaxquant._ptq.matrices import as_matrices
-from jaxquant._ptq.models import Model
-from jaxquant._ptq.roles import Roles, find_roles
+from jaxquant._ptq.matrices import Roles, as_matrices
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.rules import holds_floats
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.groups import Shape
@@ -59,19 +59,18 @@ def aligned(params: Any, quantized_params: Any) -> Any:
     return with_leaves_and_ties(params, leaves) if is_untied else params
 
 
-def find_changes(model: Model, quantized: Model) -> dict[int, Change]:
+def find_changes(model: Model, quantized: Model, roles: Mapping[int, Roles]) -> dict[int, Change]:
     """Float arrays that differ count too, such as gains that were tuned."""
-    pairs = {key: (model.array(key), quantized.array(key)) for key in model.array_keys}
+    pairs = {key: (model.array(key), quantized.array(key)) for key in model.arrays}
     pairs = {key: pair for key, pair in pairs.items() if _differ(*pair)}
     if not pairs:
         raise ValueError("`quantized_params` holds no QArray, and its floats equal `params`.")
-    matrices, uses = model.matrices(), model.matrix_uses
-    roles = find_roles(uses)
+    matrices, uses = model.matrices, model.matrix_uses
     changes = {}
     for key, pair in pairs.items():
         sums = (np.asarray(x, np.float64) for x in _sums(*pair, roles.get(key)))
         is_used = key in uses or key not in matrices
-        changes[key] = Change(model.path(key), *pair, roles.get(key), is_used, *sums)
+        changes[key] = Change(model.leaves[key][0], *pair, roles.get(key), is_used, *sums)
     return changes
 
 

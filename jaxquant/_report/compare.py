@@ -9,14 +9,15 @@ import jax
 import numpy as np
 
 from jaxquant._arguments.paths import is_qarray
-from jaxquant._interpret.interpreter import Settings
+from jaxquant._interpret.fused import Fused
 from jaxquant._ops.products.activations import check_activations, in_model
+from jaxquant._ptq.batches import check_data
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
 from jaxquant._ptq.losses import LOSSES
-from jaxquant._ptq.models import Model
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Moments
 from jaxquant._ptq.progress import with_progress
-from jaxquant._ptq.weights import default_loss
+from jaxquant._ptq.weights import find_weights
 from jaxquant._report.attribution import Attribution
 from jaxquant._report.changes import Change, aligned, find_changes
 from jaxquant._report.comparison import Channels, Comparison, Layer, LayerRecord
@@ -61,13 +62,14 @@ def compare(
     >>> {record["layer"]: round(record["share"], 3) for record in comparison.records}
     {'coarse': 1.0, 'fine': 0.0}
     """
-    settings = Settings(in_model(check_activations(activations)))
+    handler = Fused(in_model(check_activations(activations)))
     loss = loss if loss is None else check_choice("loss", loss, LOSSES)
     example, data = _with_example(data, (params, quantized_params))
     model = Model(fn, aligned(params, quantized_params), example)
     quantized = Model(fn, quantized_params, example)
-    changes = find_changes(model, quantized)
-    attribution = Attribution(model, quantized, changes, settings, loss or default_loss(model))
+    weights = find_weights(model)
+    changes = find_changes(model, quantized, weights.roles)
+    attribution = Attribution(model, quantized, changes, handler, loss or weights.default_loss)
     inputs = _Inputs(model, changes)
     batches = iter(with_progress(model.batches(data), "Comparing", unit=" batches"))
     while group := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
@@ -110,11 +112,7 @@ class _Inputs:
 
 def _with_example(data: Any, trees: Any) -> tuple[tuple[Any, ...], Iterator[Any]]:
     """The arguments of the first batch, and all of the batches."""
-    if isinstance(data, jax.Array | np.ndarray | Mapping) or not isinstance(data, Iterable):
-        raise TypeError(
-            f"`data` must be an iterable of tuples of arguments, such as `[(x,)]`, but is a "
-            f"{type(data).__name__}."
-        )
+    check_data(data)
     batches = iter(data)
     if not (first := list(itertools.islice(batches, 1))):
         raise ValueError("`data` is empty, but must hold at least one batch.")

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxquant._arguments.paths import is_qarray, is_quantized, path_of
-from jaxquant._interpret.interpreter import Settings, Use
-from jaxquant._interpret.tracing import Call
+from jaxquant._interpret.call import Call
+from jaxquant._interpret.fused import Fused
+from jaxquant._interpret.interpreter import Use
 from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._report.tables import Table, printable
 from jaxquant._types.scheme import SchemeLike
@@ -32,8 +33,8 @@ def explain(
     1 of 2 uses is dequantized.
     """
     call = Call(fn, *args)
-    settings = Settings(in_model(check_activations(activations)))
-    return Explanation(call.uses(settings), _note_on_floats(call))
+    handler = Fused(in_model(check_activations(activations)))
+    return Explanation(call.uses(handler), _note_on_floats(call))
 
 
 class Explanation:

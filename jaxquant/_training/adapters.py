@@ -23,7 +23,7 @@ from jaxquant._arguments.paths import (
 from jaxquant._arguments.rounding import check_key
 from jaxquant._arguments.ties import identity, once_per_array, with_leaves_and_ties
 from jaxquant._interpret.quantized import quantized
-from jaxquant._interpret.weight import long_axes
+from jaxquant._interpret.tracked import long_axes
 from jaxquant._ops.moves.low_rank import merged
 from jaxquant._ops.moves.sides import sides_of
 from jaxquant._ops.moves.transpose import as_stored

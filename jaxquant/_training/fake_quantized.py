@@ -8,7 +8,7 @@ import jax
 
 from jaxquant._arguments.paths import is_leaf
 from jaxquant._arguments.rounding import check_key
-from jaxquant._interpret.tracing import check_function
+from jaxquant._interpret.call import check_function
 from jaxquant._training.amax_history import AmaxHistory
 from jaxquant._training.find_weights import check_argnums
 from jaxquant._training.recipe import RecipeLike, as_recipe

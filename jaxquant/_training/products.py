@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._interpret.float_weight import Product
 from jaxquant._ops.products.contraction import Axes
 from jaxquant._ops.products.operands import multiplies_in_bfloat16
+from jaxquant._training.geometry import Geometry
 from jaxquant._training.matmul import matmul
 from jaxquant._training.operands import Matrices, Rounded, restored, rounded
 from jaxquant._training.recipe import Operand
@@ -20,7 +20,7 @@ from jaxquant._types.qarray import QArray
 
 
 class Layer(NamedTuple):
-    product: Product
+    product: Geometry
     operands: tuple[Operand, ...]  # All six, in the order of a `Recipe`.
     # Of the input, the weight and the result.
     shapes: tuple[Shape, ...]

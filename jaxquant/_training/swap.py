@@ -13,11 +13,15 @@ import jax.numpy as jnp
 from jaxquant._arguments.paths import listed
 from jaxquant._arguments.shardings import with_automatic_axes
 from jaxquant._interpret.changes import carry_back
-from jaxquant._interpret.float_weight import Place, Product, has_path
-from jaxquant._interpret.interpreter import Interpreter, Settings
+from jaxquant._interpret.fused import Fused, check_floats
+from jaxquant._interpret.interpreter import Handler, Interpreter, Place, Site
+from jaxquant._interpret.product import Product, is_matrix_in
+from jaxquant._interpret.tracked import Tracked, Value, has_axes, is_data, values_of
 from jaxquant._ptq.rules import check_rules, winning_rules
+from jaxquant._training.arithmetic import through_arithmetic
 from jaxquant._training.deployed import as_deployed
-from jaxquant._training.find_weights import Weights
+from jaxquant._training.find_weights import FloatWeights
+from jaxquant._training.geometry import geometry_of
 from jaxquant._training.operands import is_delayed
 from jaxquant._training.products import Extras, Layer, in_low_precision
 from jaxquant._training.recipe import Recipe
@@ -33,10 +37,14 @@ class _State(NamedTuple):
     maxima: jax.Array | None
 
 
-class Swapper:
+class Swapper(Handler):
+    """The handler that swaps each product of a float weight for one in low precision."""
+
+    allows_writes = False
+
     def __init__(self, recipe: Recipe, key: jax.Array | None, maxima: jax.Array | None) -> None:
         self._recipe, self._state = recipe, _State(key, maxima)
-        self._recipes: dict[str, Recipe] = {}  # For the weights that are not spared.
+        self._recipes: dict[str, Recipe] = {}  # For the weights that are not skipped.
         self._patterns: dict[str, str] = {}  # For those of them that a rule names.
         self._multiplied: set[str] = set()
         self._tables: set[str] = set()
@@ -47,19 +55,39 @@ class Swapper:
         self.paths: list[str] = []  # For each row of a history.
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Any:
-        weights = Weights(fn, args, kwargs, argnums)
+        weights = FloatWeights(fn, args, kwargs, argnums)
         result, changes = self._run(weights, weights.call.arrays)
         carry_back(weights.call.tree, changes)
         return result
 
     def trace(self, fn: Callable[..., Any], args: Any, argnums: Any) -> None:
-        weights = Weights(fn, args, {}, argnums)
+        weights = FloatWeights(fn, args, {}, argnums)
         jax.eval_shape(lambda arrays: self._run(weights, arrays)[:0], weights.call.arrays)
 
-    def _run(self, weights: Weights, arrays: Sequence[Any]) -> tuple[Any, Any]:
-        interpreter = Interpreter(Settings(swap=self._swap), place=Place(state=self._state))
-        outcome = weights.call.with_arrays(arrays).run(interpreter, partial(self._follow, weights))
-        lost = [*interpreter.lost]
+    def other(self, site: Site, operands: Sequence[Value]) -> Sequence[Value]:
+        return through_arithmetic(site, operands)
+
+    def product(self, site: Site, product: Product) -> Value:
+        if has_axes(product.w):
+            return Fused().product(site, product)
+        paths, recipe = [leaf.path for leaf, _ in product.w.origins], None
+        is_empty = not all(atom.aval.size for atom in site.eqn.invars[:2])
+        if is_matrix_in(product.w, product.w_axes) and not is_empty:
+            check_floats(site)
+            recipe = self._recipe_for(paths)
+        if recipe:
+            y = self._swapped(site, product, recipe, paths)
+        else:
+            (y,) = site.bind(*map(values_of, product.operands))
+        # As in `w + up @ down`. It is no weight by itself, but leaves one a weight.
+        return y if any(map(is_data, product.operands)) else Tracked(y)
+
+    def _run(self, weights: FloatWeights, arrays: Sequence[Any]) -> tuple[Any, Any]:
+        self._choose_recipes(weights)
+        interpreter = Interpreter(self, Place(self._state))
+        outcome = weights.traced.evaluate(interpreter, weights.tracked(arrays))
+        leaves = set(weights.leaves.values())
+        lost = [(u.leaf.path, u.primitive, u.reason) for u in interpreter.uses if u.leaf in leaves]
         lost += [(*each, _MIXED) for each in weights.missed(self._multiplied)]
         for path, primitive, reason in lost:
             if path in self._recipes:
@@ -77,9 +105,9 @@ class Swapper:
             warn(f"The rules for {listed(idle)} do nothing, as no product has such a weight.")
         return outcome
 
-    def _follow(self, weights: Weights, jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
-        marked = weights.marked(jaxpr, arrays)
-        matrices = [(w.paths[0], w.values) for w in marked if has_path(w)]
+    def _choose_recipes(self, weights: FloatWeights) -> None:
+        arrays = weights.call.arrays
+        matrices = [(leaf.path, arrays[i]) for i, leaf in weights.leaves.items()]
         rules = check_rules("recipe", self._recipe._rules, lambda recipe: recipe)
         winners = winning_rules("recipe", rules, matrices)
         for i, (path, _) in enumerate(matrices):
@@ -88,7 +116,6 @@ class Swapper:
                 self._recipes[path] = recipe
                 self._patterns |= {path: winners[i].pattern} if i in winners else {}
         self._tables = weights.tables
-        return marked
 
     def _report(self) -> None:
         paths = defaultdict(list)
@@ -110,17 +137,11 @@ class Swapper:
             )
         return next(filter(None, recipes), None)
 
-    def _swap(
-        self,
-        paths: tuple[str, ...],
-        place: Place,
-        product: Product,
-        operands: Sequence[jax.Array],
-        result: Any,
-    ) -> jax.Array | None:
-        if not (recipe := self._recipe_for(paths)):
-            return None
-        x, w, *others = operands
+    def _swapped(self, site: Site, given: Product, recipe: Recipe, paths: list[str]) -> jax.Array:
+        product, result, place = geometry_of(site, given), site.result, site.interpreter.place
+        assert place is not None
+        x, w = (jnp.asarray(values_of(operand)) for operand in (given.x, given.w))
+        others = () if given.group_sizes is None else (given.group_sizes,)
         _logger.debug("%s of shape %s follows %s", ", ".join(paths), w.shape, recipe)
         is_default = self._patterns.get(paths[0], "*") == "*"
         six, other = as_deployed(recipe._operands, product, w, paths[0] in self._tables, is_default)
@@ -131,20 +152,20 @@ class Swapper:
         layer = Layer(product, tuple(six), *zip(*((a.shape, a.dtype) for a in arrays), strict=True))
         keys = self._keys(place) if any(o.rounding == "stochastic" for o in six) else None
         history = self._history(paths[0], place) if any(map(is_delayed, six)) else None
-        arguments = x, w, history, Extras(keys, tuple(others))
+        arguments = x, w, history, Extras(keys, others)
         return with_automatic_axes(partial(in_low_precision, layer), result.sharding, *arguments)
 
     def _keys(self, place: Place) -> jax.Array:
         key, number = place.state.key, self._numbers.setdefault(place.equations, len(self._numbers))
         key = key if key.ndim == 0 else jax.random.wrap_key_data(key)
         key = jax.random.fold_in(key, number)
-        for loop in place.loops:
-            key = jax.random.fold_in(key, loop.step)
+        for step in place.steps:
+            key = jax.random.fold_in(key, step)
         return jax.random.split(key, OPERANDS)
 
     def _history(self, path: str, place: Place) -> jax.Array | None:
         """Each step has its own row, since the cotangents of a shared one would be added up."""
-        loops = [(loop.step, loop.length) for loop in place.loops if loop.length]
+        loops = [(step, n) for step, n in zip(place.steps, place.lengths, strict=True) if n]
         if place.equations not in self._first_rows:
             self._first_rows[place.equations] = len(self.paths)
             self.paths += [path] * math.prod(length for _, length in loops)

@@ -9,7 +9,7 @@ from jax.experimental import io_callback
 from models import assert_close, floats
 
 import jaxquant as jq
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.qarray import with_activations
 
 X, KEY = jnp.asarray(floats(3, 32)), jnp.asarray(floats(32) / 6)
 ROWS = jq.Scheme("int8", axis=0)

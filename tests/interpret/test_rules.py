@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 from models import assert_close, assert_runs_as_on_floats, floats, temporary_bytes
 
 import jaxquant as jq
-from jaxquant._interpret.interpreter import RULES, Interpreter
-from jaxquant._types.with_activations import with_activations
+from jaxquant._interpret.interpreter import RULES, Interpreter, Rule
+from jaxquant._types.qarray import with_activations
 
 BLOCKS = jq.Scheme("int4", block_size=16)
 ROWS = jq.Scheme("int8", axis=(0, 1), symmetric=False)
@@ -188,7 +188,7 @@ def test_an_error_in_a_rule_is_no_reason_to_dequantize(monkeypatch):
     def broken(site, w, *, permutation):
         raise ValueError("a bug")
 
-    monkeypatch.setitem(RULES, "transpose", broken)
+    monkeypatch.setitem(RULES, "transpose", Rule(broken))
     with pytest.raises(ValueError, match="a bug"):
         jq.quantized(jnp.transpose)(W)
 

@@ -269,7 +269,7 @@ def test_a_static_range_reaches_the_extremes_of_all_shards():
     rows, x = jax.P("rows"), floats(2, 64) * np.float32([[1], [50]])
     fn = jax.shard_map(linear, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)
     q = jq.quantize_model(fn, {"w": floats(64, 8)}, x, activations=STATIC, data=[(x,)])["w"]
-    assert (q.input_low.item(), q.input_high.item()) == (x.min(), x.max())
+    assert (q._input.low.item(), q._input.high.item()) == (x.min(), x.max())
 
 
 def test_data_that_cannot_be_used_gives_a_warning():

@@ -15,7 +15,7 @@ from jaxquant._interpret import stages
 from jaxquant._ptq import layerwise, spill
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.layerwise import Layers, visit_layers
-from jaxquant._ptq.models import Model
+from jaxquant._ptq.model import Model
 
 X = floats(6, 8)
 PICKS = np.int32([[0, 2], [2, 0], [0, 0], [2, 2], [0, 2], [2, 2]])
@@ -27,7 +27,7 @@ def moments_of(fn, params, batches, replace=lambda w: None):
     found = {}
 
     def visit(matrix, w, moments):
-        found[model.path(matrix.key), matrix.layer] = moments
+        found[model.leaves[matrix.key][0], matrix.layer] = moments
         return replace(w)
 
     visit_layers(Layers(model, roles), model.batches(batches), visit, carries=True)
@@ -77,6 +77,18 @@ CASES = {
         W,
         {0: X[:2], 2: X[2:5]},
     ),
+    "inputs in reverse": (lambda w, x: x @ w[::-1], W[0], {0: X[:, ::-1]}),
+    "inputs split and swapped": (
+        lambda w, x: jnp.tensordot(x.reshape(6, 4, 2), w.reshape(2, 4, 8).swapaxes(0, 1), 2),
+        W[0],
+        {0: X.reshape(6, 4, 2).swapaxes(1, 2).reshape(6, 8)},
+    ),
+    "layers joined": (
+        lambda w, x: x @ jnp.concatenate([w[0], w[2]], 1),
+        W,
+        {0: X, 2: X},
+    ),
+    "repeated": (lambda w, x: x[:, None] @ jnp.broadcast_to(w, (6, 8, 8)), W[0], {0: X}),
     "convolution": (convolved, floats(5, 2, 3), {0: patches(X)}),
 }
 

@@ -65,7 +65,7 @@ def test_the_values_are_the_stored_ones_turned_back(small):
     q = small["layers"][1].T
     stored = np.array(q.data) * np.array(q.scale, float)
     hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
-    expected = stored @ hadamard / 8 / np.array(q.smoothing)
+    expected = stored @ hadamard / 8 / np.array(q._input.smoothing)
     np.testing.assert_allclose(jq.dequantize(q), expected, atol=1e-6)
     np.testing.assert_allclose(jq.dequantize(q), PARAMS["layers"][1].T, atol=0.02)
     inside = jq.quantized(jnp.matmul)(q, floats(64))

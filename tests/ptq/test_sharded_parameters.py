@@ -20,7 +20,6 @@ from jax.sharding import AxisType
 
 import jaxquant as jq
 from jaxquant._ptq import layerwise, spill
-from jaxquant._types.rotated import RotatedQArray
 
 SHAPES = {"up": (2, 64, 128), "down": (2, 128, 64), "head": (64, 32)}
 SPECS = {"up": P(None, None, "tensor"), "down": P(None, "tensor"), "head": P("data")}
@@ -83,7 +82,7 @@ def on_a_mesh(way, options):
         small = jq.quantize_model(fn, params, data[0], data=data, **OPTIONS[options])
         for name, q in small.items():
             # A rotation needs whole inputs.
-            spec = P() if isinstance(q, RotatedQArray) and name != "up" else SPECS[name]
+            spec = P() if q._input.rotated and name != "up" else SPECS[name]
             wanted = jq.partition_specs(q, jax.NamedSharding(mesh, spec))
             assert jax.tree.leaves(wanted) == [leaf.sharding for leaf in jax.tree.leaves(q)], name
         return jax.device_get(jax.device_put(small, P()))

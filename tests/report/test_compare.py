@@ -16,8 +16,8 @@ from jax import lax
 from models import floats
 
 import jaxquant as jq
-from jaxquant._ptq.models import Model
-from jaxquant._ptq.weights import default_loss
+from jaxquant._ptq.model import Model
+from jaxquant._ptq.weights import find_weights
 from jaxquant._report import compare
 
 X = floats(8, 32)
@@ -217,7 +217,7 @@ def test_an_error_that_a_softmax_would_hide_counts_by_default():
 def test_only_a_score_for_each_token_counts_as_logits(table, outputs, loss):
     params = {"table": floats(*table), "head": floats(16, outputs, seed=1)}
     model = Model(lambda p, tokens: p["table"][tokens] @ p["head"], params, (np.arange(3),))
-    assert default_loss(model) == loss
+    assert find_weights(model).default_loss == loss
 
 
 def test_a_broken_layer_is_named(small):

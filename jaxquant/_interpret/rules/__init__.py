@@ -1,4 +1,4 @@
-"""What each family of primitives does with a `Weight`. Importing a file registers its rules."""
+"""What each primitive does with a tracked value. Importing a file registers its rules."""
 
 from jaxquant._interpret.rules import (  # noqa: F401
     calls,
@@ -9,6 +9,5 @@ from jaxquant._interpret.rules import (  # noqa: F401
     moves,
     products,
     sharding,
-    swaps,
     updates,
 )

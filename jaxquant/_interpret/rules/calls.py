@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.extend import core
 
-from jaxquant._interpret.float_weight import derived, is_reparametrization, plain
-from jaxquant._interpret.interpreter import Interpreter, Settings, Site, Use, call_rule
+from jaxquant._interpret.interpreter import Handler, Interpreter, Site, Use, rule
 from jaxquant._interpret.passes import Pass
+from jaxquant._interpret.product import PRODUCTS
 from jaxquant._interpret.rules.sharding import constrained
-from jaxquant._interpret.weight import Value
+from jaxquant._interpret.tracked import Value, has_origin, is_data
 
 # JAX keeps the jaxpr of a jitted function, so with this it is compiled only once here too.
 _JITTED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -26,7 +27,7 @@ class _Uses:
     uses: tuple[Use, ...]
 
 
-@call_rule("jit")
+@rule("jit", needs_axes=False)
 def _jit(
     site: Site,
     *values: Value,
@@ -37,17 +38,13 @@ def _jit(
     donated_invars: Sequence[bool],
     **_: Any,
 ) -> Sequence[Value]:
-    if site.interpreter.settings.observe:
-        return site.interpreter.evaluate(jaxpr, *values)
-    if site.interpreter.settings.swap:
-        if is_reparametrization(site.eqn, values):
-            return derived(site.bind(*map(plain, values)), values)
-        # Each call has its own place, and so its own random bits.
+    if _is_reparametrization(site.eqn, values):
+        return site.handler.other(site, values)
+    if not site.handler.is_stateless:
         results = site.interpreter.evaluate(jaxpr, *map(constrained, values, in_shardings))
         return list(map(constrained, results, out_shardings))
     donated = tuple(i for i, is_donated in enumerate(donated_invars) if is_donated)
-    settings, within = site.interpreter.settings, site.interpreter.within
-    options = name, settings, within, in_shardings, out_shardings, donated
+    options = name, site.handler, site.interpreter.within, in_shardings, out_shardings, donated
     known = _JITTED.setdefault(jaxpr, {})
     if options not in known:
         known[options] = _jitted(weakref.ref(jaxpr), *options)
@@ -56,17 +53,32 @@ def _jit(
     return results
 
 
+def _is_reparametrization(eqn: Any, operands: Sequence[Any]) -> bool:
+    """Whether a call turns one float weight into another of its shape, as a quantizer does.
+
+    Such a call is not entered, since the tables and masks within it would be taken for data.
+    """
+    shapes = [operand.shape for operand in operands if has_origin(operand)]
+    keeps_shape = len(shapes) == 1 and shapes == [result.aval.shape for result in eqn.outvars]
+    return keeps_shape and not any(map(is_data, operands)) and not _has_product(eqn)
+
+
+def _has_product(eqn: Any) -> bool:
+    inner = (each for jaxpr in core.jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
+    return eqn.primitive.name in PRODUCTS or any(map(_has_product, inner))
+
+
 def _jitted(
     jaxpr: weakref.ref,
     name: str,
-    settings: Settings,
+    handler: Handler,
     within: Pass,
     ins: Any,
     outs: Any,
     donated: tuple[int, ...],
 ) -> Callable[..., tuple[list[Value], _Uses]]:
     def call(*values: Value) -> tuple[list[Value], _Uses]:
-        interpreter = Interpreter(settings, within=within)
+        interpreter = Interpreter(handler, within=within)
         results = interpreter.evaluate(jaxpr(), *map(constrained, values, ins))
         return list(map(constrained, results, outs)), _Uses(tuple(interpreter.uses))
 
@@ -74,17 +86,17 @@ def _jitted(
     return jax.jit(call, donate_argnums=donated)
 
 
-@call_rule("closed_call")
+@rule("closed_call", needs_axes=False)
 def _call(site: Site, *values: Value, call_jaxpr: Any) -> Sequence[Value]:
     return site.interpreter.evaluate(call_jaxpr, *values)
 
 
-@call_rule("remat2")
+@rule("remat2", needs_axes=False)
 def _checkpoint(
     site: Site, *values: Value, jaxpr: Any, prevent_cse: Any, policy: Any, differentiated: bool
 ) -> Sequence[Value]:
     call = partial(site.interpreter.evaluate, jaxpr)
-    if site.interpreter.settings.observe:
+    if site.handler.unrolls:
         return call(*values)
     prevents = any(jax.tree.leaves(prevent_cse))
     return jax.checkpoint(call, prevent_cse=prevents, policy=policy)(*values)

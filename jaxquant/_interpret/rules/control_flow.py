@@ -1,6 +1,5 @@
 """Loops and branches. Weights that only go in are closed over, and may have any structure."""
 
-import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,17 +10,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._arguments.shardings import spec_of
-from jaxquant._interpret.float_weight import FloatWeight, has_path, plain
-from jaxquant._interpret.interpreter import Site, call_rule
-from jaxquant._interpret.rules.lookups import picked
-from jaxquant._interpret.weight import Origin, Value, Weight, is_weight
+from jaxquant._interpret.interpreter import Site, rule
+from jaxquant._interpret.rules.lookups import indexed
+from jaxquant._interpret.tracked import (
+    Origin,
+    Tracked,
+    Value,
+    gathered,
+    has_axes,
+    has_origin,
+    values_of,
+)
 from jaxquant._types.declined import DeclinedError
 
 # The form of the results of one round of a loop, from the values that it carries.
 Round = Callable[[list[Value]], list[Any]]
 
 
-@call_rule("scan")
+@rule("scan", needs_axes=False)
 def _scan(
     site: Site, *values: Any, jaxpr: Any, length: int, reverse: bool, unroll: Any, **counts: Any
 ) -> list[Value]:
@@ -29,36 +35,35 @@ def _scan(
     if not length:
         raise DeclinedError("its loop has no steps")
 
-    is_written_out = site.interpreter.settings.observe and any(map(is_weight, xs))
+    is_unrolled = site.handler.unrolls and any(map(has_axes, xs))
 
     def arguments(carry: list[Value], index: Any, rows: Any) -> list[Value]:
         # A product reads its layer where it lies in the stack, which `scan` would copy it from.
         pairs = zip(xs, rows, strict=True)
-        layer = [picked(x, 0, index) if is_weight(x) else row for x, row in pairs]
+        layer = [indexed(x, 0, index) if has_axes(x) else row for x, row in pairs]
         return [*consts, *carry, *layer]
 
     def body(carry: list[Value], row: Any) -> tuple[list[Value], list[Value]]:
         interpreter = site.interpreter.in_loop(row[0], length)
-        run = interpreter.evaluate if is_written_out else interpreter.replay
+        run = interpreter.evaluate if is_unrolled else interpreter.replay
         results = run(jaxpr, *arguments(carry, *row))
-        ys = [y.gathered() if isinstance(y, Weight) else y for y in results[len(carry) :]]
-        return _like(site, results, carry), ys
+        return _like(site, results, carry), list(map(gathered, results[len(carry) :]))
 
     def first_round(carry: list[Value]) -> list[Any]:
         row = jax.tree.map(lambda x: x[0], inputs)
         interpreter = site.interpreter.in_loop(row[0], length)
         return interpreter.trace(jaxpr, *arguments(carry, *row)).results
 
-    inputs = jnp.arange(length, dtype=jnp.int32), [None if is_weight(x) else x for x in xs]
+    inputs = jnp.arange(length, dtype=jnp.int32), [None if has_axes(x) else x for x in xs]
     init, results = _carried(site, first_round, init)
-    if is_written_out:
-        carry, ys = _written_out(body, init, inputs[1], length, reverse)
+    if is_unrolled:
+        carry, ys = _unrolled(body, init, inputs[1], length, reverse)
     else:
         carry, ys = lax.scan(body, init, inputs, reverse=reverse, unroll=unroll)
-    return [*_last(carry, results), *(_stacked(y) if isinstance(y, Weight) else y for y in ys)]
+    return [*_last(carry, results), *(_stacked(y) if has_axes(y) else y for y in ys)]
 
 
-@call_rule("while")
+@rule("while", needs_axes=False)
 def _while(
     site: Site, *values: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
 ) -> list[Value]:
@@ -71,7 +76,7 @@ def _while(
         return interpreter.trace(body_jaxpr, *for_body, *carry).results
 
     def goes_on(state: tuple[jax.Array, list[Value]]) -> jax.Array:
-        return plain(site.interpreter.replay(cond_jaxpr, *for_cond, *state[1])[0])
+        return values_of(site.interpreter.replay(cond_jaxpr, *for_cond, *state[1])[0])
 
     def body(state: tuple[jax.Array, list[Value]]) -> tuple[jax.Array, list[Value]]:
         step, carry = state
@@ -82,7 +87,7 @@ def _while(
     return _last(lax.while_loop(goes_on, body, (jnp.int32(0), init))[1], results)
 
 
-@call_rule("cond")
+@rule("cond", needs_axes=False)
 def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> list[Value]:
     outcomes = [site.interpreter.trace(jaxpr, *values).results for jaxpr in branches]
     forms = [_common_form(results) for results in zip(*outcomes, strict=True)]
@@ -90,10 +95,10 @@ def _cond(site: Site, index: Any, *values: Value, branches: Sequence[Any]) -> li
     def branch(jaxpr: Any) -> list[Value]:
         return _like(site, site.interpreter.replay(jaxpr, *values), forms)
 
-    return lax.switch(plain(index), [partial(branch, jaxpr) for jaxpr in branches])
+    return lax.switch(values_of(index), [partial(branch, jaxpr) for jaxpr in branches])
 
 
-def _written_out(body: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
+def _unrolled(body: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
     """`lax.scan` as a loop in Python. `body` is given each step's index too."""
     ys = {}
     for index in range(length)[:: -1 if reverse else 1]:
@@ -123,9 +128,8 @@ def _carried(site: Site, first_round: Round, init: list[Value]) -> tuple[list[Va
 
     A weight stays packed only if each round gives it back so.
     """
-    carry = [value.gathered() if isinstance(value, Weight) else value for value in init]
-    carry = [value if _is_followed(value) else plain(value) for value in carry]
-    while followed := [i for i, value in enumerate(carry) if _is_followed(value)]:
+    carry = [gathered(value) if has_origin(value) else values_of(value) for value in init]
+    while followed := [i for i, value in enumerate(carry) if has_origin(value)]:
         results = first_round(carry)
         changed = [i for i in followed if not _is_alike(carry[i], results[i])]
         if not changed:
@@ -135,64 +139,52 @@ def _carried(site: Site, first_round: Round, init: list[Value]) -> tuple[list[Va
     return carry, carry
 
 
-def _last(carry: Sequence[Value], results: Sequence[Any]) -> list[Value]:
+def _last(carry: Sequence[Any], results: Sequence[Any]) -> list[Value]:
     """The last carry of a loop, which may come from what any round gave back."""
     pairs = zip(carry, results, strict=True)
-    return [_either(last, result) if isinstance(last, Weight) else last for last, result in pairs]
+    return [_either(last, result) if has_axes(last) else last for last, result in pairs]
 
 
-def _either(first: Weight, *others: Weight) -> Weight:
+def _either(first: Tracked, *others: Tracked) -> Tracked:
     """`first`, standing for any of them."""
     origins = dict.fromkeys(origin for w in (first, *others) for origin in w.origins)
     is_altered = any(w.is_altered for w in (first, *others))
-    return dataclasses.replace(first, origins=tuple(origins), is_altered=is_altered)
-
-
-def _is_followed(value: Any) -> bool:
-    return is_weight(value) or has_path(value)
+    return first.replace(origins=tuple(origins), is_altered=is_altered)
 
 
 def _is_alike(a: Any, b: Any) -> bool:
-    def form(w: Weight) -> Any:
-        leaves, structure = jax.tree.flatten((w.array, w.adapter))
+    def form(w: Tracked) -> Any:
+        leaves, structure = jax.tree.flatten((w.array, w.adapter, w.labels))
         return structure, [(leaf.shape, leaf.dtype, spec_of(leaf)) for leaf in leaves]
 
-    if has_path(a) and has_path(b):
-        return True
-    return is_weight(a) and is_weight(b) and form(a) == form(b)
+    if has_axes(a) and has_axes(b):
+        return form(a) == form(b)
+    return all(has_origin(w) and not has_axes(w) for w in (a, b))
 
 
 def _common_form(results: Sequence[Any]) -> Any:
     """A result of `cond` stays packed if it has the same form from every branch."""
-    if not all(_is_alike(results[0], result) for result in results):
-        return None
-    if has_path(results[0]):
-        paths = dict.fromkeys(path for result in results for path in result.paths)
-        return dataclasses.replace(results[0], paths=tuple(paths))
-    return _either(*results)
+    return _either(*results) if all(_is_alike(results[0], y) for y in results) else None
 
 
 def _like(site: Site, results: Sequence[Value], forms: Sequence[Any]) -> list[Value]:
     """The first `results`: weights where `forms` has weights, and floats elsewhere."""
 
     def like(result: Any, form: Any) -> Any:
-        if isinstance(form, FloatWeight):
-            return dataclasses.replace(form, values=plain(result))
-        if is_weight(form):
-            return dataclasses.replace(
-                result.gathered(), origins=form.origins, is_altered=form.is_altered
-            )
+        if has_origin(form):
+            known = {"is_altered": form.is_altered, "is_repeated": form.is_repeated}
+            return result.gathered().replace(origins=form.origins, **known)
         return site.dequantized(result, "it takes the place of another kind of array")
 
     return list(map(like, results, forms))
 
 
-def _stacked(w: Weight) -> Weight:
-    """`w`, whose leaves `scan` has given a first axis. It stands for those that were picked."""
+def _stacked(w: Tracked) -> Tracked:
+    """`w`, whose leaves `scan` has given a first axis. It stands for those that were indexed."""
     origins = []
     for leaf, axes in w.origins:
         dropped = set(range(len(leaf.shape))).difference(*axes)
         origins.append(
             Origin(leaf, (tuple(a for a in sorted(dropped) if leaf.shape[a] > 1), *axes))
         )
-    return dataclasses.replace(w, origins=tuple(origins))
+    return w.replace(origins=tuple(origins))

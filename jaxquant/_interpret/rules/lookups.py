@@ -1,6 +1,5 @@
 """Primitives that take a part: slices and gathers."""
 
-import dataclasses
 import itertools
 import math
 import operator
@@ -15,14 +14,13 @@ from jaxquant._arguments.arrays import saturated_int32
 from jaxquant._arguments.shardings import spec_of
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.moves import reshaped, transposed, unless_shards_are_cut
-from jaxquant._interpret.weight import Value, Weight, long_axes
+from jaxquant._interpret.tracked import Tracked, Value, long_axes
 from jaxquant._ops.moves.index import dynamic_slice, sliced
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
-from jaxquant._types.transformed import TransformedQArray
 
 
-def picked(w: Weight, axis: int, index: Any) -> Weight:
+def indexed(w: Tracked, axis: int, index: Any) -> Tracked:
     """`w` at one index along `axis`, which is dropped. No code is copied yet."""
     others = [other for other in range(w.ndim) if other != axis]
     w = transposed(w.gathered(), [axis, *others])
@@ -30,41 +28,42 @@ def picked(w: Weight, axis: int, index: Any) -> Weight:
     return _gatherable(w.with_axes([[other] for other in range(1, w.ndim)], rows=rows))
 
 
-def _gatherable(w: Weight) -> Weight:
+def _gatherable(w: Tracked) -> Tracked:
     """Declines now, while the whole table can still be dequantized instead."""
-    if isinstance(w.array, TransformedQArray):
-        jax.eval_shape(Weight.gathered, w)
+    if w.is_packed and w.array._input.transform:
+        jax.eval_shape(Tracked.gathered, w)
     return w
 
 
 @rule("slice")
 def _slice(
-    site: Site, w: Weight, *, start_indices: Shape, limit_indices: Shape, strides: Any
+    site: Site, w: Tracked, *, start_indices: Shape, limit_indices: Shape, strides: Any
 ) -> Value:
     cuts = map(slice, start_indices, limit_indices, strides or itertools.repeat(1))
     return _as_part(site, w, _sliced(w, dict(enumerate(cuts))))
 
 
 @rule("split")
-def _split(site: Site, w: Weight, *, sizes: Shape, axis: int) -> list[Weight]:
+def _split(site: Site, w: Tracked, *, sizes: Shape, axis: int) -> list[Tracked]:
     ends = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
     return [_sliced(w, {axis: slice(*pair)}) for pair in ends]
 
 
 @rule("unstack")
-def _unstack(site: Site, w: Weight, *, axis: int) -> list[Weight]:
-    return [picked(w, axis, index) for index in range(w.shape[axis])]
+def _unstack(site: Site, w: Tracked, *, axis: int) -> list[Tracked]:
+    return [indexed(w, axis, index) for index in range(w.shape[axis])]
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> Value:
+def _dynamic_slice(site: Site, w: Tracked, *starts: Any, slice_sizes: Shape) -> Value:
     cut = [axis for axis in range(w.ndim) if slice_sizes[axis] != w.shape[axis]]
     if len(cut) == 1 and slice_sizes[cut[0]] == 1:
         index = jnp.clip(saturated_int32(jnp.asarray(starts[cut[0]])), 0, w.shape[cut[0]] - 1)
-        row = dataclasses.replace(picked(w, cut[0], index), is_altered=True)
+        row = indexed(w, cut[0], index).replace(is_altered=True)
         return _as_part(site, w, reshaped(row, slice_sizes))
     part = w = w.gathered()
-    array = dynamic_slice(w.array, starts, slice_sizes)
+    q = w.array
+    array = dynamic_slice(q, starts, slice_sizes) if w.is_packed else site.bind(q, *starts)[0]
     for axis in cut:
         start, size = jnp.maximum(starts[axis], 0), slice_sizes[axis]
         window = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis)
@@ -75,7 +74,7 @@ def _dynamic_slice(site: Site, w: Weight, *starts: Any, slice_sizes: Shape) -> V
 @rule("gather")
 def _gather(
     site: Site,
-    w: Weight,
+    w: Tracked,
     indices: Any,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,
@@ -107,39 +106,34 @@ def _gather(
     fills = mode == lax.GatherScatterMode.FILL_OR_DROP
     found = (clamped == indices).all(-1).reshape(of_rows) if fills else None
     rows = clamped[..., numbers.start_index_map.index(axis)].reshape(of_rows)
-    table = w.gathered().moved(
-        lambda array: array.transpose([axis, *others]).reshape((w.shape[axis], *of_table))
-    )
+    table = w.gathered().transpose_array([axis, *others]).reshape_array((w.shape[axis], *of_table))
     axes = [[behind[place]] if place in behind else [] for place in range(len(shape))]
-    part = _gatherable(w.with_axes(axes, rows=rows, found=found, is_altered=True, **table))
+    part = _gatherable(table.with_axes(axes, rows=rows, found=found, is_altered=True))
     if len(long_axes(tuple(of_table))) > 1 and (not fills or math.isnan(fill_value)):
         return site.sharded_as_expected(part)
     site.report(w, "lookup", inputs=others, outputs=[axis])
-    y = dataclasses.replace(part, found=None).values()
+    y = part.replace(found=None).values()
     y = y if found is None else jnp.where(found, y, jnp.asarray(fill_value, y.dtype))
-    return (
-        y
-        if spec_of(y) == tuple(site.result.sharding.spec)
-        else jax.reshard(y, site.result.sharding)
-    )
+    sharding = site.result.sharding
+    return y if spec_of(y) == tuple(sharding.spec) else jax.reshard(y, sharding)
 
 
 @unless_shards_are_cut()
-def _sliced(w: Weight, cuts: dict[int, slice]) -> Weight:
+def _sliced(w: Tracked, cuts: dict[int, slice]) -> Tracked:
     ranges = {axis: range(w.shape[axis])[cut] for axis, cut in cuts.items()}
     ranges = {axis: kept for axis, kept in ranges.items() if len(kept) != w.shape[axis]}
     match list(ranges.items()):
         case [(axis, kept)] if len(kept) == 1 and len(long_axes(w.shape)) > 2:
             shape = (*w.shape[:axis], 1, *w.shape[axis + 1 :])
-            return reshaped(picked(w, axis, kept[0]), shape)
+            return reshaped(indexed(w, axis, kept[0]), shape)
     w = w.gathered()
     for axis in ranges:
-        index = (slice(None),) * axis + (cuts[axis],)
-        w = w.cut(sliced(w.array, axis, cuts[axis]), axis, operator.itemgetter(index))
+        cut = operator.itemgetter((slice(None),) * axis + (cuts[axis],))
+        w = w.cut(sliced(w.array, axis, cuts[axis]) if w.is_packed else cut(w.array), axis, cut)
     return w
 
 
-def _as_part(site: Site, whole: Weight, part: Weight) -> Value:
+def _as_part(site: Site, whole: Tracked, part: Tracked) -> Value:
     """One row of a table is a lookup. A larger part is still a weight."""
     width, axes = long_axes(part.shape), long_axes(whole.shape)
     if (len(width), len(axes)) != (1, 2):

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxquant._interpret.float_weight import Place
-from jaxquant._interpret.interpreter import Site, call_rule, rule
-from jaxquant._interpret.weight import Value, Weight, is_weight
+from jaxquant._interpret.interpreter import Place, Site, rule
+from jaxquant._interpret.tracked import Tracked, Value, has_axes
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.qarray import QArray
 
@@ -19,30 +18,30 @@ def constrained(value: Value, sharding: Any) -> Value:
         return value
     # A constraint on explicit axes would be an assertion.
     place: Any = jax.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
-    return value.placed(place, sharding) if isinstance(value, Weight) else place(value, sharding)
+    return value.placed(place, sharding) if isinstance(value, Tracked) else place(value, sharding)
 
 
 @rule("sharding_constraint")
-def _constraint(site: Site, w: Weight, *, sharding: Any, **_: Any) -> Value:
+def _constraint(site: Site, w: Tracked, *, sharding: Any, **_: Any) -> Value:
     return constrained(w, sharding)
 
 
 @rule("reshard")
-def _reshard(site: Site, w: Weight, *, dst_sharding: Any, **_: Any) -> Weight:
+def _reshard(site: Site, w: Tracked, *, dst_sharding: Any, **_: Any) -> Tracked:
     return w.placed(jax.reshard, dst_sharding)
 
 
 @rule("device_put")
 def _device_put(site: Site, *values: Value, devices: Sequence[Any], **_: Any) -> list[Value]:
     def put(value: Value, device: Any) -> Value:
-        if isinstance(value, Weight) and isinstance(device, jax.NamedSharding):
+        if isinstance(value, Tracked) and isinstance(device, jax.NamedSharding):
             return value.placed(jax.device_put, device)
         return jax.device_put(value, device)
 
     return list(map(put, values, devices))
 
 
-@call_rule("shard_map")
+@rule("shard_map", needs_axes=False)
 def _shard_map(
     site: Site,
     *values: Value,
@@ -53,37 +52,43 @@ def _shard_map(
     newly_manual_axes: frozenset[Any],
     check_vma: bool,
 ) -> Sequence[jax.Array]:
-    def specs_for(value: Value, spec: jax.P) -> Any:
-        if not isinstance(value, Weight):
-            return spec
-        specs = jax.tree.map(lambda s: s.spec, value.shardings(jax.NamedSharding(mesh, spec)))
-        _check_split_together(value.array, specs.array)
-        return specs
-
-    def shardable(value: Value, spec: jax.P) -> Value:
+    def with_specs(value: Any, spec: jax.P) -> tuple[Value, Any]:
         """A weight that its shards would cut is dequantized, and the others stay packed."""
-        if not isinstance(value, Weight):
-            return value
+        if not has_axes(value):
+            return value, spec
         try:
-            specs_for(value := value.gathered(), spec)
+            return _with_specs(value.gathered(), jax.NamedSharding(mesh, spec))
         except DeclinedError as reason:
-            return site.dequantized(value, str(reason))
-        return value
+            return site.dequantized(value, str(reason)), spec
 
-    def on_one_shard(place: Place, *values: Value) -> tuple[Any, ...]:
+    def on_one_shard(place: Place | None, *values: Value) -> tuple[Any, ...]:
         results = dataclasses.replace(site.interpreter, place=place).evaluate(jaxpr, *values)
         reason = "it is a result of `shard_map`"
-        return tuple(site.dequantized(y, reason) if is_weight(y) else y for y in results)
+        return tuple(site.dequantized(y, reason) if has_axes(y) else y for y in results)
 
-    values = tuple(map(shardable, values, in_specs))
+    values, specs = zip(*map(with_specs, values, in_specs), strict=True)
     return jax.shard_map(
         on_one_shard,
         mesh=mesh,
-        in_specs=(jax.P(), *map(specs_for, values, in_specs)),
+        in_specs=(jax.P(), *specs),
         out_specs=tuple(out_specs),
         axis_names=newly_manual_axes,
         check_vma=check_vma,
     )(site.interpreter.place, *values)
+
+
+def _with_specs(w: Tracked, whole: jax.NamedSharding) -> tuple[Tracked, Tracked]:
+    def for_label(label: jax.Array) -> jax.NamedSharding:
+        pairs = zip(whole.spec, label.shape, strict=False)
+        return whole.update(spec=jax.P(*(None if n == 1 else names for names, n in pairs)))
+
+    shardings = w.shardings(whole).replace(labels=jax.tree.map(for_label, w.labels))
+    specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+    if w.is_packed:
+        _check_split_together(w.array, specs.array)
+    if w.labels and whole.mesh.explicit_axes:
+        w = w.replace(labels=jax.reshard(w.labels, shardings.labels))
+    return w, specs
 
 
 def _check_split_together(q: QArray, specs: Any) -> None:

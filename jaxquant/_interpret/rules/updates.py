@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.passes import Pass
-from jaxquant._interpret.weight import Value, Weight
+from jaxquant._interpret.tracked import Tracked, Value
 from jaxquant._ops.moves.lost_tangent import losing_tangent
 from jaxquant._ops.moves.transpose import as_stored
 from jaxquant._ops.moves.update import check_cuttable, update_slice, written
@@ -19,7 +19,7 @@ from jaxquant._types.qarray import QArray
 
 
 @rule("dynamic_update_slice")
-def _update_slice(site: Site, w: Value, update: Value, *starts: Any) -> Weight:
+def _update_slice(site: Site, w: Value, update: Value, *starts: Any) -> Tracked:
     return _updated(site, w, update, lambda q, x: update_slice(q, x, starts))
 
 
@@ -37,7 +37,7 @@ def _scatter(
     update_jaxpr: Any = None,
     update_consts: Any = (),
     out_sharding: Any = None,
-) -> Weight:
+) -> Tracked:
     if update_jaxpr is not None:
         raise DeclinedError("a function is applied to its values")
 
@@ -81,12 +81,12 @@ def _over_stored_axes(
 
 def _updated(
     site: Site, w: Value, update: Value, write: Callable[[QArray, jax.Array], QArray]
-) -> Weight:
-    if not isinstance(w, Weight):
+) -> Tracked:
+    if not (isinstance(w, Tracked) and w.is_packed):
         raise DeclinedError("it is written into a float array")
     if w.adapter:
         raise DeclinedError("it is written into, and has an adapter")
-    if site.interpreter.settings.swap:
+    if not site.handler.allows_writes:
         raise DeclinedError("it is written into while it is trained through")
     w = w.gathered()
     x = jnp.asarray(site.dequantized(update, "it is written into another QArray"))
@@ -94,4 +94,4 @@ def _updated(
     if site.phase.within is not Pass.VALUES:
         q = dataclasses.replace(q, scale=losing_tangent(q.scale, x))
     site.report(w, "update")
-    return dataclasses.replace(w, array=q, is_altered=True)
+    return w.replace(array=q, is_altered=True)

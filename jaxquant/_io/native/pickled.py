@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxquant._interpret.interpreter import Use
-from jaxquant._interpret.weight import Leaf
+from jaxquant._interpret.tracked import Leaf
 from jaxquant._ops.calibrate.running_range import RunningRange
 from jaxquant._report.comparison import Comparison, Layer
 from jaxquant._report.explain import Explanation

@@ -8,8 +8,7 @@ import jax
 
 from jaxquant._ops.convert.fake_quantize import fake_quantize
 from jaxquant._ops.convert.quantize import quantize
-from jaxquant._ptq.matrices import as_matrices, from_matrices
-from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme

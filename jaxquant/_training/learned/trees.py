@@ -15,9 +15,8 @@ from jaxquant._arguments.arrays import as_array, as_given
 from jaxquant._arguments.calibration import check_method
 from jaxquant._arguments.paths import Keys, path_of
 from jaxquant._ptq.choices import check_weights, find_choices
-from jaxquant._ptq.matrices import as_matrices
-from jaxquant._ptq.models import Model
-from jaxquant._ptq.roles import Roles
+from jaxquant._ptq.matrices import Roles, as_matrices
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
 from jaxquant._training.learned.blank import without_blank_groups
 from jaxquant._training.learned.codebook import LearnedCodebook

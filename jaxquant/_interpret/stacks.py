@@ -6,26 +6,26 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._arguments.shardings import split_leaves
-from jaxquant._interpret.weight import Weight
+from jaxquant._interpret.tracked import Tracked
 from jaxquant._ops.products.activations import Activations
 from jaxquant._ops.products.contract import Contraction, Operand
 from jaxquant._ops.products.contraction import Axes, lengths
 from jaxquant._ops.products.picked import contract_picked, lies_as_stack
 from jaxquant._ops.products.route import Route
 from jaxquant._types.names import FLOAT32
-from jaxquant._types.with_activations import without_activations
+from jaxquant._types.qarray import without_activations
 
 
 def from_table(
-    x: Operand, w: Weight, how: Contraction, activations: Activations
+    x: Operand, w: Tracked, how: Contraction, activations: Activations
 ) -> tuple[jax.Array, Route] | None:
-    """The product with picked matrices, if they can be read in place. `w` is its second operand."""
+    """The product with gathered matrices, if they can be read in place."""
     x_axes, w_axes = how.a_axes, how.b_axes
     if w.rows is None or how.out_sharding is not None or split_leaves(x, w):
         return None
     # What is summed over several picks, as over a token's experts, is summed afterwards.
-    pairs = dict(zip(w_axes.summed, x_axes.summed, strict=True))
-    late, early = _parted(w_axes.summed, w.row_axes)
+    pairs = dict(zip(w_axes.contracting, x_axes.contracting, strict=True))
+    late, early = _parted(w_axes.contracting, w.row_axes)
     picked_free, free = _parted(w_axes.free, w.row_axes)
     picked = [*w_axes.batch, *late, *picked_free]
     if any(w.array.shape[1 + axis] != 1 for axis in picked):

@@ -1,0 +1,148 @@
+"""The handler that runs each product on a fused kernel, which reads the weight as it is stored."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._interpret.interpreter import Handler, Site
+from jaxquant._interpret.product import Product
+from jaxquant._interpret.stacks import from_table
+from jaxquant._interpret.tracked import Tracked, Value, has_axes, values_of
+from jaxquant._ops.products import carried
+from jaxquant._ops.products.activations import Activations
+from jaxquant._ops.products.contract import Contraction, Operand, contract
+from jaxquant._ops.products.contraction import Axes
+from jaxquant._ops.products.convolve import Convolution, convolve
+from jaxquant._ops.products.low_rank import ragged_times_low_rank, times_low_rank
+from jaxquant._ops.products.operands import has_integer_codes, has_integer_steps
+from jaxquant._ops.products.ragged_dot import contract_ragged
+from jaxquant._ops.products.route import Route
+from jaxquant._types.declined import DeclinedError
+from jaxquant._types.names import FLOAT_NAMES
+from jaxquant._types.qarray import with_input, without_activations
+
+_AS_INPUT = "it is multiplied by another QArray, and no kernel does that in integers"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused(Handler):
+    # For the weights that have no setting of their own.
+    activations: Activations = dataclasses.field(default_factory=Activations)
+
+    is_stateless = True
+
+    def product(self, site: Site, product: Product) -> jax.Array:
+        check_floats(site)
+        product = product._replace(x=_input(site, product))
+        added = _times_adapter(site, product)
+        product = in_stored_basis(site, product)
+        y, route = _multiplied(site, product, self._activations_for(site, product))
+        _report(site, product, route)
+        return y if added is None else y + added.astype(y.dtype)
+
+    def _activations_for(self, site: Site, product: Product) -> Activations:
+        if not has_float_input(site, product):
+            return Activations()
+        w, q = product.w, product.w.array
+        if q._input.low is not None:
+            low, high = (w.for_layer(x, q._permutation[0]) for x in (q._input.low, q._input.high))
+            q = with_input(q, low=low, high=high)
+        given = dataclasses.replace(self.activations, is_shared=site.shares_input)
+        return carried.split_activations(q, w.in_array(product.w_axes.contracting), given)[1]
+
+
+def check_floats(site: Site) -> None:
+    for atom in (*site.eqn.invars[:2], *site.eqn.outvars):
+        if atom.aval.dtype.name not in FLOAT_NAMES:
+            raise DeclinedError(f"its product is one of {atom.aval.dtype}")
+
+
+def has_float_input(site: Site, product: Product) -> bool:
+    """Whether `activations` apply to the input: it is neither packed nor a derivative."""
+    return not has_axes(product.x) and int(not product.is_left) not in site.phase.with_derivative
+
+
+def in_stored_basis(site: Site, product: Product) -> Product:
+    """The same product, with the input rotated in place of the weight."""
+    x: Any
+    x, w, x_axes, w_axes, *_ = product
+    if not (q := w.array)._input.rotated:
+        return product
+    if site.name != "dot_general":
+        raise DeclinedError("it is rotated, which only `dot_general` makes up for")
+    q = with_input(q, smoothing=w.for_layer(q._input.smoothing, q._permutation[0]))
+    if not isinstance(x, Tracked):
+        x, q = carried.in_stored_basis(jnp.asarray(x), x_axes, q, Axes(*map(w.in_array, w_axes)))
+    if q._input.rotated:
+        raise DeclinedError("it is rotated, and the product does not contract one matrix's inputs")
+    return product._replace(x=x, w=w.replace(array=q))
+
+
+def _multiplied(site: Site, product: Product, activations: Activations) -> tuple[jax.Array, Route]:
+    x, w, x_axes, w_axes, is_left, group_sizes = product
+    parameters = site.eqn.params
+    result: dict[str, Any] = {
+        "precision": parameters["precision"] or "default",
+        "dtype": site.result.dtype,
+        "out_sharding": parameters.get("out_sharding"),
+    }
+    if site.name == "conv_general_dilated":
+        given = parameters | result
+        convolution = Convolution(*(given[name] for name in Convolution._fields))
+        return convolve(_operand(x), _operand(w), convolution, activations)
+    how = Contraction(x_axes, w_axes, **result)
+    if group_sizes is not None:
+        return contract_ragged(_operand(x), _operand(w), group_sizes, how, activations)
+    if found := from_table(_operand(x), w, how, activations):
+        return _in_order(found[0], product), found[1]
+    how = Contraction(w_axes, x_axes, **result) if is_left else how
+    a, b = map(_operand, product.operands)
+    return contract(a, b, how, activations)
+
+
+def _times_adapter(site: Site, product: Product) -> jax.Array | None:
+    """What the weight's adapter adds, if it has one."""
+    x, w, x_axes, w_axes, _, group_sizes = product
+    if not (adapter := w.own_adapter):
+        return None
+    x, precision = jnp.asarray(x), site.eqn.params["precision"]
+    if site.name == "conv_general_dilated":
+        return site.bind(x, jnp.broadcast_to(adapter.values(), w.shape).astype(w.dtype))[0]
+    if group_sizes is not None:
+        return ragged_times_low_rank(x, x_axes, adapter, w_axes, group_sizes, precision)
+    return _in_order(times_low_rank(x, x_axes, adapter, w_axes, precision or "default"), product)
+
+
+def _in_order(y: jax.Array, product: Product) -> jax.Array:
+    """From (*batch, *free of the input, *free of the weight) to the order of the operands."""
+    first, count = len(product.x_axes.batch), len(product.x_axes.free)
+    return jnp.moveaxis(y, range(first, first + count), range(-count, 0)) if product.is_left else y
+
+
+def _operand(value: Value) -> Operand:
+    if isinstance(value, Tracked):
+        return without_activations(value.gathered().array)
+    return jnp.asarray(value)
+
+
+def _input(site: Site, product: Product) -> Value:
+    """It stays packed only if it can be multiplied in integers."""
+    x: Any = product.x
+    if not has_axes(x):
+        return values_of(x)
+    w = product.w
+    in_integers = has_integer_steps(x.array) and has_integer_codes(w.array)
+    return x if in_integers and not (x.adapter or w.adapter) else site.dequantized(x, _AS_INPUT)
+
+
+def _report(site: Site, product: Product, route: Route) -> None:
+    x, w, _, w_axes, *_ = product
+    kind = "product" if route.kernel else "dequantized"
+    site.report(w, kind, route.kernel, route.reason, w_axes.contracting, w_axes.free)
+    if isinstance(x, Tracked):
+        if route.kernel and route.kernel.startswith("integer"):
+            site.report(x, "product", route.kernel)
+        else:
+            site.report(x, "dequantized", reason=_AS_INPUT)

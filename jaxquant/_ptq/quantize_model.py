@@ -1,0 +1,179 @@
+"""`quantize_model`."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxquant._arguments.arrays import as_given
+from jaxquant._arguments.calibration import check_method
+from jaxquant._ops.products.activations import check_activations
+from jaxquant._ptq.batches import check_data
+from jaxquant._ptq.budget import within_budget
+from jaxquant._ptq.choices import check_weights, find_choices
+from jaxquant._ptq.distill import distilled
+from jaxquant._ptq.fitting import fitted
+from jaxquant._ptq.losses import LOSSES
+from jaxquant._ptq.matrices import Roles, quantize_weight
+from jaxquant._ptq.model import Model
+from jaxquant._ptq.outliers import find_rotations
+from jaxquant._ptq.progress import with_progress
+from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
+from jaxquant._ptq.shards import sharded_like
+from jaxquant._ptq.trees import noting_array
+from jaxquant._ptq.weights import find_weights
+from jaxquant._types.checks import check_choice, check_flag
+from jaxquant._types.qarray import QArray, with_activations
+from jaxquant._types.scheme import Scheme, SchemeLike
+from jaxquant._types.suspect import warn
+
+Choice = SchemeLike | Sequence[SchemeLike]
+
+
+def quantize_model(
+    fn: Callable[..., Any],
+    params: Any,
+    *example_args: Any,
+    weights: Choice | Mapping[str, Choice | None] | None = None,
+    bits: float | None = None,
+    activations: SchemeLike | None = None,
+    spread_outliers: bool = False,
+    method: str = "minmax",
+    percentile: float = 99.99,
+    data: Iterable[Any] | None = None,
+    loss: str | None = None,
+) -> Any:
+    """`params` with its weights as `QArray`s, for `quantized(fn)` to run.
+
+    It traces `fn(params, *example_args)`. A weight is an array that reaches a product, a
+    convolution or a gather as a matrix or a stack of them. All else passes through, and what was
+    tied stays tied. A weight that holds NaN or ±inf is an error, or if it is traced, gives NaN. One
+    warning names the arrays that do not get what `weights` asks for.
+
+    Args:
+      weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
+        The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
+        each block of 32 inputs. Blocks that would be cut are halved, and a weight that none suit
+        gets `"int8"`. A tied embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its
+        own asks for fewer.
+      bits: The most bits a value that all float arrays may take, scales included. Each weight gets
+        the scheme that serves the model best, of GGUF's types or of a list in `weights`.
+      activations: As in `matmul`, but a `Scheme` for the rows of a (rows, in) matrix follows the
+        rows of any input, as in a `Recipe`. It is kept with each weight.
+      spread_outliers: Smooths and rotates the inputs of products before `activations` rounds
+        them, and the weights to match. It needs `data`.
+      method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,
+        `"gptq"` lets weights and layers make up for each other's errors, and `"distill"` goes on
+        to tune the scales against the float model's output.
+      percentile: As for `calibrate`.
+      data: Tuples like `example_args`. If `activations` is a `Scheme` with one scale, the inputs
+        of each matrix get a static range from it.
+      loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
+        `"mse"`, unless `fn` returns one score for each row of its embedding.
+
+    >>> def model(params, x):
+    ...     return x @ params["w"] + params["b"]
+    >>> params = {"w": jnp.ones((64, 8)), "b": jnp.zeros((1, 8))}
+    >>> small = jq.quantize_model(model, params, jnp.ones((1, 64)), weights="int4")
+    >>> small["w"].scheme, small["b"] is params["b"]
+    (Scheme('int4', axis=-2, block_size=32, scale_dtype='float16'), True)
+    """
+    method, percentile = _check_method(method, percentile, data)
+    _check_bits(bits)
+    loss = loss if loss is None else check_choice("loss", loss, LOSSES)
+    rules, given = check_weights(weights, has_budget=bits is not None)
+    if check_flag("spread_outliers", spread_outliers) and (data is None or activations is None):
+        raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
+    is_fitted = spread_outliers or (data is not None and method in ("mse", "gptq", "distill"))
+    setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
+    model = Model(fn, params, example_args)
+    found = find_weights(model)
+    roles, choices = find_choices(model, rules, given, found)
+    multiplied = {key: roles[key] for key in choices if roles[key].is_multiplied}
+    model.check_finite(choices)
+    batches: Any = model.batches([example_args] if data is None else data)
+    if bits is not None or method == "distill" or (is_fitted and is_static):
+        batches = list(batches)
+
+    by_gptq = method in ("gptq", "distill")
+    schemes = {key: own[0] for key, own in choices.items()}
+    rotations = {}
+    if spread_outliers:
+        first = next(rest := iter(batches))
+        batches = batches if isinstance(batches, list) else itertools.chain([first], rest)
+        # In an example of one token, an expert would pass for a layer of a stack.
+        rotations = find_rotations(Model(fn, params, first.arguments), roles, schemes, setting)
+    if bits is not None:
+        added = sum(rotation.nbytes for rotation in rotations.values())
+        added += is_static * bytes_of_ranges(model, multiplied)
+        schemes = within_budget(
+            model, roles, choices, bits, batches, loss or found.default_loss, by_gptq, added
+        )
+    if is_fitted:
+        results = fitted(
+            model, roles, schemes, batches, rotations, "gptq" if by_gptq else method, percentile
+        )
+    else:
+        results = _each_by_itself(model, roles, schemes, method, percentile)
+    if method == "distill":
+        results = dict(distilled(model, results, batches, loss or found.default_loss))
+
+    if is_static:
+        batches = with_progress(batches, "Finding ranges", unit=" batches")
+        results |= with_static_ranges(model, results, multiplied, setting, batches)
+    elif setting is not None:
+        results |= {key: with_activations(results[key], setting) for key in multiplied}
+    return model.tree({key: sharded_like(q, model.array(key)) for key, q in results.items()})
+
+
+def _each_by_itself(
+    model: Model,
+    roles: dict[int, Roles],
+    schemes: dict[int, Scheme],
+    method: str,
+    percentile: float,
+) -> dict[int, QArray]:
+    results = {}
+    for key in with_progress(schemes, "Quantizing", unit=" weights"):
+        path, x = model.leaves[key]
+        with noting_array(path, x):
+            weight, is_unchecked = as_given(path, x), isinstance(x, jax.core.Tracer)
+            q = quantize_weight(weight, roles[key], schemes[key], method, percentile, is_unchecked)
+        # Otherwise the float copies of many host arrays would wait in the queue together.
+        results[key] = jax.block_until_ready(q)
+    return results
+
+
+def _check_method(method: str, percentile: float, data: Any) -> tuple[str, float]:
+    method, percentile = check_method(method, percentile, "gptq", "distill")
+    if data is None and method in ("gptq", "distill"):
+        raise ValueError(f"`method={method!r}` needs `data`, such as `[example_args]`.")
+    if data is not None:
+        check_data(data)
+    return method, percentile
+
+
+def _check_bits(bits: Any) -> None:
+    if bits is not None and (isinstance(bits, bool) or not isinstance(bits, numbers.Real)):
+        raise TypeError(f"`bits` must be None or a Python number, but is {bits!r}.")
+    if bits is not None and not 0 < float(bits) < math.inf:
+        raise ValueError(f"`bits` must be positive and finite, but is {bits}.")
+
+
+def _check_activations(activations: Any, data: Any, has_other_use: bool) -> tuple[Any, bool]:
+    """What the weights keep, and whether it takes static ranges from `data`."""
+    setting = check_activations(activations).rule
+    if data is None:
+        return setting, False
+    if isinstance(setting, Scheme) and setting.axis is None:
+        return setting, True
+    if not has_other_use:
+        warn(
+            "`data` is not used. It serves `bits`, the methods 'mse', 'gptq' and 'distill', and "
+            "static ranges, which take a `Scheme` with one scale for `activations`, such as "
+            "`Scheme('int8', symmetric=False)`."
+        )
+    return setting, False
