@@ -6,7 +6,7 @@ import dataclasses
 import math
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -235,7 +235,7 @@ def _flatten_with_keys(q: QArray) -> tuple[list[tuple[Any, Any]], tuple[Any, ...
     return list(zip(map(GetAttrKey, names), leaves, strict=True)), static
 
 
-def _unflatten(static: tuple[Any, ...], leaves: Sequence[Any]) -> QArray:
+def _unflatten(static: tuple[Any, ...], leaves: Iterable[Any]) -> KeyedQArray:
     (layout, steps, learned), (data, scale, zero_point, tensor_scale, *of_input) = static, leaves
     keyed = dict(zip(InputSpec(*steps).leaves(), of_input, strict=True))
     spec = InputSpec.from_leaves(steps, keyed)

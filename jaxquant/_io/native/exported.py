@@ -5,12 +5,10 @@ import json
 import jax
 
 from jaxquant._io.native.settings import decoded, encoded
+from jaxquant._io.native.subclasses import PermutedQArray, QArrayWithActivations, RotatedQArray
 from jaxquant._ops.calibrate.running_range import RunningRange
 from jaxquant._types.params import QParams
-from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import KeyedQArray, QArray
-from jaxquant._types.rotated import RotatedQArray
-from jaxquant._types.with_activations import QArrayWithActivations
 
 _QARRAYS = QArray, KeyedQArray, PermutedQArray, QArrayWithActivations, RotatedQArray
 

@@ -5,24 +5,24 @@ from jax import lax
 
 from jaxquant._backends.exact import float32
 from jaxquant._backends.xla.blocks import Blocks
-from jaxquant._ops.convert.moving import moving
+from jaxquant._ops.convert.custom_tangent import with_tangent
 
 
-def following(value: jax.Array, source: jax.Array) -> jax.Array:
+def straight_through(value: jax.Array, source: jax.Array) -> jax.Array:
     """`value`, with the derivatives of `source`."""
-    return moving(lambda _, tangents: tangents[1], value, source)
+    return with_tangent(lambda _, tangents: tangents[1], value, source)
 
 
 def exact_sum(a: jax.Array, b: jax.Array) -> jax.Array:
-    return following(float32.add(*lax.stop_gradient((a, b))), a + b)
+    return straight_through(float32.add(*lax.stop_gradient((a, b))), a + b)
 
 
 def exact_product(a: jax.Array, b: jax.Array) -> jax.Array:
-    return following(float32.multiply(*lax.stop_gradient((a, b))), a * b)
+    return straight_through(float32.multiply(*lax.stop_gradient((a, b))), a * b)
 
 
 def exact_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
-    return following(float32.divide(*lax.stop_gradient((a, b))), a / b)
+    return straight_through(float32.divide(*lax.stop_gradient((a, b))), a / b)
 
 
 def shifted(blocks: Blocks, x: jax.Array, offset: jax.Array) -> jax.Array:

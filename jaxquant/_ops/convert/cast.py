@@ -13,10 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant._arguments.arrays import as_source
 from jaxquant._arguments.dtypes import as_dtype, no_arrays
 from jaxquant._arguments.rounding import check_rounding
+from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._backends.plans.convert import CastPlan, QuantizePlan, Rounding
 from jaxquant._ops.convert.dequantize import source_values
 from jaxquant._ops.convert.encode import encode, random_operand
-from jaxquant._ops.convert.floats import convert, passed_tangent, to_float
+from jaxquant._ops.convert.floats import convert, to_float, with_cast_tangent
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, FloatFormat, Format, IntFormat
 from jaxquant._types.names import (
@@ -26,7 +27,6 @@ from jaxquant._types.names import (
     FLOAT32,
     FORMAT_NAMES,
     dtype_name,
-    is_float,
 )
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
@@ -93,20 +93,12 @@ def _cast(source: jax.Array | QArray, key: Any, dtype: np.dtype, mode: str, over
     return convert(CastPlan(dtype, rounding, overflow), x, random)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _to_float6(dtype: np.dtype, rounding: Rounding, x: jax.Array, random: Any) -> jax.Array:
     """JAX cannot make a 6-bit array from bits, so this rounds in float32 and converts exactly."""
-    x = convert(CastPlan(FLOAT32, Rounding("to_odd"), "nonfinite"), x, None)
+    wide = convert(CastPlan(FLOAT32, Rounding("to_odd"), "nonfinite"), x, None)
     plan = QuantizePlan(CODE_FORMATS[dtype.name], (), "divide", rounding, "levels")
-    return encode(plan, x, QParams(jnp.ones((1,) * x.ndim, FLOAT32)), random).astype(dtype)
-
-
-@_to_float6.defjvp
-def _to_float6_jvp(dtype: np.dtype, rounding: Rounding, primals: Any, tangents: Any) -> Any:
-    x, y = primals[0], _to_float6(dtype, rounding, *primals)
-    if not is_float(x.dtype):
-        return y, jnp.zeros_like(y)
-    return y, passed_tangent(x, tangents[0], dtype, "saturate")
+    y = encode(plan, wide, QParams(jnp.ones((1,) * x.ndim, FLOAT32)), random).astype(dtype)
+    return with_cast_tangent(y, as_varying_as(x, random), "saturate")
 
 
 def _overflow_modes(format: Format) -> tuple[str, ...]:

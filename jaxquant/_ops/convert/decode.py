@@ -15,8 +15,8 @@ from jaxquant._backends.plans.stored import Stored, stored_operands
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.weights import unquantized
 from jaxquant._ops.convert.arithmetic import exact_quotient, exact_sum
+from jaxquant._ops.convert.custom_tangent import with_tangent
 from jaxquant._ops.convert.floats import to_float
-from jaxquant._ops.convert.moving import moving
 from jaxquant._types.names import FLOAT32, VALUE_DTYPES
 from jaxquant._types.params import QParams, map_params, without_offset
 from jaxquant._types.qarray import QArray, stored_params, with_params
@@ -39,7 +39,7 @@ def decoded(
     )
     operands = DequantizeOperands(data, params, bias if offset is None else offset)
     (y,) = run(plan, jax.lax.stop_gradient(operands))
-    y = moving(partial(_tangent, plan), y, operands)
+    y = with_tangent(partial(_tangent, plan), y, operands)
     return to_float(y.squeeze(-1) if q._layout.byte_per_code else y, dtype)
 
 
@@ -66,7 +66,7 @@ def with_plain_scales(q: QArray) -> QArray:
 def _tangent(plan: DequantizePlan, primals: Any, tangents: Any) -> jax.Array:
     (y, operands), (_, d_params, d_bias) = primals, tangents[1]
     tangent = jnp.zeros_like(y, FLOAT32)
-    if moves_values(d_params):
+    if has_tangent(d_params):
         tangent += value_tangent(plan.stored, operands.data, operands.params, d_params)
     if d_bias is not None:
         blocks = Blocks(y.shape, plan.stored.extents)
@@ -74,18 +74,18 @@ def _tangent(plan: DequantizePlan, primals: Any, tangents: Any) -> jax.Array:
     return tangent.astype(y.dtype)
 
 
-def moves_scale(d_params: QParams) -> bool:
+def has_scale_tangent(d_params: QParams) -> bool:
     return d_params.scale is not None or d_params.tensor_scale is not None
 
 
-def moves_values(d_params: Any) -> bool:
+def has_tangent(d_params: Any) -> bool:
     """For the tangents of stored parameters, of which an integer zero point has none."""
     tangents = jax.tree.leaves(d_params)
     return any(type(d) is not SymbolicZero and d.dtype != jax.float0 for d in tangents)
 
 
 def scale_tangent(params: QParams, d_params: QParams) -> jax.Array:
-    """The tangent of `scale * tensor_scale`, if `moves_scale(d_params)`."""
+    """The tangent of `scale * tensor_scale`, if `has_scale_tangent(d_params)`."""
     parts = []
     if d_params.scale is not None:
         factor = 1 if params.tensor_scale is None else params.tensor_scale
@@ -96,7 +96,7 @@ def scale_tangent(params: QParams, d_params: QParams) -> jax.Array:
 
 
 def value_tangent(stored: Stored, data: jax.Array, params: QParams, d_params: QParams) -> jax.Array:
-    """The tangent of the float32 values, if `moves_values(d_params)`."""
+    """The tangent of the float32 values, if `has_tangent(d_params)`."""
     d_params = map_params(_parameter_tangent, params, d_params)
     params, _ = without_offset(map_params(unquantized, params))
     unscaled = QParams(jnp.ones((1,) * data.ndim, FLOAT32), params.zero_point)
@@ -104,7 +104,7 @@ def value_tangent(stored: Stored, data: jax.Array, params: QParams, d_params: QP
     blocks = Blocks(levels.shape, stored.extents)
     levels = blocks.split(levels)
     parts = []
-    if moves_scale(d_params):
+    if has_scale_tangent(d_params):
         parts.append(levels * blocks.split(scale_tangent(params, d_params)))
     if d_params.zero_point is not None:
         parts.append(jnp.ones_like(levels) * blocks.split(d_params.zero_point.astype(FLOAT32)))
@@ -112,7 +112,7 @@ def value_tangent(stored: Stored, data: jax.Array, params: QParams, d_params: QP
 
 
 def _parameter_tangent(parameter: Any, tangent: Any) -> jax.Array | None:
-    if not moves_values(tangent):
+    if not has_tangent(tangent):
         return None
     if isinstance(parameter, QArray):
         return value_tangent(*stored_operands(parameter), stored_params(tangent))

@@ -23,12 +23,12 @@ from jaxquant._backends.plans.convert import QuantizePlan, TangentOperands, Tang
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.tangent import quotient
 from jaxquant._ops.calibrate.minmax import minmax
-from jaxquant._ops.convert.arithmetic import following, shifted
+from jaxquant._ops.convert.arithmetic import shifted, straight_through
 from jaxquant._ops.convert.cast import nearest
-from jaxquant._ops.convert.decode import moves_scale, plain_params, scale_tangent
+from jaxquant._ops.convert.custom_tangent import with_tangent
+from jaxquant._ops.convert.decode import has_scale_tangent, plain_params, scale_tangent
 from jaxquant._ops.convert.encode import encode, random_operand
 from jaxquant._ops.convert.floats import to_float, to_values
-from jaxquant._ops.convert.moving import moving
 from jaxquant._ops.convert.parameters import rounded_params
 from jaxquant._types.checks import check_choice
 from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
@@ -127,7 +127,7 @@ def _by_plain_parameters(
         given = shaped_params(params, scheme, x.shape)
         stored = plain_params(rounded_params(lax.stop_gradient(given), scheme), scheme)
         floats = jax.tree.map(to_float, (stored, plain_params(given, scheme)))
-        stored = jax.tree.map(following, *floats)
+        stored = jax.tree.map(straight_through, *floats)
     stored, offset = jax.tree.map(to_float, stored), None
     if scheme.offset:
         stored, offset = without_offset(stored)
@@ -137,7 +137,7 @@ def _by_plain_parameters(
     # The estimator is for `x` alone. An offset moves the clipped values, as a zero point does.
     y = around(x, stored, lax.stop_gradient(offset), key, estimator)
     key = key if key is None else jax.random.clone(key)
-    return following(y, y + around(*lax.stop_gradient((x, stored)), offset, key, "clipped"))
+    return straight_through(y, y + around(*lax.stop_gradient((x, stored)), offset, key, "clipped"))
 
 
 def _around_offset(
@@ -154,7 +154,7 @@ def _around_offset(
     y = _fake_quantize(moved, stored, key, scales, mode, estimator)
     if scheme.scale_scheme:
         # Under a scale that became 0 every value would count as clipped, and never move again.
-        values, passed = blocks.split(y), blocks.split(following(y, moved))
+        values, passed = blocks.split(y), blocks.split(straight_through(y, moved))
         y = blocks.join(jnp.where(blocks.split(stored.scale) == 0, passed, values))
     return y if offset is None else shifted(blocks, y, offset)
 
@@ -194,7 +194,7 @@ def _with_estimator(
             *primals[1:], d_x, d_params or QParams(None)
         )
 
-    return moving(tangent, y, x, params, stored, random, captured)
+    return with_tangent(tangent, y, x, params, stored, random, captured)
 
 
 def _tangent(
@@ -209,7 +209,7 @@ def _tangent(
 ) -> jax.Array:
     blocks = Blocks(x.shape, options.plan.extents)
     constants = *lax.stop_gradient((x, stored)), random
-    followed = _straight_through(stored, params)
+    followed = jax.tree.map(_stored_with_tangent, stored, params or stored)
     scale, zero_point = full_scale(followed), followed.zero_point
 
     def derivative(by: Literal["input", "scale"], tangent: jax.Array) -> jax.Array:
@@ -228,7 +228,7 @@ def _tangent(
             parts.append(jax.core.eval_jaxpr(options.estimator, captured, v, inside)[0] * d_x)
         else:
             parts.append(d_x if options.estimator == "identity" else derivative("input", d_x))
-    if moves_scale(d_params):
+    if has_scale_tangent(d_params):
         # Rounding is straight-through, so to second order its error is a constant.
         d_full = scale_tangent(followed, d_params)
         parts.append(derivative("scale", spread(d_full)))
@@ -258,11 +258,7 @@ def _far_level(format: CodeFormat, zero_point: jax.Array | None) -> ArrayLike | 
     return jnp.where(low * high == 0, low + high, 0)
 
 
-def _straight_through(stored: QParams, given: QParams | None) -> QParams:
-    """The stored values in float32, with the derivatives of the given ones."""
-
-    def follow(value: jax.Array, source: jax.Array) -> jax.Array:
-        value = to_float(lax.stop_gradient(value))
-        return value - (lax.stop_gradient(source) - source) if source.dtype == FLOAT32 else value
-
-    return jax.tree.map(follow, stored, given or stored)
+def _stored_with_tangent(stored: jax.Array, given: jax.Array) -> jax.Array:
+    """A stored parameter in float32, with the derivatives of the given one."""
+    value = to_float(lax.stop_gradient(stored))
+    return value - (lax.stop_gradient(given) - given) if given.dtype == FLOAT32 else value

@@ -10,31 +10,29 @@ from jax import lax
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._backends.dispatch import run
 from jaxquant._backends.plans.convert import CastOperands, CastPlan, Rounding
-from jaxquant._ops.convert.moving import moving
+from jaxquant._ops.convert.custom_tangent import with_tangent
 from jaxquant._types.formats import FloatFormat, largest_value
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT32, VALUE_DTYPES, is_float
 
 
 def convert(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> jax.Array:
-    if is_float(x.dtype) and is_float(plan.dtype):
-        return _between_floats(plan, as_varying_as(x, random), random)
-    return run(plan, CastOperands(lax.stop_gradient(x), random))[0]
+    x = as_varying_as(x, random)
+    (y,) = run(plan, CastOperands(lax.stop_gradient(x), random))
+    return with_cast_tangent(y, x, plan.overflow)
 
 
-def _between_floats(plan: CastPlan, x: jax.Array, random: jax.Array | None) -> jax.Array:
+def with_cast_tangent(y: jax.Array, x: jax.Array, overflow: str) -> jax.Array:
+    """`y`, which was cast from `x`. Between floats, the tangent passes unless `y` saturates."""
+    dtype, target = y.dtype, DTYPE_FORMATS[y.dtype]
+
     def tangent(primals: Any, tangents: Any) -> jax.Array:
-        return passed_tangent(primals[1], tangents[1], plan.dtype, plan.overflow)
+        x, d_x = primals[1], tangents[1]
+        if overflow == "saturate" and isinstance(target, FloatFormat):
+            wide = np.float64 if np.float64 in (x.dtype, dtype) else np.float32
+            d_x = jnp.where(jnp.abs(x.astype(wide)) > largest_value(target), 0, d_x.astype(wide))
+        return d_x.astype(dtype)
 
-    return moving(tangent, run(plan, CastOperands(lax.stop_gradient(x), random))[0], x)
-
-
-def passed_tangent(x: jax.Array, tangent: jax.Array, dtype: np.dtype, overflow: str) -> jax.Array:
-    target = DTYPE_FORMATS[dtype]
-    if overflow == "saturate" and isinstance(target, FloatFormat):
-        wide = np.float64 if np.float64 in (x.dtype, dtype) else np.float32
-        clipped = jnp.abs(x.astype(wide)) > largest_value(target)
-        tangent = jnp.where(clipped, 0, tangent.astype(wide))
-    return tangent.astype(dtype)
+    return with_tangent(tangent, y, x) if is_float(x.dtype) and is_float(dtype) else y
 
 
 def to_float(x: jax.Array, dtype: np.dtype = FLOAT32) -> jax.Array:

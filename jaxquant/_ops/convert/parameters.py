@@ -11,8 +11,8 @@ from jax import lax
 from jaxquant._arguments.parameters import shaped_params
 from jaxquant._backends.xla.calibrate import stored_scale
 from jaxquant._ops.calibrate.minmax import quantized_parameter, stored_offset
+from jaxquant._ops.convert.custom_tangent import with_tangent
 from jaxquant._ops.convert.floats import to_float
-from jaxquant._ops.convert.moving import moving
 from jaxquant._ops.moves.transpose import stored_as
 from jaxquant._types.formats import IntFormat, integer_dtype
 from jaxquant._types.groups import Shape
@@ -57,7 +57,7 @@ def rounded_params(params: QParams, scheme: Scheme) -> QParams:
 
 def _rounded_scale(scale: jax.Array, dtype: np.dtype) -> jax.Array:
     rounded = stored_scale(lax.stop_gradient(scale), dtype)
-    return moving(lambda _, tangents: tangents[1].astype(dtype), rounded, scale)
+    return with_tangent(lambda _, tangents: tangents[1].astype(dtype), rounded, scale)
 
 
 def _rounded_zero_point(zero_point: jax.Array, scheme: Scheme) -> jax.Array:

@@ -7,7 +7,7 @@ from jax import lax
 from jaxquant._arguments.shardings import sharding_for, spec_of
 from jaxquant._backends.exact import float32
 from jaxquant._backends.xla.blocks import Blocks
-from jaxquant._ops.convert.arithmetic import exact_product, exact_sum, following
+from jaxquant._ops.convert.arithmetic import exact_product, exact_sum, straight_through
 from jaxquant._ops.convert.decode import plain_params
 from jaxquant._ops.convert.floats import to_float
 from jaxquant._ops.convert.parameters import rounded_params
@@ -25,7 +25,9 @@ def increasing(table: jax.Array) -> jax.Array:
     order, places = jnp.argsort(keys), jnp.arange(len(table), dtype=jnp.int32)
     keys = keys[order] + (keys[order] < 0).astype(jnp.int32)
     keys = lax.cummax(keys - places) + places
-    return following(float32.from_order_key(keys - (keys < 0).astype(jnp.int32)), table[order])
+    return straight_through(
+        float32.from_order_key(keys - (keys < 0).astype(jnp.int32)), table[order]
+    )
 
 
 def through_table(
@@ -37,7 +39,7 @@ def through_table(
     """
     x, blocks = to_float(x), Blocks(x.shape, extents_of(scheme, x.ndim))
     stored = plain_params(rounded_params(lax.stop_gradient(params), scheme), scheme)
-    stored = jax.tree.map(following, jax.tree.map(to_float, stored), params)
+    stored = jax.tree.map(straight_through, jax.tree.map(to_float, stored), params)
     scale, offset = blocks.split(stored.scale), blocks.split(stored.zero_point)
     moved = blocks.split(x) if offset is None else exact_sum(blocks.split(x), -offset)
 
@@ -50,6 +52,6 @@ def through_table(
     inside = (ends[0] <= scaled) & (scaled <= ends[1])
 
     values = exact_product(looked_up(table, codes), scale)
-    values = following(values, values + jnp.where(inside, moved - scaled * scale, 0))
+    values = straight_through(values, values + jnp.where(inside, moved - scaled * scale, 0))
     values = blocks.join(values if offset is None else exact_sum(values, offset))
     return blocks.join(codes), jnp.where(jnp.isnan(x), x, values)

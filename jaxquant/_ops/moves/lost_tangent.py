@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxquant._ops.convert.moving import moving
+from jaxquant._ops.convert.custom_tangent import with_tangent
 
 
 def lost_tangent(scale: jax.Array, d_values: jax.Array) -> jax.Array:
@@ -29,7 +29,7 @@ def losing_tangent(scale: jax.Array, values: jax.Array) -> jax.Array:
         lost = lost_tangent(primals[0], d_values)
         return lost if d_scale is None else d_scale + lost
 
-    return moving(tangent, scale, values)
+    return with_tangent(tangent, scale, values)
 
 
 def _nan_unless_zero(tangent: jax.Array) -> jax.Array:

@@ -22,8 +22,8 @@ from jaxquant._backends.xla.convolution import dense_convolution, image_values
 from jaxquant._backends.xla.matmul import dense_matmul, input_values
 from jaxquant._backends.xla.picks import by_picks
 from jaxquant._backends.xla.weights import Decoder
-from jaxquant._ops.convert.decode import moves_values, value_tangent
-from jaxquant._ops.convert.moving import moving
+from jaxquant._ops.convert.custom_tangent import with_tangent
+from jaxquant._ops.convert.decode import has_tangent, value_tangent
 
 
 def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax.Array:
@@ -36,7 +36,7 @@ def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax
     if d_x is not None:
         in_floats = MatmulPlan(plan.weights, plan.dtype, plan.precision)
         parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params, picks))
-    if moves_values(tangents.params):
+    if has_tangent(tangents.params):
         without_fusion("its derivative by the weights' scales is as large as the float weights")
         d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
         times = partial(dense_matmul, plan, input_values(plan, x, x_params))
@@ -55,7 +55,7 @@ def _convolution_tangent(
     if d_x is not None:
         in_floats = replace(plan, block=None, levels=None)
         parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params))
-    if moves_values(tangents.params):
+    if has_tangent(tangents.params):
         without_fusion("its derivative by the filters' scales is as large as the float filters")
         d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
         parts.append(dense_convolution(plan, image_values(plan, x, x_params), d_w))
@@ -96,4 +96,4 @@ def straight_through(
             return d_y
         return in_floats(d_x, q) if d_y is None else d_y + in_floats(d_x, q)
 
-    return moving(tangent, y, x, q)
+    return with_tangent(tangent, y, x, q)

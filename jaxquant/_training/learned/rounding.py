@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._arguments.codes import code_range
-from jaxquant._ops.convert.arithmetic import following
+from jaxquant._ops.convert.arithmetic import straight_through
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ops.convert.floats import to_float
 from jaxquant._ops.convert.traced_codebook import looked_up
@@ -67,7 +67,7 @@ class LearnedRounding(Quantizer):
         between = low + self.shares(logits) * (high - low)
         # NaN stays, so that a diverged run shows.
         hard = jnp.where(jnp.isnan(between), between, jnp.where(logits > 0, high, low))
-        return to_float(between if soft else following(hard, between), lower.dtype)
+        return to_float(between if soft else straight_through(hard, between), lower.dtype)
 
     def _quantized(self) -> QArray:
         return _moved(self._lower(), self._matrices > 0)

@@ -9,7 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._ops.calibrate.minmax import trainable
-from jaxquant._ops.convert.arithmetic import exact_product, exact_quotient, exact_sum, following
+from jaxquant._ops.convert.arithmetic import (
+    exact_product,
+    exact_quotient,
+    exact_sum,
+    straight_through,
+)
 from jaxquant._ops.convert.fake_quantize import fake_quantize
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._training.learned.quantizer import GAIN, Quantizer
@@ -46,7 +51,7 @@ class LearnedScales(Quantizer):
             return self._round_trip(x)
         # Under `fake_quantize(estimator="identity")`, an offset would get no gradient.
         y = self._round_trip(lax.stop_gradient(x))
-        return following(y, y + x)
+        return straight_through(y, y + x)
 
     def _quantized(self) -> QArray:
         return quantize(self._matrices, self.scheme, self._params())
@@ -64,7 +69,7 @@ class LearnedScales(Quantizer):
         scale = _stretched(start.scale, GAIN * stretch)
         if self.scheme.scale_dtype == E8M0:
             # These round upward, so the least gain would double them. Now they round to nearest.
-            scale = following(exact_product(scale, jnp.float32(math.sqrt(0.5))), scale)
+            scale = straight_through(exact_product(scale, jnp.float32(math.sqrt(0.5))), scale)
         zero_point = None if self.shift is None else self._shifted(start, self.shift)
         # XLA would otherwise repeat all this for each value of a group.
         return lax.optimization_barrier(
@@ -79,7 +84,7 @@ class LearnedScales(Quantizer):
         offset = exact_sum(start.zero_point, exact_product(steps, start.scale))
         if self.scheme.scale_scheme and not low:
             # Offsets that share a scale must share a sign.
-            return following(jnp.where(jnp.signbit(offset), offset, 0), offset)
+            return straight_through(jnp.where(jnp.signbit(offset), offset, 0), offset)
         return offset
 
 

@@ -122,7 +122,7 @@ def test_an_offset_is_learned_from_the_values_that_clip(estimator, slopes):
         return jq.fake_quantize(x, Scheme("uint2", offset=True), params, estimator=estimator).sum()
 
     x, params = jnp.array([-5.0, 1.25, 2.0, 9.0, 9.0]), QParams(jnp.float32(1), jnp.float32(1))
-    d_x, d_params = jax.grad(total, (0, 1))(x, params)
+    d_x, d_params = jax.jit(jax.grad(total, (0, 1)))(x, params)
     assert d_x.tolist() == slopes
     assert (d_params.scale, d_params.zero_point) == (-0.25 + 3 + 3, 3)
 

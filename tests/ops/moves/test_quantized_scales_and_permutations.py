@@ -119,6 +119,17 @@ def test_a_stack_of_permutations_is_scanned_or_multiplied(permuted):
     np.testing.assert_allclose(stack @ x, expected, atol=1e-4)
 
 
+def test_a_stack_of_permutations_is_reshaped_unless_that_would_repeat_one():
+    q = jq.QArray.from_codes(np.arange(6).reshape(2, 3), "int8", 1.0)
+    orders = [0, 1, 2], [2, 0, 1], [1, 0, 2], [2, 1, 0]
+    stack = jax.tree.map(lambda *leaves: np.stack(leaves), *map(q.permuted, orders))
+    values = np.float32([np.arange(6).reshape(2, 3)[:, order] for order in orders])
+    assert_same_bits(jq.dequantize(stack.reshape(2, 2, 2, 3)), values.reshape(2, 2, 2, 3))
+    for shape in (8, 3), (4, 6):
+        with pytest.raises(ValueError, match="stored in another order"):
+            stack.reshape(shape)
+
+
 @pytest.mark.parametrize(
     "use",
     [

@@ -15,14 +15,14 @@ from jax.interpreters import ad, batching, mlir
 Tangent = Callable[[Any, Any], jax.Array | None]
 
 
-def moving(tangent_of: Tangent, y: jax.Array, *others: Any) -> jax.Array:
+def with_tangent(tangent_of: Tangent, y: jax.Array, *others: Any) -> jax.Array:
     """`y`, with the tangent `tangent_of((y, *others), tangents)`. It must close over no tracer."""
     leaves, structure = jax.tree.flatten((y, *others))
 
     def of_leaves(leaves: Sequence[Any], tangents: Sequence[Any]) -> jax.Array | None:
         return tangent_of(*(jax.tree.unflatten(structure, own) for own in (leaves, tangents)))
 
-    return _moving.bind(*leaves, tangent_of=of_leaves)
+    return _custom_tangent.bind(*leaves, tangent_of=of_leaves)
 
 
 def _value(y: Any, *_: Any, tangent_of: Tangent) -> Any:
@@ -31,7 +31,7 @@ def _value(y: Any, *_: Any, tangent_of: Tangent) -> Any:
 
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, tangent_of: Tangent) -> Any:
     given = [None if type(d) is ad.Zero or d.dtype == jax.float0 else d for d in tangents]
-    y, d_y = _moving.bind(*leaves, tangent_of=tangent_of), tangent_of(leaves, given)
+    y, d_y = _custom_tangent.bind(*leaves, tangent_of=tangent_of), tangent_of(leaves, given)
     return y, ad.Zero(jax.typeof(y).to_tangent_aval()) if d_y is None else d_y
 
 
@@ -42,12 +42,12 @@ def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, tangent_of: Tan
     def mapped(leaves: Sequence[Any], tangents: Sequence[Any]) -> jax.Array | None:
         return jax.vmap(tangent_of, (axes, axes), axes[0])(tuple(leaves), tuple(tangents))
 
-    return _moving.bind(y, *leaves[1:], tangent_of=mapped), axes[0]
+    return _custom_tangent.bind(y, *leaves[1:], tangent_of=mapped), axes[0]
 
 
-_moving = Primitive("jaxquant_moving")
-_moving.def_impl(_value)
-_moving.def_abstract_eval(_value)
-ad.primitive_jvps[_moving] = _jvp
-batching.primitive_batchers[_moving] = _batch
-mlir.register_lowering(_moving, lambda _, y, *others, tangent_of: [y])
+_custom_tangent = Primitive("jaxquant_custom_tangent")
+_custom_tangent.def_impl(_value)
+_custom_tangent.def_abstract_eval(_value)
+ad.primitive_jvps[_custom_tangent] = _jvp
+batching.primitive_batchers[_custom_tangent] = _batch
+mlir.register_lowering(_custom_tangent, lambda _, y, *others, tangent_of: [y])
