@@ -57,7 +57,7 @@ def top_bits(count: int, bits: int) -> np.ndarray:
 
 
 def swap_fields(stream: np.ndarray, width: int) -> np.ndarray:
-    """Transposes, in place, the square of `width`-bit fields in each byte of 8 / `width` rows.
+    """Transposes, in place, the tile of `width`-bit fields in each byte of 8 / `width` rows.
 
     With 4 bits:   row 0  [a0 a1] [a2 a3]   becomes   [a0 b0] [a2 b2]
                    row 1  [b0 b1] [b2 b3]             [a1 b1] [a3 b3]

@@ -168,6 +168,7 @@ def test_every_type(preset, tmp_path):
     assert_computes_quantized(tmp_path, model, preset)
 
 
+@pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama-tokenize is not on the PATH")
 @pytest.mark.parametrize(
     ("splitter", "template"),
     [

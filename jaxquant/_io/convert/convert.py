@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from jaxquant._ptq.nonfinite import is_all_finite
+
 import functools
 import os
 import shutil
@@ -151,8 +153,8 @@ def _quantizing(floats: Checkpoint, schemes: Mapping[str, Scheme], method: str) 
     fused = {name: group for group in fused_groups(sharing) for name in group}
 
     def finite(name: str) -> jax.Array:
-        if not _is_finite(x := floats[name]):
-            raise ValueError(f"The tensor {shown(name)} holds NaN or ±inf, which no code can.")
+        if not is_all_finite(x := floats[name]):
+            raise ValueError(f"The tensor {shown(name)} holds NaN or ±inf, which has no code.")
         return x
 
     @functools.cache
@@ -178,9 +180,6 @@ def _quantizing(floats: Checkpoint, schemes: Mapping[str, Scheme], method: str) 
     return {name: entry(name, x) for name, x in floats.shapes.items() if name in schemes}
 
 
-@jax.jit
-def _is_finite(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x).all()
 
 
 def _write(

@@ -30,11 +30,15 @@ def from_planes(data: np.ndarray, bits: int, width: int, shift: int) -> np.ndarr
     for plane, distance in zip(planes, range(-shift, 8 - shift, bits), strict=True):
         (np.left_shift if distance < 0 else np.right_shift)(words, abs(distance), plane)
     planes &= mask
-    return _runs(planes.ravel(), width).take(_turns(len(planes), data.size // width)).view(np.uint8)
+    return (
+        _runs(planes.ravel(), width)
+        .take(_interleaving(len(planes), data.size // width))
+        .view(np.uint8)
+    )
 
 
 @functools.lru_cache(maxsize=16)
-def _turns(planes: int, runs: int) -> np.ndarray:
+def _interleaving(planes: int, runs: int) -> np.ndarray:
     """Takes a run from each plane in turn. NumPy gathers runs faster than it copies by strides."""
     return np.arange(planes * runs).reshape(planes, runs).T.ravel()
 
@@ -65,7 +69,7 @@ def to_stream(fields: np.ndarray, bits: int, out: np.ndarray) -> None:
         words ^= upper
         upper >>= (8 - bits) * count
         words |= upper
-    # Whole words move seven times faster than parts. Each covers the spare bytes of the last.
+    # Whole words move seven times faster than parts. Each covers the unused bytes of the last.
     np.ndarray(len(words) - 1, "<u8", out, strides=(bits,))[:] = words[:-1]
     out[-bits:] = fields[-8:][:bits]
 
