@@ -12,6 +12,7 @@ from jaxquant._io.native import exported as _exported  # noqa: F401
 from jaxquant._io.native import pickled as _pickled  # noqa: F401
 from jaxquant._io.native.container import load, save
 from jaxquant._io.onnx.operators import to_matmul_nbits
+from jaxquant._io.peft import load_adapters, save_adapters
 from jaxquant._io.save import save_checkpoint
 from jaxquant._ops import methods as _methods  # noqa: F401
 from jaxquant._ops.calibrate.calibrate import calibrate
@@ -93,6 +94,7 @@ __all__ = [
     "fake_quantized",
     "fixed_point_multiplier",
     "load",
+    "load_adapters",
     "load_checkpoint",
     "matmul",
     "merge_adapters",
@@ -108,6 +110,7 @@ __all__ = [
     "requantize",
     "rounding_penalty",
     "save",
+    "save_adapters",
     "save_checkpoint",
     "to_matmul_nbits",
     "use_backend",

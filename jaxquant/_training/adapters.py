@@ -1,5 +1,7 @@
 """`add_adapters` and `merge_adapters`."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import numbers
@@ -27,35 +29,46 @@ from jaxquant._interpret.tracked import long_axes
 from jaxquant._ops.moves.low_rank import merged
 from jaxquant._ops.moves.sides import sides_of
 from jaxquant._ops.moves.transpose import as_stored
-from jaxquant._ptq.rules import check_rules, winning_rules
+from jaxquant._ptq.rules import check_rules, holds_floats, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
-from jaxquant._types.adapted import Adapted, with_tied_factors
-from jaxquant._types.checks import check_integer
+from jaxquant._types.adapted import Adapted, Base, with_tied_factors
+from jaxquant._types.checks import check_flag, check_integer
 from jaxquant._types.extend import extends
-from jaxquant._types.qarray import QArray
 
 
 def add_adapters(
-    params: Any, rank: int | Mapping[str, int | None], key: jax.Array, *, alpha: float | None = None
+    params: Any,
+    rank: int | Mapping[str, int | None],
+    key: jax.Array,
+    *,
+    alpha: float | None = None,
+    freeze_rest: bool = False,
 ) -> Any:
-    """`params` with each `QArray` frozen, and a low-rank adapter beside it, as in QLoRA.
+    """Freezes each `QArray` of a tree and puts a low-rank adapter beside it, as in QLoRA.
 
-    `quantized(fn)` runs the result, at first with the values that it had. The `QArray`s are no
-    leaves of it, so no gradient, filter or weight decay can reach them. Float arrays, such as
-    gains, still are. Each new node has `.base`, and the float32 leaves `.down` and `.up`. What
-    was tied stays tied.
+    In a tree without `QArray`s it does that to the float matrices, as in LoRA. What is frozen is no
+    leaf of the result, so no gradient, filter or weight decay can reach it. Ties are kept.
 
     Args:
-      params: A tree with `QArray`s, from `quantize_model`, `load_checkpoint` or anywhere else.
+      params: The weights, from `quantize_model`, `load_checkpoint` or anywhere else.
       rank: The adapters' rank, or `{pattern: rank}` as for `quantize_tree`. A weight with the rank
-        None, or that no pattern matches, is only frozen.
+        None, or that no pattern matches, is only frozen. Among `QArray`s, a float matrix gets an
+        adapter if its whole path is a key.
       key: For the start of `down`. `up` starts at zero.
       alpha: An adapter adds `alpha / rank * up @ down`. The default is the rank.
+      freeze_rest: Freezes all other float arrays too, such as gains and biases, which otherwise
+        stay leaves. Of Flax NNX's variables, it freezes only `Param`s.
 
-    >>> params = jq.add_adapters({"w": jq.quantize(jnp.ones((8, 64)), "nf4")}, 2, jax.random.key(0))
-    >>> loss = jq.quantized(lambda params, x: jnp.sum(params["w"] @ x))
-    >>> [leaf.shape for leaf in jax.tree.leaves(jax.grad(loss)(params, jnp.ones(64)))]
-    [(2, 64), (8, 2)]
+    Returns:
+      A tree for `quantized(fn)`, at first with the values of `params`. Each new node has `.base`,
+      and the float32 leaves `.down` and `.up`.
+
+    Example:
+      >>> small = {"w": jq.quantize(jnp.ones((8, 64)), "nf4"), "bias": jnp.ones(8)}
+      >>> params = jq.add_adapters(small, 2, jax.random.key(0), freeze_rest=True)
+      >>> loss = jq.quantized(lambda params, x: jnp.sum(params["w"] @ x + params["bias"]))
+      >>> [leaf.shape for leaf in jax.tree.leaves(jax.grad(loss)(params, jnp.ones(64)))]
+      [(2, 64), (8, 2)]
     """
     check_key(key)
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
@@ -63,15 +76,33 @@ def add_adapters(
     leaves = leaves_with_paths(params)
     if any(is_adapted(x) for _, x in leaves):
         raise ValueError("`params` has adapters already. Use `merge_adapters` on it first.")
-    matrices = [(p, x if is_qarray(x) and len(long_axes(x.shape)) > 1 else None) for p, x in leaves]
-    if all(x is None for _, x in matrices):
-        raise ValueError("`params` holds no quantized matrix. `quantize_model` makes such a tree.")
     given = rank if isinstance(rank, Mapping) else {"*": check_integer("rank", rank, minimum=1)}
     rules = check_rules("rank", given, lambda n: check_integer("rank", n, minimum=1))
+    nodes = jax.tree.leaves(params, is_leaf=_is_array_or_box)
+    has_float_base = not any(is_qarray(x) for _, x in leaves)
+    matrices = [
+        (
+            path,
+            x
+            if is_base(x, has_float_base or bool(given.get(path))) and not _is_state(node)
+            else None,
+        )
+        for (path, x), node in zip(leaves, nodes, strict=True)
+    ]
+    if all(x is None for _, x in matrices):
+        kind = "matrix" if has_float_base else "quantized matrix"
+        raise ValueError(f"`params` holds no {kind} to adapt.")
     winners = winning_rules("rank", rules, matrices)
-    nodes = jax.tree.leaves(params, is_leaf=_is_replaced)
+    freezes_rest = check_flag("freeze_rest", freeze_rest)
+    frozen = [
+        i
+        for i, (node, (_, matrix)) in enumerate(zip(nodes, matrices, strict=True))
+        if is_qarray(unboxed(node))
+        or matrix is not None
+        or (freezes_rest and holds_floats(unboxed(node)) and not _is_state(node))
+    ]
     results, count = list(nodes), 0
-    for places in _places_of_weights(nodes):
+    for places in _places_of_weights(nodes, frozen):
         own = [winners[i] for i in places if i in winners]
         chosen = min(own, key=rules.index).scheme if own else None
         if chosen is None:
@@ -82,19 +113,26 @@ def add_adapters(
             new, count = _tied(first, leaves[places[0]][0], [nodes[i] for i in places]), count + 1
         for i, node in zip(places, new, strict=True):
             results[i] = node
-    return with_leaves_and_ties(params, results, is_leaf=_is_replaced)
+    return with_leaves_and_ties(params, results, is_leaf=_is_array_or_box)
 
 
 def merge_adapters(params: Any) -> Any:
-    """`params` with each adapter added to its base, as a float array of the base's dtype.
+    """Adds each adapter to its base.
 
-    A weight that was only frozen is dequantized too, so the model takes the result as it is. The
-    sums stay float because rounding them to the base's own grid would undo each change of under
+    The sums stay float because rounding them to the base's own grid would undo each change of under
     half a step.
 
-    >>> params = jq.add_adapters({"w": jq.quantize(jnp.ones((2, 2)), "int8")}, 1, jax.random.key(0))
-    >>> jq.merge_adapters(params)["w"].tolist()
-    [[1.0, 1.0], [1.0, 1.0]]
+    Args:
+      params: A tree from `add_adapters`.
+
+    Returns:
+      A tree of floats in the bases' dtypes, which the model takes as it is. A weight that was only
+      frozen is dequantized too.
+
+    Example:
+      >>> small = {"w": jq.quantize(jnp.ones((2, 2)), "int8")}
+      >>> jq.merge_adapters(jq.add_adapters(small, 1, jax.random.key(0)))["w"].tolist()
+      [[1.0, 1.0], [1.0, 1.0]]
     """
     found = list(leaves_with_keys(params))
     if not any(is_adapted(x) for _, x in found):
@@ -113,16 +151,26 @@ class _Operators(Adapted):
         return quantized(operator.matmul)(other, self)
 
 
-def _is_replaced(node: Any) -> bool:
-    return is_leaf(node) or (is_variable(node) and is_qarray(unboxed(node)))
+def is_base(x: Any, may_be_float: bool) -> bool:
+    """Whether it can take an adapter."""
+    return (is_qarray(x) or (may_be_float and holds_floats(x))) and len(long_axes(x.shape)) > 1
 
 
-def _places_of_weights(nodes: list[Any]) -> list[list[int]]:
-    """The positions at which each `QArray` stands, transposed or not."""
+def _is_array_or_box(node: Any) -> bool:
+    return is_leaf(node) or (is_variable(node) and is_leaf(unboxed(node)))
+
+
+def _is_state(node: Any) -> bool:
+    """Whether it is a float variable of NNX that the model may write, such as a `BatchStat`."""
+    is_parameter = any(kind.__name__ == "Param" for kind in type(node).__mro__)
+    return is_variable(node) and not is_parameter and not is_qarray(unboxed(node))
+
+
+def _places_of_weights(nodes: list[Any], among: list[int]) -> list[list[int]]:
+    """The positions at which each weight stands, transposed or not."""
     places = defaultdict(list)
-    for i, node in enumerate(nodes):
-        if is_qarray(unboxed(node)):
-            places[identity(node if is_variable(node) else as_stored(node))].append(i)
+    for i in among:
+        places[identity(as_stored(nodes[i]) if is_qarray(nodes[i]) else nodes[i])].append(i)
     return list(places.values())
 
 
@@ -136,7 +184,7 @@ def _adapted(node: Any, rank: int, scale: float, key: jax.Array) -> Adapted:
     down, up = _factors(q, rank, key)
     if not is_variable(node):
         return Adapted(down, up, scale, q)
-    box = jax.tree.structure(node, is_leaf=is_qarray)
+    box = jax.tree.structure(node, is_leaf=is_leaf)
     return Adapted(type(node)(down), type(node)(up), scale, q, box)
 
 
@@ -148,7 +196,7 @@ def _tied(first: Adapted, path: str, nodes: list[Any]) -> list[Adapted]:
     return [dataclasses.replace(first, _tie=path), *others]
 
 
-def _factors(q: QArray, rank: int, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _factors(q: Base, rank: int, key: jax.Array) -> tuple[jax.Array, jax.Array]:
     stack, outputs, inputs = sides_of(q)
     reach = math.prod(inputs) ** -0.5
     down = jax.random.uniform(key, (*stack, rank, *inputs), jnp.float32, -reach, reach)

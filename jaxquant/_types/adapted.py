@@ -1,4 +1,4 @@
-"""A frozen `QArray` with a low-rank adapter."""
+"""A frozen weight with a low-rank adapter."""
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,6 +11,8 @@ from jax.tree_util import GetAttrKey
 from jaxquant._types.frozen import freeze, thaw
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
+
+Base = QArray | jax.Array
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -25,7 +27,7 @@ class Adapted:
     down: Any
     up: Any
     scale: float
-    base: QArray
+    base: Base
     # The structure of the Flax `Variable` whose place this takes. Each factor then has its own.
     _box: Any = None
     # The path of the first of a tied weight's places. The others have no factors of their own.
@@ -59,7 +61,7 @@ class Adapted:
     def _borrows(self) -> bool:
         return self._tie is not None and self.up is None
 
-    def thawed_base(self) -> QArray:
+    def thawed_base(self) -> Base:
         """The base to compute with. XLA must not fold constants that may expand to floats."""
         return jax.lax.optimization_barrier(self.base)
 

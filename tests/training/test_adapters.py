@@ -296,7 +296,7 @@ def test_mistakes_are_named(small):
     params = jq.add_adapters(small, 2, KEY)
     stack = jq.add_adapters(jq.quantize(floats(2, 32, 32), jq.Scheme("int8", axis=(0, 1))), 2, KEY)
     mistakes = {
-        "no quantized matrix": lambda: jq.add_adapters({"w": X}, 2, KEY),
+        "no matrix": lambda: jq.add_adapters({"w": X[0]}, 2, KEY),
         "adapters already": lambda: jq.add_adapters(params, 2, KEY),
         "`rank` must be at least 1": lambda: jq.add_adapters(small, 0, KEY),
         "matches no weight": lambda: jq.add_adapters(small, {"third": 2}, KEY),

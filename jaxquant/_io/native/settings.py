@@ -12,7 +12,7 @@ from jaxquant._ops.calibrate.running_range import RunningRange
 from jaxquant._training.amax_history import AmaxHistory
 from jaxquant._training.learned.quantizer import Quantizer
 from jaxquant._training.moment import Moment
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapted import Adapted, Base
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.frozen import is_readable
 from jaxquant._types.layout import Layout
@@ -34,9 +34,10 @@ def settings_of(node: Any) -> dict[str, Any]:
     return {name: getattr(node, name) for name in names if name != "tie"}
 
 
-def base_checksum(q: QArray) -> int | None:
+def base_checksum(base: Base) -> int | None:
     """None if this process does not have the bits."""
-    leaves, checksum = jax.tree.leaves((q.data, stored_params(q))), 0
+    parts = (base.data, stored_params(base)) if isinstance(base, QArray) else base
+    leaves, checksum = jax.tree.leaves(parts), 0
     if not all(map(is_readable, leaves)):
         return None
     for leaf in leaves:

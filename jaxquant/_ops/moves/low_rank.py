@@ -14,7 +14,7 @@ from jaxquant._arguments.paths import unboxed
 from jaxquant._arguments.shardings import sharding_for, spec_of, with_automatic_axes
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ops.moves.reshape import runs_of
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapted import Adapted, Base
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
@@ -49,7 +49,7 @@ class LowRank:
         outputs = range(stack, up.ndim - 1)
         up = jnp.expand_dims(up * adapted.scale, range(outputs.stop, q.ndim))
         down = jnp.expand_dims(jnp.moveaxis(down, stack, -1), outputs)
-        return LowRank(up, down).transpose(q._permutation)
+        return LowRank(up, down).transpose(order_of_base(q))
 
     @property
     def shape(self) -> Shape:
@@ -102,18 +102,30 @@ class LowRank:
         return jax.tree.map(lambda x: cut(x) if x.shape[axis] == length else x, self)
 
 
-def stacked_axes(q: QArray, down: Shape, up: Shape) -> int | None:
+def order_of_base(base: Base) -> tuple[int, ...]:
+    """The stored axis behind each of its axes."""
+    return base._permutation if isinstance(base, QArray) else tuple(range(base.ndim))
+
+
+def stacked_axes(q: Base, down: Shape, up: Shape) -> int | None:
     """How many axes factors of these shapes share, or None if they do not fit `q`."""
-    stored, stack = q._layout.stored_shape(q.data.shape), len(up) + len(down) - 2 - q.ndim
+    stored = [q.shape[axis] for axis in np.argsort(order_of_base(q))]
+    stack = len(up) + len(down) - 2 - q.ndim
     split, rank = len(up) - 1, up[-1:]
     fitting = (*stored[:stack], *rank, *stored[split:]), (*stored[:split], *rank)
     return stack if 0 <= stack < split < q.ndim and (down, up) == fitting else None
 
 
-def with_low_rank(q: QArray, adapter: LowRank | None, dtype: Any) -> jax.Array:
+def with_low_rank(q: Base, adapter: LowRank | None, dtype: Any) -> jax.Array:
     """The values of both together, rounded once."""
     bias = adapter.values(sharding_for(spec_of(q), q)) if adapter else None
-    return dequantize(q, dtype, bias=bias)
+    if isinstance(q, QArray):
+        return dequantize(q, dtype, bias=bias)
+    total = base = jnp.asarray(q)
+    if bias is not None:
+        wide = base.dtype if base.itemsize > 4 else jnp.float32
+        total = base.astype(wide) + bias.astype(wide)
+    return total.astype(base.dtype if dtype is None else dtype)
 
 
 def merged(adapted: Adapted, dtype: Any) -> jax.Array:

@@ -3,14 +3,16 @@
 import dataclasses
 import math
 
+import jax
+
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 
 
-def sides_of(q: QArray) -> tuple[Shape, Shape, Shape]:
+def sides_of(q: QArray | jax.Array) -> tuple[Shape, Shape, Shape]:
     """The lengths of the stack, of the outputs and of the inputs, which make the stored shape."""
-    stored = q._layout.stored_shape(q.data.shape)
-    if q._layout.sides:
+    stored = q._layout.stored_shape(q.data.shape) if isinstance(q, QArray) else q.shape
+    if isinstance(q, QArray) and q._layout.sides:
         outputs, inputs = q._layout.sides
         stack = stored[: len(stored) - len(outputs + inputs)]
         # A reshape or a slice may have outdated them.
