@@ -3,7 +3,6 @@
 The point of the fixtures is that old code wrote them. Never make them again with a later release.
 """
 
-import dataclasses
 import json
 import pickle
 
@@ -16,31 +15,10 @@ from released_samples import (
     X,
     arrays,
     digests,
-    parameters,
     running_range,
 )
 
 import jaxquant as jq
-
-# Users get these from functions, so their constructors are not public.
-NOT_CONSTRUCTED = (jq.QArray, jq.Report, jq.RunningRange)
-
-
-def public_names():
-    """Each public name with its parameters, or with None if it is not called."""
-    values = {name: getattr(jq, name) for name in jq.__all__ if name != "compat"}
-    values |= {f"compat.{name}": getattr(jq.compat, name) for name in jq.compat.__all__}
-    for name, value in values.items():
-        yield name, None if value in NOT_CONSTRUCTED else parameters(value)
-        if not isinstance(value, type):
-            continue
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        members = {field.name: None for field in fields} | {
-            member: getattr(value, member) for member in vars(value)
-        }
-        for member, held in members.items():
-            if not member.startswith("_"):
-                yield f"{name}.{member}", parameters(held) if callable(held) else None
 
 
 def write_json(name, entries):
@@ -67,7 +45,6 @@ def main():
     write_json("values.json", digests(jq.dequantize_tree(tree)))
     write_json("range.json", digests({"range": seen, "params": seen.params}))
     write_json("report.json", {"records": report.records, "totals": report.totals})
-    write_json("signatures.json", dict(public_names()))
 
 
 if __name__ == "__main__":

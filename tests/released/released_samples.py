@@ -1,7 +1,6 @@
 """What the fixtures hold, and how it is described. Only public names of 0.1.0 may be used here."""
 
 import hashlib
-import inspect
 from pathlib import Path
 
 import jax
@@ -57,18 +56,3 @@ def digests(tree):
         )
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
-
-
-def parameters(value):
-    """Each parameter of a function or a class as `name`, `name=default` or `*name=default`."""
-    return [
-        ("*" if parameter.kind is parameter.KEYWORD_ONLY else "")
-        + ("/" if parameter.kind is parameter.POSITIONAL_ONLY else "")
-        + parameter.name
-        + ("" if parameter.default is parameter.empty else f"={_shown(parameter.default)}")
-        for parameter in inspect.signature(value).parameters.values()
-    ]
-
-
-def _shown(default):
-    return np.dtype(default).name if isinstance(default, type) else repr(default)

@@ -76,3 +76,13 @@ def test_adapters_on_every_kind_of_base(base):
     w = pickle.loads(PICKLES["adapters"])[base]
     found = jax.jit(jq.quantized(layer))(w, pattern(2, w.shape[1]))
     np.testing.assert_allclose(found, VALUES["adapters"][base], atol=1e-4)
+
+
+def test_new_pickles_name_no_module_that_may_move():
+    objects = list(map(pickle.loads, EVERY_PICKLE))
+    quantizers = pickle.loads((FIXTURES / "objects.pickle").read_bytes())["quantizers"]
+    # NNX keeps structures in its graphs.
+    structure = jax.tree.structure((objects[list(PICKLES).index("adapters")], quantizers))
+    fresh = [jq.merge_quantizers(quantizers["codebook"]), structure, jq.Recipe.preset("nvfp4")]
+    modules = {module for module, _ in paths_in(map(pickle.dumps, [*objects, *fresh]))}
+    assert modules == {"jaxquant", "jaxquant._pickled"}

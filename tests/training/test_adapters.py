@@ -311,3 +311,63 @@ def test_mistakes_are_named(small):
     for message, mistake in mistakes.items():
         with pytest.raises((TypeError, ValueError), match=message):
             mistake()
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", MODELS)
+def test_a_float_base_has_the_values_and_gradients_of_its_sum(name):
+    shapes, model = MODELS[name]
+    weights = {
+        key: floats(*shape, seed=ord(key)) / 4 for key, shape in zip("ab", shapes, strict=False)
+    }
+    params = trained(jq.add_adapters(weights, 2, KEY, alpha=4))
+
+    def dense(w):
+        stack = w.up.shape[: w.up.ndim + w.down.ndim - 2 - w.ndim]
+        added = w.up.reshape(*stack, -1, 2) @ w.down.reshape(*stack, 2, -1)
+        return w.base + 2 * added.reshape(w.shape)
+
+    def both(model):
+        def loss(params, x):
+            return sum(jnp.sum(jnp.sin(y)) for y in jax.tree.leaves(model(params, x)))
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(params, X)
+
+    expected = both(lambda params, x: model({k: dense(w) for k, w in params.items()}, x))
+    assert_close(both(jq.quantized(model, strict=True)), expected, 1e-4)
+
+
+@pytest.mark.parametrize("is_float", [False, True])
+def test_freeze_rest_leaves_only_the_factors(small, is_float, tmp_path):
+    base = jq.dequantize_tree(small) if is_float else small
+    adapt = partial(jq.add_adapters, rank={"second": 2}, key=KEY, freeze_rest=True)
+    params, run = trained(adapt(base)), jax.jit(jq.quantized(two_layers, strict=True))
+    assert [x.shape[-1] == 2 or len(x) == 2 for x in jax.tree.leaves(params)] == [True, True]
+    merged = jq.merge_adapters(params)
+    assert_close(merged["bias"], base["bias"], 0)
+    assert_close(run(params, X), two_layers(merged, X))
+    assert not any(record["dequantized"] for record in jq.explain(two_layers, params, X).records)
+    jq.save(tmp_path / "file", params)
+    assert_close(run(jq.load(tmp_path / "file", like=adapt(base)), X), run(params, X), 0)
+    with pytest.raises(ValueError, match="'bias' was trained on another base"):
+        jq.load(tmp_path / "file", like=adapt(base | {"bias": -base["bias"]}))
+
+
+def test_a_float_matrix_among_qarrays_is_adapted_only_by_its_path(small):
+    mixed = small | {"first": jq.dequantize(small["first"])}
+    assert jq.add_adapters(mixed, 2, KEY)["first"] is mixed["first"]
+    params = trained(jq.add_adapters(mixed, {"first": 2, "*": 2}, KEY))
+    assert params["first"].base is mixed["first"]
+    assert_close(jq.quantized(two_layers)(params, X), two_layers(jq.merge_adapters(params), X))
+
+
+def test_nnx_keeps_a_float_base_frozen_and_its_statistics_running():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    rngs = nnx.Rngs(0)
+    layers = nnx.Sequential(nnx.Linear(32, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
+    model = jq.add_adapters(layers, 2, KEY, freeze_rest=True)
+    structure = jax.tree.structure(model)
+    # `nnx.jit` writes every variable back.
+    gradient = nnx.grad(jq.quantized(lambda m: nnx.jit(lambda m: jnp.sin(m(X)).sum())(m)))(model)
+    assert [x.shape for x in jax.tree.leaves(gradient)] == [(2, 8), (32, 2)]
+    assert np.any(model.layers[1].mean[...]) and jax.tree.structure(model) == structure
