@@ -89,11 +89,6 @@ def leaves_with_keys(
         yield from leaves_with_keys(child, (*keys, key), is_leaf)
 
 
-def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
-    """A tree like `tree`, from leaves in the order of `leaves_with_keys`."""
-    return jax.tree.unflatten(jax.tree.structure(tree, is_leaf=is_quantized), leaves)
-
-
 def path_of(keys: Keys) -> str:
     return "/".join(map(str, keys))
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxquant._arguments.paths import is_adapted, is_qarray, leaves_with_keys, path_of, with_leaves
+from jaxquant._arguments.paths import is_adapted, is_qarray, leaves_with_keys, path_of
 from jaxquant._ops.moves.leaves import map_parameters
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
@@ -47,10 +47,10 @@ def partition_specs(tree: Any, specs: Any) -> Any:
     leaves = list(leaves_with_keys(tree))
     if any(is_adapted(leaf) for _, leaf in leaves):
         raise TypeError("`tree` has adapters, whose bases are no leaves. Shard those beforehand.")
-    one_a_leaf: list[Any] = []
+    per_leaf: list[Any] = []
 
     def spread(spec: Any, subtree: Any) -> None:
-        one_a_leaf.extend(spec for _ in jax.tree.leaves(subtree, is_leaf=is_qarray))
+        per_leaf.extend(spec for _ in jax.tree.leaves(subtree, is_leaf=is_qarray))
 
     try:
         jax.tree.map(spread, specs, tree, is_leaf=lambda spec: spec is None)
@@ -58,8 +58,9 @@ def partition_specs(tree: Any, specs: Any) -> Any:
         raise ValueError(
             f"`specs` must have the structure of `tree`, or of its upper levels. {error}"
         ) from None
-    pairs = zip(leaves, one_a_leaf, strict=True)
-    return with_leaves(tree, [_spec_for(path_of(keys), leaf, spec) for (keys, leaf), spec in pairs])
+    pairs = zip(leaves, per_leaf, strict=True)
+    own = [_spec_for(path_of(keys), leaf, spec) for (keys, leaf), spec in pairs]
+    return jax.tree.structure(tree, is_leaf=is_qarray).unflatten(own)
 
 
 def _spec_for(path: str, leaf: Any, given: Any) -> Any:
