@@ -23,8 +23,8 @@ import numpy as np
 import jaxquant as jq
 from benchmarks import texts
 from benchmarks.contenders import THREADS
-from benchmarks.gguf_perplexity import CONFIG, REPOSITORY, load_tokenizer, output_of, print_row
-from examples import llama
+from benchmarks.gguf_perplexity import REPOSITORY, output_of, print_row
+from jaxquant import llm
 
 TEST_BATCHES = 8
 # llama-quantize's types, and whether each gets an importance matrix.
@@ -44,22 +44,24 @@ class Subject(NamedTuple):
     tests: Any
 
 
-def language_model(fn: Any, params: Any, tokenizer: Any, batches: int) -> Subject:
-    data = texts.calibration_tokens(tokenizer, batches)
-    return Subject(fn, params, data, texts.test_tokens(tokenizer, TEST_BATCHES))
+def language_model(fn: Any, params: Any, encode: texts.Encode, batches: int) -> Subject:
+    data = texts.calibration_tokens(encode, batches)
+    return Subject(fn, params, data, texts.test_tokens(encode, TEST_BATCHES))
 
 
 def smollm2(batches: int) -> Subject:
-    params = llama.from_checkpoint(CONFIG, jq.load_checkpoint(REPOSITORY))
-    return language_model(partial(llama.all_logits, CONFIG), params, load_tokenizer(), batches)
+    lm = llm.load(REPOSITORY)
+    return language_model(lm.apply, lm.params, lm.tokenizer.encode, batches)
 
 
 def gpt2(batches: int) -> Subject:
     from examples import gpt2
 
-    model = gpt2.GPT2()
+    model, tokenizer = gpt2.GPT2(), gpt2.load_tokenizer()
     fn = partial(gpt2.all_logits, model)
-    return language_model(fn, gpt2.load_params(model), gpt2.load_tokenizer(), batches)
+    return language_model(
+        fn, gpt2.load_params(model), lambda text: tokenizer.encode(text).ids, batches
+    )
 
 
 def resnet18(batches: int) -> Subject:
@@ -91,7 +93,7 @@ class LlamaCpp:
     def __init__(self, programs: Path, folder: Path, subject: Subject) -> None:
         self._programs, self._folder = programs, folder
         for name, rows in ("data", subject.data), ("tests", subject.tests):
-            text = load_tokenizer().decode(rows.ravel().tolist())
+            text = llm.load(REPOSITORY).tokenizer.decode(rows.ravel().tolist())
             (folder / name).write_text(text, encoding="utf-8")
         self._floats, self._model = folder / "floats.gguf", folder / "model.gguf"
         output_of(sys.executable, "-m", "jaxquant", "convert", REPOSITORY, self._floats)
@@ -100,16 +102,15 @@ class LlamaCpp:
             "llama-perplexity", self._floats, "tests", "--save-all-logits", folder / "logits"
         )
 
-    def quantized(self, kind: str, by_importance: bool) -> llama.Weights:
+    def quantized(self, kind: str, by_importance: bool) -> dict[str, Any]:
         options = ["--imatrix", self._folder / "imatrix.gguf"] if by_importance else []
         options += ["--pure", "--token-embedding-type", "q8_0"]
         output_of(self._programs / "llama-quantize", *options, self._floats, self._model, kind)
-        return llama.from_checkpoint(CONFIG, jq.load_checkpoint(self._model, names="transformers"))
+        return llm.load(self._model).params
 
-    def divergence(self, weights: llama.Weights) -> str:
+    def divergence(self, tensors: dict[str, Any]) -> str:
         """As llama.cpp finds it, on the second half of each chunk and with int8 inputs."""
         metadata = jq.load_checkpoint(self._floats, names="transformers").metadata
-        tensors = llama.as_checkpoint(weights)
         exported = self._folder / "exported.gguf"
         try:
             jq.save_checkpoint(exported, tensors, format="gguf", metadata=metadata)

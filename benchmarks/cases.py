@@ -29,6 +29,7 @@ class Contender:
     spins: bool = False  # Whether its idle threads keep cores busy after a call.
     temporary_bytes: Callable[[], int] | None = None
     repeats: int = 1  # How many times a run does the work. Times are for once.
+    prepare: Callable[[], None] = lambda: None  # Comes before each run, and is not timed.
     close: Callable[[], None] = lambda: None
 
 

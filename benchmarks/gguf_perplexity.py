@@ -16,24 +16,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import jaxquant as jq
 from benchmarks.contenders import THREADS
-from examples import llama
+from jaxquant import llm
 
-CONFIG, REPOSITORY = llama.SMOLLM2_135M, llama.SMOLLM2_REPOSITORY
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # llama-perplexity scores the second half of each chunk.
 CHUNK, CHUNKS = 512, 8
 # Python's reference manual, with single spaces, since tokenizers disagree about runs of them.
 TEXT = " ".join(" ".join(topics.values()).split())[:30_000]
-
-
-def load_tokenizer() -> Any:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    # From tokenizers 1.0, only a compiled tokenizer encodes.
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def output_of(*command: Any) -> str:
@@ -51,17 +43,15 @@ def in_llama_cpp(programs: Path, model: Path, text: Path) -> float:
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
 
 
-def mean_loss(weights: llama.Weights, tokens: jax.Array) -> jax.Array:
-    cache, scored = llama.empty_cache(CONFIG, CHUNK), np.s_[CHUNK // 2 : -1]
-    logits, _ = llama.forward(CONFIG, weights, cache, tokens, 0, scored)
-    following = tokens[CHUNK // 2 + 1 :, None]
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits), following, axis=1).mean()
-
-
 def in_jaxquant(model: Path, chunks: np.ndarray, activations: str | None) -> float:
-    weights = llama.from_checkpoint(CONFIG, jq.load_checkpoint(model, names="transformers"))
+    lm = llm.load(model)
+
+    def mean_loss(params: Any, tokens: jax.Array) -> jax.Array:
+        scores = jax.nn.log_softmax(lm.apply(params, tokens)[CHUNK // 2 : -1])
+        return -jnp.take_along_axis(scores, tokens[CHUNK // 2 + 1 :, None], axis=1).mean()
+
     loss = jax.jit(jq.quantized(mean_loss, activations=activations, strict=True))
-    return float(np.exp(np.mean([loss(weights, chunk) for chunk in chunks])))
+    return float(np.exp(np.mean([loss(lm.params, chunk) for chunk in chunks])))
 
 
 def print_row(*cells: Any) -> None:
@@ -76,7 +66,8 @@ def main() -> None:
     add("--read", nargs="*", default=["Q8_0", "Q4_K_M"], help="llama-quantize's, for us to run")
     add("--write", nargs="*", default=["q8_0", "q4_k", "q4_0"], help="presets, for both to make")
     arguments = parser.parse_args()
-    chunks = np.int32(load_tokenizer().encode(TEXT).ids[: CHUNKS * CHUNK]).reshape(CHUNKS, CHUNK)
+    tokens = llm.load(REPOSITORY).tokenizer.encode(TEXT)
+    chunks = np.int32(tokens[: CHUNKS * CHUNK]).reshape(CHUNKS, CHUNK)
     convert = partial(output_of, sys.executable, "-m", "jaxquant", "convert", REPOSITORY)
     quantize = partial(output_of, arguments.programs / "llama-quantize")
 

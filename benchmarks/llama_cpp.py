@@ -1,4 +1,4 @@
-"""llama.cpp as a contender: our weights as a GGUF file, and llama-bench taking turns."""
+"""llama.cpp as a contender: llama-bench, taking turns."""
 
 import re
 import signal
@@ -6,31 +6,11 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-import jaxquant as jq
 from benchmarks.cases import Contender
 from benchmarks.contenders import THREADS
-from examples import llama
 
-# llama-bench prints this as it starts each repetition.
-_STARTS = re.compile(r"benchmark \d+/\d+: (prompt|generation) run \d+/")
-
-
-def write_gguf(path: Path, config: llama.Config, weights: llama.Weights) -> None:
-    """A file for timing only, as it has no tokenizer."""
-    metadata = {
-        "model_type": "llama",
-        "tokenizer": None,
-        "vocab_size": config.vocabulary,
-        "max_position_embeddings": 2048,
-        "num_hidden_layers": config.depth,
-        "hidden_size": config.width,
-        "intermediate_size": config.mlp_width,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "rope_theta": config.rope_base,
-        "rms_norm_eps": config.norm_epsilon,
-    }
-    jq.save_checkpoint(path, llama.as_checkpoint(weights), format="gguf", metadata=metadata)
+# llama-bench prints this as it starts each part of a repetition. "depth" fills the cache.
+_STARTS = re.compile(r"benchmark \d+/\d+: (depth|prompt|generation) run \d+/")
 
 
 def llama_bench(folder: Path, model: Path, options: Sequence[str], repeats: int) -> Contender:
@@ -43,19 +23,26 @@ def llama_bench(folder: Path, model: Path, options: Sequence[str], repeats: int)
     process = subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     )
+    part = None
 
-    def to_next_start() -> None:
+    def to_next_part() -> None:
+        nonlocal part
         process.send_signal(signal.SIGCONT)
         said = []
         for line in process.stderr:
-            if _STARTS.search(line):
+            if started := _STARTS.search(line):
+                part = started[1]
                 return process.send_signal(signal.SIGSTOP)
             said.append(line)
         raise RuntimeError(f"llama-bench ended with status {process.wait()}:\n{''.join(said)}")
+
+    def fill_cache() -> None:
+        if part == "depth":
+            to_next_part()
 
     def close() -> None:
         process.kill()
         process.communicate()
 
-    to_next_start()
-    return Contender(to_next_start, values=None, repeats=repeats, close=close)
+    to_next_part()
+    return Contender(to_next_part, values=None, repeats=repeats, prepare=fill_cache, close=close)

@@ -2,8 +2,8 @@
 
 import importlib
 import inspect
+from collections.abc import Callable
 from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
 
@@ -12,25 +12,27 @@ _TEST_PROSE = "heapq", "pdb", "_pydecimal", "doctest", "unittest", "timeit", "ta
 _TEST_CODE = "numpy.ma.extras", "numpy.lib._format_impl", "numpy.f2py.crackfortran"
 LENGTH = 512
 
+Encode = Callable[[str], list[int]]
 
-def calibration_tokens(tokenizer: Any, count: int) -> np.ndarray:
+
+def calibration_tokens(encode: Encode, count: int) -> np.ndarray:
     """(count, LENGTH) tokens. Rows of the language reference and of code take turns."""
-    return _in_turns(tokenizer, "\n".join(topics.values()), _source(_CALIBRATION_CODE), count)
+    return _in_turns(encode, "\n".join(topics.values()), _source(_CALIBRATION_CODE), count)
 
 
-def test_tokens(tokenizer: Any, count: int) -> np.ndarray:
+def test_tokens(encode: Encode, count: int) -> np.ndarray:
     modules = map(importlib.import_module, _TEST_PROSE)
     prose = "\n".join(getattr(module, "__about__", module.__doc__) for module in modules)
-    return _in_turns(tokenizer, prose, _source(_TEST_CODE), count)
+    return _in_turns(encode, prose, _source(_TEST_CODE), count)
 
 
 def _source(modules: tuple[str, ...]) -> str:
     return "\n".join(inspect.getsource(importlib.import_module(name)) for name in modules)
 
 
-def _in_turns(tokenizer: Any, prose: str, code: str, count: int) -> np.ndarray:
+def _in_turns(encode: Encode, prose: str, code: str, count: int) -> np.ndarray:
     def rows(text: str) -> np.ndarray:
-        tokens = np.int32(tokenizer.encode(text).ids)
+        tokens = np.int32(encode(text))
         starts = np.linspace(0, len(tokens) - LENGTH, -(-count // 2), dtype=int)
         return tokens[starts[:, None] + np.arange(LENGTH)]
 

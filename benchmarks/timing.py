@@ -6,7 +6,6 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -65,6 +64,7 @@ def _built(entries: Entry | Sequence[Entry], cleanup: contextlib.ExitStack) -> l
 
 def _first_run(contender: Contender) -> list[np.ndarray]:
     """Compiles the contender, and samples each of its results."""
+    contender.prepare()
     result = contender.run()
     _wait_until_idle(contender)
     if contender.values is None:
@@ -117,11 +117,14 @@ def _turn(contender: Contender, duration: float) -> float:
 
 def _calls_within(contender: Contender, duration: float) -> list[float]:
     """The times of at least one call."""
-    clock = [time.perf_counter()]
-    while len(clock) == 1 or clock[-1] - clock[0] < duration:
+    seconds, total = [], 0.0
+    while not seconds or total < duration:
+        contender.prepare()
+        start = time.perf_counter()
         contender.run()
-        clock.append(time.perf_counter())
-    return [end - start for start, end in pairwise(clock)]
+        seconds.append(time.perf_counter() - start)
+        total += seconds[-1]
+    return seconds
 
 
 def _wait_until_idle(contender: Contender) -> None:

@@ -13,36 +13,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
 import optax
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import jaxquant as jq
-
-CONFIG = llama.SMOLLM2_135M
-download = partial(hf_hub_download, llama.SMOLLM2_REPOSITORY, revision=llama.SMOLLM2_REVISION)
+from jaxquant import llm
 
 
-def float_loss(weights: llama.Weights, tokens: jax.Array) -> jax.Array:
-    logits = llama.all_logits(CONFIG, weights, tokens[:-1])
+def cross_entropy(lm: llm.LanguageModel, weights: Any, tokens: jax.Array) -> jax.Array:
+    logits = lm.apply(weights, tokens[:-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
 
 
-loss = jq.quantized(float_loss, strict=True)
-
-
-def passages(length: int) -> tuple[np.ndarray, np.ndarray]:
+def passages(tokenizer: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Rows of tokens to train on, and others from the last tenth of the text."""
-    tokenizer = Tokenizer.from_file(download("tokenizer.json"))
-    # From tokenizers 1.0, only a compiled tokenizer encodes.
-    if hasattr(tokenizer, "compile"):
-        tokenizer = tokenizer.compile()
     # Topics repeat each other, which would put training text among the held-out.
     paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-    tokens = np.int32(tokenizer.encode("\n\n".join(paragraphs)).ids)
+    tokens = np.int32(tokenizer.encode("\n\n".join(paragraphs), verbose=False))
     rows = tokens[: len(tokens) // (length + 1) * (length + 1)].reshape(-1, length + 1)
     shuffled = np.random.default_rng(0).permutation
     return shuffled(rows[: len(rows) * 9 // 10]), shuffled(rows[len(rows) * 9 // 10 :])
@@ -59,7 +47,7 @@ def megabytes(tree: Any) -> float:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) / 1e6
 
 
-def report_memory(params: Any) -> None:
+def report_memory(loss: Any, params: Any) -> None:
     """With one token there are hardly any activations, so float weights would be all there is."""
     for backend in "auto", "jax":
         with jq.use_backend(backend):
@@ -84,19 +72,19 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    training, held_out = passages(arguments.length)
-    weights = llama.from_checkpoint(CONFIG, jq.load_checkpoint(download("model.safetensors")))
-    small = jq.quantize_model(
-        float_loss, weights, training[0], weights={"embedding": "int8", "*": "nf4"}
-    )
-    params = jq.add_adapters(small, {"layers/*": arguments.rank}, jax.random.key(0))
+    lm = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    training, held_out = passages(lm.tokenizer, arguments.length)
+    rules = {"*embed_tokens*": "int8", "*": "nf4"}
+    small = jq.quantize_model(lm.apply, lm.params, training[0], weights=rules)
+    params = jq.add_adapters(small, {"model.layers.*": arguments.rank}, jax.random.key(0))
     print(
-        f"{megabytes(weights):.0f} MB of float32 weights, {megabytes(weights['layers'][0]):.0f} a "
-        f"layer, became {megabytes(small):.0f} MB, and {megabytes(params):.0f} MB to train."
+        f"{megabytes(lm.params):.0f} MB of float32 weights became {megabytes(small):.0f} MB, and "
+        f"{megabytes(params):.0f} MB to train."
     )
-    del weights
+    del lm.params
+    loss = jq.quantized(lambda params, tokens: cross_entropy(lm, params, tokens), strict=True)
     if arguments.memory:
-        report_memory(params)
+        report_memory(loss, params)
 
     # The norms' gains are still float leaves, so the optimizer is told to leave them.
     gains = jax.tree.map(lambda leaf: leaf.ndim == 1, params)

@@ -19,8 +19,7 @@ from jax.experimental.serialize_executable import serialize
 
 import jaxquant as jq
 from benchmarks.cases import Case, Contest, Scope
-from benchmarks.suites.model import TINY, model_for
-from examples import llama
+from benchmarks.suites.model import SMOLLM2_135M, TINY, Sizes, model_for
 
 TOKENS, STARTS = 32, 3
 ANY_CALL = [jax.export.DisabledSafetyCheck.custom_call("ALL")]
@@ -33,8 +32,7 @@ decode = jax.jit(program.call, donate_argnums=1)
 """
 LOADERS = {
     "from source": f"""{SAVED}
-from examples import llama
-run = partial(llama.decode, pickle.loads(Path("program").read_bytes()))
+run = pickle.loads(Path("program").read_bytes()).step
 decode = jax.jit(jq.quantized(run, activations="int8"), donate_argnums=1)
 """,
     "executable": f"""{SAVED}
@@ -49,7 +47,6 @@ weights = jax.device_put(pickle.loads(Path("weights").read_bytes()))
 }
 SCRIPT = """
 import json, os, pickle, sys, time
-from functools import partial
 from pathlib import Path
 import jax, numpy as np
 jax.config.update("jax_platforms", "cpu")
@@ -59,23 +56,24 @@ os.chdir(sys.argv[1])
 {loader}
 cache, times = jax.device_put(pickle.loads(Path("cache").read_bytes())), []
 for position in np.arange({tokens}, dtype=np.int32):
-    logits, cache = decode(weights, cache, position, position)
+    logits, cache = decode(weights, cache, position.reshape(1, 1), position)
     logits.block_until_ready()
     times.append(time.time())
 print(json.dumps(times))
 """
 
 
-def write(way: str, config: llama.Config, folder: Path, backend: str) -> None:
-    weights, cache = model_for(config, "q4_0").weights, llama.empty_cache(config, TOKENS)
-    run = jq.quantized(partial(llama.decode, config), activations="int8", strict=True)
-    state = cache, np.int32(0), np.int32(0)
+def write(way: str, sizes: Sizes, folder: Path, backend: str) -> None:
+    model = model_for(sizes, "q4_0")
+    weights, cache = model.params, model.decoder.empty_cache(TOKENS)
+    run = jq.quantized(model.decoder.step, activations="int8", strict=True)
+    state = cache, np.int32([[0]]), np.int32(0)
     (folder / "cache").write_bytes(pickle.dumps(jax.device_get(cache)))
     jq.save(folder / "weights", weights)
     program: Any
     with jq.use_backend(backend, export_kernels=way == "exported with kernels"):
         if way == "from source":
-            program = pickle.dumps(config)
+            program = pickle.dumps(model.decoder)
         elif way == "executable":
             compiled = jax.jit(run, donate_argnums=1).lower(weights, *state).compile()
             program = pickle.dumps(serialize(compiled))
@@ -95,7 +93,7 @@ def contest(way: str, scope: Scope) -> Contest:
     script, starts, steps = SCRIPT.format(loader=LOADERS[way], tokens=TOKENS), [], []
     environment = os.environ | {"JAXQUANT_BACKEND": scope.backend}
     with tempfile.TemporaryDirectory() as folder:
-        write(way, TINY if scope.quick else llama.SMOLLM2_135M, Path(folder), scope.backend)
+        write(way, TINY if scope.quick else SMOLLM2_135M, Path(folder), scope.backend)
         for _ in range(1 if scope.quick else STARTS):
             start, command = time.time(), [sys.executable, "-c", script, folder]
             times = json.loads(subprocess.check_output(command, env=environment))

@@ -1,11 +1,10 @@
-"""The language model of the examples reads a prompt and decodes, beside llama.cpp."""
+"""The plain decoder of `jaxquant.llm` reads a prompt and decodes, beside llama.cpp."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, lru_cache, partial
-from itertools import product
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,186 +14,155 @@ import jaxquant as jq
 from benchmarks.cases import OURS, Case, Contender, Contest, Scope
 from benchmarks.contenders import memory_read, tree_bytes
 from benchmarks.data import normal
-from benchmarks.llama_cpp import llama_bench, write_gguf
-from examples import llama
+from benchmarks.llama_cpp import llama_bench
+from jaxquant import llm
 
-PEER, STEPPED, READ = "llama.cpp", "a call a token", "reading the weights"
+PEER, READ = "llama.cpp", "reading the weights"
 # llama.cpp's Q4_0, Q8_0 and Q4_K_M, which is a mixture of types.
 MIXTURE = "q4_k_m"
 PRESETS = {"4 bits": "q4_0", "8 bits": "q8_0", "Q4_K_M": MIXTURE}
-LLAMA_3_2_1B = llama.Config(
-    vocabulary=128256,
-    depth=16,
-    width=2048,
-    mlp_width=8192,
-    heads=32,
-    kv_heads=8,
-    rope_base=5e5,
-    norm_epsilon=1e-5,
-)
-TINY = llama.SMOLLM2_135M._replace(depth=1, vocabulary=256)
-PROMPT_TOKENS = 256
-# Each model, and how many tokens it decodes. The cache holds just the tokens of the test.
-MODELS = {"135M": (llama.SMOLLM2_135M, 128), "1B": (LLAMA_3_2_1B, 16)}
-# llama.cpp gets the faster of these. Its cache is float16, and ours float32.
+# llama.cpp gets the faster of these. Its cache is float16.
 SETTINGS = [["--flash-attn", "on"], ["--flash-attn", "off"]]
 
-Options = dict[str, str]  # For XLA's compiler.
+
+class Sizes(NamedTuple):
+    """In the words of transformers' configs."""
+
+    vocab_size: int
+    num_hidden_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
 
 
-class Model:
-    def __init__(self, config: llama.Config, preset: str) -> None:
-        is_real = config == llama.SMOLLM2_135M
-        self.weights = smollm2_weights(preset) if is_real else random_weights(config, preset)
-        self.config = config
-        self._folder = tempfile.TemporaryDirectory()
-
-    def compile(self, function: Callable[..., Any], *arguments: Any, options: Options) -> Any:
-        """One of the model's functions. The first of `arguments` is the cache."""
-        run = jq.quantized(partial(function, self.config), activations="int8", strict=True)
-        return jax.jit(run, donate_argnums=1).lower(self.weights, *arguments).compile(options)
-
-    @cached_property
-    def gguf(self) -> Path:
-        path = Path(self._folder.name, "model.gguf")
-        write_gguf(path, self.config, self.weights)
-        return path
+SMOLLM2_135M = Sizes(49152, 30, 576, 1536, 9, 3)
+LLAMA_3_2_1B = Sizes(128256, 16, 2048, 8192, 32, 8)
+TINY = SMOLLM2_135M._replace(num_hidden_layers=1, vocab_size=512)
 
 
-model_for = lru_cache(maxsize=1)(Model)
+class Job(NamedTuple):
+    tokens: int
+    is_prompt: bool = False
+    start: int = 0  # The positions that are filled already.
+    unused: int = 0  # Those that stay empty.
+    cache: jq.Scheme | None = None  # None for float32.
 
 
-def scheme_of(preset: str, config: llama.Config, name: str, index: int, inputs: int) -> str:
+INT8_CACHE = jq.Scheme("int8", axis=(0, 1, 2))
+USUAL_JOBS = {"a prompt of 256": Job(256, is_prompt=True), "decoding": Job(32)}
+LONG_JOBS = {
+    "a prompt of 2,048": Job(2048, is_prompt=True),
+    "decoding at 4,096": Job(16, start=4080),
+    "decoding at 4,096, int8 cache": Job(16, start=4080, cache=INT8_CACHE),
+    "decoding at 64 of 4,096": Job(32, start=64, unused=4000),
+}
+QUICK_JOBS = {"prompt": Job(8, is_prompt=True), "decoding": Job(2, start=2, cache=INT8_CACHE)}
+
+
+def scheme_of(preset: str, sizes: Sizes, name: str, index: int, inputs: int) -> str:
     """What llama-quantize gives a matrix of layer `index`."""
     if preset != MIXTURE:
         return preset
-    first, last = config.depth // 8, 7 * config.depth // 8
+    first, last = sizes.num_hidden_layers // 8, 7 * sizes.num_hidden_layers // 8
     is_favoured = not first <= index < last or (index - first) % 3 == 2
-    has_more_bits = name == "embedding" or (name in ("value", "down") and is_favoured)
+    has_more_bits = name == "embed_tokens" or (
+        name.endswith(("v_proj", "down_proj")) and is_favoured
+    )
     if inputs % 256:
         return "q8_0" if has_more_bits else "q5_0"
     return "q6_k" if has_more_bits else "q4_k"
 
 
-def quantize(config: llama.Config, weights: llama.Weights, preset: str) -> llama.Weights:
-    def quantized(name: str, index: int, w: Any) -> Any:
-        if w.ndim == 1:
-            return jnp.copy(w)
-        return jq.quantize(w, scheme_of(preset, config, name, index, w.shape[-1]))
-
-    layers = [
-        {name: quantized(name, index, w) for name, w in layer.items()}
-        for index, layer in enumerate(weights["layers"])
-    ]
-    return weights | {
-        "embedding": quantized("embedding", 0, weights["embedding"]),
-        "layers": layers,
+def random_weights(sizes: Sizes, preset: str) -> dict[str, Any]:
+    """Layers and rows of the embedding repeat, so that no large float model is made."""
+    width, hidden, rows = sizes.hidden_size, sizes.intermediate_size, 512
+    keys = width // sizes.num_attention_heads * sizes.num_key_value_heads
+    shapes = {
+        **dict.fromkeys(["self_attn.q_proj", "self_attn.o_proj"], (width, width)),
+        **dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (keys, width)),
+        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (hidden, width)),
+        "mlp.down_proj": (width, hidden),
     }
 
+    @lru_cache
+    def matrix(shape: tuple[int, int], scheme: str) -> jq.QArray:
+        return jq.quantize(normal(*shape) * np.float32(0.02), scheme)
 
-def smollm2_weights(preset: str) -> llama.Weights:
-    config = llama.SMOLLM2_135M
-    tensors = jq.load_checkpoint(llama.SMOLLM2_REPOSITORY, revision=llama.SMOLLM2_REVISION)
-    return quantize(config, llama.from_checkpoint(config, tensors), preset)
-
-
-def random_weights(config: llama.Config, preset: str) -> llama.Weights:
-    """One layer and a few rows of the embedding repeat, so that no large float model is made."""
-
-    def matrix(outputs: int, inputs: int) -> jax.Array:
-        return jnp.asarray(normal(outputs, inputs) * np.float32(0.02))
-
-    width, kv_width, rows = config.width, config.kv_heads * config.head_width, 512
-    layer = {
-        "attention_norm": jnp.ones(width),
-        "query": matrix(width, width),
-        "key": matrix(kv_width, width),
-        "value": matrix(kv_width, width),
-        "attention_out": matrix(width, width),
-        "mlp_norm": jnp.ones(width),
-        "gate": matrix(config.mlp_width, width),
-        "up": matrix(config.mlp_width, width),
-        "down": matrix(width, config.mlp_width),
-    }
-    floats = {"embedding": matrix(rows, width), "final_norm": jnp.ones(width)}
-    small = quantize(config, floats | {"layers": [layer] * config.depth}, preset)
-    return small | {"embedding": small["embedding"][np.arange(config.vocabulary) % rows]}
+    table = matrix((rows, width), scheme_of(preset, sizes, "embed_tokens", 0, width))
+    modules = {"embed_tokens": table[np.arange(sizes.vocab_size) % rows], "norm": jnp.ones(width)}
+    for index in range(sizes.num_hidden_layers):
+        for name in "input_layernorm", "post_attention_layernorm":
+            modules[f"layers.{index}.{name}"] = jnp.ones(width)
+        for name, shape in shapes.items():
+            scheme = scheme_of(preset, sizes, name, index, shape[1])
+            modules[f"layers.{index}.{name}"] = matrix(shape, scheme)
+    return {f"model.{name}.weight": weight for name, weight in modules.items()}
 
 
-def random_tokens(model: Model, count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(model.config.vocabulary, size=count, dtype=np.int32)
+class Model:
+    """Both sides run the same GGUF file."""
+
+    def __init__(self, sizes: Sizes, preset: str) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.sizes, self.path = sizes, Path(self._folder.name, "model.gguf")
+        config = {"model_type": "llama", "tokenizer": None, "max_position_embeddings": 8192}
+        weights = random_weights(sizes, preset)
+        jq.save_checkpoint(self.path, weights, format="gguf", metadata=config | sizes._asdict())
+        lm = llm.load(self.path)
+        self.decoder, self.params = lm.decoder, lm.params
 
 
-def reading(model: Model, count: int, options: Options) -> Contender:
-    cache, tokens = llama.empty_cache(model.config, count), random_tokens(model, count)
-    read = model.compile(llama.read_prompt, cache, tokens, options=options)
-
-    def run() -> jax.Array:
-        nonlocal cache
-        logits, cache = read(model.weights, cache, tokens)
-        return logits.block_until_ready()
-
-    return Contender(run, values=None, repeats=count)
+model_for = lru_cache(maxsize=1)(Model)
 
 
-def decoding(model: Model, count: int, options: Options) -> Contender:
-    """Like llama-bench, it feeds random tokens, and waits for the logits of each."""
-    cache, tokens = llama.empty_cache(model.config, count), random_tokens(model, count).tolist()
-    decode = model.compile(llama.decode, cache, 0, 0, options=options)
+def ours(model: Model, job: Job) -> Contender:
+    """Like llama-bench, it feeds random tokens, and waits for the logits of each call."""
+    cache = model.decoder.empty_cache(job.start + job.tokens + job.unused)
+    if job.cache:
+        cache = jax.tree.map(lambda zeros: jq.quantize(zeros, job.cache), cache)
+    tokens = np.random.default_rng(0).integers(model.sizes.vocab_size, size=job.tokens)
+    calls = np.int32(tokens).reshape((1, 1, -1) if job.is_prompt else (-1, 1, 1))
+    step = jq.quantized(model.decoder.step, activations="int8", strict=True)
+    step = jax.jit(step, donate_argnums=1)
 
     def run() -> None:
         nonlocal cache
-        for position, token in enumerate(tokens):
-            logits, cache = decode(model.weights, cache, token, position)
+        for position, given in enumerate(calls, job.start):
+            logits, cache = step(model.params, cache, given, position)
             logits.block_until_ready()
 
-    return Contender(run, values=None, repeats=count)
+    return Contender(run, values=None, repeats=job.tokens)
 
 
-def generating(model: Model, count: int, options: Options) -> Contender:
-    """All tokens in one call. Unlike llama-bench, it also picks each of them."""
-    cache, tokens = llama.empty_cache(model.config, count), random_tokens(model, count + 1)
-    generate = model.compile(llama.generate, cache, tokens, 1, options=options)
-
-    def run() -> None:
-        nonlocal cache
-        text, cache = generate(model.weights, cache, tokens, 1)
-        text.block_until_ready()
-
-    return Contender(run, values=None, repeats=count)
-
-
-def compiler_options(scope: Scope) -> Options:
-    """YNNPACK uses AVX-512 wherever it finds it. Under AVX2 alone, attention must do without."""
-    if scope.backend == "avx2" and "avx512" in jq.available_backends():
-        return {"xla_cpu_experimental_ynn_fusion_type": ""}
-    return {}
-
-
-def contest(config: llama.Config, preset: str, job: str, count: int, scope: Scope) -> Contest:
-    model, is_prompt = model_for(config, preset), job == "prompt"
-    size = tree_bytes(model.weights)
-    work = model, count, compiler_options(scope)
-    entries: dict[str, Any] = {OURS: partial(reading if is_prompt else generating, *work)}
+def contest(sizes: Sizes, preset: str, job: Job, scope: Scope) -> Contest:
+    model = model_for(sizes, preset)
+    size = tree_bytes(model.params)
+    entries: dict[str, Any] = {OURS: partial(ours, model, job)}
     if folder := scope.llama_cpp:
-        test = ["--n-prompt", str(count * is_prompt), "--n-gen", str(count * (not is_prompt))]
+        prompt, generated = (job.tokens, 0) if job.is_prompt else (0, job.tokens)
+        test = f"--n-prompt {prompt} --n-gen {generated} --n-depth {job.start}".split()
         entries[PEER] = [
-            partial(llama_bench, folder, model.gguf, test + setting, count) for setting in SETTINGS
+            partial(llama_bench, folder, model.path, test + setting, job.tokens)
+            for setting in SETTINGS
         ]
-    if not is_prompt:
-        entries[STEPPED] = partial(decoding, *work)
+    if not job.is_prompt:
         entries[READ] = memory_read(size)
 
     def figures(seconds: Mapping[str, float]) -> dict[str, float]:
         rates = {f"{name} tokens/s": 1 / seconds[name] for name in (OURS, PEER) if name in seconds}
-        return rates | ({} if is_prompt else {"read GB/s": size / seconds[READ] / 1e9})
+        return rates | ({} if job.is_prompt else {"read GB/s": size / seconds[READ] / 1e9})
 
     return Contest(entries, figures=figures)
 
 
 def cases(scope: Scope) -> Iterator[Case]:
-    models = {"tiny": (TINY, 2)} if scope.quick else MODELS
-    for (name, (config, decoded)), (bits, preset) in product(models.items(), PRESETS.items()):
-        for job, count in ("prompt", 8 if scope.quick else PROMPT_TOKENS), ("decode", decoded):
-            prepare = partial(contest, config, preset, job, count, scope)
-            yield Case(f"{name}, {bits}, {job}", None, prepare, fused=True)
+    models = {"tiny": TINY} if scope.quick else {"135M": SMOLLM2_135M, "1B": LLAMA_3_2_1B}
+    for name, sizes in models.items():
+        for bits, preset in PRESETS.items():
+            jobs = (
+                QUICK_JOBS if scope.quick else USUAL_JOBS | (LONG_JOBS if preset == "q4_0" else {})
+            )
+            for work, job in jobs.items():
+                prepare = partial(contest, sizes, preset, job, scope)
+                yield Case(f"{name}, {bits}, {work}", None, prepare, fused=True)

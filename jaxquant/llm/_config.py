@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
-from transformers import AutoConfig
 
 from jaxquant.llm._decoder import EMBEDDING, HEAD, Decoder
 
@@ -15,6 +14,8 @@ MOST_LAYERS, MOST_HEAD_CHANNELS = 1024, 4096
 
 def read_config(settings: Mapping[str, Any]) -> Any:
     """transformers fills in each architecture's defaults, and reads its older spellings."""
+    from transformers import AutoConfig
+
     _check_choice("The architecture", settings.get("model_type"), ARCHITECTURES)
     if any(key.startswith("AutoModel") for key in settings.get("auto_map") or ()):
         raise ValueError("The config's 'auto_map' names code of the model's own, which is not run.")

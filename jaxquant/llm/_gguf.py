@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
-from transformers import PreTrainedTokenizerFast
 
 _SETTINGS = {
     "context_length": "max_position_embeddings",
@@ -86,6 +85,8 @@ def stop_tokens(metadata: Mapping[str, Any]) -> set[int]:
 
 
 def tokenizer_of(metadata: Mapping[str, Any]) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
     keys = _section(metadata, "tokenizer.ggml.")
     if keys.get("model") not in ("gpt2", "llama"):
         raise ValueError(

@@ -16,7 +16,6 @@ import jinja2
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from tokenizers.decoders import DecodeStream
-from transformers import AutoTokenizer, GenerationConfig
 
 import jaxquant as jq
 from jaxquant.llm import _gguf
@@ -106,6 +105,8 @@ class LanguageModel:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer, with the model's chat template if it has one."""
+        from transformers import AutoTokenizer
+
         if self._is_gguf:
             return _gguf.tokenizer_of(self.checkpoint.metadata)
         failure = "No tokenizer.json or tokenizer.model beside the model could be read."
@@ -121,6 +122,8 @@ class LanguageModel:
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         """The tokens that end a text or a turn."""
+        from transformers import GenerationConfig
+
         if self._is_gguf:
             return frozenset(_gguf.stop_tokens(self.checkpoint.metadata))
         stated = [self.tokenizer.eos_token_id, self.checkpoint.metadata.get("eos_token_id")]

@@ -1,15 +1,12 @@
 """The files that go with a model's weights: its tokenizer, processors, code, licence and so on."""
 
-from jaxquant._io.folders import shards_of
-from jaxquant._io.safetensors.read import shard_names
-
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-from jaxquant._io.folders import INDEX, Folder
+from jaxquant._io.folders import INDEX, Folder, shards_of
+from jaxquant._io.safetensors.read import shard_names
 from jaxquant._io.safetensors.write import CONFIG
 from jaxquant._io.settings import SIDE_FILES, read_json
 
@@ -22,8 +19,6 @@ _WEIGHTS = re.compile(
 )
 # sentence-transformers numbers the folders of its modules, some of which have weights.
 _MODULE = re.compile(r"\d+_[A-Za-z]|\w+_\d+_[A-Z]")
-
-
 
 
 def find_companions(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from jaxquant._ptq.nonfinite import is_all_finite
-
 import functools
 import os
 import shutil
@@ -36,6 +34,7 @@ from jaxquant._io.settings import Settings, online_rotation, quantization_of
 from jaxquant._io.text import report, shown
 from jaxquant._ops.calibrate.calibrate import calibrate
 from jaxquant._ops.convert.quantize import quantize
+from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.suspect import warn
@@ -178,8 +177,6 @@ def _quantizing(floats: Checkpoint, schemes: Mapping[str, Scheme], method: str) 
         return Entry(q.shape, q.dtype, q.scheme, q.nbytes, functools.partial(quantized, name))
 
     return {name: entry(name, x) for name, x in floats.shapes.items() if name in schemes}
-
-
 
 
 def _write(

@@ -1,16 +1,10 @@
 """Which scheme `convert_checkpoint` gives each tensor. With no model to trace, it goes by names."""
 
-from typing import Any
-from jaxquant._io.checkpoint import Entries
-from jaxquant._io.save import FOLDER, GGUF
-from jaxquant._io.gguf.types import GGUF_PRESETS
-from jaxquant._types.checks import check_choice
-
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxquant._io.architectures import (
     input_axis,
@@ -21,10 +15,13 @@ from jaxquant._io.architectures import (
     model_types,
     own_name,
 )
-from jaxquant._io.checkpoint import Checkpoint
+from jaxquant._io.checkpoint import Entries
 from jaxquant._io.gguf.llama import stays_float
+from jaxquant._io.gguf.types import GGUF_PRESETS
 from jaxquant._io.safetensors.runtimes import unloadable
+from jaxquant._io.save import FOLDER, GGUF
 from jaxquant._io.text import shown
+from jaxquant._types.checks import check_choice
 from jaxquant._types.groups import Shape
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.names import CODE_FORMATS, VALUE_DTYPES
@@ -63,7 +60,9 @@ def check_request(
     """None unless `weights` names a scheme."""
     if weights is None or callable(weights):
         if block_size is not None or embeddings or keep or method:
-            raise ValueError("`block_size`, `embeddings`, `keep` and `method` need `weights` to name a scheme.")
+            raise ValueError(
+                "`block_size`, `embeddings`, `keep` and `method` need `weights` to name a scheme."
+            )
         return None
     embeddings = embeddings or (_FLOAT if format == FOLDER else "q8_0")
     for argument, name, more in ("weights", weights, ()), ("embeddings", embeddings, (_FLOAT,)):
@@ -75,7 +74,9 @@ def check_request(
     if format == GGUF and block_size is not None:
         raise ValueError("GGUF's types have fixed blocks, so they take no `block_size`.")
     method = check_choice("method", method or "minmax", ("minmax", "mse"))
-    return Request(weights, block_size, embeddings, [keep] if isinstance(keep, str) else keep, method)
+    return Request(
+        weights, block_size, embeddings, [keep] if isinstance(keep, str) else keep, method
+    )
 
 
 def choose_schemes(
@@ -159,5 +160,3 @@ def _whole_block(scheme: Scheme) -> int:
     if not isinstance(scheme.block_size, int):
         return 1
     return scheme.block_size * (_whole_block(scheme.scale_scheme) if scheme.scale_scheme else 1)
-
-
