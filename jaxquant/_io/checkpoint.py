@@ -57,8 +57,11 @@ class Checkpoint(Mapping[str, Any]):
     It is read-only and holds no values: each lookup reads the tensor from its file.
     `dict(checkpoint)` reads them all, and is a pytree.
 
-    Attributes:
+    Args:
+      entries: How to read each tensor, as a reader gives it. Call `load_checkpoint` to get one.
       metadata: What the files say of the model: its config.json, or a GGUF or ONNX file's keys.
+        It is kept as the attribute `metadata`.
+      shardings: Where each tensor goes, by name.
 
     Example:
       >>> import tempfile
