@@ -13,6 +13,7 @@ from benchmarks import report
 from benchmarks.cases import Case, Result, Scope
 from benchmarks.suites import (
     affine,
+    attention,
     build,
     casts,
     checkpoints,
@@ -39,6 +40,7 @@ SUITES = {
         recipes,
         matmul,
         one_row,
+        attention,
         jax_backend,
         model,
         unchanged,

@@ -15,6 +15,7 @@ from jaxquant._io.onnx.operators import to_matmul_nbits
 from jaxquant._io.peft import load_adapters, save_adapters
 from jaxquant._io.save import save_checkpoint
 from jaxquant._ops import methods as _methods  # noqa: F401
+from jaxquant._ops.attention.dot_product_attention import dot_product_attention
 from jaxquant._ops.calibrate.calibrate import calibrate
 from jaxquant._ops.calibrate.running_range import RunningRange
 from jaxquant._ops.convert.cast import cast
@@ -87,6 +88,7 @@ __all__ = [
     "dequantize_tree",
     "describe_backends",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "fake_quantize",

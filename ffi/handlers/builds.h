@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kernels/attention/job.h"
 #include "kernels/products/job.h"
 
 namespace jaxquant {
@@ -12,6 +13,7 @@ struct Build {
   std::string_view name;  // An instruction set, and after a "+" its extension.
   const Kernels& kernels;
   const ProductKernels &float_product, &integer_product, &binary_product;
+  const AttentionKernels& attention;
   bool runnable;
 };
 

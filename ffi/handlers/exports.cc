@@ -52,13 +52,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_matmul, guarded<handle_matmul>, binding()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_integer_matmul, guarded<handle_integer_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_binary_matmul, guarded<handle_binary_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_convolution, guarded<handle_convolution>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_attention, guarded<handle_attention>, binding());
 
 // INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.
-extern "C" int jaxquant_interface_version() { return 5; }
+extern "C" int jaxquant_interface_version() { return 6; }
 
 extern "C" const char* jaxquant_jaxlib_version() { return JQ_JAXLIB_VERSION; }
 
 extern "C" const char* jaxquant_latest_product_loop() { return latest_product_loop(); }
+
+extern "C" int64_t jaxquant_latest_attention_shares() { return latest_attention_shares(); }
+extern "C" int64_t jaxquant_latest_attention_tiles() { return latest_attention_tiles(); }
 
 extern "C" const char* jaxquant_builds() {
   static const std::string names = build_names(false);

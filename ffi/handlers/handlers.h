@@ -16,6 +16,12 @@ void handle_matmul(Call& call);
 void handle_integer_matmul(Call& call);
 void handle_binary_matmul(Call& call);
 void handle_convolution(Call& call);
+void handle_attention(Call& call);
+
+// For tests, of the latest attention: how many pieces its work could be shared in, and how many
+// tiles of keys it read.
+int64_t latest_attention_shares();
+int64_t latest_attention_tiles();
 
 // Calibration may go on to quantize.
 QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, const Array& random,

@@ -59,11 +59,13 @@ def backend_name(plan: Plan[Operands], operands: Operands) -> str:
 
 
 def define_jvp(kind: type[Plan[Any]], tangent_of: Callable[[Any, Any, Any], jax.Array]) -> None:
-    """`tangent_of(plan, operands, tangents)` gives the one result's. None stands for zero."""
+    """`tangent_of(plan, operands, tangents)` gives the first result's. None stands for zero."""
 
     def rule(leaves: Any, tangents: Any, *, call: _Call) -> Any:
         nonzero = call.operands([None if type(t) is ad.Zero else t for t in tangents])
-        return call.bind(*leaves), [tangent_of(call.plan, call.operands(leaves), nonzero)]
+        results = call.bind(*leaves)
+        zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results[1:])
+        return results, [tangent_of(call.plan, call.operands(leaves), nonzero), *zeros]
 
     ad.primitive_jvps[_PRIMITIVES[kind]] = rule
 

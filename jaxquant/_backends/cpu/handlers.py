@@ -11,8 +11,10 @@ from typing import Any
 import jax
 
 from jaxquant._backends.cpu import attributes
+from jaxquant._backends.cpu.attention import attention
 from jaxquant._backends.cpu.library import INTERFACE_VERSION, library
 from jaxquant._backends.plans import calibrate, convert, products
+from jaxquant._backends.plans.attention import AttentionPlan
 from jaxquant._backends.plans.plan import Plan
 
 # The attributes that each plan's handler in ffi/handlers takes.
@@ -28,6 +30,7 @@ HANDLERS: dict[type[Plan[Any]], Callable[[Any], attributes.Attributes]] = {
     products.IntegerMatmulPlan: attributes.integer_matmul,
     products.BinaryMatmulPlan: attributes.binary_matmul,
     products.ConvolutionPlan: attributes.convolution,
+    AttentionPlan: attention,
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax import lax
 
+from jaxquant._backends.plans.attention import AttentionPlan
 from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._backends.plans.convert import (
     CastPlan,
@@ -21,6 +22,7 @@ from jaxquant._backends.plans.products import (
     MatmulPlan,
     ProductPlan,
 )
+from jaxquant._backends.xla.attention import attention
 from jaxquant._backends.xla.calibrate import calibrate, extremes
 from jaxquant._backends.xla.cast import cast
 from jaxquant._backends.xla.convolution import convolution
@@ -47,6 +49,7 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     IntegerMatmulPlan: with_picks(integer_matmul),
     BinaryMatmulPlan: with_picks(binary_matmul),
     ConvolutionPlan: convolution,
+    AttentionPlan: attention,
 }
 
 
