@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from jaxquant._arguments.paths import Keys, is_adapted, is_quantized, leaves_wit
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._interpret import rules as _rules  # noqa: F401
 from jaxquant._interpret.changes import Changes, Original, Snapshot
+from jaxquant._interpret.foreign import holder_of_tracers
 from jaxquant._interpret.interpreter import Handler, Interpreter, Use
 from jaxquant._interpret.labels import Labels
-from jaxquant._interpret.leaks import holder_of_tracers
 from jaxquant._interpret.tangents import through_writes
 from jaxquant._interpret.tracked import Tracked, Value, long_axes
 from jaxquant._ops.convert.dequantize import dequantize
@@ -61,8 +61,7 @@ class Call:
     def tracked(self, labels: Mapping[int, Labels] | None = None) -> list[Value]:
         """Its arrays, of which these are tracked: `QArray`s, and leaves that are given labels."""
         leaves, labels = list(self.leaves), labels or {}
-        keys = {i: self.keys[i] for i, x in enumerate(leaves) if is_quantized(x) or i in labels}
-        for i, path in _paths(keys).items():
+        for i, path in paths_of(self, labels).items():
             leaves[i] = Tracked.of(leaves[i], i, path, labels.get(i))
         return _arrays(leaves)
 
@@ -212,8 +211,12 @@ def _always(*_: Any) -> bool:
     return True
 
 
-def _paths(keys: dict[int, Keys]) -> dict[int, str]:
-    """Paths within the argument, if only one has any. Otherwise they start with the argument."""
+def paths_of(call: Call, others: Container[int] = ()) -> dict[int, str]:
+    """Those of the `QArray`s, and of the leaves at some other positions.
+
+    They start with the argument only if several arguments have any.
+    """
+    keys = {i: call.keys[i] for i, x in enumerate(call.leaves) if is_quantized(x) or i in others}
     named = {
         i: ("fn", *rest) if part == FUNCTION else tuple(rest) for i, (part, *rest) in keys.items()
     }

@@ -1,5 +1,7 @@
 """`einsum`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
@@ -28,14 +30,24 @@ def einsum(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """`jnp.einsum` for `QArray`s, with the numerics, float results and `activations` of `matmul`.
+    """Computes `jnp.einsum` of operands that may be `QArray`s, with the numerics of `matmul`.
 
-    A `QArray` is dequantized only if it has a diagonal taken, or an axis summed that no other
-    operand has. `precision` means what it does in JAX. Plain arrays go to JAX's own function.
+    A `QArray` is dequantized only if it has a diagonal taken, or an axis contracted that no other
+    operand has. Plain arrays go to JAX's own function.
 
-    >>> heads = jq.QArray.from_codes([[[1, 2]], [[3, 4]]], "int8", scale=0.5)
-    >>> jq.einsum("td,hkd->thk", jnp.ones((1, 2)), heads).tolist()
-    [[[1.5], [3.5]]]
+    Args:
+      subscripts: As in `jnp.einsum`, such as `"ij,jk"`.
+      *operands: `QArray`s and arrays.
+      activations: As in `matmul`.
+      optimize, precision, preferred_element_type, out_sharding: As in `jnp.einsum`.
+
+    Returns:
+      The product, as floats.
+
+    Example:
+      >>> heads = jq.QArray.from_codes([[[1, 2]], [[3, 4]]], "int8", scale=0.5)
+      >>> jq.einsum("td,hkd->thk", jnp.ones((1, 2)), heads).tolist()
+      [[[1.5], [3.5]]]
     """
     checked = check_activations(activations)
     if not isinstance(subscripts, str):

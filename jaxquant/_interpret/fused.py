@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxquant._interpret.interpreter import Handler, Site
 from jaxquant._interpret.product import Product
-from jaxquant._interpret.stacks import from_table
+from jaxquant._interpret.tables import from_table
 from jaxquant._interpret.tracked import Tracked, Value, has_axes, values_of
 from jaxquant._ops.products import carried
 from jaxquant._ops.products.activations import Activations

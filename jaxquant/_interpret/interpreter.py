@@ -1,4 +1,8 @@
-"""The loop that evaluates a jaxpr, the table of its rules, and what a handler is."""
+"""The loop that evaluates a jaxpr, the table of its rules, and what a handler is.
+
+Each equation goes to `Site.apply`. With a tracked operand, its primitive's rule runs, and the rules
+of products call the handler. A primitive that has no rule, or whose rule declines, gets floats.
+"""
 
 from __future__ import annotations
 

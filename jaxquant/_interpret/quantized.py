@@ -1,5 +1,7 @@
 """`quantized`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
@@ -19,7 +21,7 @@ _MOST_SHOWN = 5
 def quantized(
     fn: Callable[..., Any], *, activations: SchemeLike | None = None, strict: bool = False
 ) -> Callable[..., Any]:
-    """`fn`, made to take `QArray`s wherever it takes float arrays.
+    """Makes `fn` take `QArray`s wherever it takes float arrays.
 
     A `QArray` stays packed through transposes, slices, loops and the like, until a product, a
     convolution or a gather takes it. Any other operation gets its dequantized values. One that is
@@ -34,11 +36,15 @@ def quantized(
       activations: As in `quantize_model`, for weights to which that gave no setting.
       strict: Raise a ValueError if a `QArray` is dequantized, other than by a lookup of rows.
 
-    >>> def model(weights, x):
-    ...     return jnp.tanh(jnp.einsum("bi,oi->bo", x, weights))
-    >>> small = jq.quantize(jnp.ones((3, 64)), "mxfp4")
-    >>> jax.jit(jq.quantized(model, strict=True))(small, jnp.ones((1, 64))).tolist()
-    [[1.0, 1.0, 1.0]]
+    Returns:
+      A function with the arguments and the results of `fn`.
+
+    Example:
+      >>> def model(weights, x):
+      ...     return jnp.tanh(jnp.einsum("bi,oi->bo", x, weights))
+      >>> small = jq.quantize(jnp.ones((3, 64)), "mxfp4")
+      >>> jax.jit(jq.quantized(model, strict=True))(small, jnp.ones((1, 64))).tolist()
+      [[1.0, 1.0, 1.0]]
     """
     check_function(fn)
     handler = Fused(in_model(check_activations(activations)))

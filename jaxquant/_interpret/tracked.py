@@ -40,7 +40,7 @@ class Leaf(NamedTuple):
     def of(array: Any, position: int, path: str) -> Leaf:
         is_packed = isinstance(array, QArray)
         each = array.nbytes / max(array.size, 1) if is_packed else array.dtype.itemsize
-        return Leaf(position, path, array.shape, 8 * each)
+        return Leaf(position, path, array.shape, 8.0 * each)
 
 
 class Origin(NamedTuple):

@@ -1,1 +1,13 @@
-"""Quantizing a trained model."""
+"""Post-training quantization. `quantize_model.py` calls the rest, in this order:
+
+    model.py, batches.py    the function, its parameters and its data
+    weights.py              which arrays are weights, and their axes
+    choices.py, budget.py   the scheme of each
+    matrices.py             rounds a weight by its own values, or else
+    fitting.py              rounds each matrix by its inputs, with gptq.py and outliers.py
+    layerwise.py            runs the model for that, a product at a time: inputs.py shows the
+                            inputs, and moments.py adds them up
+    distill.py, ranges.py   tune the scales, and find static ranges
+
+`trees.py` has `quantize_tree`, which needs no model.
+"""

@@ -53,8 +53,8 @@ def within_budget(
     }
     floats = {key: x for key in model.keys if holds_floats(x := model.array(key))}
     count = sum(x.size for x in floats.values())
-    spared = other_bytes + sum(x.nbytes for key, x in floats.items() if key not in choices)
-    least = spared + sum(map(min, sizes.values()))
+    fixed = other_bytes + sum(x.nbytes for key, x in floats.items() if key not in choices)
+    least = fixed + sum(map(min, sizes.values()))
     if 8 * least > bits * count:
         raise ValueError(
             f"`bits` is {bits}, but the smallest schemes take {np.ceil(800 * least / count) / 100} "
@@ -107,10 +107,12 @@ def _sensitivities(
         return {key: Sensitivity(s.sum(-1), s.sum(-2)) for key, s in squares.items()}
 
     # With few batches, each is probed several times.
-    picks = np.linspace(0, len(batches) - 1, _MOST_BATCHES).round().astype(int)
+    chosen = np.linspace(0, len(batches) - 1, _MOST_BATCHES).round().astype(int)
     found = [
-        jax.block_until_ready(squared_slopes(model.arrays, batches[pick], jax.random.key(seed)))
-        for seed, pick in enumerate(with_progress(picks, "Measuring sensitivity", unit=" batches"))
+        jax.block_until_ready(squared_slopes(model.arrays, batches[index], jax.random.key(seed)))
+        for seed, index in enumerate(
+            with_progress(chosen, "Measuring sensitivity", unit=" batches")
+        )
     ]
     return jax.tree.map(lambda *parts: np.mean(parts, axis=0), *gathered(found))
 
@@ -121,11 +123,11 @@ def _losses(matrices: Any, found: Sensitivity, schemes: Sequence[Scheme]) -> np.
     losses = np.zeros(len(schemes))
     for index in np.ndindex(matrices.shape[:-2]):
         rows, columns = found.rows[index], found.columns[index]
-        picks = np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)
-        sample = jnp.asarray(matrices[index][picks], jnp.float32)
+        chosen = np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)
+        sample = jnp.asarray(matrices[index][chosen], jnp.float32)
         # How a row's error grows with its size is known, so the sample only has to find the rest.
         sizes = np.square(np.float32(matrices[index])).mean(-1)
-        factor = (rows @ sizes) / max(rows.sum() * sizes[picks].sum(), 1e-30)
+        factor = (rows @ sizes) / max(rows.sum() * sizes[chosen].sum(), 1e-30)
         losses += [factor * float(_weighted_error(sample, columns, scheme)) for scheme in schemes]
     return losses
 

@@ -8,7 +8,7 @@ from jaxquant._arguments.paths import listed
 from jaxquant._interpret.interpreter import Use
 from jaxquant._ptq.matrices import FALLBACK, Roles, scheme_for, suitable, template
 from jaxquant._ptq.model import Model
-from jaxquant._ptq.rules import Rule, check_rules, winning_rules
+from jaxquant._ptq.rules import Rule, check_rules, holds_floats, winning_rules
 from jaxquant._ptq.weights import Weights, find_weights
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.scheme import Scheme, named_axes
@@ -39,7 +39,7 @@ def find_choices(
 ) -> tuple[dict[int, Roles], dict[int, list[Scheme]]]:
     """One warning names all the arrays that do not get what their rule asks for."""
     roles, tables, missed, *_ = weights = weights or find_weights(model)
-    _check_found(weights)
+    _check_found(model, weights)
     surprises = {
         key: f"floats, as {missed[key]}"
         for key, rule in _first_rules(model, missed, rules).items()
@@ -52,7 +52,7 @@ def find_choices(
     winning_rules("weights", rules, leaves)  # It refuses a rule that has no effect.
     asked = {}
     for key, rule in _first_rules(model, roles, rules).items():
-        if rule.spares_vectors and key in tables:
+        if rule.skips_vectors and key in tables:
             # Rows at fixed places are rather the gains of stacked layers.
             if any(use.primitive != "slice" for use in model.matrix_uses[key]):
                 surprises[key] = f"floats, as {tables[key]}"
@@ -76,8 +76,8 @@ def find_choices(
     return roles, choices
 
 
-def _check_found(weights: Weights) -> None:
-    if not weights.roles:
+def _check_found(model: Model, weights: Weights) -> None:
+    if not weights.roles or not all(holds_floats(model.array(key)) for key in weights.roles):
         raise ValueError(
             "`fn(params, *example_args)` uses no float array of `params` as a weight. The weights "
             "must come first. Each must reach a product, a convolution or a gather with no "

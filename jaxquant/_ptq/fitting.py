@@ -1,4 +1,4 @@
-"""The methods that choose each matrix's codes by the inputs that it meets."""
+"""The methods that choose each matrix's codes by the inputs that it multiplies."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -65,7 +65,7 @@ def fitted(
                 matrix,
             )
         if moments is not None and method == "gptq" and moments.count < w.shape[1]:
-            note("met fewer rows of data than they have inputs, and so gain less", matrix)
+            note("saw fewer rows of data than they have inputs, and so gain less", matrix)
         if rotation := rotations.get(matrix.key):
             return with_spread_outliers(partial(rounded, matrix), rotation, w, moments)
         return rounded(matrix, w, moments)
@@ -77,7 +77,7 @@ def fitted(
     visit_layers(layers, batches, visit, carries=method == "gptq")
     for matrix in layers.matrices:
         if matrix not in layers.done:
-            note("met no data, and are rounded by their own values alone", matrix)
+            note("saw no data, and are rounded by their own values alone", matrix)
             layers.finish(matrix, visit(matrix, layers.floats(matrix), None))
     for doubt, names in doubts.items():
         warn(f"The weights at {listed(names)} {doubt}. More `data`, or more varied, would help.")

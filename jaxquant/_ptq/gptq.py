@@ -6,7 +6,7 @@ With H the second moments of the inputs, the error e of a row costs e H eᵀ.
    and Ichikawa, "Quantization Error Propagation", 2025).
 2. Columns are rounded from the most important down, and each passes its error on to those that are
    left (Frantar et al., "GPTQ", 2022). The scales are fixed beforehand, so no order is stored.
-3. The scales are fitted to the codes, and the codes to the scales, in turns.
+3. The scales are fitted to the codes, and the codes to the scales, alternately.
 """
 
 from functools import partial, reduce
@@ -28,7 +28,7 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
 _COLUMNS_AT_ONCE = 32
-_TURNS, _FITTING_STEPS = 2, 3
+_ROUNDS, _FITTING_STEPS = 2, 3
 # Other data has other moments. So H gains this share of its diagonal, more with few rows for each
 # column, and a share of the diagonal's mean.
 _SHRINKAGE, _SHRINKAGE_BY_COLUMNS, _DAMPING = 0.03, 0.5, 0.003
@@ -40,13 +40,13 @@ class Cost(NamedTuple):
     """The damped H, with its rows and columns in the `order` of rounding."""
 
     order: jax.Array
-    squares: jax.Array
+    hessian: jax.Array
     root: jax.Array  # The upper triangle U with U Uᵀ = H.
     correction: jax.Array  # The target is w + w @ correction, in the columns' own order.
 
     def of(self, errors: jax.Array) -> jax.Array:
         errors = errors[:, self.order]
-        return jnp.vdot(errors, _times(errors, self.squares))
+        return jnp.vdot(errors, _times(errors, self.hessian))
 
 
 def cost_of(moments: Moments, is_table: bool) -> Cost:
@@ -61,15 +61,15 @@ def cost_of(moments: Moments, is_table: bool) -> Cost:
 def _cost(moments: Moments, damping: float, is_table: bool) -> Cost:
     assert moments.drift is not None
     unit = jnp.maximum(moments.diagonal.mean(), 1e-30)
-    squares, drift = jnp.nan_to_num(moments.squares / unit), jnp.nan_to_num(moments.drift / unit)
-    diagonal = jnp.diagonal(squares)
+    hessian, drift = jnp.nan_to_num(moments.hessian / unit), jnp.nan_to_num(moments.drift / unit)
+    diagonal = jnp.diagonal(hessian)
     shrinkage = _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(diagonal) / moments.count
     order = jnp.argsort(-diagonal)
-    squares = (squares + jnp.diag(shrinkage * diagonal + damping))[order][:, order]
-    lower = jnp.linalg.cholesky(squares[::-1, ::-1])
+    hessian = (hessian + jnp.diag(shrinkage * diagonal + damping))[order][:, order]
+    lower = jnp.linalg.cholesky(hessian[::-1, ::-1])
     correction = cho_solve((lower, True), drift[order[::-1]])[jnp.argsort(order[::-1])].T
     # A table's rows are also read as they are, and must stay near their floats.
-    return Cost(order, squares, lower[::-1, ::-1], jnp.where(is_table, 0, correction))
+    return Cost(order, hessian, lower[::-1, ::-1], jnp.where(is_table, 0, correction))
 
 
 @partial(jax.jit, static_argnums=2)
@@ -81,12 +81,12 @@ def gptq(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
     feedback = cost.root.T / pivots[:, None]
     values = _sweep(target, target, params, scheme, cost.order, feedback)
 
-    def turn(_: int, state: tuple[QParams, jax.Array]) -> tuple[QParams, jax.Array]:
+    def alternate(_: int, state: tuple[QParams, jax.Array]) -> tuple[QParams, jax.Array]:
         params, values = _refitted(target, *state, scheme, cost)
-        to_all = cost.squares / jnp.diagonal(cost.squares)[:, None]
+        to_all = cost.hessian / jnp.diagonal(cost.hessian)[:, None]
         return params, _sweep(target, values, params, scheme, cost.order, to_all)
 
-    params, values = lax.fori_loop(0, _TURNS, turn, (params, values))
+    params, values = lax.fori_loop(0, _ROUNDS, alternate, (params, values))
     return quantize(values, scheme, params)
 
 
@@ -155,7 +155,7 @@ def _best_changes(
 ) -> list[jax.Array]:
     """A few steps of least squares, for parameters that move each value by these `slopes`."""
     places = jnp.argsort(cost.order)
-    squares = cost.squares[places][:, places]
+    hessian = cost.hessian[places][:, places]
 
     def spread(per_group: jax.Array) -> jax.Array:
         return for_each_value(per_group, scheme, errors.shape)
@@ -164,13 +164,13 @@ def _best_changes(
         return jax.vjp(spread, like)[1](per_value)[0]
 
     def gradient(errors: jax.Array) -> list[jax.Array]:
-        weighted = _times(errors, squares)
+        weighted = _times(errors, hessian)
         return [group_sums(weighted * slope) for slope in slopes]
 
     def moved(changes: list[jax.Array]) -> jax.Array:
         return reduce(jnp.add, map(jnp.multiply, map(spread, changes), slopes))
 
-    curvatures = [group_sums(jnp.diagonal(squares)[None] * slope * slope) for slope in slopes]
+    curvatures = [group_sums(jnp.diagonal(hessian)[None] * slope * slope) for slope in slopes]
     return cg(
         lambda changes: gradient(moved(changes)),
         gradient(errors),

@@ -57,7 +57,7 @@ def numbered(weights: Mapping[int, Any], roles: Mapping[int, Roles]) -> dict[int
 
 
 def scheme_for(roles: Roles, given: Any, is_default: bool) -> Scheme:
-    """A tied embedding meets the outliers of the last layer, which magnify its errors.
+    """A tied embedding multiplies the outliers of the last layer, which magnify its errors.
 
     So it gets blocks, and 8 bits unless a `Scheme` or a rule of its own asks for fewer.
     """

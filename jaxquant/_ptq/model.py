@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxquant._arguments.paths import is_quantized, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._interpret.call import Call, is_array, is_matrix
+from jaxquant._interpret.foreign import refuse_foreign_models
 from jaxquant._interpret.fused import Fused
 from jaxquant._interpret.interpreter import Handler, Use
 from jaxquant._interpret.labels import Labels
@@ -36,7 +36,7 @@ class Model:
         # The same by position in the call, where the function's own leaves come first.
         self.keys_in_call = dict(enumerate(self.keys, sum(keys[0] == 0 for keys in self.call.keys)))
         leaves = {key: self.array(key) for key in self.keys}
-        self.arrays = {key: x for key, x in leaves.items() if isinstance(x, jax.Array | np.ndarray)}
+        self.arrays = {key: x for key, x in leaves.items() if is_array(x) and not is_quantized(x)}
         self.matrices = {key: x for key, x in self.arrays.items() if is_matrix(x) and x.size}
         self.packed = {key: x for key, x in leaves.items() if is_quantized(x)}
 
@@ -106,6 +106,7 @@ def _int8(x: jax.Array) -> QArray:
 
 def _check_has_arrays(leaves: list[Any]) -> None:
     if not any(map(is_array, leaves)):
+        refuse_foreign_models(leaves)
         raise TypeError(
             f"`params` must be a pytree of arrays, but the types of its leaves are "
             f"{listed(dict.fromkeys(type(x).__name__ for x in leaves))}. Pass the model's arrays, "

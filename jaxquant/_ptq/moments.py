@@ -16,12 +16,12 @@ class Moments(NamedTuple):
     """Sums over the rows x of the model as it is quantized so far, and f of the float model."""
 
     count: Any  # Of the rows that are not zero.
-    squares: jax.Array  # Of xᵀx, or of its diagonal.
+    hessian: jax.Array  # Of xᵀx, or of its diagonal.
     drift: jax.Array | None = None  # Of xᵀ(f - x).
 
     @property
     def diagonal(self) -> jax.Array:
-        return self.squares if self.squares.ndim == 1 else jnp.diagonal(self.squares)
+        return self.hessian if self.hessian.ndim == 1 else jnp.diagonal(self.hessian)
 
 
 @without_mesh()

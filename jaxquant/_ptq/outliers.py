@@ -35,7 +35,7 @@ class Rotation(NamedTuple):
 def find_rotations(
     model: Model, roles: Mapping[int, Roles], schemes: Mapping[int, Scheme], activations: Any
 ) -> dict[int, Rotation]:
-    """For the weights whose every product can turn its input instead."""
+    """For the weights whose every product can rotate its input instead."""
     blocks = {
         key: block_for(model.array(key).shape[roles[key].inputs[-1]])
         for key in schemes
@@ -52,7 +52,7 @@ def find_rotations(
         if any((use.primitive, use.kind) == ("shard_map", "dequantized") for use in uses)
     ]:
         warn(
-            f"`spread_outliers` leaves out {listed(split)}, as `shard_map` splits their inputs. "
+            f"`spread_outliers` skips {listed(split)}, as `shard_map` splits their inputs. "
             f"Shard their outputs instead, or give `activations` short blocks, as 'int8' has."
         )
     return {
@@ -74,12 +74,12 @@ def _trial(x: jax.Array, roles: Roles, scheme: Scheme, block: int) -> QArray:
 def with_spread_outliers(
     quantize: Callable[[jax.Array, Any], QArray], rotation: Rotation, w: jax.Array, moments: Any
 ) -> QArray:
-    """`quantize(w, moments)` in the turned basis. `moments` is None if the matrix met no data."""
+    """`quantize(w, moments)` in the rotated basis. `moments` is None if the matrix saw no data."""
     # Without random signs, a mean that the inputs share would gather in one of each block.
     smoothing = jnp.asarray(np.random.RandomState(0).choice([-1, 1], (1, w.shape[1])), jnp.float32)
     if moments is not None:
         smoothing *= _smoothing(w, moments)
-        moments = _turned(moments, smoothing, rotation.block)
+        moments = _rotated_moments(moments, smoothing, rotation.block)
     q = quantize(rotated(w * smoothing, rotation.block), moments)
     return with_rotation(with_activations(q, rotation.activations), smoothing, rotation.block)
 
@@ -96,13 +96,13 @@ def _smoothing(w: jax.Array, moments: Moments) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=2)
-def _turned(moments: Moments, smoothing: jax.Array, block: int) -> Moments:
+def _rotated_moments(moments: Moments, smoothing: jax.Array, block: int) -> Moments:
     if moments.drift is None:
         # Taken as uncorrelated, the inputs of a block end up equally large.
-        means = (moments.squares / jnp.square(smoothing[0])).reshape(-1, block).mean(1)
-        return moments._replace(squares=jnp.repeat(means, block))
+        means = (moments.hessian / jnp.square(smoothing[0])).reshape(-1, block).mean(1)
+        return moments._replace(hessian=jnp.repeat(means, block))
 
     def on_both_sides(sums: jax.Array) -> jax.Array:
         return rotated(rotated(sums / smoothing / smoothing.T, block), block, 0)
 
-    return Moments(moments.count, on_both_sides(moments.squares), on_both_sides(moments.drift))
+    return Moments(moments.count, on_both_sides(moments.hessian), on_both_sides(moments.drift))

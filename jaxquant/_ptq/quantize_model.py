@@ -1,5 +1,7 @@
 """`quantize_model`."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import numbers
@@ -46,7 +48,7 @@ def quantize_model(
     data: Iterable[Any] | None = None,
     loss: str | None = None,
 ) -> Any:
-    """`params` with its weights as `QArray`s, for `quantized(fn)` to run.
+    """Quantizes the weights of a model, for `quantized(fn)` to run.
 
     It traces `fn(params, *example_args)`. A weight is an array that reaches a product, a
     convolution or a gather as a matrix or a stack of them. All else passes through, and what was
@@ -54,6 +56,9 @@ def quantize_model(
     warning names the arrays that do not get what `weights` asks for.
 
     Args:
+      fn: The model, as a function of its parameters and its inputs.
+      params: Any pytree, such as a dict or a module of Equinox or NNX.
+      *example_args: Inputs to trace `fn` with.
       weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
         The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
         each block of 32 inputs. Blocks that would be cut are halved, and a weight that none suit
@@ -74,12 +79,16 @@ def quantize_model(
       loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
         `"mse"`, unless `fn` returns one score for each row of its embedding.
 
-    >>> def model(params, x):
-    ...     return x @ params["w"] + params["b"]
-    >>> params = {"w": jnp.ones((64, 8)), "b": jnp.zeros((1, 8))}
-    >>> small = jq.quantize_model(model, params, jnp.ones((1, 64)), weights="int4")
-    >>> small["w"].scheme, small["b"] is params["b"]
-    (Scheme('int4', axis=-2, block_size=32, scale_dtype='float16'), True)
+    Returns:
+      A tree like `params`, with a `QArray` in place of each weight.
+
+    Example:
+      >>> def model(params, x):
+      ...     return x @ params["w"] + params["b"]
+      >>> params = {"w": jnp.ones((64, 8)), "b": jnp.zeros((1, 8))}
+      >>> small = jq.quantize_model(model, params, jnp.ones((1, 64)), weights="int4")
+      >>> small["w"].scheme, small["b"] is params["b"]
+      (Scheme('int4', axis=-2, block_size=32, scale_dtype='float16'), True)
     """
     method, percentile = _check_method(method, percentile, data)
     _check_bits(bits)
@@ -92,6 +101,7 @@ def quantize_model(
     model = Model(fn, params, example_args)
     found = find_weights(model)
     roles, choices = find_choices(model, rules, given, found)
+    loss = loss or found.default_loss
     multiplied = {key: roles[key] for key in choices if roles[key].is_multiplied}
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
@@ -109,9 +119,7 @@ def quantize_model(
     if bits is not None:
         added = sum(rotation.nbytes for rotation in rotations.values())
         added += is_static * bytes_of_ranges(model, multiplied)
-        schemes = within_budget(
-            model, roles, choices, bits, batches, loss or found.default_loss, by_gptq, added
-        )
+        schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
     if is_fitted:
         results = fitted(
             model, roles, schemes, batches, rotations, "gptq" if by_gptq else method, percentile
@@ -119,7 +127,7 @@ def quantize_model(
     else:
         results = _each_by_itself(model, roles, schemes, method, percentile)
     if method == "distill":
-        results = dict(distilled(model, results, batches, loss or found.default_loss))
+        results = dict(distilled(model, results, batches, loss))
 
     if is_static:
         batches = with_progress(batches, "Finding ranges", unit=" batches")

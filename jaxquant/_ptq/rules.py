@@ -26,10 +26,10 @@ def is_matrix(leaf: Any, scheme: Any) -> bool:
 
 class Rule(NamedTuple):
     pattern: str
-    scheme: Any  # Or what else a weight is given, such as a recipe. None spares it.
+    scheme: Any  # Or what else a weight is given, such as a recipe. None skips it.
 
     @property
-    def spares_vectors(self) -> bool:
+    def skips_vectors(self) -> bool:
         return self.scheme is not None and self.pattern.endswith("*")
 
     def covers(self, path: str) -> bool:
@@ -41,7 +41,7 @@ class Rule(NamedTuple):
             return False
         if self.scheme is None:
             return True
-        return holds_floats(leaf) and (not self.spares_vectors or is_matrix(leaf, self.scheme))
+        return holds_floats(leaf) and (not self.skips_vectors or is_matrix(leaf, self.scheme))
 
 
 def check_rules(name: str, rules: Any, as_scheme: Callable[[Any], Any] = as_scheme) -> list[Rule]:
@@ -80,7 +80,7 @@ def _no_match(name: str, rule: Rule, paths: str) -> ValueError:
     start = f"The pattern {rule.pattern!r} of `{name}` matches no"
     if name != "rules":
         return ValueError(f"{start} weight. The paths of the weights are {paths}.")
-    kind = " of two or more axes" if rule.spares_vectors else ""
+    kind = " of two or more axes" if rule.skips_vectors else ""
     return ValueError(
         f"{start} float array{kind}. The paths of the float arrays are {paths}. For a model, "
         f"`jaxquant.quantize_model` needs no rules."

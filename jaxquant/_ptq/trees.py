@@ -1,5 +1,7 @@
 """`quantize_tree` and `dequantize_tree`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +28,7 @@ from jaxquant._ops.moves.low_rank import merged
 from jaxquant._ptq.nonfinite import hides_nonfinite, with_nonfinite
 from jaxquant._ptq.rules import Rule, check_rules, holds_floats, winning_rules
 from jaxquant._ptq.scales import given_scales, sources_of_scales
-from jaxquant._ptq.stacks import beside_stacks, like_stacked_vectors
+from jaxquant._ptq.stacked_vectors import beside_stacks, like_stacked_vectors
 from jaxquant._types.adapted import with_tied_factors
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
@@ -41,7 +43,7 @@ def quantize_tree(
     percentile: float = 99.99,
     scales: Any = None,
 ) -> Any:
-    """`tree` with the float arrays that `rules` pick replaced by `QArray`s.
+    """Quantizes the float arrays of a pytree that `rules` select.
 
     Each scheme applies to an array's axes as they are. For a model, `quantize_model` finds the
     weights and their axes for you.
@@ -55,19 +57,23 @@ def quantize_tree(
       rules: `{pattern: scheme}`, where the first match wins and None leaves an array alone. A
         pattern is a glob on paths such as `"layers/0/weight"`, in which `*` also crosses slashes.
         One that ends in `*` quantizes only arrays of two or more axes (after the scheme's
-        `batch_dims`), and so spares biases and gains. It refuses what may as well be those of
+        `batch_dims`), and so skips biases and gains. It refuses what may as well be those of
         stacked layers. A bare scheme means `{"*": scheme}`.
       method, percentile: As for `calibrate`.
       scales: Learned parameters, to use in place of calibration: a `QParams` or a scale at an
         array's path, in a like tree or a dict by path. What has none is calibrated, unless it is
         tied to an array that has.
 
-    >>> model = {"embed": jnp.ones((9, 32)), "head": {"w": jnp.ones((32, 4)), "b": jnp.ones(4)}}
-    >>> small = jq.quantize_tree(model, {"embed": None, "*": "int8"})
-    >>> small["head"]["w"]
-    QArray(float32[32,4], Scheme('int8'), 132 bytes)
-    >>> small["embed"] is model["embed"], small["head"]["b"] is model["head"]["b"]
-    (True, True)
+    Returns:
+      A tree like `tree`, with `QArray`s in place of those arrays.
+
+    Example:
+      >>> model = {"embed": jnp.ones((9, 32)), "head": {"w": jnp.ones((32, 4)), "b": jnp.ones(4)}}
+      >>> small = jq.quantize_tree(model, {"embed": None, "*": "int8"})
+      >>> small["head"]["w"]
+      QArray(float32[32,4], Scheme('int8'), 132 bytes)
+      >>> small["embed"] is model["embed"], small["head"]["b"] is model["head"]["b"]
+      (True, True)
     """
     leaves = leaves_with_paths(tree)
     winners = winning_rules("rules", check_rules("rules", rules), leaves)
@@ -112,12 +118,18 @@ def quantize_tree(
 
 
 def dequantize_tree(tree: Any, dtype: DTypeLike | None = None) -> Any:
-    """`tree` with every `QArray` dequantized, to `dtype` or by default to its own.
+    """Dequantizes every `QArray` of a pytree. An adapter is added to its base.
 
-    An adapter is added to its base.
+    Args:
+      tree: Any pytree.
+      dtype: That of the results. The default is each `QArray`'s own.
 
-    >>> jq.dequantize_tree({"w": jq.quantize([1.0, 2.1], "int8", 0.5), "step": 3})
-    {'step': 3, 'w': Array([1., 2.], dtype=float32)}
+    Returns:
+      A tree like `tree`, with floats in their place.
+
+    Example:
+      >>> jq.dequantize_tree({"w": jq.quantize([1.0, 2.1], "int8", 0.5), "step": 3})
+      {'step': 3, 'w': Array([1., 2.], dtype=float32)}
     """
 
     @once_per_array
@@ -159,7 +171,7 @@ def _check_stacks(
 ) -> None:
     """A rule that ends in `*` is for matrices, and must neither take vectors nor miss any."""
     floats = {path: x for path, x in leaves if holds_floats(x)}
-    by_rank = [i for i in schemes if winners[i].spares_vectors]
+    by_rank = [i for i in schemes if winners[i].skips_vectors]
     as_they_are = {leaves[i][0] for i in by_rank if not schemes[i].batch_dims}
     if doubtful := [path for path in like_stacked_vectors(floats) if path in as_they_are]:
         raise ValueError(

@@ -40,6 +40,20 @@ def find_weights(model: Model) -> Weights:
     return Weights(roles, doubtful, missed, loss, program.rival())
 
 
+def why_floats(model: Model) -> dict[int, str]:
+    """Why each float matrix of a model is not quantized."""
+    weights = find_weights(model)
+
+    def why(key: int) -> str:
+        if key in weights.roles:
+            return weights.doubtful.get(key, "it is a weight, but was not quantized")
+        if _is_state(model.matrix_uses.get(key, [])):
+            return "it is written into, as a cache is"
+        return weights.missed.get(key, "no product or lookup takes it as a matrix")
+
+    return {key: why(key) for key in model.matrices}
+
+
 def _roles(uses: list[Use]) -> Roles | None:
     if _is_state(uses):
         return None

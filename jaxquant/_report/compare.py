@@ -1,5 +1,7 @@
 """`compare`."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,8 +22,8 @@ from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.weights import find_weights
 from jaxquant._report.attribution import Attribution
 from jaxquant._report.changes import Change, aligned, find_changes
-from jaxquant._report.comparison import Channels, Comparison, Layer, LayerRecord
-from jaxquant._report.records import decibels
+from jaxquant._report.comparison import Comparison
+from jaxquant._report.records import Channels, Layer, LayerRecord, decibels
 from jaxquant._types.checks import check_choice
 from jaxquant._types.scheme import SchemeLike, spelled
 
@@ -38,13 +40,15 @@ def compare(
     activations: SchemeLike | None = None,
     loss: str | None = None,
 ) -> Comparison:
-    """How far the quantized model's output is from the float model's, and which layers cause that.
+    """Measures how far a quantized model's output is from the float model's, and by which layers.
 
     It runs `fn(params, *batch)` and `quantized(fn)(quantized_params, *batch)`. One backward pass a
     batch splits the loss among the matrices. Those that no gradient reaches, as in a `while_loop`,
     are quantized one at a time instead, at a forward pass each.
 
     Args:
+      fn: The model, as a function of its parameters and its inputs.
+      params: The float parameters.
       quantized_params: A tree like `params`, from anywhere. Floats that differ count as layers too.
       data: Tuples of the arguments that follow the parameters. It is read once, and not kept.
       activations: As for `quantized`.
@@ -52,15 +56,19 @@ def compare(
         squared error of all outputs. The default is `"mse"`, unless `fn` returns one score for
         each row of its embedding, as a language model does. Give `"kl"` for a classifier.
 
-    >>> def model(params, x):
-    ...     return x @ params["fine"] + x @ params["coarse"]
-    >>> w = jnp.array([[1.0, 0.0], [0.375, 1.0]])
-    >>> small = {"fine": jq.quantize(w, "int8", 1 / 8), "coarse": jq.quantize(w, "int2", 1.0)}
-    >>> comparison = jq.compare(model, {"fine": w, "coarse": w}, small, [(jnp.eye(2),)])
-    >>> comparison.loss
-    0.03515625
-    >>> {record["layer"]: round(record["share"], 3) for record in comparison.records}
-    {'coarse': 1.0, 'fine': 0.0}
+    Returns:
+      A `Comparison`, which prints as a table.
+
+    Example:
+      >>> def model(params, x):
+      ...     return x @ params["fine"] + x @ params["coarse"]
+      >>> w = jnp.array([[1.0, 0.0], [0.375, 1.0]])
+      >>> small = {"fine": jq.quantize(w, "int8", 1 / 8), "coarse": jq.quantize(w, "int2", 1.0)}
+      >>> comparison = jq.compare(model, {"fine": w, "coarse": w}, small, [(jnp.eye(2),)])
+      >>> comparison.loss
+      0.03515625
+      >>> {record["layer"]: round(record["share"], 3) for record in comparison.records}
+      {'coarse': 1.0, 'fine': 0.0}
     """
     handler = Fused(in_model(check_activations(activations)))
     loss = loss if loss is None else check_choice("loss", loss, LOSSES)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxquant._arguments.paths import listed
 from jaxquant._extras import needs_extra
-from jaxquant._report.tables import Table, printable
+from jaxquant._report.records import Channels, Layer, LayerRecord, Part
+from jaxquant._report.tables import Table, Tabular, printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,41 +20,8 @@ if TYPE_CHECKING:
 _MOST_LAYERS = 12
 
 
-class LayerRecord(TypedDict):
-    layer: str
-    path: str
-    index: tuple[int, ...]
-    scheme: str
-    size: int
-    bits_per_value: float
-    sqnr_db: float
-    input_peak: float
-    loss: float
-    share: float
-    method: str
-
-
-class Channels(TypedDict):
-    input_rms: np.ndarray
-    weight_error: np.ndarray
-    output_error: np.ndarray
-
-
-class Layer(NamedTuple):
-    record: LayerRecord
-    channels: Channels | None
-
-
-class Part(NamedTuple):
-    """A row of the table and a bar of the plot. Together they make up the loss."""
-
-    name: str
-    loss: float
-    record: LayerRecord | None = None
-
-
-class Comparison:
-    """What `compare` measured. It shows as a table, in a terminal and in a notebook.
+class Comparison(Tabular):
+    """Holds what `compare` measured, and shows as a table in a terminal and in a notebook.
 
     The layers' losses, `from_activations` and `unexplained` add up to `loss`.
 
@@ -73,28 +41,29 @@ class Comparison:
       error cancels those of others.
     - `method`: `"gradient"`, or `"alone"` for the loss with only this matrix quantized.
 
-    >>> w = jnp.array([[1.0, 0.0], [0.375, 1.0]])
-    >>> data = [(jnp.array([[1.0, 4.0]]),)]
-    >>> jq.compare(lambda p, x: x @ p["w"], {"w": w}, {"w": jq.quantize(w, "int2", 1.0)}, data)
-    layer           bits  SQNR dB  input peak   MSE   share
-    w              12.00     11.8        1.6x  1.12  100.0%
-    (unexplained)                               ...    0.0%
-    (all)                                      1.12  100.0%
+    Example:
+      >>> w = jnp.array([[1.0, 0.0], [0.375, 1.0]])
+      >>> data = [(jnp.array([[1.0, 4.0]]),)]
+      >>> jq.compare(lambda p, x: x @ p["w"], {"w": w}, {"w": jq.quantize(w, "int2", 1.0)}, data)
+      layer           bits  SQNR dB  input peak   MSE   share
+      w              12.00     11.8        1.6x  1.12  100.0%
+      (unexplained)                               ...    0.0%
+      (all)                                      1.12  100.0%
     """
 
     def __init__(
         self,
-        layers: Sequence[Layer],
+        _layers: Sequence[Layer],
         *,
         loss_name: str,
         loss: float,
         agreement: float | None,
         from_activations: float,
     ) -> None:
-        self._layers = list(layers)
+        self._layers = list(_layers)
         self.loss_name, self.loss, self.agreement = loss_name, loss, agreement
         self.from_activations = from_activations
-        self.unexplained = loss - from_activations - sum(x.record["loss"] for x in layers)
+        self.unexplained = loss - from_activations - sum(x.record["loss"] for x in _layers)
 
     @property
     def records(self) -> list[LayerRecord]:
@@ -102,14 +71,26 @@ class Comparison:
         return [layer.record.copy() for layer in self._layers]
 
     def channels(self, layer: str | None = None) -> Channels:
-        """Arrays with an entry for each input channel of a layer, by default the worst with inputs.
-
-        - `input_rms`: The root mean square of the float model's input.
-        - `weight_error`: That of the error of the weights which the channel meets.
-        - `output_error`: The square of their product, which is what the channel adds to the mean
-          squared error of the layer's output, unless the errors of channels cancel.
+        """Gives the sizes and the errors of a layer's input channels.
 
         A convolution has all its channels at one place in its window, then at the next, and so on.
+
+        Args:
+          layer: Its name, as in the records. The default is the worst one that has inputs.
+
+        Returns:
+          A dict of arrays with an entry for each channel:
+
+          - `input_rms`: The root mean square of the float model's input.
+          - `weight_error`: That of the error of the weights which the channel multiplies.
+          - `output_error`: The square of their product, which is what the channel adds to the mean
+            squared error of the layer's output, unless the errors of channels cancel.
+
+        Example:
+          >>> w, data = jnp.eye(2) * 0.75, [jnp.array([[1.0, 4.0]])]
+          >>> found = jq.compare(lambda w, x: x @ w, w, jq.quantize(w, "int2", 1.0), data)
+          >>> found.channels()["input_rms"].tolist()
+          [1.0, 4.0]
         """
         chosen = self._with_channels(layer)
         if chosen is None or chosen.channels is None:
@@ -120,17 +101,21 @@ class Comparison:
         """Draws the largest parts of the loss, and the `channels` of a layer.
 
         It needs `jaxquant[plot]`.
+
+        Args:
+          layer: As for `channels`.
+
+        Returns:
+          A matplotlib figure.
+
+        Example:
+          >>> w, data = jnp.eye(2) * 0.75, [jnp.array([[1.0, 4.0]])]
+          >>> figure = jq.compare(lambda w, x: x @ w, w, jq.quantize(w, "int2", 1.0), data).plot()
         """
         with needs_extra("plot", "`Comparison.plot`"):
-            from jaxquant._report.comparison_plots import draw
+            from jaxquant._report.plots import draw_comparison
 
-        return draw(self._parts(), self.loss_name, self.loss, self._with_channels(layer))
-
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
+        return draw_comparison(self._parts(), self.loss_name, self.loss, self._with_channels(layer))
 
     def _worst_first(self) -> list[Layer]:
         losses = np.array([layer.record["loss"] for layer in self._layers])

@@ -18,7 +18,7 @@ from jaxquant._ptq.trees import calibrate_and_quantize
 from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat
 from jaxquant._types.levels import code_values
 from jaxquant._types.names import VALUE_DTYPES
-from jaxquant._types.params import without_offset
+from jaxquant._types.params import full_scale, without_offset
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
@@ -156,7 +156,7 @@ def _measure_piece(x: np.ndarray, q: QArray, scheme: Scheme, rms: float) -> Meas
     rounded = kept(dequantize(q, jnp.float32)).astype(np.float64)
     error = np.abs(rounded - values)
     params, offset = without_offset(plain_params(q.params, scheme))
-    scale = kept(_spread(q, params.scale, 1) * _spread(q, params.tensor_scale, 1))
+    scale = kept(_spread(q, full_scale(params), 1))
     # A quantized scale may be zero.
     on_grid = (values - kept(_spread(q, offset, 0))) / np.where(scale == 0, np.inf, scale)
     on_grid += kept(_spread(q, params.zero_point, 0))

@@ -1,4 +1,4 @@
-"""The figure of a report. Only it and `comparison_plots` import matplotlib."""
+"""The figures of a `Report` and of a `Comparison`. Only this file imports matplotlib."""
 
 import itertools
 import math
@@ -8,19 +8,21 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from jaxquant._report.measure import ERROR_EDGES, Grid, grid_of
-from jaxquant._report.records import Entry
+from jaxquant._report.records import Channels, Entry, Layer, Part
 
 _COLUMNS = 3
 _MOST_LAYERS = 12
 _MOST_GRID_LINES = 32
 _LONGEST_LABEL = 44
 _MARKERS = "osD^vP"
+_MOST_NAMED = 3
+_OUTLIER = 5  # Times the median.
 
 
-def draw(entries: Sequence[Entry], totals: Sequence[Entry]) -> Figure:
+def draw_report(entries: Sequence[Entry], totals: Sequence[Entry]) -> Figure:
     """`entries` holds, for one array after another, an entry for each of the `totals`."""
     columns = min(len(totals), _COLUMNS)
     rows = math.ceil(len(totals) / columns)
@@ -33,9 +35,7 @@ def draw(entries: Sequence[Entry], totals: Sequence[Entry]) -> Figure:
     left, right = lower.subplots(1, 2)
     _errors(left, totals)
     _sqnr(right, entries, len(totals))
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return _without_frames(figure)
 
 
 def _values(axes: Axes, total: Entry, color: str) -> None:
@@ -49,7 +49,7 @@ def _values(axes: Axes, total: Entry, color: str) -> None:
         axes.axvspan(*outside, color="0.93", zorder=0)
     axes.set(xlim=(grid.edges[0], grid.edges[-1]), ylim=(0, None), yticks=[])
     axes.spines["left"].set_visible(False)
-    axes.set_title(label_of(total.name), fontsize="medium")
+    axes.set_title(_label_of(total.name), fontsize="medium")
 
 
 def _grid_lines(axes: Axes, values: np.ndarray) -> None:
@@ -86,8 +86,8 @@ def _errors(axes: Axes, totals: Sequence[Entry]) -> None:
     if (visible := centres[shares.max(axis=0) > shares.max() / 20]).size:
         # The room on the left is for the legend.
         axes.set_xlim(visible[0] / 10, visible[-1] * 3)
-    axes.yaxis.set_major_formatter(percentages())
-    axes.legend(lines, [label_of(t.name) for t in totals], fontsize="small", loc="upper left")
+    axes.yaxis.set_major_formatter(_percentages())
+    axes.legend(lines, [_label_of(t.name) for t in totals], fontsize="small", loc="upper left")
 
 
 def _sqnr(axes: Axes, entries: Sequence[Entry], schemes: int) -> None:
@@ -102,18 +102,74 @@ def _sqnr(axes: Axes, entries: Sequence[Entry], schemes: int) -> None:
         points = [(sqnr[worst, index], np.arange(len(worst))) for index in range(schemes)]
     for index, (point, marker) in enumerate(zip(points, itertools.cycle(_MARKERS))):
         axes.plot(*point, linestyle="", marker=marker, markersize=5, color=f"C{index}")
-    axes.set_yticks(range(len(labels)), map(label_of, labels), fontsize="small")
+    axes.set_yticks(range(len(labels)), map(_label_of, labels), fontsize="small")
     exact = "; exact results are not drawn" if np.isposinf(sqnr).any() else ""
     axes.set(ylim=(len(labels) - 0.5, -0.5), title=title, xlabel=f"SQNR (dB){exact}")
     axes.grid(color="0.92")
 
 
-def percentages() -> FuncFormatter:
+def draw_comparison(
+    parts: Sequence[Part], loss_name: str, loss: float, layer: Layer | None
+) -> Figure:
+    figure = plt.figure(figsize=(10, 4.8), layout="constrained")
+    if layer is None or layer.channels is None:
+        _shares(figure.subplots(), parts, loss_name, loss)
+    else:
+        places = figure.subplot_mosaic("si;se", width_ratios=[2, 3])
+        _shares(places["s"], parts, loss_name, loss)
+        _channels(places["i"], places["e"], layer.record["layer"], layer.channels)
+    return _without_frames(figure)
+
+
+def _shares(axes: Axes, parts: Sequence[Part], loss_name: str, loss: float) -> None:
+    shares = _over([part.loss for part in parts], loss)
+    axes.barh(range(len(parts)), shares, color=["C0" if part.record else "0.65" for part in parts])
+    axes.set_yticks(range(len(parts)), [_label_of(part.name) for part in parts], fontsize="small")
+    axes.axvline(0, color="0.2", lw=0.8)
+    axes.set(ylim=(len(parts) - 0.5, -0.5), xlabel="share of the loss")
+    axes.set_title(f"{loss_name.upper()} of the output: {loss:.3g}")
+    axes.xaxis.set_major_formatter(_percentages())
+
+
+def _channels(upper: Axes, lower: Axes, name: str, channels: Channels) -> None:
+    sizes, errors = channels["input_rms"], channels["output_error"]
+    _spikes(upper, sizes, "C1")
+    _spikes(lower, _over(errors, errors.sum()), "C3")
+    upper.set(title=f"{_label_of(name)}, by input channel", ylabel="root mean square\nof the input")
+    lower.set(xlabel="input channel", ylabel="share of the layer's\nsquared error")
+    lower.yaxis.set_major_formatter(_percentages())
+    lower.xaxis.set_major_locator(MaxNLocator(integer=True))
+    upper.sharex(lower)
+
+
+def _spikes(axes: Axes, heights: np.ndarray, color: str) -> None:
+    """Lines keep their width however many there are, so that no outlier is too thin to see."""
+    axes.vlines(range(len(heights)), 0, heights, color, lw=np.clip(200 / len(heights), 1, 12))
+    limit = max(_OUTLIER * np.median(heights), heights.max() / 10)
+    for channel in np.argsort(-heights)[:_MOST_NAMED]:
+        if heights[channel] > limit:
+            place = channel, heights[channel]
+            axes.annotate(str(channel), place, (3, -3), textcoords="offset points", size="small")
+    axes.set_ylim(0, None)
+
+
+def _over(parts: Sequence[float] | np.ndarray, whole: float) -> np.ndarray:
+    """Zeros if the whole is zero or not finite."""
+    return np.asarray(parts) / whole if 0 < abs(whole) < np.inf else np.zeros(len(parts))
+
+
+def _without_frames(figure: Figure) -> Figure:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _percentages() -> FuncFormatter:
     """Each tick gets the decimals that it needs."""
     return FuncFormatter(lambda share, _: f"{round(100 * share, 9) + 0:g}%")
 
 
-def label_of(name: str) -> str:
+def _label_of(name: str) -> str:
     name = "".join(character if character.isprintable() else "?" for character in name)
     if len(name) > _LONGEST_LABEL:
         name = "…" + name[1 - _LONGEST_LABEL :]

@@ -15,12 +15,12 @@ from jaxquant._arguments.paths import is_qarray, listed
 from jaxquant._arguments.ties import once_per_array
 from jaxquant._extras import needs_extra
 from jaxquant._ptq.rules import holds_floats, is_matrix
-from jaxquant._ptq.stacks import beside_stacks, like_stacked_vectors
+from jaxquant._ptq.stacked_vectors import beside_stacks, like_stacked_vectors
 from jaxquant._ptq.trees import leaves_with_paths, noting_array
 from jaxquant._report.measure import combined, measure
-from jaxquant._report.records import Entry, Record
+from jaxquant._report.records import Entry, Record, table_of
 from jaxquant._report.scales import scales_by_scheme
-from jaxquant._report.tables import Table, table_of
+from jaxquant._report.tables import Table, Tabular
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, as_tuple
 from jaxquant._types.suspect import warn
 
@@ -53,10 +53,14 @@ def analyze(
         scale. For a tree, those at the arrays' paths, in a like tree or a dict by path. With a list
         or dict of schemes, a dict of such by the scheme's name. What has none is calibrated.
 
-    >>> jq.analyze(jnp.linspace(-1, 1, 1024), ["int8", "mxfp4"])
-    scheme  groups        bits  SQNR dB  max error  clipped  flushed  code use
-    int8    one           8.03     48.1    0.00393    0.00%    0.39%      100%
-    mxfp4   blocks of 32  4.25     18.7      0.187   17.97%    0.20%      100%
+    Returns:
+      A `Report`, which prints as a table.
+
+    Example:
+      >>> jq.analyze(jnp.linspace(-1, 1, 1024), ["int8", "mxfp4"])
+      scheme  groups        bits  SQNR dB  max error  clipped  flushed  code use
+      int8    one           8.03     48.1    0.00393    0.00%    0.39%      100%
+      mxfp4   blocks of 32  4.25     18.7      0.187   17.97%    0.20%      100%
     """
     named = _named_schemes(schemes)
     is_one_scheme = not isinstance(schemes, Mapping | list | tuple)
@@ -77,8 +81,8 @@ def analyze(
     return Report(entries)
 
 
-class Report:
-    """What `analyze` measured. It shows as a table, in a terminal and in a notebook.
+class Report(Tabular):
+    """Holds what `analyze` measured, and shows as a table in a terminal and in a notebook.
 
     A record is a dict of Python values:
 
@@ -91,9 +95,10 @@ class Report:
     - `code_use`: The share of the format's finite codes that occur.
     - `nonfinite`: The share of values that are NaN or ±inf.
 
-    >>> report = jq.analyze([0.0, 0.25, 7.0, float("nan")], "int4")
-    >>> [(record["max_error"], record["nonfinite"]) for record in report.records]
-    [(0.25, 0.25)]
+    Example:
+      >>> report = jq.analyze([0.0, 0.25, 7.0, float("nan")], "int4")
+      >>> [(record["max_error"], record["nonfinite"]) for record in report.records]
+      [(0.25, 0.25)]
     """
 
     def __init__(self, entries: Sequence[Entry]) -> None:
@@ -119,17 +124,17 @@ class Report:
 
         That order is by weight error, not by harm to a model, which `compare` shows. It needs
         `jaxquant[plot]`.
+
+        Returns:
+          A matplotlib figure.
+
+        Example:
+          >>> figure = jq.analyze(jnp.linspace(-1, 1, 64), "int4").plot()
         """
         with needs_extra("plot", "`Report.plot`"):
-            from jaxquant._report.plots import draw
+            from jaxquant._report.plots import draw_report
 
-        return draw(self._entries, self._totals)
-
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
+        return draw_report(self._entries, self._totals)
 
     def _table(self) -> Table:
         groups = {total.name: _groups_of(total.scheme) for total in self._totals}

@@ -1,5 +1,7 @@
 """`fake_quantized`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import update_wrapper
 from typing import Any
@@ -23,7 +25,7 @@ def fake_quantized(
     history: AmaxHistory | None = None,
     argnums: int | Sequence[int] | None = None,
 ) -> Callable[..., Any]:
-    """`fn`, with each product and convolution of its float weights in low precision.
+    """Makes `fn` compute each product and convolution of its float weights in low precision.
 
     So are the two products of each gradient, for which the operands are kept as codes. No gradient
     is clipped away. NaN or ±inf in an operand make the whole product NaN. There is only the first
@@ -37,13 +39,17 @@ def fake_quantized(
       argnums: The arguments that hold the weights. By default one is found by its use, or an error
         asks for them. A module counts as an argument too, if `fn` is one or a method of one.
 
-    >>> def loss(params, x):
-    ...     return jnp.sum(x @ params["w"])
-    >>> params, x = {"w": jnp.ones((2, 2))}, jnp.array([[127.0, 0.4]])
-    >>> jq.fake_quantized(loss, "int8")(params, x).tolist()
-    254.0
-    >>> jax.grad(jq.fake_quantized(loss, "mxfp4", key=jax.random.key(0)))(params, x)["w"].shape
-    (2, 2)
+    Returns:
+      A function with the arguments and the results of `fn`.
+
+    Example:
+      >>> def loss(params, x):
+      ...     return jnp.sum(x @ params["w"])
+      >>> params, x = {"w": jnp.ones((2, 2))}, jnp.array([[127.0, 0.4]])
+      >>> jq.fake_quantized(loss, "int8")(params, x).tolist()
+      254.0
+      >>> jax.grad(jq.fake_quantized(loss, "mxfp4", key=jax.random.key(0)))(params, x)["w"].shape
+      (2, 2)
     """
     check_function(fn)
     checked, argnums = as_recipe(recipe), check_argnums(argnums)

@@ -14,9 +14,9 @@ from jaxquant._arguments.paths import listed
 from jaxquant._arguments.shardings import with_automatic_axes
 from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.fused import Fused, check_floats
-from jaxquant._interpret.interpreter import Handler, Interpreter, Place, Site
+from jaxquant._interpret.interpreter import Handler, Interpreter, Place, Site, Use
 from jaxquant._interpret.product import Product, is_matrix_in
-from jaxquant._interpret.tracked import Tracked, Value, has_axes, is_data, values_of
+from jaxquant._interpret.tracked import Leaf, Tracked, Value, has_axes, is_data, values_of
 from jaxquant._ptq.rules import check_rules, winning_rules
 from jaxquant._training.arithmetic import through_arithmetic
 from jaxquant._training.deployed import as_deployed
@@ -24,7 +24,8 @@ from jaxquant._training.find_weights import FloatWeights
 from jaxquant._training.geometry import geometry_of
 from jaxquant._training.operands import is_delayed
 from jaxquant._training.products import Extras, Layer, in_low_precision
-from jaxquant._training.recipe import Recipe
+from jaxquant._training.recipe import Operand, Recipe
+from jaxquant._types.scheme import spelled
 from jaxquant._types.suspect import warn
 
 OPERANDS = 6
@@ -48,6 +49,7 @@ class Swapper(Handler):
         self._patterns: dict[str, str] = {}  # For those of them that a rule names.
         self._multiplied: set[str] = set()
         self._tables: set[str] = set()
+        self._uses: dict[Use, None] = {}
         self._surprises: dict[str, str] = {}  # What a weight gets in place of its recipe.
         # By place and not by count, as JAX may trace the body of a loop twice.
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -57,12 +59,28 @@ class Swapper(Handler):
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Any:
         weights = FloatWeights(fn, args, kwargs, argnums)
         result, changes = self._run(weights, weights.call.arrays)
+        self._check()
         carry_back(weights.call.tree, changes)
         return result
 
     def trace(self, fn: Callable[..., Any], args: Any, argnums: Any) -> None:
-        weights = FloatWeights(fn, args, {}, argnums)
-        jax.eval_shape(lambda arrays: self._run(weights, arrays)[:0], weights.call.arrays)
+        self._trace(FloatWeights(fn, args, {}, argnums))
+        self._check()
+
+    def explain(self, fn: Any, args: Any, argnums: Any) -> tuple[list[Use], dict[Leaf, str]]:
+        """The products in low precision, and why the other matrices have none."""
+        self._trace(weights := FloatWeights(fn, args, {}, argnums))
+        own = set(weights.leaves.values())
+        uses = [use for use in self._uses if use.kind == "product" or use.leaf not in own]
+        swapped = {use.leaf for use in uses}
+
+        def why(path: str) -> str:
+            if path in self._surprises:
+                return self._surprises[path].removeprefix("floats ")
+            is_asked = path in self._recipes
+            return "no product takes it as a matrix" if is_asked else "its rule asks for floats"
+
+        return uses, {x: why(x.path) for x in weights.leaves.values() if x not in swapped}
 
     def other(self, site: Site, operands: Sequence[Value]) -> Sequence[Value]:
         return through_arithmetic(site, operands)
@@ -82,16 +100,24 @@ class Swapper(Handler):
         # As in `w + up @ down`. It is no weight by itself, but leaves one a weight.
         return y if any(map(is_data, product.operands)) else Tracked(y)
 
+    def _trace(self, weights: FloatWeights) -> None:
+        jax.eval_shape(lambda arrays: self._run(weights, arrays)[:0], weights.call.arrays)
+
     def _run(self, weights: FloatWeights, arrays: Sequence[Any]) -> tuple[Any, Any]:
         self._choose_recipes(weights)
-        interpreter = Interpreter(self, Place(self._state))
+        interpreter = Interpreter(self, Place(self._state), uses=self._uses)
         outcome = weights.traced.evaluate(interpreter, weights.tracked(arrays))
-        leaves = set(weights.leaves.values())
-        lost = [(u.leaf.path, u.primitive, u.reason) for u in interpreter.uses if u.leaf in leaves]
+        own = set(weights.leaves.values())
+        lost = [
+            (u.leaf.path, u.primitive, u.reason) for u in self._uses if u.reason and u.leaf in own
+        ]
         lost += [(*each, _MIXED) for each in weights.missed(self._multiplied)]
         for path, primitive, reason in lost:
             if path in self._recipes:
                 self._surprises.setdefault(path, f"floats at `{primitive}`, since {reason}")
+        return outcome
+
+    def _check(self) -> None:
         used = {self._patterns.get(path) for path in self._multiplied}
         if self._surprises:
             self._report()
@@ -103,7 +129,6 @@ class Swapper(Handler):
             )
         elif idle := sorted(set(self._patterns.values()) - used - {"*"}):
             warn(f"The rules for {listed(idle)} do nothing, as no product has such a weight.")
-        return outcome
 
     def _choose_recipes(self, weights: FloatWeights) -> None:
         arrays = weights.call.arrays
@@ -148,6 +173,7 @@ class Swapper(Handler):
         self._surprises |= dict.fromkeys(paths, other) if other else {}
         # A rotation cancels only in a plain sum, not across windows or groups of rows.
         six = [o._replace(hadamard=None) if product.primitive else o for o in six]
+        site.report(given.w, "product", _described(six))
         arrays = x, w, result
         layer = Layer(product, tuple(six), *zip(*((a.shape, a.dtype) for a in arrays), strict=True))
         keys = self._keys(place) if any(o.rounding == "stochastic" for o in six) else None
@@ -175,3 +201,8 @@ class Swapper(Handler):
         for step, length in loops:
             row = row * length + step
         return jnp.take(place.state.maxima, self._first_rows[place.equations] + row, 0, mode="clip")
+
+
+def _described(six: Sequence[Operand]) -> str:
+    x, w, dy = (spelled(o.scheme, 2) if o.scheme else "floats" for o in six[:3])
+    return f"weights {w}; activations {x}; gradients {dy}"

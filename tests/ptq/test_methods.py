@@ -79,8 +79,8 @@ def test_float64_parameters_count_as_float32():
     [
         (TEST * np.float32(np.arange(32) > 3), "always zero"),
         (TEST[:2], "fewer rows of data"),
-        (TEST * 0, "met no data"),
-        (TEST * np.nan, "met no data"),
+        (TEST * 0, "saw no data"),
+        (TEST * np.nan, "saw no data"),
         (np.concatenate([TEST[:2], TEST[:1] * 1e30]), "fewer rows of data"),
     ],
 )
@@ -101,7 +101,7 @@ def test_an_expert_that_no_token_reached_is_named():
     def model(experts, x):
         return lax.ragged_dot(x, experts, jnp.array([len(x), 0]))
 
-    with pytest.warns(UserWarning, match=r"\[1\].* met no data"):
+    with pytest.warns(UserWarning, match=r"\[1\].* saw no data"):
         small = jq.quantize_model(model, PARAMS["layers"], TEST, method="mse", data=[(TEST,)])
     np.testing.assert_allclose(jq.dequantize(small), PARAMS["layers"], atol=0.01)
 

@@ -101,7 +101,7 @@ def test_moments_are_those_of_the_rows_that_a_matrix_meets(case):
     assert {layer for _, layer in found} == set(rows)
     for (_, layer), moments in found.items():
         assert moments.count == 2 * len(rows[layer])
-        assert_close(moments.squares, 2 * rows[layer].T @ rows[layer])
+        assert_close(moments.hessian, 2 * rows[layer].T @ rows[layer])
 
 
 @pytest.mark.sampled
@@ -113,7 +113,7 @@ def test_later_layers_see_the_errors_of_earlier_ones(room):
     x = np.concatenate([X, X[:4]])
     exact, rough = (np.tanh(x @ w) for w in (W[2], np.asarray(jq.fake_quantize(W[2], "int2"))))
     assert not found["", 2].drift.any()
-    assert_close(found["", 1].squares, rough.T @ rough)
+    assert_close(found["", 1].hessian, rough.T @ rough)
     assert_close(found["", 1].drift, rough.T @ (exact - rough))
 
 
@@ -123,7 +123,7 @@ def test_columns_are_in_the_order_of_the_matrix_whichever_axes_make_them():
 
     w, matrices = floats(4, 2, 5), []
     (moments,) = moments_of(heads, w, [(X,)], matrices.append).values()
-    assert_close(matrices[0] @ moments.squares @ matrices[0].T, heads(w, X).T @ heads(w, X))
+    assert_close(matrices[0] @ moments.hessian @ matrices[0].T, heads(w, X).T @ heads(w, X))
 
 
 def test_parameters_may_pass_through_functions_with_their_own_derivatives():
@@ -137,7 +137,7 @@ def test_parameters_may_pass_through_functions_with_their_own_derivatives():
         return (x * scaled([2.0], jax.nn.relu(p["gain"]))) @ p["w"]
 
     (moments,) = moments_of(fn, {"gain": np.ones((1, 8), np.float32), "w": W[0]}, [(X,)]).values()
-    assert_close(moments.squares, 4 * X.T @ X)
+    assert_close(moments.hessian, 4 * X.T @ X)
 
 
 def test_rows_are_paired_within_their_shard():

@@ -56,12 +56,12 @@ def test_a_static_range_then_serves_inputs_with_outliers(small):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("method", ["mse", "gptq"])
-def test_the_other_methods_work_in_the_turned_basis(method):
+def test_the_other_methods_work_in_the_rotated_moments_basis(method):
     options = {"weights": {"table": "int8", "*": "int3"}, "activations": "int8"}
     assert error(quantize(method=method, **options)) < 0.8 * error(quantize(**options))
 
 
-def test_the_values_are_the_stored_ones_turned_back(small):
+def test_the_values_are_the_stored_ones_rotated_moments_back(small):
     q = small["layers"][1].T
     stored = np.array(q.data) * np.array(q.scale, float)
     hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
@@ -99,7 +99,7 @@ def test_what_would_lose_the_rotation_is_refused(small, operation, tmp_path):
         operation(small["table"], tmp_path)
 
 
-def test_weights_whose_inputs_cannot_be_turned_stay_plain():
+def test_weights_whose_inputs_cannot_be_rotated_moments_stay_plain():
     def model(params, x):
         x = lax.conv(x, params["filters"], (1,), "SAME").reshape(-1, 2, 32)
         x = jnp.einsum("tei,eio->teo", x, params["experts"]).reshape(-1, 64)
@@ -107,7 +107,7 @@ def test_weights_whose_inputs_cannot_be_turned_stay_plain():
 
     shapes = {"filters": (64, 64, 1), "experts": (2, 32, 32), "cut": (64, 8), "plain": (64, 8)}
     params, x = {name: floats(*shape) / 8 for name, shape in shapes.items()}, floats(8, 64, 1)
-    with pytest.warns(UserWarning, match="met no data"):
+    with pytest.warns(UserWarning, match="saw no data"):
         small = quantize(model, params, x, activations="int8")
     assert [name for name, q in small.items() if "rotated" in repr(q)] == ["plain"]
     np.testing.assert_allclose(
@@ -185,7 +185,7 @@ def test_it_needs_data_and_activations(lack):
         quantize(**{lack: None})
 
 
-def test_a_shard_map_spares_only_the_weights_whose_inputs_it_splits():
+def test_a_shard_map_skips_only_the_weights_whose_inputs_it_splits():
     def on_shard(params, x):
         return lax.psum(jnp.tanh(x @ params["up"]) @ params["down"], "x")
 
@@ -194,10 +194,10 @@ def test_a_shard_map_spares_only_the_weights_whose_inputs_it_splits():
     fn = jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=jax.P())
     params, x = {"up": floats(64, 64) / 8, "down": floats(64, 64, seed=1) / 8}, floats(96, 64)
     with (
-        pytest.warns(UserWarning, match="'down' met no data"),
-        pytest.warns(UserWarning, match="leaves out 'down', as `shard_map` splits"),
+        pytest.warns(UserWarning, match="'down' saw no data"),
+        pytest.warns(UserWarning, match="skips 'down', as `shard_map` splits"),
     ):
         small = quantize(fn, params, x, activations="int8")
-    assert [name for name, q in small.items() if hasattr(q, "smoothing")] == ["up"]
+    assert [name for name, q in small.items() if q._input.rotated] == ["up"]
     y = jax.jit(jq.quantized(fn, strict=True))(small, x)
     np.testing.assert_allclose(y, jax.jit(fn)(params, x), atol=0.1)

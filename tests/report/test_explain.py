@@ -1,7 +1,11 @@
 """`explain`."""
 
+import re
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
+import pytest
 from models import floats
 
 import jaxquant as jq
@@ -59,7 +63,77 @@ def test_a_float_model_has_nothing_to_explain():
     )
 
 
-def test_large_arrays_that_stayed_floats_are_named():
-    params = {"w": W, "masked": floats(64, 64)}
-    text = repr(jq.explain(lambda p, x: x @ p["w"] @ (p["masked"] * 2), params, X))
-    assert text.endswith("The largest is 'masked'.")
+def test_each_float_matrix_has_its_reason():
+    def model(x, p):
+        x = (x + p["places"][:2]) @ p["w"] @ (p["scaled"] * 2) @ p["left"] + p["gain"][None]
+        return x, p["cache"].at[0].set(1.0)
+
+    names = "places", "scaled", "left", "cache", "unused"
+    params = {name: floats(64, 64, seed=i) for i, name in enumerate(names)}
+    params |= {"w": W, "gain": floats(64)}
+    explanation = jq.explain(model, *jax.eval_shape(lambda: (X, params)))
+    assert explanation.floats == {
+        "cache": "it is written into, as a cache is",
+        "left": "it is a weight, but was not quantized",
+        "places": "no product or lookup takes it as a matrix",
+        "scaled": "`mul` needs its values",
+        "unused": "`fn` computes nothing with it on these arguments",
+    }
+    assert "floats: `mul` needs its values" in repr(explanation)
+
+
+def test_the_float_matrices_of_a_partial_application_are_listed_too():
+    fn = jax.tree_util.Partial(lambda p, x: x @ p["w"] @ p["v"], {"w": W, "v": floats(64, 8)})
+    assert list(jq.explain(fn, X).floats.values()) == ["it is a weight, but was not quantized"]
+
+
+def test_adapters_show_their_rank():
+    params = {"a": W, "b": jq.quantize(floats(64, 64), "int8")}
+    adapted = jq.add_adapters(params, {"a": 4}, jax.random.key(0))
+    explanation = jq.explain(lambda p, x: x @ p["a"] @ p["b"], adapted, X)
+    assert explanation.adapters == {"a": 4}
+    assert repr(explanation).count("with an adapter of rank 4") == 1
+
+
+def test_a_recipe_shows_its_formats_and_what_it_skips():
+    def loss(p, x, noise):
+        return (jnp.tanh(x @ p["a"]) @ p["b"] @ (p["c"] + noise) + p["d"]).sum()
+
+    params = {name: floats(64, 64) for name in "abc"} | {"d": X}
+    recipe = {"b": None, "*": jq.Recipe(weights="nvfp4", gradients="mxfp8_e5m2")}
+    explanation = jq.explain(loss, params, X, floats(64, 64), recipe=recipe, argnums=0)
+    (record,) = explanation.records
+    assert record["path"] == "a"
+    assert re.fullmatch(
+        "weights .*nvfp4.*; activations floats; gradients .*e5m2.*", record["kernel"]
+    )
+    assert explanation.floats["b"] == "its rule asks for floats"
+    assert explanation.floats["c"].startswith("at `dot_general`, since it is added to")
+    assert explanation.floats["d"] == "no product takes it as a matrix"
+
+
+@pytest.mark.parametrize("options", [{"recipe": "fp8", "activations": "int8"}, {"argnums": 0}])
+def test_options_that_do_not_go_together_are_refused(options):
+    with pytest.raises(ValueError, match="`recipe`"):
+        jq.explain(jnp.dot, X, W, **options)
+
+
+def test_qarrays_that_tracing_cannot_see_are_pointed_out():
+    def closing_over(w):
+        return lambda x: x @ w
+
+    assert "closes over some" in repr(jq.explain(closing_over(W), X))
+    held = jq.explain(lambda model, x: x @ model.w, SimpleNamespace(w=W), X)
+    assert "A SimpleNamespace holds some, but is no pytree" in repr(held)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "advice"),
+    [("keras.src.layers.layer", "Layer", "stateless_call"), ("torch.nn", "Module", "torchax")],
+)
+def test_a_model_of_another_framework_is_told_what_to_do(module, name, advice):
+    model = type("Net", (type(name, (), {"__module__": module, "__call__": abs}),), {})()
+    with pytest.raises(TypeError, match=f"A Net is no pytree.*{advice}"):
+        jq.explain(model, X)
+    with pytest.raises(TypeError, match=advice):
+        jq.quantize_model(lambda model, x: model(x), model, X)

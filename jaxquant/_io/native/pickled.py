@@ -12,10 +12,10 @@ from typing import Any
 from jaxquant._interpret.interpreter import Use
 from jaxquant._interpret.tracked import Leaf
 from jaxquant._ops.calibrate.running_range import RunningRange
-from jaxquant._report.comparison import Comparison, Layer
+from jaxquant._report.comparison import Comparison
 from jaxquant._report.explain import Explanation
 from jaxquant._report.measure import Measurement
-from jaxquant._report.records import Entry
+from jaxquant._report.records import Entry, Layer
 from jaxquant._report.report import Report
 from jaxquant._training.amax_history import AmaxHistory
 from jaxquant._training.learned.codebook import LearnedCodebook
