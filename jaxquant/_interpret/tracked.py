@@ -167,7 +167,7 @@ class Tracked:
     def own_adapter(self) -> LowRank | None:
         """With the value's axes, and not the table's."""
         return (
-            self.adapter.picked(self.rows)
+            self.adapter.gathered(self.rows)
             if self.adapter and self.rows is not None
             else self.adapter
         )

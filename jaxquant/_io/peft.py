@@ -92,7 +92,8 @@ def save_adapters(
     """
     folder, fan_in_fan_out = check_path(path), check_flag("fan_in_fan_out", fan_in_fan_out)
     leaves = leaves_with_paths(params)
-    tensors, ranks, alphas = {}, {}, {}
+    tensors: dict[str, np.ndarray] = {}
+    ranks, alphas = {}, {}
     for own, w in leaves:
         if not is_adapted(w) or (w.up is None and w._tie is None):
             continue
@@ -188,7 +189,7 @@ def load_adapters(
                 f"do not fit the weight at {own!r} of shape {w.shape}."
             )
         factors = [jnp.asarray(factor, jnp.float32) for factor in (down, up)]
-        return dataclasses.replace(jax.tree.structure(w).unflatten(factors), scale=scale)
+        return dataclasses.replace(jax.tree.unflatten(jax.tree.structure(w), factors), scale=scale)
 
     ranks = {own: tensors[m.tensors(is_table)[0]].shape[0] for own, (m, is_table) in found.items()}
     adapted = add_adapters(params, ranks, jax.random.key(0), freeze_rest=freeze_rest)

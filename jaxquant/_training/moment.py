@@ -65,7 +65,11 @@ class Moment:
         return _stored(values, _stored_axis(codes, self.grids), self.age + 1, stream)
 
     def dequantize(self) -> Any:
-        """Returns the array that it stands for, in its Flax box if it had one."""
+        """Decodes the moment.
+
+        Returns:
+          The array that it stands for, in its Flax box if it had one.
+        """
         return jax.tree.map(lambda codes: _decode(codes, self.grids, self.dtype), self.codes)
 
 

@@ -136,7 +136,7 @@ def is_read_only(path: Path) -> bool:
 
 
 def _check_replaceable(path: Path) -> None:
-    """A rename asks only the folder for leave, and so would destroy any of these."""
+    """A rename needs only the folder's permission, and so would destroy any of these."""
     subject = f"`path` is {str(path)!r}"
     if not path.exists():
         if not path.resolve().parent.is_dir():

@@ -77,15 +77,15 @@ class LowRank:
 
         return jax.tree.map(reshaped, self)
 
-    def picked(self, rows: jax.Array) -> "LowRank":
+    def gathered(self, rows: jax.Array) -> "LowRank":
         """From a table along the first axis. `rows` has the rank of the result."""
         sharding = sharding_for((*spec_of(rows), None), rows)
 
-        def pick(factor: jax.Array) -> jax.Array:
+        def gather(factor: jax.Array) -> jax.Array:
             places = np.ix_(*map(range, factor.shape[1:-1]))
             return factor.at[rows, *places].get(mode="clip", out_sharding=sharding)
 
-        return jax.tree.map(lambda x: pick(x) if len(x) == self.shape[0] else x[0], self)
+        return jax.tree.map(lambda x: gather(x) if len(x) == self.shape[0] else x[0], self)
 
     def shardings(self, whole: jax.NamedSharding) -> "LowRank":
         """Those of the factors, from that of the weight."""
@@ -151,15 +151,15 @@ def joined_low_rank(
         widths[axis] = start, sum(lengths) - start - part.shape[axis]
         return part.along(axis, lambda factor: jnp.pad(factor, widths))
 
-    def side_by_side(*factors: jax.Array) -> jax.Array:
+    def along_rank(*factors: jax.Array) -> jax.Array:
         shape = jnp.broadcast_shapes(*(x.shape[:-1] for x in factors))
         if math.prod(shape) > math.prod(_without(shapes[0], axis)) * max(lengths):
-            raise DeclinedError("it is joined with a weight whose adapter lies the other way")
+            raise DeclinedError("it is joined with a weight whose adapter is transposed")
         return jnp.concatenate([jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in factors], -1)
 
     starts = np.cumsum([0, *lengths[:-1]]).tolist()
     spread = [padded(part, start) for part, start in zip(parts, starts, strict=True) if part]
-    return jax.tree.map(side_by_side, *spread)
+    return jax.tree.map(along_rank, *spread)
 
 
 def _without(shape: Shape, axis: int) -> Shape:

@@ -21,7 +21,7 @@ from jaxquant._types.qarray import QArray, with_learned_table
 class LearnedCodebook(LearnedScales):
     moves: jax.Array  # Of each entry from where the scheme has it, in mean gaps.
 
-    def merged(self) -> QArray:
+    def merged(self) -> QArray:  # type: ignore[override]
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
             raise TypeError(
                 "`tree` is traced, but a learned codebook must be read back to become a "

@@ -41,7 +41,11 @@ def ready_to_train(tree: Any) -> Any:
 
 
 def quantizers_of(tree: Any) -> dict[Keys, Quantizer]:
-    found = find_nodes(tree, _is_quantizer)
+    if not (found := find_nodes(tree, _is_quantizer)):
+        raise ValueError(
+            f"`tree` must come from `jaxquant.add_quantizers`, but is a {type(tree).__name__} "
+            f"that holds no quantizer."
+        )
     return {keys: jax.tree.map(unboxed, q, is_leaf=is_variable) for keys, q in found.items()}
 
 

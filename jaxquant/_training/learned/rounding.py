@@ -56,15 +56,16 @@ class LearnedRounding(Quantizer):
     def is_intact(self) -> jax.Array:
         return is_intact(self.lower, self._abstract(self.weight_dtype))
 
-    def shares(self, logits: jax.Array) -> jax.Array:
+    @property
+    def shares(self) -> jax.Array:
         """How far each soft value lies toward the next level, from 0 to 1."""
-        sigmoid = jax.nn.sigmoid(GAIN * logits.astype(jnp.float32) + opaque_zero(self.lower))
+        sigmoid = jax.nn.sigmoid(GAIN * self.logits.astype(jnp.float32) + opaque_zero(self.lower))
         return jnp.clip(sigmoid * (1 + 2 * _OVERSHOOT) - _OVERSHOOT, 0, 1)
 
     def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
         lower, logits = self._lower(), self._matrices
         low, high = _floats(lower), _floats(_moved(lower, 1))
-        between = low + self.shares(logits) * (high - low)
+        between = low + as_matrices(self.shares, roles_of(self.axes)) * (high - low)
         # NaN stays, so that a diverged run shows.
         hard = jnp.where(jnp.isnan(between), between, jnp.where(logits > 0, high, low))
         return to_float(between if soft else straight_through(hard, between), lower.dtype)

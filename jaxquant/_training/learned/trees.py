@@ -118,7 +118,7 @@ def fake_quantize_tree(tree: Any, *, estimator: str = "identity", soft: bool = F
     """
     estimator = check_choice("estimator", estimator, ("identity", "clipped"))
     options = estimator, check_flag("soft", soft)
-    values = {keys: q.values(*options) for keys, q in _quantizers(tree).items()}
+    values = {keys: q.values(*options) for keys, q in quantizers_of(tree).items()}
     # What an NNX model changes as it runs, such as batch statistics, must reach `tree`.
     return with_results(tree, values, shares_rest=True)
 
@@ -140,7 +140,7 @@ def rounding_penalty(tree: Any, progress: ArrayLike) -> jax.Array:
       >>> [round(float(jq.rounding_penalty(tree, progress)), 3) for progress in (0.1, 1.0)]
       [0.0, 0.5]
     """
-    learned = [q for q in _quantizers(tree).values() if isinstance(q, LearnedRounding)]
+    learned = [q for q in quantizers_of(tree).values() if isinstance(q, LearnedRounding)]
     if not learned:
         raise ValueError("`tree` learns no rounding. Pass `learn='rounding'` to `add_quantizers`.")
     done = as_array("progress", progress)
@@ -167,7 +167,7 @@ def merge_quantizers(tree: Any) -> Any:
       >>> jq.merge_quantizers(tree)
       QArray(float32[8,64], Scheme('q4_0'), 288 bytes)
     """
-    merged = {keys: _merged(keys, q) for keys, q in _quantizers(tree).items()}
+    merged = {keys: _merged(keys, q) for keys, q in quantizers_of(tree).items()}
     return with_results(tree, merged, shares_rest=False)
 
 
@@ -195,21 +195,12 @@ def _start(
 def _penalty(learned: list[LearnedRounding], progress: jax.Array) -> jax.Array:
     annealed = jnp.clip((progress - _WARM_UP) / (1 - _WARM_UP), 0, 1)
     power = _FIRST_POWER + (_LAST_POWER - _FIRST_POWER) * annealed
-    total = sum(jnp.sum(1 - jnp.abs(2 * q.shares(q.logits) - 1) ** power) for q in learned)
+    total = sum(jnp.sum(1 - jnp.abs(2 * q.shares - 1) ** power) for q in learned)
     return jnp.where(progress < _WARM_UP, 0, total / float(sum(q.logits.size for q in learned)))
 
 
 def _has_codebook(scheme: Scheme) -> bool:
     return isinstance(scheme._code_format, Codebook)
-
-
-def _quantizers(tree: Any) -> dict[Keys, Quantizer]:
-    if not (found := quantizers_of(tree)):
-        raise ValueError(
-            f"`tree` must come from `jaxquant.add_quantizers`, but is a {type(tree).__name__} "
-            f"that holds no quantizer."
-        )
-    return found
 
 
 def _check_weights(weights: Any) -> Any:
