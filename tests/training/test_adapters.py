@@ -258,13 +258,15 @@ def test_tied_weights_share_one_adapter_and_its_gradient(small, tmp_path):
 
 
 @jax.numpy_dtype_promotion("standard")
-def test_a_base_is_freed_with_its_tree():
+def test_a_base_is_freed_with_its_tree(request):
     def train():
         params = jq.add_adapters({"w": jq.quantize(floats(32, 8), "int8")}, 2, KEY)
         optimizer, loss = optax.adam(0.1), jq.quantized(lambda params: jnp.sum(X @ params["w"]))
         jax.jit(lambda p: optimizer.update(jax.grad(loss)(p), optimizer.init(p)))(params)
         return weakref.ref(params["w"].base.data), jax.tree.flatten(params)
 
+    gc.freeze()  # Or the collection would walk all that earlier tests have made.
+    request.addfinalizer(gc.unfreeze)
     codes, (leaves, structure) = train()
     gc.collect()
     assert codes() is None
