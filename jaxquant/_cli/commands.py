@@ -3,12 +3,16 @@
 import importlib.metadata
 import platform
 import reprlib
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxquant
+from jaxquant._cli.language import calibrated
+from jaxquant._cli.texts import read_text
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlevel, _BRIEF.maxdict = 80, 4, 16
@@ -36,8 +40,34 @@ def inspect(source: str, file: str | None, metadata: bool) -> None:
         print(f"{printable(key)} = {_BRIEF.repr(value)}{count}")
 
 
-def convert(source: str, out: str, quiet: bool, **options: Any) -> None:
+def convert(
+    source: str,
+    out: str,
+    bits: float | None,
+    data: str | None,
+    tokens: int,
+    quiet: bool,
+    **options: Any,
+) -> None:
     """Quantizes a float checkpoint, or puts a checkpoint into another container."""
+    method = options["method"]
+    if data is not None and bits is None and method not in ("mse", "gptq"):
+        raise ValueError("--data is for --bits, --method gptq and --method mse.")
+    text = None if data is None else read_text(data)
+    progress = Path(f"{Path(out).expanduser()}.progress")
+    fit = partial(calibrated, source, options["file"], text, tokens, progress)
+    if bits is not None:
+        if any(options[name] for name in ("weights", "block_size", "embeddings", "keep")):
+            raise ValueError(
+                "--bits chooses every scheme, so it takes no --weights, --block-size, --embeddings "
+                "or --keep."
+            )
+        options["method"] = None
+        options["weights"] = lambda _, target: fit(
+            bits=bits, method=method or "gptq", target=target
+        )
+    elif method == "gptq" or data is not None:
+        options["method"] = lambda _, schemes: fit(weights=schemes, method=method)
     written = jaxquant.convert_checkpoint(source, out, verbose=not quiet, **options)
     if not quiet:
         print(f"Wrote {out}:\n{written.summary()}")

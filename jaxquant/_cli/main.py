@@ -11,14 +11,18 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jaxquant
 from jaxquant._cli.commands import convert, inspect, printable, status
+from jaxquant._cli.language import compare, run
 
 _SOURCE = "a file, a folder, or a model's name on the Hugging Face Hub"
+_TOKENS = "the most tokens of the text to use (default: %(default)s)"
 # Messages name a function's arguments, and the command has its own words for them. A name before
 # "of" or "in" is a key of a model's config.
 _ARGUMENT = re.compile(r"`(\w+)(=\w*)?`(?! (of|in) )")
-_OPTIONS = "file", "weights", "block_size", "embeddings", "keep", "method", "force"
+_OPTIONS = (
+    *("file", "weights", "block_size", "embeddings", "keep", "method", "force", "bits"),
+    *("max_tokens", "temperature", "top_k", "top_p"),
+)
 _WORDS = {
     "source": "IN",
     "out": "OUT",
@@ -39,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+    except (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError) as error:
         raise SystemExit(f"jaxquant: {_one_line(error) or type(error).__name__}") from None
 
 
@@ -62,16 +66,10 @@ def _one_line(message: Any) -> str:
     return printable(" ".join(text.split()))
 
 
-def _scheme_name(text: str) -> str:
-    name = text.lower()
-    try:
-        if name != "float":
-            jaxquant.Scheme(name)
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is no preset, such as q4_k or nvfp4, and no format, such as int4"
-        ) from None
-    return name
+def _token_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number of at least 2")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,10 +79,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.set_defaults(run=status)
     commands = parser.add_subparsers(title="commands")
 
-    def command(run: Any, metavar: str) -> Any:
-        summary = run.__doc__ and run.__doc__.lower().rstrip(".")
-        own = commands.add_parser(run.__name__, help=summary, description=run.__doc__)
-        own.set_defaults(run=run)
+    def command(action: Any, metavar: str) -> Any:
+        summary = action.__doc__ and action.__doc__.lower().rstrip(".")
+        own = commands.add_parser(action.__name__, help=summary, description=action.__doc__)
+        own.set_defaults(run=action)
         own.add_argument("source", metavar=metavar, help=_SOURCE)
         own.add_argument("--file", help=f"which checkpoint of {metavar}, if it holds several")
         return own.add_argument
@@ -101,10 +99,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--weights",
-        type=_scheme_name,
+        type=str.lower,
         metavar="SCHEME",
-        help="quantize the matrices, as `quantize_model` does: a preset such as q4_k or nvfp4, or "
-        "a format such as int4 or float8_e4m3fn (default: change no value)",
+        help="quantize the matrices, as `quantize_model` does: a preset such as q4_k or nvfp4, a "
+        "format such as int4, or a mixture such as Q4_K_M (default: change no value)",
     )
     add(
         "--block-size",
@@ -114,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--embeddings",
-        type=_scheme_name,
+        type=str.lower,
         metavar="SCHEME",
         help="for embeddings and the output layer: a scheme, or float to leave them (default: "
         "q8_0, but float in a folder)",
@@ -126,9 +124,32 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="do not quantize the tensors whose names match, as in '*.layers.0.*'; may be repeated",
     )
-    add("--method", choices=["minmax", "mse"], help="how scales are chosen (default: minmax)")
+    add("--bits", type=float, help="the size in bits a weight, for which each scheme is chosen")
+    add(
+        "--method",
+        type=str.lower,
+        choices=["minmax", "mse", "gptq"],
+        help="how codes are chosen; gptq runs the model and loses least (default: minmax, but gptq "
+        "with --bits)",
+    )
+    add("--data", metavar="FILE", help="a text to calibrate on (default: the model writes one)")
+    add("--tokens", type=_token_count, default=16384, metavar="N", help=_TOKENS)
     add(
         "--force", action="store_true", help="replace OUT if it exists, a folder with all its files"
     )
     add("--quiet", action="store_true", help="show no progress and no summary")
+
+    add = command(compare, "FLOAT")
+    add("quantized", metavar="QUANTIZED", help="the same model, quantized")
+    add("--data", metavar="FILE", required=True, help="a text that it was not calibrated on")
+    add("--tokens", type=_token_count, default=4096, metavar="N", help=_TOKENS)
+
+    add = command(run, "MODEL")
+    add("prompt", metavar="PROMPT", nargs="?", help="a message, or a text to continue")
+    add("--max-tokens", type=int, default=512, metavar="N", help="of an answer (default: 512)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, no sampling)")
+    add("--top-k", type=int, metavar="K", help="draw among the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="or those with this probability")
+    add("--seed", type=int, metavar="N", help="repeat the draws")
+    add("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
     return parser

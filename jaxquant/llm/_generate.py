@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 import jaxquant as jq
 from jaxquant.llm._decoder import Decoder, Params
@@ -14,6 +15,8 @@ from jaxquant.llm._decoder import Decoder, Params
 # A prompt is read in padded chunks, and a cache's length is a power of two, so that few shapes
 # are ever compiled.
 CHUNK, SHORTEST_CACHE = 64, 2048
+# Texts that are written together. More would be faster, but each has a cache.
+BATCH = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,27 @@ def compiled_step(decoder: Decoder, activations: Any) -> Callable[..., Any]:
     return jax.jit(jq.quantized(decoder.step, activations=activations), donate_argnums=1)
 
 
+def _step_for(decoder: Decoder, params: Params, activations: Any) -> Callable[..., Any]:
+    is_quantized = any(isinstance(weight, jq.QArray) for weight in params.values())
+    return compiled_step(decoder, activations if is_quantized else None)
+
+
+def texts_after(
+    starts: np.ndarray, length: int, decoder: Decoder, params: Params, sample: Sampler
+) -> np.ndarray:
+    (count, given), step = starts.shape, _step_for(decoder, params, "int8")
+    texts = np.pad(starts.astype(np.int32), [(0, -count % BATCH), (0, length - given)])
+    batches, cache = texts.reshape(-1, BATCH, length), decoder.empty_cache(length, BATCH)
+    places = list(np.ndindex(len(batches), length - 1))
+    for index, position in tqdm(places, "Writing texts", unit=" steps", delay=2, leave=False):
+        logits, cache = step(params, cache, batches[index, :, position, None], position, 0)
+        if position + 1 >= given:
+            batches[index, :, position + 1] = [
+                sample(row) for row in np.asarray(logits, np.float32)
+            ]
+    return texts[:count]
+
+
 def tokens_after(
     prompt: Sequence[int],
     count: int,
@@ -63,8 +87,7 @@ def tokens_after(
     sample: Sampler,
     activations: Any,
 ) -> Iterator[int]:
-    is_quantized = any(isinstance(weight, jq.QArray) for weight in params.values())
-    step = compiled_step(decoder, activations if is_quantized else None)
+    step = _step_for(decoder, params, activations)
     cache = decoder.empty_cache(max(SHORTEST_CACHE, 1 << (len(prompt) + count - 1).bit_length()))
     for start in range(0, len(prompt), CHUNK):
         chunk = np.array(prompt[start : start + CHUNK], np.int32)

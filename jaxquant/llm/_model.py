@@ -20,7 +20,7 @@ from tokenizers.decoders import DecodeStream
 import jaxquant as jq
 from jaxquant.llm import _gguf
 from jaxquant.llm._config import decoder_of, read_config, tensor_shapes
-from jaxquant.llm._generate import Sampler, tokens_after
+from jaxquant.llm._generate import Sampler, texts_after, tokens_after
 
 _ROTARY_STRETCH = "rope_freqs.weight"
 # Buffers that the config determines, and the ranges of activations and caches, which stay floats.
@@ -193,6 +193,33 @@ class LanguageModel:
         # Whether a token starts with a space can depend on those before it.
         stream = DecodeStream(ids=given, skip_special_tokens=True)
         return (stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in answer)
+
+    def sample(self, count: int, length: int, *, seed: int = 0) -> np.ndarray:
+        """Writes texts of the model's own, to calibrate on where there is no data.
+
+        Each starts from a random token, and draws the rest by the model's probabilities.
+
+        Args:
+          count: The number of texts.
+          length: The number of tokens in each.
+          seed: The same one gives the same texts.
+
+        Returns:
+          Tokens of the shape (count, length).
+
+        Example:
+          >>> data = list(lm.sample(32, 512))  # doctest: +SKIP
+        """
+        if count < 1 or not 1 < length <= self.context:
+            raise ValueError(
+                f"`count` must be at least 1 and `length` from 2 to {self.context:,}, but they are "
+                f"{count} and {length}."
+            )
+        random = np.random.default_rng(seed)
+        first = random.integers(min(len(self.tokenizer), self._config.vocab_size), size=(count, 1))
+        if self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]:
+            first = np.insert(first, 0, self.tokenizer.bos_token_id, axis=1)
+        return texts_after(first, length, self.decoder, self.params, Sampler(1, None, 1, random))
 
     def _encode(self, prompt: str | Sequence[Mapping[str, str]], chat: bool) -> list[int]:
         if isinstance(prompt, str) and not (chat and self.tokenizer.chat_template):

@@ -53,7 +53,7 @@ def convert_checkpoint(
     block_size: int | None = None,
     embeddings: str | None = None,
     keep: Sequence[str] = (),
-    method: str | None = None,
+    method: str | Callable[[Checkpoint, dict[str, Scheme]], Mapping[str, Any]] | None = None,
     force: bool = False,
     verbose: bool = False,
 ) -> Checkpoint:
@@ -67,15 +67,18 @@ def convert_checkpoint(
       source: What `load_checkpoint` opens.
       out: A .gguf file, a .safetensors file for `load`, or else a folder in compressed-tensors.
       file: Which file of `source`, if it holds several checkpoints.
-      weights: The name of a preset or format for the matrices, as in `quantize_model`. None
-        changes no value. A function is called once `out` has been checked, with the `Checkpoint`
-        and "gguf", "compressed-tensors" or None, and returns all the tensors to write.
+      weights: The name of a preset or format for the matrices, as in `quantize_model`, or of a
+        mixture of llama.cpp's, such as "q4_k_m". None changes no value. A function is called once
+        `out` has been checked, with the `Checkpoint` and "gguf", "compressed-tensors" or None, and
+        returns all the tensors to write.
       block_size: How many weights share a scale. By default the preset's, 32 under 8 bits, or else
         a row. GGUF takes none.
       embeddings: A name for the embeddings and the output layer, or "float" to leave them. The
         default is "q8_0", but "float" in a folder.
       keep: Glob patterns for the names of tensors to leave as floats.
-      method: "minmax", the default, or "mse", as in `calibrate`.
+      method: "minmax", the default, or "mse", as in `calibrate`. A function is called with the
+        `Checkpoint` and a dict of schemes, both under transformers' names, and returns a mapping
+        with a `QArray` for each of those.
       force: Whether to replace an `out` that exists: a folder with all that it holds.
       verbose: Whether to show progress, and the other weights in `source` that are not copied.
 
@@ -103,7 +106,7 @@ def convert_checkpoint(
         check_may_replace(path, format == FOLDER, force)
     with needs_extra("checkpoints", "`convert_checkpoint`"):
         folder, files = locate(source, file, None)
-        entries, config = read_files(folder, files)
+        entries, config = read_files(folder, files, "transformers" if callable(method) else None)
     companions, left_behind = list[str](), list[str]()
     if format and (is_config(config) or origin.is_dir()):
         companions, left_behind = find_companions(folder, files, config.get("model_type"))
@@ -120,7 +123,12 @@ def convert_checkpoint(
         entries = entries_of(weights(Checkpoint(entries, config), format))
     elif request:
         schemes, outcomes = choose_schemes(entries, config, files[0], request, format == FOLDER)
-        entries = entries | _quantizing(Checkpoint(entries, config), schemes, request.method)
+        floats = Checkpoint(entries, config)
+        if callable(method):
+            fitted = method(floats, schemes)
+            entries = entries | entries_of({name: fitted[name] for name in schemes})
+        else:
+            entries = entries | _quantizing(floats, schemes, request.method)
     _write(path, format, entries, metadata, copies, verbose)
     report(outcomes)
     if verbose and format == FOLDER and left_behind:

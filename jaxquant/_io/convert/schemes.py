@@ -16,6 +16,7 @@ from jaxquant._io.architectures import (
     own_name,
 )
 from jaxquant._io.checkpoint import Entries
+from jaxquant._io.convert.mixtures import HEAD_PRESET, MIXTURES, layer_of, preset_in
 from jaxquant._io.gguf.llama import stays_float
 from jaxquant._io.gguf.types import GGUF_PRESETS
 from jaxquant._io.safetensors.runtimes import unloadable
@@ -44,9 +45,9 @@ _UNKNOWN = "`source` does not say which of their axes are inputs; `quantize_mode
 class Request(NamedTuple):
     weights: str
     block_size: int | None
-    embeddings: str
+    embeddings: str | None  # None leaves them to the mixture.
     keep: Sequence[str]
-    method: str
+    method: Any
 
 
 def check_request(
@@ -55,7 +56,7 @@ def check_request(
     block_size: int | None,
     embeddings: str | None,
     keep: Sequence[str],
-    method: str | None,
+    method: Any,
 ) -> Request | None:
     """None unless `weights` names a scheme."""
     if weights is None or callable(weights):
@@ -64,8 +65,12 @@ def check_request(
                 "`block_size`, `embeddings`, `keep` and `method` need `weights` to name a scheme."
             )
         return None
-    embeddings = embeddings or (_FLOAT if format == FOLDER else "q8_0")
-    for argument, name, more in ("weights", weights, ()), ("embeddings", embeddings, (_FLOAT,)):
+    if weights not in MIXTURES:
+        embeddings = embeddings or (_FLOAT if format == FOLDER else "q8_0")
+    elif format == FOLDER or block_size is not None:
+        raise ValueError(f"{weights} is a mixture of GGUF's types, for no folder or `block_size`.")
+    named = ("weights", weights, MIXTURES), ("embeddings", embeddings or _FLOAT, (_FLOAT,))
+    for argument, name, more in named:
         check_choice(argument, name, (*_NAMES, *more))
         if format == GGUF and name not in (*_GGUF_NAMES, *more):
             raise ValueError(
@@ -73,7 +78,8 @@ def check_request(
             )
     if format == GGUF and block_size is not None:
         raise ValueError("GGUF's types have fixed blocks, so they take no `block_size`.")
-    method = check_choice("method", method or "minmax", ("minmax", "mse"))
+    if not callable(method):
+        method = check_choice("method", method or "minmax", ("minmax", "mse"))
     return Request(
         weights, block_size, embeddings, [keep] if isinstance(keep, str) else keep, method
     )
@@ -88,11 +94,14 @@ def choose_schemes(
     for pattern in request.keep:
         if not any(fnmatchcase(name, pattern) for name in entries):
             raise ValueError(f"`keep` {pattern!r} matches no tensor.")
-    has_tied_head = is_tied(config, entries)
+    has_tied_head, depth = is_tied(config, entries), 1 + max(map(layer_of, entries), default=0)
     schemes, reasons, outcomes = {}, {}, {}
     for name, entry in entries.items():
         is_embedding = is_table(name) or is_head(name)
-        wanted = request.embeddings if is_embedding else request.weights
+        wanted = (is_embedding and request.embeddings) or request.weights
+        if wanted in MIXTURES:
+            is_output = is_head(name) or (is_embedding and has_tied_head)
+            wanted = HEAD_PRESET if is_output else preset_in(wanted, name, depth)
         is_weight = len(entry.shape) > 1 and entry.dtype in VALUE_DTYPES and entry.nbytes
         if wanted == _FLOAT or not is_weight or any(fnmatchcase(name, p) for p in request.keep):
             continue
