@@ -28,6 +28,10 @@ struct Labelled : Array {
   int64_t unit = 1;  // The stride of the last axis.
 
   Labelled(const Array& array, std::string_view named) : Array(array) {
+    for (const char letter : named) {
+      require(letter == '#' || (letter > ' ' && named.find(letter) == named.rfind(letter)),
+              "each axis of an array must have a letter of its own");
+    }
     if (!array) return;
     require(named.size() <= shape.size() && shape.size() < kMaxAxes,
             "an array must have an axis for each of its letters, and under 32 in all");
@@ -156,9 +160,8 @@ void nest_loops(AttentionJob& job, const Labelled& output,
   for (const char letter : letters) {
     LoopNest::Axis axis = {output.length(letter), {}};
     if (letter == 'e' || axis.length == 1) continue;
-    require(letter != 's' && letter != 'd' && letter != '#' &&
-                std::count(letters.begin(), letters.end(), letter) == 1,
-            "the output may have only batch axes, t and e, and each of them once");
+    require(letter != 's' && letter != 'd' && letter != '#',
+            "the output may have only batch axes, t and e");
     int64_t* stride = axis.strides.of;
     for (const Labelled* array : arrays) *stride++ = array->stride(letter, axis.length);
     axis.strides.of[Offsets::kQueryPosition] = letter == 't';
@@ -293,7 +296,10 @@ void handle_attention(Call& call) {
   attend(call.pool(), call.build().attention, job);
 }
 
-int64_t latest_attention_shares() { return latest_shares.load(std::memory_order_relaxed); }
-int64_t latest_attention_tiles() { return latest_tiles.load(std::memory_order_relaxed); }
+const char* latest_attention_counts() {
+  thread_local std::string counts;
+  counts = std::to_string(latest_shares) + " " + std::to_string(latest_tiles);
+  return counts.c_str();
+}
 
 }  // namespace jaxquant

@@ -61,8 +61,7 @@ extern "C" const char* jaxquant_jaxlib_version() { return JQ_JAXLIB_VERSION; }
 
 extern "C" const char* jaxquant_latest_product_loop() { return latest_product_loop(); }
 
-extern "C" int64_t jaxquant_latest_attention_shares() { return latest_attention_shares(); }
-extern "C" int64_t jaxquant_latest_attention_tiles() { return latest_attention_tiles(); }
+extern "C" const char* jaxquant_latest_attention_counts() { return latest_attention_counts(); }
 
 extern "C" const char* jaxquant_builds() {
   static const std::string names = build_names(false);

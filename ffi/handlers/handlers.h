@@ -20,8 +20,7 @@ void handle_attention(Call& call);
 
 // For tests, of the latest attention: how many pieces its work could be shared in, and how many
 // tiles of keys it read.
-int64_t latest_attention_shares();
-int64_t latest_attention_tiles();
+const char* latest_attention_counts();
 
 // Calibration may go on to quantize.
 QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, const Array& random,

@@ -42,6 +42,12 @@ def ragged_dot(activations=None):
     return jq.ragged_dot(X, stack, [1, 2], activations=activations)
 
 
+def attend(length, scheme):
+    cache = jq.quantize(WIDE.reshape(1, -1, 3, 20), scheme)
+    query, mask = np.ones((1, length, 6, 20), np.float32), np.ones((length, 55), bool)
+    return jq.dot_product_attention(query, cache, cache, mask=mask, is_causal=True)
+
+
 # Each name begins with that of the handler.
 CALLERS = {
     "cast": lambda: jq.cast(X, "float8_e5m2", rounding="stochastic", key=jax.random.key(0)),
@@ -64,6 +70,8 @@ CALLERS = {
     "binary_matmul of one row": lambda: times_bits(1),
     "matmul with picks": ragged_dot,
     "integer_matmul with picks": lambda: ragged_dot("uint8"),
+    "attention": lambda: attend(1, BLOCKS),
+    "attention of many rows": lambda: attend(20, "nf4"),
     "convolution": lambda: convolve(5, BLOCKS),
     "convolution depthwise": lambda: convolve(16, "int8", groups=16),
     "convolution by pixel": lambda: convolve(6, "uint8", groups=2, activations=BY_PIXEL),

@@ -9,6 +9,9 @@ int64_t greatest_common_divisor(int64_t a, int64_t b) {
   return b ? greatest_common_divisor(b, a % b) : a;
 }
 
+// Types whose codes are looked up differ only in their tables, so one loop serves them all.
+constexpr Type loop_for(Type type) { return is_looked_up(type) ? kF4 : type; }
+
 template <class Body>
 JQ_INLINE void with_width(int bits, Body body) {
   bits == 32 ? body(uint32_t{}) : bits == 16 ? body(uint16_t{}) : body(uint8_t{});
@@ -145,7 +148,9 @@ Rows TileReader::decode() {
     decode_lines(known, source, stride);
     return true;
   };
-  if (!if_hot<kF32, kBF16, kF16, kS8, kU8, kF8, kS4, kU4>(type, decode_as)) decode_as(type);
+  if (!if_hot<kF32, kBF16, kF16, kS8, kU8, kF8, loop_for(kS4), loop_for(kU4)>(loop_for(type),
+                                                                              decode_as))
+    decode_as(type);
 
   const Rows rows = {decoded_, padded(columns())};
   if (const int64_t rest = columns() % kLanes) {
@@ -179,7 +184,8 @@ void TileReader::multiply_few(Rows left, int64_t rows, bool over_lines, Rows res
     if (!cache_.scale.data && if_hot<kF32, kBF16, kF16>(type, in_registers)) return;
     const bool has_plain_scales = run_ > 1 && (entries_ == 1 || (run_ & (run_ - 1)) == 0) &&
                                   (cache_.across_lines.block == 1 || !cache_.across_lines.stride);
-    if (has_plain_scales && if_hot<kS8, kF8, kS4, kF4, kCodebook4>(type, in_registers)) return;
+    if (has_plain_scales && if_hot<kS8, kF8, kF4, loop_for(kS4)>(loop_for(type), in_registers))
+      return;
   }
   multiply_by(decoded ? *decoded : decode());
 }

@@ -24,9 +24,9 @@ def count(what, length, heads=3, group=3, positions=S, **options):
     cache = np.zeros((positions, heads, 16), np.float32)
     query = np.zeros((length, heads * group, 16), np.float32)
     jq.dot_product_attention(query, cache, cache, **options).block_until_ready()
-    counter = getattr(library().handle, f"jaxquant_latest_attention_{what}")
-    counter.restype = ctypes.c_int64
-    return counter()
+    counts = library().handle.jaxquant_latest_attention_counts
+    counts.restype = ctypes.c_char_p
+    return int(counts().split()[("shares", "tiles").index(what)])
 
 
 def added(mask, lowest):
