@@ -27,6 +27,15 @@ _READ_AS_THEY_ARE = (*VALUE_DTYPES, np.dtype(np.float64))
 
 
 def attend(
+    query: jax.Array, key: jax.Array | QArray, value: jax.Array | QArray, axes: Axes, **options: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    """The output, and the logsumexp if it is asked for. `plan_attention` has the options."""
+    dtype = options.get("dtype")
+    output, residual = run(*plan_attention(query, key, value, axes, **options))
+    return output.astype(query.dtype if dtype is None else dtype), residual
+
+
+def plan_attention(
     query: jax.Array,
     key: jax.Array | QArray,
     value: jax.Array | QArray,
@@ -45,12 +54,12 @@ def attend(
     dtype: np.dtype | None = None,
     has_residual: bool = False,
     precision: Any = None,
-) -> tuple[jax.Array, jax.Array | None]:
-    """Computes `softmax(where(mask, cap(scale * q k) + bias, fill)) v`, and perhaps the logsumexp.
+) -> tuple[AttentionPlan, AttentionOperands]:
+    """Plans `softmax(where(mask, cap(scale * q k) + bias, fill)) v`, and perhaps the logsumexp.
 
     The caller has checked that the shapes fit `axes`. `window` and `key_lengths` mask as `mask`
     does, and a query past its length gives 0. An index has a scalar for each `#` of its array, and
-    is clamped. The result has `dtype`, by default the query's.
+    is clamped. The result has `dtype`, by default the query's, or float32 if that is under 16 bits.
     """
     assert fill <= HIDING_BIAS, "a masked position would keep some weight"
     dtype = query.dtype if dtype is None else dtype
@@ -74,8 +83,7 @@ def attend(
     )
     bias = None if bias is None else bias.astype(score_dtype(query))
     operands = (query, *keys, *values, bias, mask, query_lengths, key_lengths)
-    output, residual = run(plan, AttentionOperands._make(operands))
-    return output.astype(dtype), residual
+    return plan, AttentionOperands._make(operands)
 
 
 def _cache(
