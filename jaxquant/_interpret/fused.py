@@ -35,6 +35,8 @@ class Fused(Handler):
 
     def product(self, site: Site, product: Product) -> jax.Array:
         check_floats(site)
+        if not product.w.is_packed:
+            return _with_float_base(site, product)
         product = product._replace(x=_input(site, product))
         added = _times_adapter(site, product)
         product = in_stored_basis(site, product)
@@ -102,6 +104,13 @@ def _multiplied(site: Site, product: Product, activations: Activations) -> tuple
     return contract(a, b, how, activations)
 
 
+def _with_float_base(site: Site, product: Product) -> jax.Array:
+    product = product._replace(x=site.dequantized(product.x, "it is multiplied by frozen floats"))
+    base = product._replace(w=product.w.replace(adapter=None).values())
+    y, added = site.bind(*base.operands)[0], _times_adapter(site, product)
+    return y if added is None else y + added.astype(y.dtype)
+
+
 def _times_adapter(site: Site, product: Product) -> jax.Array | None:
     """What the weight's adapter adds, if it has one."""
     x, w, x_axes, w_axes, _, group_sizes = product
@@ -130,7 +139,7 @@ def _operand(value: Value) -> Operand:
 def _input(site: Site, product: Product) -> Value:
     """It stays packed only if it can be multiplied in integers."""
     x: Any = product.x
-    if not has_axes(x):
+    if not (has_axes(x) and x.is_packed):
         return values_of(x)
     w = product.w
     in_integers = has_integer_steps(x.array) and has_integer_codes(w.array)

@@ -169,6 +169,8 @@ class Interpreter:
         return dataclasses.replace(self, place=place, within=phase.within)
 
     def note_dequantized(self, value: Tracked, primitive: str, reason: str) -> None:
+        if has_axes(value) and not value.is_packed:
+            return  # Such as a float base, which has nothing to dequantize.
         for leaf, _ in value.origins:
             self.uses[Use(leaf, primitive, "dequantized", reason=reason)] = None
 

@@ -215,7 +215,7 @@ class Tracked:
         return place(w, w.shardings(sharding))
 
     def values(self) -> jax.Array:
-        if not self.is_packed:
+        if not (self.is_packed or self.adapter):
             return self.gathered().array
         w = self.replace(found=None).gathered()
         with self._own_mesh():

@@ -34,7 +34,7 @@ def _dot_general(
 def _likeness(value: Any, axes: Axes) -> tuple[int, ...]:
     """To a weight. Of two parameters, the input is one that is repeated, or else the smaller."""
     if has_axes(value):
-        return 2, value.size
+        return 2 + value.is_packed, value.size
     if not has_origin(value):
         return ()
     return is_matrix_in(value, axes), not value.is_repeated, value.size
