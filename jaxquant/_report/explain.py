@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -157,7 +158,7 @@ def _floats_beside_qarrays(call: Call) -> dict[Leaf, str]:
     holders = defaultdict(list)
     for i, keys in enumerate(call.keys):
         holders[argument_of(keys)].append(i)
-    reasons = {}
+    reasons: dict[int, str] = {}
     for holder, positions in holders.items():
         matrices = [call.leaves[i] for i in positions if is_matrix(call.leaves[i])]
         if {*map(is_quantized, matrices)} == {True, False}:
@@ -173,8 +174,7 @@ def _model_of(call: Call, place: int) -> Model:
     parts = [call.tree[0], *call.tree[1]]
 
     def run(params: Any, *others: Any) -> Any:
-        fn, *args = *others[:place], params, *others[place:]
-        return fn(*args)
+        return operator.call(*others[:place], params, *others[place:])
 
     return Model(run, parts.pop(place), tuple(parts))
 
