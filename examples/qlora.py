@@ -76,7 +76,9 @@ def main() -> None:
     training, held_out = passages(lm.tokenizer, arguments.length)
     rules = {"*embed_tokens*": "int8", "*": "nf4"}
     small = jq.quantize_model(lm.apply, lm.params, training[0], weights=rules)
-    params = jq.add_adapters(small, {"model.layers.*": arguments.rank}, jax.random.key(0))
+    params = jq.add_adapters(
+        small, {"model.layers.*": arguments.rank}, jax.random.key(0), freeze_rest=True
+    )
     print(
         f"{megabytes(lm.params):.0f} MB of float32 weights became {megabytes(small):.0f} MB, and "
         f"{megabytes(params):.0f} MB to train."
@@ -86,10 +88,8 @@ def main() -> None:
     if arguments.memory:
         report_memory(loss, params)
 
-    # The norms' gains are still float leaves, so the optimizer is told to leave them.
-    gains = jax.tree.map(lambda leaf: leaf.ndim == 1, params)
     rate = optax.warmup_cosine_decay_schedule(0, 1e-3, arguments.steps // 10, arguments.steps)
-    optimizer = optax.chain(optax.adamw(rate, weight_decay=0.1), optax.transforms.freeze(gains))
+    optimizer = optax.adamw(rate, weight_decay=0.1)
 
     @jax.jit
     def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any]:
