@@ -21,6 +21,7 @@ import numpy as np
 from jaxquant._arguments.nodes import map_nodes
 from jaxquant._arguments.paths import Keys, is_adapted, listed, path_of, unboxed
 from jaxquant._extras import needs_extra
+from jaxquant._io.architectures import is_head
 from jaxquant._io.native.container import check_path
 from jaxquant._io.native.replace import replacing_in_folder
 from jaxquant._io.native.stream import write_safetensors
@@ -39,6 +40,11 @@ _PREFIX = "base_model.model."
 _LINEAR, _EMBEDDING = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
 # What transformers calls its tables.
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|wpe|shared|\w*embeddings?)")
+# A whole decoder that has no head of its own takes its embedding for one.
+_DECODER_TABLE, _LAST_NORM = (
+    re.compile(r"(.*\.)?(embed_tokens|wte)"),
+    re.compile(r"(.*\.)?(norm|ln_f)"),
+)
 # Settings under which an adapter is more than `scale * B @ A`.
 _VARIANT = re.compile(r"use_(?!rslora)\w+|(?!eva|runtime)\w+_config|alora_\w+|layer_replication")
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -109,6 +115,7 @@ def save_adapters(
         a, b = (b.T, a.T) if module.is_transposed(w, is_table, fan_in_fan_out) else (a, b)
         tensors |= zip(module.tensors(is_table), map(np.ascontiguousarray, (a, b)), strict=True)
         ranks[module.name], alphas[module.name] = len(a), w.scale * len(a)
+    _check_head_is_untied([*ranks], [_Module.at(own, rename).name for own, _ in leaves])
     if not tensors:
         raise ValueError("`params` has no adapters. `add_adapters` makes them.")
     if others := [own for own, x in leaves if holds_floats(x)]:
@@ -173,6 +180,9 @@ def load_adapters(
             f"{listed(left)}. If only the names differ, pass `rename`."
         )
 
+    modules = [_Module.at(own, rename).name for own, _ in leaves_with_paths(params)]
+    _check_head_is_untied([module.name for module, _ in found.values()], modules)
+
     def filled(keys: Keys, w: Adapted) -> Adapted:
         if (own := path_of(keys)) not in found:
             return w
@@ -201,6 +211,16 @@ def _check_plain(path: str, w: Adapted) -> None:
         kind = "is tied to another" if w._tie is not None else f"has the shape {w.shape}"
         raise ValueError(
             f"peft's format has an adapter for each matrix, but the weight at {path!r} {kind}."
+        )
+
+
+def _check_head_is_untied(adapted: list[str], modules: list[str]) -> None:
+    table = next(filter(_DECODER_TABLE.fullmatch, adapted), None)
+    has_head = any(is_head(f"{name}.weight") for name in modules)
+    if table and not has_head and any(map(_LAST_NORM.fullmatch, modules)):
+        raise ValueError(
+            f"{table!r} is also the model's output layer, to which peft does not apply its "
+            f"adapter, though we would. Give `params` a copy of it as 'lm_head.weight'."
         )
 
 

@@ -89,6 +89,7 @@ def test_variants_are_refused(setting, tmp_path):
 def test_what_the_format_cannot_hold_is_not_lost_in_silence(tmp_path):
     for base, message in [
         ({"a.weight": W, "b.weight": W}, "is tied"),
+        ({"embed_tokens.weight": W, "norm.weight": W[0]}, "also the model's output layer"),
         ({"a.weight": np.stack([W, W])}, "has the shape"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -37,6 +37,11 @@ def from_pickle(part, tmp_path):
     return unpickled()[part]
 
 
+def from_leaves_and_structure(part, tmp_path):
+    leaves, structure = unpickled("flattened")
+    return structure.unflatten(leaves)[part]
+
+
 def from_file(part, tmp_path):
     return jq.load(FIXTURES / f"{part}.safetensors", like=like(part))
 
@@ -48,14 +53,14 @@ def restored(part, tree, place=jax.device_put):
 
 
 def from_orbax(part, tmp_path):
-    """Two parts need a step, which docs/files.md gives."""
+    """Two parts need a step, which CHANGELOG.md gives."""
     if part == "adapters":
         untied = jax.tree.map(jnp.copy, like("base"))
         return restored(part, samples.adapters(untied))
     return restored(part, like(part), np.asarray if part == "quantizers" else jax.device_put)
 
 
-@pytest.mark.parametrize("source", [from_pickle, from_file, from_orbax])
+@pytest.mark.parametrize("source", [from_pickle, from_leaves_and_structure, from_file, from_orbax])
 @pytest.mark.parametrize("part", ["arrays", "base", "adapters", "quantizers", "states"])
 def test_each_part_keeps_its_values(part, source, tmp_path):
     found = values(part, source(part, tmp_path))

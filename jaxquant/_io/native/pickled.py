@@ -9,6 +9,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import jax
+
 from jaxquant._interpret.interpreter import Use
 from jaxquant._interpret.tracked import Leaf
 from jaxquant._ops.calibrate.running_range import RunningRange
@@ -47,6 +49,17 @@ class _ReleasedBase:
         return self._structure.unflatten(self._leaves)
 
 
+class _ReleasedAdapted:
+    """Builds an `Adapted` from the fields that release 0.1 pickled, in a tree or a `PyTreeDef`."""
+
+    def __new__(cls, **fields: Any) -> Any:
+        adapted = object.__new__(Adapted)
+        adapted.__setstate__(fields)
+        return adapted
+
+
+jax.tree_util.register_dataclass(_ReleasedAdapted, ["down", "up"], ["scale", "_base", "_box"])
+
 _RELEASED: dict[str, object] = {
     "_calibrate.running_range.RunningRange": RunningRange,
     "_interpret.interpreter.Use": Use,
@@ -67,7 +80,7 @@ _RELEASED: dict[str, object] = {
     "_training.moment.Moment": Moment,
     "_training.recipe.Operand": Operand,
     "_training.recipe.Recipe": Recipe,
-    "_types.adapted.Adapted": Adapted,
+    "_types.adapted.Adapted": _ReleasedAdapted,
     "_types.formats.Codebook": Codebook,
     "_types.formats.DenseCodebook": DenseCodebook,
     "_types.formats.FloatFormat": FloatFormat,
