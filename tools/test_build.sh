@@ -50,14 +50,10 @@ case $name in
     ;;
   g++ | clang++)
     compiler=$name backends=(scalar neon avx2 avx512)
-    # No optimizer removes a faulty access, and without one the build takes half the time or less.
-    flags="-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    # Checks by calls find the same faults as inline ones, and compile faster.
-    if [ "$name" = g++ ]; then
-      flags+=" --param=asan-instrumentation-with-call-threshold=0"
-    else
-      flags+=" -fsanitize-address-outline-instrumentation"
-    fi
+    # Forced inlining would have each access instrumented hundreds of times, which takes ten times
+    # as long to compile and finds the same faults.
+    flags="-Dalways_inline= -fsanitize=address,undefined -fno-sanitize-recover=all"
+    if [ "$name" = g++ ]; then flags+=" -Og"; else flags+=" -O1 -fno-inline"; fi
     options=(-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="$flags")
     ;;
   *) echo "The builds are arm, avx512, g++ and clang++, not '$name'." >&2 && exit 2 ;;
