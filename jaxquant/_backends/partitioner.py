@@ -49,7 +49,9 @@ class Traced(NamedTuple):
         """The function `@shard`, and any that it calls."""
         leaves, structure = jax.tree.flatten(self.operands)
         shards = [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, leaves, strict=False)]
-        on_leaves = jax.jit(lambda *xs: self.function(structure.unflatten(xs)), keep_unused=True)
+        on_leaves = jax.jit(
+            lambda *xs: self.function(jax.tree.unflatten(structure, xs)), keep_unused=True
+        )
         with jax.set_mesh(None):
             lowered = on_leaves.trace(*shards).lower(lowering_platforms=(self.platform,))
         functions = "\n".join(map(str, lowered.compiler_ir().body))
@@ -88,7 +90,7 @@ def placeholder(
         ir.RankedTensorType.get(y.shape, mlir.dtype_to_ir_type(y.dtype)) for y in context.avals_out
     ]
     types = [*(operand.type for operand in operands), *results]
-    shapes, elements = [t.shape for t in types], [str(t.element_type) for t in types]
+    shapes, elements = [tuple(t.shape) for t in types], [str(t.element_type) for t in types]
     call = _Sharded(target, attributes, len(operands), shapes, elements, factors)
     config = ir.StringAttr.get(json.dumps(call))
     operation = stablehlo.CustomCallOp(results, operands, _PLACEHOLDER, backend_config=config)

@@ -11,7 +11,7 @@ from jaxquant._ops.products.activations import Activations
 from jaxquant._ops.products.contract import Contraction, Operand
 from jaxquant._ops.products.contraction import Axes, lengths
 from jaxquant._ops.products.picked import contract_picked, lies_as_stack
-from jaxquant._ops.products.route import Route
+from jaxquant._ops.products.planning import Route
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.qarray import without_activations
 

@@ -94,7 +94,7 @@ def test_a_choice_ends_with_its_context_and_its_thread(kernel):
     assert calls_a_kernel(fresh_cast())
 
 
-@pytest.mark.parametrize("kind", ["64-bit", "summed axes"])
+@pytest.mark.parametrize("kind", ["64-bit", "contracting axes"])
 def test_strict_refuses_what_no_kernel_serves(kind, kernel):
     def call():
         if kind == "64-bit":

@@ -24,7 +24,7 @@ from jaxquant._backends.plans.products import (
     ProductOperands,
     ProductPlan,
 )
-from jaxquant._backends.xla.matmul import input_rounding, input_values
+from jaxquant._backends.xla.inputs import input_rounding, input_values
 from jaxquant._backends.xla.precision import allows_bfloat16
 from jaxquant._types.names import FLOAT32, is_float
 
@@ -63,7 +63,7 @@ def _product(start: Start, run: Run, plan: ProductPlan, operands: ProductOperand
     else:
         x = input_values(plan, x, x_params)
     floats = operands._replace(x=x, x_params=NO_PARAMS)
-    return start(matmul(plan, floats, getattr(plan, "levels", None)))
+    return start(matmul(plan, floats))
 
 
 def _calibrate(

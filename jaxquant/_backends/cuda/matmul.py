@@ -14,7 +14,6 @@ from jaxquant._backends.cuda.launch import Launch, template
 from jaxquant._backends.cuda.weights import STEP, Matrices
 from jaxquant._backends.plans.products import ProductOperands, ProductPlan
 from jaxquant._backends.xla.precision import allows_bfloat16
-from jaxquant._types.levels import IntegerLevels
 
 # Of how many bfloat16s an input is the exact sum. Each takes a column.
 _TERMS = {"bfloat16": 1, "float16": 2, "float32": 3}
@@ -38,9 +37,9 @@ class Tiling(NamedTuple):
         return 16 * self.tiles * max(self.stages * stride, 32 * self.octets)
 
 
-def matmul(plan: ProductPlan, operands: ProductOperands, levels: IntegerLevels | None) -> Launch:
-    """For inputs that are floats. `levels` stand in for a codebook's values."""
-    x, _, data, params, picks = operands
+def matmul(plan: ProductPlan, operands: ProductOperands) -> Launch:
+    """For inputs that are floats."""
+    x, _, data, params, indices = operands
     (result,) = plan.results(operands)
     assert result is not None
     weights, result_type = Matrices(plan.weights, data, params), value_type(result)
@@ -51,13 +50,13 @@ def matmul(plan: ProductPlan, operands: ProductOperands, levels: IntegerLevels |
     if rows * terms > (_MOST_COLUMNS if weights.has_blocks else _MOST_COLUMNS_WITHOUT_BLOCKS):
         raise NoKernelError(f"it has too many rows of {x.dtype}")
 
-    # Inputs that pick the same matrix can share a block.
+    # Inputs that gather the same matrix can share a block.
     tiling = tiling_for(weights, rows * terms * max(batches // weights.count, 1), batches)
-    name, fields = weights.described(levels, not allows_bfloat16(plan.precision, x.dtype))
+    name, fields = weights.described(plan.levels, not allows_bfloat16(plan.precision, x.dtype))
     table, *parameters = fields
     inputs, warp_bytes = _as_terms(x, terms), tiling.warp_bytes(weights.bits)
     sizes = batches, rows, terms, inputs.shape[-1], weights.count, weights.n, weights.row_bytes
-    matrices = _matrix_of_each(stack, weights.stack, picks)
+    matrices = _matrix_of_each(stack, weights.stack, indices)
     window = 8 * tiling.octets // terms
     job = [inputs, data, table, matrices, *parameters, *sizes, window, warp_bytes, result]
 
@@ -94,13 +93,13 @@ def _as_terms(x: jax.Array, count: int) -> jax.Array:
     return jnp.stack(terms, axis=-2)
 
 
-def _matrix_of_each(batches: tuple[int, ...], stack: tuple[int, ...], picks: Any) -> Any:
+def _matrix_of_each(batches: tuple[int, ...], stack: tuple[int, ...], indices: Any) -> Any:
     """None if each batch of inputs has the matrix of its own number."""
-    if not batches or (picks is None and batches == stack):
+    if not batches or (indices is None and batches == stack):
         return None
     numbers = np.arange(math.prod(stack), dtype=np.int32).reshape(stack)
-    if picks is None:
+    if indices is None:
         return np.broadcast_to(numbers, batches)
     if numbers.size == stack[-1]:
-        return picks  # The kernel clips them.
-    return numbers[..., :1] + jnp.clip(picks, 0, stack[-1] - 1)
+        return indices  # The kernel clips them.
+    return numbers[..., :1] + jnp.clip(indices, 0, stack[-1] - 1)

@@ -36,7 +36,7 @@ class Weights(NamedTuple):
     inner_batch_axes: int
     column_axes: int
     sums_rows: bool  # Whether K runs down the rows, as in an (in, out) matrix.
-    choices: int = 0  # The length of the last batch axis, if `picks` choose along it.
+    choices: int = 0  # The length of the last batch axis, if `indices` gather along it.
 
     def axes(self, ndim: int) -> MatrixAxes:
         columns = ndim - self.column_axes
@@ -45,13 +45,13 @@ class Weights(NamedTuple):
         batch = *range(rows), *range(inner, columns)
         return MatrixAxes(batch, tuple(range(rows, inner)), tuple(range(columns, ndim)))
 
-    def summed_and_free(self, ndim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def contracting_and_free(self, ndim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         _, rows, columns = self.axes(ndim)
         return (rows, columns) if self.sums_rows else (columns, rows)
 
     def product_shape(self, x: Any, data: Any) -> Shape:
         shape = self.stored.shape(data)
-        _, free = self.summed_and_free(len(shape))
+        _, free = self.contracting_and_free(len(shape))
         return (*x.shape[:-1], math.prod(shape[axis] for axis in free))
 
 
@@ -61,8 +61,8 @@ class ProductOperands(NamedTuple):
     x_params: QParams
     data: jax.Array
     params: QParams
-    # Shaped like the batch axes of `x`: which matrix each of them meets.
-    picks: jax.Array | None = None
+    # Shaped like the batch axes of `x`: which matrix each of them gathers.
+    indices: jax.Array | None = None
 
 
 NO_PARAMS = QParams(None)
@@ -75,33 +75,35 @@ class ProductPlan(Plan[ProductOperands]):
     weights: Weights
     dtype: np.dtype
     precision: Any
+    block: int | None = None  # If `x` holds integer codes: how many along K share their parameters.
+    levels: IntegerLevels | None = None  # They stand in for weights' codes that are no integers.
 
     def results(self, operands: ProductOperands) -> Results:
         return (Result(self.weights.product_shape(operands.x, operands.data), self.dtype),)
 
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        inputs = {"x", "x_params", "picks"}
+        inputs = {"x", "x_params", "indices"}
         # The two levels of a quantized scale must keep their shapes in step.
         return inputs if inputs.issuperset(mapped) else {*inputs, *mapped, "data"}
 
     def factors(self, operands: ProductOperands) -> Factors:
         """Of several axes for N or K only the first can be cut. Gathered matrices stay whole."""
-        x, x_params, data, params, picks = operands
+        x, x_params, data, params, indices = operands
         stored, ndim = self.weights.stored, data.ndim
         shape, batch = stored.shape(data), self.weights.axes(ndim).batch
         # The weights' axes number the first factors. Two more stand in for an N or K without one.
         k, n = (
             next((axis for axis in axes if shape[axis] > 1), ndim + i)
-            for i, axes in enumerate(self.weights.summed_and_free(ndim))
+            for i, axes in enumerate(self.weights.contracting_and_free(ndim))
         )
         rows = range(ndim + 2, ndim + 1 + x.ndim - len(batch))
         of_rows, of_inputs, of_weights = self._cut_factors(rows, k, n)
-        cut = *(batch if picks is None else batch[:-1]), *of_weights
+        cut = *(batch if indices is None else batch[:-1]), *of_weights
         inputs, weights = jax.tree.leaves((x, x_params)), jax.tree.leaves((data, params))
         axes = [
             *([*batch, *of_rows, of_inputs] for _ in inputs),
             *([axis if axis in cut else None for axis in range(ndim)] for _ in weights),
-            *([] if picks is None else [batch]),
+            *([] if indices is None else [batch]),
             [*batch, *of_rows, n],
         ]
 
@@ -128,7 +130,7 @@ class MatmulPlan(ProductPlan):
     name = "matmul"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IntegerMatmulPlan(ProductPlan):
     """Sums in integers. If `dtype` is int32 there are no scales, and the result is those sums.
 
@@ -138,10 +140,9 @@ class IntegerMatmulPlan(ProductPlan):
 
     name = "integer_matmul"
 
-    block: int  # Of `x`.
+    block: int
     input_bits: int = 8
     formula: Formula = "divide"
-    levels: IntegerLevels | None = None  # For weights whose codes are no integers.
 
     def _input_pieces(self, x: Any) -> int:
         # A kernel that finds a row's scale must see all of it.
@@ -149,7 +150,7 @@ class IntegerMatmulPlan(ProductPlan):
         return 1 if finds_row_scale else piece_count(x.shape[-1], self.block)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BinaryMatmulPlan(ProductPlan):
     """Counts the bits that differ. `x` holds packed bits, as the (N, K) weights do.
 
@@ -158,7 +159,7 @@ class BinaryMatmulPlan(ProductPlan):
 
     name = "binary_matmul"
 
-    block: int  # Of `x`.
+    block: int
     unit: float
 
     def _input_pieces(self, x: Any) -> int:
@@ -180,7 +181,7 @@ class Window(NamedTuple):
         return max((padded - reach) // self.stride + 1, 0) if padded else 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ConvolutionPlan(ProductPlan):
     """`x` is (*batch, images, *spatial, channels), and K runs over (*window, channels).
 
@@ -192,8 +193,6 @@ class ConvolutionPlan(ProductPlan):
 
     windows: tuple[Window, ...]
     depthwise: bool = False  # K is then just the window, and output n reads channel n.
-    block: int | None = None
-    levels: IntegerLevels | None = None
 
     def results(self, operands: ProductOperands) -> Results:
         *shape, outputs = self.weights.product_shape(operands.x, operands.data)

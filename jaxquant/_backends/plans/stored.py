@@ -8,8 +8,7 @@ from jaxquant._types.formats import CodeFormat, IntFormat, is_packed, storage_bi
 from jaxquant._types.groups import Extents, Shape
 from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.params import QParams
-from jaxquant._types.qarray import QArray, checked_shape, stored_params
-from jaxquant._types.transformed import check_untransformed
+from jaxquant._types.qarray import QArray, check_untransformed, checked_shape, stored_params
 
 
 class Stored(NamedTuple):
@@ -43,7 +42,7 @@ def runs_of(parameter: QArray) -> Runs | None:
     """
     layout, factors = parameter._layout, parameter.scale
     is_plain = (
-        type(parameter) is QArray
+        parameter._input.is_plain
         and isinstance(layout.format, IntFormat)
         and storage_bits(layout.format) in (2, 4, 6, 8)
         and not (layout.order or layout.byte_per_code or isinstance(factors, QArray))

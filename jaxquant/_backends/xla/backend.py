@@ -1,8 +1,10 @@
 """Plain JAX, which serves every plan on every platform."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import jax
 from jax import lax
 
 from jaxquant._backends.plans.attention import AttentionPlan
@@ -20,6 +22,7 @@ from jaxquant._backends.plans.products import (
     ConvolutionPlan,
     IntegerMatmulPlan,
     MatmulPlan,
+    ProductOperands,
     ProductPlan,
 )
 from jaxquant._backends.xla.attention import attention
@@ -27,14 +30,35 @@ from jaxquant._backends.xla.calibrate import calibrate, extremes
 from jaxquant._backends.xla.cast import cast
 from jaxquant._backends.xla.convolution import convolution
 from jaxquant._backends.xla.dequantize import dequantize
+from jaxquant._backends.xla.gather import gathering
 from jaxquant._backends.xla.matmul import binary_matmul, integer_matmul, matmul
-from jaxquant._backends.xla.picks import with_picks
 from jaxquant._backends.xla.quantize import quantize
 from jaxquant._backends.xla.requantize import requantize
 from jaxquant._backends.xla.tangent import tangent
 from jaxquant._backends.xla.target import Target
+from jaxquant._backends.xla.weights import Decoder
+from jaxquant._types.params import QParams
 
 KINDS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
+
+
+def _product(
+    multiply: Callable[[Any, jax.Array, QParams, Decoder], jax.Array],
+    target: Target,
+    plan: ProductPlan,
+    *arrays: Any,
+) -> tuple[jax.Array]:
+    x, x_params, data, params, indices = operands = ProductOperands(*arrays)
+    # Or XLA decodes all of a model's weights first, and keeps them for the backward pass.
+    x, data, params = lax.optimization_barrier((x, data, params))
+
+    def times(data: jax.Array, params: QParams) -> jax.Array:
+        w = Decoder.of(plan.weights, data, params, plan.levels, target)
+        return multiply(plan, x, x_params, w).astype(plan.dtype)
+
+    product = partial(gathering, plan.weights, indices, times, data, params)
+    return (target.isolated(product, x, plan.results(operands)[0]),)
+
 
 # Those of products take a `Target` first.
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
@@ -45,10 +69,10 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     RequantizePlan: requantize,
     ExtremesPlan: extremes,
     CalibratePlan: calibrate,
-    MatmulPlan: with_picks(matmul),
-    IntegerMatmulPlan: with_picks(integer_matmul),
-    BinaryMatmulPlan: with_picks(binary_matmul),
-    ConvolutionPlan: convolution,
+    MatmulPlan: partial(_product, matmul),
+    IntegerMatmulPlan: partial(_product, integer_matmul),
+    BinaryMatmulPlan: partial(_product, binary_matmul),
+    ConvolutionPlan: partial(_product, convolution),
     AttentionPlan: attention,
 }
 
@@ -59,12 +83,4 @@ def evaluate(
     """The plan's results, by default in a form that suits any platform and any sharding."""
     if not plan.is_product:
         return IMPLEMENTATIONS[type(plan)](plan, *operands)
-    if platform and isinstance(plan, ProductPlan):
-        operands = _behind_a_barrier(operands)
     return IMPLEMENTATIONS[type(plan)](Target(KINDS.get(platform), is_local), plan, *operands)
-
-
-def _behind_a_barrier(operands: Any) -> Any:
-    """Or XLA decodes all of a model's weights first, and keeps them for the backward pass."""
-    x, data, params = lax.optimization_barrier((operands.x, operands.data, operands.params))
-    return operands._replace(x=x, data=data, params=params)

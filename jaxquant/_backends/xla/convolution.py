@@ -1,36 +1,17 @@
 """Convolutions with quantized filters, as XLA's own on their values."""
 
-from typing import Any
-
 import jax
 from jax import lax
 
 from jaxquant._backends.plans.products import ConvolutionPlan
-from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._backends.xla.inputs import input_values
 from jaxquant._backends.xla.precision import convolution_dtype
-from jaxquant._backends.xla.target import Target
-from jaxquant._backends.xla.weights import Decoder, as_matrices, scaled, steps
+from jaxquant._backends.xla.weights import Decoder, as_matrices
 from jaxquant._types.params import QParams
 
 
-def convolution(
-    target: Target,
-    plan: ConvolutionPlan,
-    x: jax.Array,
-    x_params: QParams,
-    data: jax.Array,
-    params: QParams,
-    _: Any,
-) -> tuple[jax.Array]:
-    filters = Decoder.of(plan.weights, target.after(x, data), params, plan.levels, target).values()
-    return (dense_convolution(plan, image_values(plan, x, x_params), filters),)
-
-
-def image_values(plan: ConvolutionPlan, x: jax.Array, x_params: QParams) -> jax.Array:
-    if plan.block is None:
-        return x
-    blocks = Blocks(x.shape, (plan.block,))
-    return scaled(blocks, steps(blocks, x, x_params.zero_point), x_params.scale)
+def convolution(plan: ConvolutionPlan, x: jax.Array, x_params: QParams, w: Decoder) -> jax.Array:
+    return dense_convolution(plan, input_values(plan, x, x_params), w.values())
 
 
 def dense_convolution(plan: ConvolutionPlan, x: jax.Array, w: jax.Array) -> jax.Array:

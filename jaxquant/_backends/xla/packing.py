@@ -100,6 +100,13 @@ def fields(words: jax.Array, format: CodeFormat) -> jax.Array:
     return _top_field(functools.reduce(operator.or_, map(share, range(words.shape[-1]))), format)
 
 
+def fields_by_iota(words: jax.Array, format: CodeFormat) -> jax.Array:
+    """`fields` for runs of one word. A CPU unrolls shifts that it computes, but not a table's."""
+    bits = storage_bits(format)
+    places = lax.broadcasted_iota(jnp.uint32, (*words.shape[:-1], 32 // bits), words.ndim - 1)
+    return _top_field(words << (32 - bits - bits * places), format)
+
+
 def _window(words: jax.Array, start: int, length: int) -> tuple[jax.Array, int]:
     """A uint32 that has these bits of each run, and where they start in it."""
     width = 8 * words.dtype.itemsize

@@ -14,10 +14,10 @@ from jaxquant._backends.xla.weights import Decoder
 PANEL = 1 << 20  # Floats.
 
 
-def by_outputs(times: Callable[[Decoder], jax.Array], w: Decoder, floats: int) -> jax.Array | None:
-    """`times(w)`, which would store that many floats. None if they fit as they are."""
-    if not (cut := _cut(w, w.free, floats)):
-        return None
+def by_outputs(times: Callable[[Decoder], jax.Array], w: Decoder, floats: int = 0) -> jax.Array:
+    """`times(w)`, which would store that many floats, by default one for each weight."""
+    if not (cut := _cut(w, w.free, floats or math.prod(w.shape))):
+        return times(w)
     axis, width = cut
     count, rest = divmod(w.shape[axis], width)
     y = lax.map(lambda start: times(w.part(axis, start, width)), _starts(count, width))
@@ -27,10 +27,10 @@ def by_outputs(times: Callable[[Decoder], jax.Array], w: Decoder, floats: int) -
 
 def by_inputs(
     times: Callable[[jax.Array, Decoder], jax.Array], x: jax.Array, w: Decoder, floats: int
-) -> jax.Array | None:
+) -> jax.Array:
     """The same for `times(x, w)`, in panels of K."""
-    if not (cut := _cut(w, w.summed, floats)):
-        return None
+    if not (cut := _cut(w, w.contracting, floats)):
+        return times(x, w)
     axis, width = cut
     (count, rest), stride = divmod(w.shape[axis], width), x.shape[-1] // w.shape[axis]
 
@@ -55,7 +55,7 @@ def _starts(count: int, width: int) -> jax.Array:
 
 def _cut(w: Decoder, axes: tuple[int, ...], floats: int) -> tuple[int, int] | None:
     """The outermost of these axes that has any length, and a panel's width along it."""
-    if w.target != ("cpu", True) or not w.is_large or floats <= 2 * PANEL:
+    if not w.target.is_one_cpu or not w.is_large or floats <= 2 * PANEL:
         return None
     if (axis := next((axis for axis in axes if w.shape[axis] > 1), None)) is None:
         return None

@@ -1,11 +1,15 @@
 """What a product's `precision` allows."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._types.formats import CodeFormat, IntFormat
+from jaxquant._types.levels import code_values
 from jaxquant._types.names import DTYPES, FLOAT32
 
 BFLOAT16 = DTYPES["bfloat16"]
@@ -32,7 +36,7 @@ def operand_dtype(precision: Any, inputs: np.dtype, result: np.dtype) -> np.dtyp
     return BFLOAT16 if allows_bfloat16(precision, inputs) else FLOAT32
 
 
-def as_summed(sums: jax.Array, operands: np.dtype) -> jax.Array:
+def after_dot(sums: jax.Array, operands: np.dtype) -> jax.Array:
     """A dot's result, for whatever follows it.
 
     XLA would fold a transpose into the dot, which a CPU then cannot run from bfloat16 to float32.
@@ -50,3 +54,18 @@ def convolution_dtype(precision: Any, inputs: np.dtype, result: np.dtype) -> np.
 
 def sum_dtype(operands: np.dtype) -> np.dtype:
     return operands if operands == np.float64 else FLOAT32
+
+
+def headroom(format: CodeFormat, terms: int) -> float:
+    """A power of two beyond any sum of so many unscaled codes, less their zero points."""
+    if isinstance(format, IntFormat):
+        largest = 2.0**format.bits
+    else:
+        values = np.abs(code_values(format))
+        largest = float(values[np.isfinite(values)].max(initial=1))
+    return 2.0 ** math.ceil(math.log2(2 * largest * max(terms, 1)))
+
+
+def times_last(y: jax.Array, factor: float) -> jax.Array:
+    """XLA would move a constant factor to the scales of `y`, where it could overflow."""
+    return jnp.where(jnp.isnan(y), y, y * factor)

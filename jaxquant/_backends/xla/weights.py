@@ -22,7 +22,14 @@ from jaxquant._types.formats import Codebook, CodeFormat, IntFormat, is_packed, 
 from jaxquant._types.groups import Extents, Shape, align_extents
 from jaxquant._types.levels import IntegerLevels, code_values
 from jaxquant._types.names import FLOAT32, NATIVE_FP8
-from jaxquant._types.params import QParams, has_offset, leaves_of
+from jaxquant._types.params import (
+    QParams,
+    full_scale,
+    has_offset,
+    map_params,
+    present,
+    without_offset,
+)
 from jaxquant._types.qarray import QArray
 
 # Fewer weights take less time to multiply than anything but the plainest form takes to compile.
@@ -49,9 +56,13 @@ class Decoder:
         target: Target = Target(),  # noqa: B008
     ) -> "Decoder":
         """For parameters that may be quantized themselves."""
-        are_coded = any(isinstance(leaf, QArray) for leaf in leaves_of(params))
-        params = QParams(*map(unquantized, leaves_of(params)))
+        are_coded = any(isinstance(parameter, QArray) for parameter in present(params))
+        params = map_params(unquantized, params)
         return Decoder(weights, data, params, table, target, are_coded)
+
+    @property
+    def format(self) -> CodeFormat:
+        return self.weights.stored.format
 
     @property
     def shape(self) -> Shape:
@@ -62,17 +73,27 @@ class Decoder:
         size = math.prod(self.shape)
         return not jax.export.is_symbolic_dim(size) and size >= LARGE
 
+    def has_at_most(self, rows: int, x: jax.Array) -> bool:
+        """Whether no more rows of `x` than these multiply each matrix."""
+        if any(map(jax.export.is_symbolic_dim, (*x.shape, *self.shape))):
+            return False
+        return self.rows_of(x) <= rows
+
+    def rows_of(self, x: jax.Array) -> int:
+        matrices = math.prod(self.shape[axis] for axis in self.batch)
+        return math.prod(x.shape[:-1]) // max(matrices, 1)
+
     @property
     def batch(self) -> tuple[int, ...]:
         return self.weights.axes(self.data.ndim).batch
 
     @property
-    def summed(self) -> tuple[int, ...]:
-        return self.weights.summed_and_free(self.data.ndim)[0]
+    def contracting(self) -> tuple[int, ...]:
+        return self.weights.contracting_and_free(self.data.ndim)[0]
 
     @property
     def free(self) -> tuple[int, ...]:
-        return self.weights.summed_and_free(self.data.ndim)[1]
+        return self.weights.contracting_and_free(self.data.ndim)[1]
 
     @property
     def zero_point(self) -> jax.Array | None:
@@ -85,15 +106,14 @@ class Decoder:
     def codes(self) -> jax.Array:
         return unpack(self.data, self.weights.stored)
 
-    def scale(self) -> jax.Array:
-        scale, factor = self.params.scale.astype(FLOAT32), self.params.tensor_scale
-        return scale if factor is None else scale * factor
-
-    def decoded(self, codes: jax.Array) -> jax.Array:
-        """What the codes of a float format or a codebook stand for, in float32."""
-        format = self.weights.stored.format
-        assert not isinstance(format, IntFormat)
-        return code_levels(codes, format, self.table, self.target)
+    def decode(self, codes: jax.Array, params: QParams) -> jax.Array:
+        """The float32 values of any of the codes, under parameters that broadcast against them."""
+        params, offset = without_offset(params)
+        if isinstance(self.format, IntFormat):
+            values = integer_values(codes, params)
+        else:
+            values = code_levels(codes, self.format, self.table, self.target) * full_scale(params)
+        return values if offset is None else values + offset.astype(FLOAT32)
 
     def values(self) -> jax.Array:
         return self._values(self.codes(), self.weights.stored.extents)
@@ -101,12 +121,12 @@ class Decoder:
     @property
     def has_lanes(self) -> bool:
         """Whether the codes are packed, and no block ends within a run of them."""
-        lanes, block = lane_count(self.weights.stored.format), self.block_along(-1)
+        lanes, block = lane_count(self.format), self.block_along(-1)
         return lanes > 1 and (block == 1 or block % lanes == 0)
 
     def lane(self, index: int) -> jax.Array:
         """The values at one place in each run. Unlike all of them, that takes no shuffles."""
-        format, block = self.weights.stored.format, self.block_along(-1)
+        format, block = self.format, self.block_along(-1)
         lanes, extents = (
             lane_count(format),
             align_extents(self.weights.stored.extents, self.data.ndim),
@@ -122,33 +142,28 @@ class Decoder:
 
     def _values(self, codes: jax.Array, extents: Extents) -> jax.Array:
         blocks = Blocks(codes.shape, extents)
-        if isinstance(self.weights.stored.format, IntFormat):
-            levels = steps(blocks, codes, self.zero_point)
-        else:
-            levels = self.decoded(codes)
-        values = scaled(blocks, levels, self.scale())
-        if self.offset is None:
-            return values
-        return blocks.join(blocks.split(values) + blocks.split(self.offset.astype(FLOAT32)))
+        return blocks.join(self.decode(blocks.split(codes), map_params(blocks.split, self.params)))
 
     @property
     def has_native_codes(self) -> bool:
         """Whether a dot has a dtype of up to 8 bits for the codes, on a GPU even in a copy."""
-        format = self.weights.stored.format
+        format = self.format
         return _is_native(format) or (self.target.platform == "gpu" and _fits_a_byte(format))
 
     @property
     def copies_native_codes(self) -> bool:
-        return bool(self.native_zero) or not _is_native(self.weights.stored.format)
+        return bool(self.native_zero) or not _is_native(self.format)
 
     def native_codes(self) -> jax.Array:
         """The codes less `native_zero`, since a GPU's dot reads no unsigned ones."""
-        format, data = self.weights.stored.format, self.data
+        format, data = self.format, self.data
         if not _is_native(format):
             if isinstance(format, IntFormat):
                 copy = self.codes().astype(jnp.int8) - np.int8(self.native_zero)
             else:
-                copy = self.decoded(self.codes()).astype(jnp.float8_e4m3fn)
+                copy = code_levels(self.codes(), format, None, self.target).astype(
+                    jnp.float8_e4m3fn
+                )
             # Or XLA would store the floats.
             return lax.optimization_barrier(copy)
         if not isinstance(format, IntFormat):
@@ -161,23 +176,24 @@ class Decoder:
 
     @property
     def native_zero(self) -> int:
-        format = self.weights.stored.format
+        format = self.format
         is_unsigned = isinstance(format, IntFormat) and not format.signed
         return is_unsigned << (storage_bits(format) - 1)
 
     @property
     def has_blocks_along_k(self) -> bool:
         leaves = jax.tree.leaves(self.params)
-        return any(leaf.shape[axis] != 1 for leaf in leaves for axis in self.summed)
+        return any(leaf.shape[axis] != 1 for leaf in leaves for axis in self.contracting)
 
-    def per_output(self, parameter: jax.Array) -> jax.Array:
-        """A parameter that is constant along K, as (*batch, 1, N)."""
+    def per_output(self, parameter: jax.Array, ndim: int) -> jax.Array:
+        """A parameter that is constant along K, as (*batch, 1, ..., N) with so many axes."""
         first = self.codes()[
-            tuple(slice(1 if i in self.summed else None) for i in range(self.data.ndim))
+            tuple(slice(1 if i in self.contracting else None) for i in range(self.data.ndim))
         ]
         blocks = Blocks(first.shape, self.weights.stored.extents)
         ones = jnp.ones_like(first, parameter.dtype)
-        return as_matrices(self.weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))
+        row = as_matrices(self.weights, blocks.join(blocks.split(ones) * blocks.split(parameter)))
+        return row.reshape(*row.shape[:-2], *(1,) * (ndim + 1 - row.ndim), row.shape[-1])
 
     def block_along(self, axis: int) -> int:
         """How many values share their parameters. 1 if all do."""
@@ -229,19 +245,18 @@ def _fits_a_byte(format: CodeFormat) -> bool:
 
 
 def as_matrices(weights: Weights, array: jax.Array) -> jax.Array:
-    batch, (summed, free) = weights.axes(array.ndim).batch, weights.summed_and_free(array.ndim)
-    k, n = (math.prod(array.shape[axis] for axis in axes) for axes in (summed, free))
-    moved = array.transpose(*batch, *summed, *free)
+    batch, (contracting, free) = (
+        weights.axes(array.ndim).batch,
+        weights.contracting_and_free(array.ndim),
+    )
+    k, n = (math.prod(array.shape[axis] for axis in axes) for axes in (contracting, free))
+    moved = array.transpose(*batch, *contracting, *free)
     return moved.reshape(*moved.shape[: len(batch)], k, n)
 
 
-def steps(blocks: Blocks, codes: jax.Array, zero_point: jax.Array | None) -> jax.Array:
-    """`code - zero_point` in int32."""
-    codes = codes.astype(jnp.int32)
-    if zero_point is None:
-        return codes
-    return blocks.join(blocks.split(codes) - blocks.split(zero_point.astype(jnp.int32)))
-
-
-def scaled(blocks: Blocks, levels: jax.Array, scale: jax.Array) -> jax.Array:
-    return blocks.join(blocks.split(levels.astype(FLOAT32)) * blocks.split(scale))
+def integer_values(codes: jax.Array, params: QParams) -> jax.Array:
+    """`(code - zero_point) * scale` in float32, or without a scale `code - zero_point` in int32."""
+    steps = codes.astype(jnp.int32)
+    if params.zero_point is not None:
+        steps -= params.zero_point.astype(jnp.int32)
+    return steps if params.scale is None else steps.astype(FLOAT32) * full_scale(params)

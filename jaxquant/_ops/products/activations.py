@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
-from jaxquant._ops.products.contraction import Axes
+from jaxquant._ops.products.contraction import Axes, Operand
 from jaxquant._ops.products.derivatives import straight_through
 from jaxquant._ops.products.inputs import quantized_along_k, quantized_by, spans_rows
 from jaxquant._types.formats import Codebook, FloatFormat
@@ -84,12 +83,12 @@ def in_model(activations: Activations) -> Activations:
 
 
 def with_activations(
-    product: Callable[[InputBlocks | None, Any, Any], jax.Array],
-    x: jax.Array | QArray,
+    product: Callable[[InputBlocks | None, Any, Any], tuple[jax.Array, Any]],
+    x: Operand,
     axes: Axes,
     weights: Any,
     activations: Activations,
-) -> jax.Array:
+) -> tuple[jax.Array, Any]:
     """`product(blocks, x, weights)`, with `x` quantized beforehand or by the kernel in `blocks`."""
     rule, bounds = activations.rule, activations.bounds
     if rule is None or isinstance(x, QArray):
@@ -103,10 +102,11 @@ def with_activations(
     else:
         given = rule.scheme if isinstance(rule, ForRows) else rule
         constant = quantized_along_k(activation_scheme(given), constant, axes)
-    return straight_through(partial(product, None), product(blocks, constant, weights), x, weights)
+    y, route = product(blocks, constant, weights)
+    return straight_through(lambda x, weights: product(None, x, weights)[0], y, x, weights), route
 
 
-def without_integer_kernel(x: Any, axes: Axes, blocks: InputBlocks | None) -> jax.Array | QArray:
+def without_integer_kernel(x: Any, axes: Axes, blocks: InputBlocks | None) -> Operand:
     """Which kernel runs must not decide whether an input is rounded."""
     return quantized_along_k(blocks.scheme, x, axes) if blocks else x
 
@@ -118,12 +118,12 @@ def _as_blocks(rule: Rule, x: jax.Array, axes: Axes) -> InputBlocks | None:
         return InputBlocks(named.block_size, named.convention, is_named=True)
     if len(axes.contracting) != 1:
         return None
-    (summed,), k = axes.contracting, x.shape[axes.contracting[0]]
+    (contracting,), k = axes.contracting, x.shape[axes.contracting[0]]
     if isinstance(rule, ForRows):
         rule = rule.scheme
         extent = extents_of(rule, 2)[-1]
     elif isinstance(rule, Scheme) and not spans_rows(rule, x, axes):
-        extent = align_extents(extents_of(rule, x.ndim), x.ndim)[summed]
+        extent = align_extents(extents_of(rule, x.ndim), x.ndim)[contracting]
     else:
         return None
     is_plain_int8 = not rule.scale_scheme and with_axes(rule, {}) in _IN_KERNEL

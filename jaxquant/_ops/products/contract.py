@@ -1,5 +1,6 @@
 """A product of checked operands: which of them is the weights, and whether it goes by shards."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,15 +15,22 @@ from jaxquant._ops.products.activations import (
     without_integer_kernel,
 )
 from jaxquant._ops.products.carried import in_stored_basis, split_activations
-from jaxquant._ops.products.contraction import Axes, summed_as_stored
+from jaxquant._ops.products.contraction import Axes, Operand, contracting_as_stored, lengths
 from jaxquant._ops.products.explicit import automatically, product_by_shards
-from jaxquant._ops.products.operands import broadcast_batch, has_integer_steps, summed_block
-from jaxquant._ops.products.route import with_route
-from jaxquant._ops.products.weights import Options, dense_product, times_weights
+from jaxquant._ops.products.operands import (
+    binary_unit,
+    broadcast_batch,
+    contracting_block,
+    has_integer_steps,
+)
+from jaxquant._ops.products.planning import Options, Routed
+from jaxquant._ops.products.unfused import dense_product
+from jaxquant._ops.products.weights import times_weights
 from jaxquant._types.names import FLOAT32, FLOAT_NAMES
 from jaxquant._types.qarray import QArray
 
-Operand = jax.Array | QArray
+# The binary kernel takes this many outputs at once, however few there are.
+_BINARY_PANEL = 128
 
 
 class Contraction(NamedTuple):
@@ -36,16 +44,15 @@ class Contraction(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=2)
-@with_route
-def contract(a: Operand, b: Operand, how: Contraction, activations: Activations) -> jax.Array:
+def contract(a: Operand, b: Operand, how: Contraction, activations: Activations) -> Routed:
     if how.dtype is None:
         how = how._replace(dtype=result_dtype(a, b))
     if how.dtype == np.int32:
-        _check_sums_exist(a, how.a_axes, b, how.b_axes)
-    left = weights_are_left(a, how.a_axes, b, how.b_axes)
+        _check_int32_sums(a, how.a_axes, b, how.b_axes)
+    left = _weights_are_left(a, how.a_axes, b, how.b_axes)
     (x, x_axes), (q, q_axes) = ((a, how.a_axes), (b, how.b_axes))[:: -1 if left else 1]
     assert isinstance(q, QArray)
-    x_axes, q_axes = summed_as_stored(x_axes, q, q_axes)
+    x_axes, q_axes = contracting_as_stored(x_axes, q, q_axes)
     x, q = in_stored_basis(x, x_axes, q, q_axes)
     q, activations = split_activations(q, q_axes.contracting, activations)
     product = partial(_product, how, left, x_axes, q_axes)
@@ -60,7 +67,7 @@ def _product(
     blocks: InputBlocks | None,
     x: Operand,
     q: Any,
-) -> jax.Array:
+) -> Routed:
     """`left` says whether the weights `q` are the operand `a`."""
     assert how.dtype is not None
     options = Options(how.dtype, how.precision, blocks)
@@ -69,18 +76,19 @@ def _product(
     def in_order(x: Operand, q: Operand) -> tuple[Operand, Axes, Operand, Axes]:
         return (q, q_axes, x, x_axes) if left else (x, x_axes, q, q_axes)
 
-    def on_one_shard(a: Any, b: Any) -> jax.Array:
+    def on_one_shard(a: Any, b: Any) -> Routed:
         if not left:
             return times_weights(a, x_axes, b, q_axes, options)
-        y = times_weights(b, x_axes, a, q_axes, options)
+        y, route = times_weights(b, x_axes, a, q_axes, options)
         batch, middle = len(x_axes.batch), len(x_axes.batch) + len(x_axes.free)
-        return y.transpose(*range(batch), *range(middle, y.ndim), *range(batch, middle))
+        return y.transpose(*range(batch), *range(middle, y.ndim), *range(batch, middle)), route
 
     if how.out_sharding is None and not split_leaves(x, q):
         return on_one_shard(*in_order(x, q)[::2])
     q = broadcast_batch(q, q_axes, x, x_axes)
-    if (y := product_by_shards(on_one_shard, *in_order(x, q))) is not None:
-        return y if how.out_sharding is None else jax.reshard(y, how.out_sharding)
+    if by_shards := product_by_shards(on_one_shard, *in_order(x, q)):
+        y, route = by_shards
+        return y if how.out_sharding is None else jax.reshard(y, how.out_sharding), route
 
     def dense(x: Operand, q: QArray) -> jax.Array:
         x = without_integer_kernel(x, x_axes, blocks)
@@ -89,10 +97,14 @@ def _product(
     return automatically("matmul", lambda *pair: on_one_shard(*in_order(*pair)[::2]), dense, x, q)
 
 
-def weights_are_left(a: Operand, a_axes: Axes, b: Operand, b_axes: Axes) -> bool:
+def _weights_are_left(a: Operand, a_axes: Axes, b: Operand, b_axes: Axes) -> bool:
     """By role and not by size, so that a long prompt takes the path of a short one."""
     if not (isinstance(a, QArray) and isinstance(b, QArray)):
         return isinstance(a, QArray)
+    if binary_unit(a, a_axes) and binary_unit(b, b_axes):
+        # Either can serve, with the same result. In `table @ queries.T` it had better be the table.
+        m, n = (math.prod(lengths(x.shape, axes.free)) for x, axes in [(a, a_axes), (b, b_axes)])
+        return n < min(m, _BINARY_PANEL)
     a_bits, b_bits = a._layout.format.bits, b._layout.format.bits
     if a_bits != b_bits:
         return a_bits < b_bits
@@ -104,14 +116,15 @@ def result_dtype(a: Operand, b: Operand) -> np.dtype:
     return dtypes[0] if len(set(dtypes)) == 1 and dtypes[0].name in FLOAT_NAMES else FLOAT32
 
 
-def _check_sums_exist(a: Any, a_axes: Axes, b: Any, b_axes: Axes) -> None:
+def _check_int32_sums(a: Any, a_axes: Axes, b: Any, b_axes: Axes) -> None:
     if not (has_integer_steps(a) and has_integer_steps(b)):
         raise TypeError(
             "`preferred_element_type` is int32, which needs two QArrays of integer formats, with "
             "no offset or permutation. A float operand is never quantized implicitly."
         )
-    if summed_block(a, a_axes) or summed_block(b, b_axes):
+    if contracting_block(a, a_axes) or contracting_block(b, b_axes):
         raise ValueError(
-            "`preferred_element_type` is int32, but a scale or zero point varies along a summed "
-            "axis, so no single sum exists. Use per-tensor scales, or scales along the other axes."
+            "`preferred_element_type` is int32, but a scale or zero point varies along a "
+            "contracting axis, so no single sum exists. Use per-tensor scales, or scales along the "
+            "other axes."
         )

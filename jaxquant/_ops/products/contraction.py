@@ -13,9 +13,11 @@ from jaxquant._types.checks import check_integer
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 
+Operand = jax.Array | QArray
+
 
 class Axes(NamedTuple):
-    """One operand's axes. Its batch and summed axes pair up in order with the other's."""
+    """One operand's axes. Its batch and contracting axes pair up in order with the other's."""
 
     batch: tuple[int, ...]
     free: tuple[int, ...]
@@ -32,19 +34,19 @@ class Axes(NamedTuple):
 
     @property
     def sums_rows(self) -> bool:
-        """Whether the summed axes come before the free ones."""
+        """Whether the contracting axes come before the free ones."""
         return self.contracting[:1] < self.free[:1]
 
 
-def axes_from(batch: Sequence[int], summed: Sequence[int], ndim: int) -> Axes:
-    free = tuple(axis for axis in range(ndim) if axis not in (*batch, *summed))
-    return Axes(tuple(batch), free, tuple(summed))
+def axes_from(batch: Sequence[int], contracting: Sequence[int], ndim: int) -> Axes:
+    free = tuple(axis for axis in range(ndim) if axis not in (*batch, *contracting))
+    return Axes(tuple(batch), free, tuple(contracting))
 
 
 def check_dimension_numbers(numbers: Any, lhs: Shape, rhs: Shape) -> tuple[Axes, Axes]:
     try:
-        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
-        sides = [[*lhs_batch], [*lhs_summed]], [[*rhs_batch], [*rhs_summed]]
+        (lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch) = numbers
+        sides = [[*lhs_batch], [*lhs_contracting]], [[*rhs_batch], [*rhs_contracting]]
     except (TypeError, ValueError):
         raise TypeError(
             f"`dimension_numbers` must be ((lhs_contracting, rhs_contracting), (lhs_batch, "
@@ -52,17 +54,19 @@ def check_dimension_numbers(numbers: Any, lhs: Shape, rhs: Shape) -> tuple[Axes,
         ) from None
     checked = []
     for shape, side in zip((lhs, rhs), sides, strict=True):
-        batch, summed = ([check_integer("dimension_numbers", a) for a in axes] for axes in side)
-        if len({*batch, *summed} & set(range(len(shape)))) != len(batch) + len(summed):
+        batch, contracting = (
+            [check_integer("dimension_numbers", a) for a in axes] for axes in side
+        )
+        if len({*batch, *contracting} & set(range(len(shape)))) != len(batch) + len(contracting):
             raise ValueError(
                 f"`dimension_numbers` is {numbers}, which must name distinct axes from 0 to "
                 f"{len(shape) - 1} of the operand of shape {shape}."
             )
-        checked.append(axes_from(batch, summed, len(shape)))
+        checked.append(axes_from(batch, contracting, len(shape)))
     left, right = checked
     for role, a, b in (
         ("batch", left.batch, right.batch),
-        ("summed", left.contracting, right.contracting),
+        ("contracting", left.contracting, right.contracting),
     ):
         if lengths(lhs, a) != lengths(rhs, b):
             raise ValueError(
@@ -79,8 +83,8 @@ def lengths(shape: Shape, axes: Sequence[int]) -> Shape:
 def as_rows(x: jax.Array, axes: Axes) -> jax.Array:
     """`x` as (*batch, *free, K)."""
     kept = lengths(x.shape, axes.batch + axes.free)
-    summed = math.prod(lengths(x.shape, axes.contracting))
-    return x.transpose(*axes.batch, *axes.free, *axes.contracting).reshape(*kept, summed)
+    contracting = math.prod(lengths(x.shape, axes.contracting))
+    return x.transpose(*axes.batch, *axes.free, *axes.contracting).reshape(*kept, contracting)
 
 
 class StoredOrder(NamedTuple):
@@ -95,22 +99,22 @@ def in_stored_order(x: Axes, q: QArray, weights: Axes) -> StoredOrder:
     def order(axes: tuple[int, ...]) -> list[int]:
         return np.argsort([q._permutation[axis] for axis in axes]).tolist()
 
-    batch, free, summed = map(order, weights)
+    batch, free, contracting = map(order, weights)
     x_end = len(batch) + len(x.free)
     product = [*batch, *range(len(batch), x_end), *(x_end + i for i in free)]
     return StoredOrder(
-        Axes(lengths(x.batch, batch), x.free, lengths(x.contracting, summed)),
+        Axes(lengths(x.batch, batch), x.free, lengths(x.contracting, contracting)),
         Axes(
             lengths(weights.batch, batch),
             lengths(weights.free, free),
-            lengths(weights.contracting, summed),
+            lengths(weights.contracting, contracting),
         ),
         tuple(np.argsort(product).tolist()),
     )
 
 
-def summed_as_stored(x: Axes, q: QArray, weights: Axes) -> tuple[Axes, Axes]:
-    """K runs through several summed axes as the weights store them, and so do an input's blocks."""
+def contracting_as_stored(x: Axes, q: QArray, weights: Axes) -> tuple[Axes, Axes]:
+    """K runs through several axes as the weights store them, and so do an input's blocks."""
     order = in_stored_order(x, q, weights)
     return x._replace(contracting=order.x.contracting), weights._replace(
         contracting=order.weights.contracting
@@ -120,8 +124,8 @@ def summed_as_stored(x: Axes, q: QArray, weights: Axes) -> tuple[Axes, Axes]:
 def as_matrices(q: QArray, axes: Axes) -> Weights | None:
     """How the codes form matrices where they lie, or None if they would have to be moved."""
     stored, data, _ = stored_operands(q)
-    batch, free, summed = (lengths(q._permutation, part) for part in axes)
-    for sums_rows, rows, columns in (True, summed, free), (False, free, summed):
+    batch, free, contracting = (lengths(q._permutation, part) for part in axes)
+    for sums_rows, rows, columns in (True, contracting, free), (False, free, contracting):
         inner = sum(axis > rows[0] for axis in batch) if rows else 0
         weights = Weights(stored, len(rows), inner, len(columns), sums_rows)
         in_place = weights.axes(q.ndim) == (batch, rows, columns) and not q._layout.byte_per_code

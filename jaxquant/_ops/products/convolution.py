@@ -1,5 +1,7 @@
 """`conv_general_dilated`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -34,19 +36,30 @@ def conv_general_dilated(
     *,
     activations: SchemeLike | None = None,
 ) -> jax.Array:
-    """`jax.lax.conv_general_dilated` for `QArray`s, with the numerics of `matmul`.
+    """Convolves arrays or `QArray`s, as `jax.lax.conv_general_dilated` does.
 
-    A kernel gathers a few patches at a time, so it builds neither the float filters nor all the
-    patches. `activations="int8"` gives each pixel a scale for each group of 32 or more channels.
-    Other names run along each pixel's channels. A `Scheme` gives the result for
-    `quantize(lhs, scheme)`, and is fastest with one scale for each image or for all.
-    `precision` means what it does in JAX. Two plain arrays go to JAX's own function unchanged.
+    It has the numerics of `matmul`. A kernel gathers a few patches at a time, so it builds neither
+    the float filters nor all the patches. Two plain arrays go to JAX's own function unchanged.
 
-    >>> filters = jq.QArray.from_codes([[[1, 2]]], "int8", scale=0.5)  # (out, in, width)
-    >>> jq.conv_general_dilated(jnp.array([[[1.0, 2.0, 4.0]]]), filters, [1], "VALID").tolist()
-    [[[2.5, 5.0]]]
+    Args:
+      lhs: The images.
+      rhs: The filters.
+      window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers: As in JAX.
+      feature_group_count, batch_group_count: As in JAX.
+      precision, preferred_element_type, out_sharding: As in JAX.
+      activations: Quantizes float images. `"int8"` gives each pixel a scale for each group of 32 or
+        more channels, and other names run along each pixel's channels. A `Scheme` gives the result
+        for `quantize(lhs, scheme)`, and is fastest with one scale for each image or for all.
+
+    Returns:
+      The convolved images, by default in the float operand's dtype.
+
+    Example:
+      >>> filters = jq.QArray.from_codes([[[1, 2]]], "int8", scale=0.5)  # (out, in, width)
+      >>> jq.conv_general_dilated(jnp.array([[[1.0, 2.0, 4.0]]]), filters, [1], "VALID").tolist()
+      [[[2.5, 5.0]]]
     """
-    leave = check_activations(activations)
+    setting = check_activations(activations)
     in_jax = partial(
         lax.conv_general_dilated,
         window_strides=window_strides,
@@ -69,4 +82,4 @@ def conv_general_dilated(
     how = Convolution(
         **geometry, dtype=dtype, precision=check_precision(precision), out_sharding=out_sharding
     )
-    return convolve(x, q, how, leave)[0]
+    return convolve(x, q, how, setting)[0]

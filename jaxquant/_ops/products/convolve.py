@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +12,11 @@ import numpy as np
 from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as, split_leaves
+from jaxquant._backends.dispatch import run
 from jaxquant._backends.plans.products import NO_PARAMS, ConvolutionPlan, ProductOperands, Window
 from jaxquant._backends.xla.precision import convolution_dtype
 from jaxquant._ops.convert.dequantize import source_values
-from jaxquant._ops.convert.floats import to_float
-from jaxquant._ops.moves.reshape import reshape, reshapes_in_place
+from jaxquant._ops.moves.reshape import reshapes_in_place
 from jaxquant._ops.moves.transpose import stored_as
 from jaxquant._ops.products.activations import (
     Activations,
@@ -31,20 +30,19 @@ from jaxquant._ops.products.carried import split_activations
 from jaxquant._ops.products.contract import Operand
 from jaxquant._ops.products.contraction import Axes, as_matrices, axes_from
 from jaxquant._ops.products.explicit import automatically
-from jaxquant._ops.products.inputs import spans_rows
+from jaxquant._ops.products.inputs import reshaped, spans_rows
 from jaxquant._ops.products.operands import (
+    contracting_block,
+    float_values,
     has_integer_steps,
     per_block,
-    summed_block,
     weight_operands,
 )
-from jaxquant._ops.products.route import note_copy, note_dequantizing, run_fused, with_route
-from jaxquant._ops.products.weights import can_sum_integers
-from jaxquant._types.declined import DeclinedError
+from jaxquant._ops.products.planning import Route, Routed, can_sum_integers
+from jaxquant._ops.products.unfused import copying, dequantizing, input_dtype
 from jaxquant._types.groups import align_extents
 from jaxquant._types.levels import integer_levels
 from jaxquant._types.model_schemes import activation_scheme
-from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, extents_of
@@ -71,8 +69,7 @@ class Convolution(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=2)
-@with_route
-def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations) -> jax.Array:
+def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations) -> Routed:
     _, inputs, *taps = how.dimension_numbers.rhs_spec
     if isinstance(q, QArray):
         q, activations = split_activations(q, (*taps, inputs), activations)
@@ -92,7 +89,7 @@ def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations)
         # A scale for each pixel, to carry NaN, would cut a result's one integer sum into parts.
         axes = Axes((), (images,), (*spatial, channels))
 
-    def product(blocks: InputBlocks | None, x: Operand, q: Operand) -> jax.Array:
+    def product(blocks: InputBlocks | None, x: Operand, q: Operand) -> Routed:
         return _on_any_mesh(how, rule == "int8", without_integer_kernel(x, axes, blocks), q)
 
     return with_activations(product, x, axes, q, activations)
@@ -123,71 +120,73 @@ def _with_channels_last(x: jax.Array, how: Convolution) -> tuple[jax.Array, Conv
     return x.transpose(images, *spatial, channels), how._replace(dimension_numbers=numbers)
 
 
-def _on_any_mesh(how: Convolution, may_round: bool, x: Operand, q: Operand) -> jax.Array:
+def _on_any_mesh(how: Convolution, may_round: bool, x: Operand, q: Operand) -> Routed:
     if how.out_sharding is None and not split_leaves(x, q):
         return _convolve(how, may_round, x, q)
     fused = partial(_convolve, how._replace(out_sharding=None), may_round)
     return automatically("convolution", fused, partial(_dense, how), x, q)
 
 
-def _convolve(how: Convolution, may_round: bool, x: Operand, q: Operand) -> jax.Array:
+def _convolve(how: Convolution, may_round: bool, x: Operand, q: Operand) -> Routed:
     """`may_round` says whether a codebook may be rounded to int8 levels."""
     (images, channels, *spatial), (outputs, inputs, *taps), result_axes = how.dimension_numbers
     multiplier = q.shape[outputs] // how.feature_group_count
     depthwise = how.feature_group_count > 1 == q.shape[inputs] and multiplier <= _MOST_REPEATS
     groups = 1 if depthwise else how.feature_group_count
-    try:
-        if not isinstance(q, QArray) or how.batch_group_count > 1 or not taps or not q.size:
-            raise DeclinedError("it has batch groups or no window, or its filters are no QArray")
-        filters, axes = _as_matrices(q.transpose(outputs, *taps, inputs), groups)
-    except DeclinedError as reason:
-        note_dequantizing("convolution", str(reason))
-        return _dense(how, x, q)
+    found = _filter_matrices(how, q, groups)
+    if isinstance(found, str):
+        return dequantizing("convolution", found, partial(_dense, how, x, q))
+    filters, axes, is_copy = found
 
-    sizes = [q.shape[axis] for axis in taps]
-    windows = tuple(map(Window, sizes, *how[:4]))
-    weights = as_matrices(filters, axes)
-    assert weights is not None
-    plan = ConvolutionPlan(weights, how.dtype, how.precision, windows, depthwise)
-    x = _by_groups(x.transpose(images, *spatial, channels), groups)
-    if depthwise and multiplier > 1:
-        x = source_values(x).repeat(multiplier, axis=-1)
-    plan, *given = _with_inputs(plan, x, may_round, filters, axes)
-    pixels, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), given)
-    data, params = weight_operands(filters)
-    y = run_fused(plan, ProductOperands(pixels, x_params, data, params))
-    if groups > 1:
-        y = jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], q.shape[outputs])
-    return jnp.moveaxis(y, (0, -1, *range(1, y.ndim - 1)), result_axes)
+    def fused(x: Operand) -> Routed:
+        windows = tuple(map(Window, [q.shape[axis] for axis in taps], *how[:4]))
+        weights: Any = as_matrices(filters, axes)
+        plan = ConvolutionPlan(
+            weights, how.dtype, how.precision, windows=windows, depthwise=depthwise
+        )
+        x = _by_groups(x.transpose(images, *spatial, channels), groups)
+        if depthwise and multiplier > 1:
+            x = source_values(x).repeat(multiplier, axis=-1)
+        plan, *given = _with_inputs(plan, x, may_round, filters, axes)
+        pixels, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), given)
+        operands = ProductOperands(pixels, x_params, *weight_operands(filters))
+        (y,) = run(plan, operands)
+        if groups > 1:
+            y = jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], q.shape[outputs])
+        y = jnp.moveaxis(y, (0, -1, *range(1, y.ndim - 1)), result_axes)
+        return y, Route.of(plan, operands)
+
+    if is_copy:
+        return copying(
+            "the channels are not stored after the window, in whole bytes", partial(fused, x)
+        )
+    return fused(x)
 
 
-def _as_matrices(q: QArray, groups: int) -> tuple[QArray, Axes]:
-    """From (outputs, *window, channels), to filters that a kernel can read as matrices."""
-    batch = [0] if groups > 1 else []
+def _filter_matrices(how: Convolution, q: Operand, groups: int) -> tuple[QArray, Axes, bool] | str:
+    """The filters as a matrix for each group, and whether that is a copy. Or why they form none."""
+    outputs, inputs, *taps = how.dimension_numbers.rhs_spec
+    if not isinstance(q, QArray) or how.batch_group_count > 1 or not taps or not q.size:
+        return "it has batch groups or no window, or its filters are no QArray"
+    if q._input.transform:
+        return f"its filters are {q._input.transform}"
+    q, batch = q.transpose(outputs, *taps, inputs), [0] if groups > 1 else []
     leading = (groups, q.shape[0] // groups) if batch else q.shape[:1]
     shapes = (*leading, *q.shape[1:]), (*leading, math.prod(q.shape[1:]))
-    for copies, shape in itertools.product((False, True), shapes):
-        if not (copies or reshapes_in_place(q, shape)):
-            continue
-        axes = axes_from(batch, range(len(leading), len(shape)), len(shape))
-        with suppress(DeclinedError):
-            filters = reshape(stored_as(q, range(q.ndim)) if copies else q, shape)
-            if as_matrices(filters, axes):
-                if copies:
-                    note_copy("the channels are not stored after the window, in whole bytes")
-                return filters, axes
-    raise DeclinedError("its filters' blocks are cut by its groups or its window")
+    for is_copy, shape in itertools.product((False, True), shapes):
+        if is_copy or reshapes_in_place(q, shape):
+            filters = reshaped(stored_as(q, range(q.ndim)) if is_copy else q, shape)
+            axes = axes_from(batch, range(len(leading), len(shape)), len(shape))
+            if isinstance(filters, QArray) and as_matrices(filters, axes):
+                return filters, axes, is_copy
+    return "its filters' blocks are cut by its groups or its window"
 
 
 def _by_groups(x: Operand, groups: int) -> Operand:
     """(groups, images, *spatial, channels), if there are several."""
     if groups == 1:
         return x
-    shape = (*x.shape[:-1], groups, x.shape[-1] // groups)
-    try:
-        split = x.reshape(shape)
-    except DeclinedError:
-        split = source_values(x).reshape(shape)
+    split = reshaped(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
     return split.transpose(x.ndim - 1, *range(x.ndim - 1), x.ndim)
 
 
@@ -200,8 +199,7 @@ def _with_inputs(
         block, params = _integer_parameters(x, plan.windows)
         if params and can_sum_integers(q, axes, levels, block):
             return dataclasses.replace(plan, block=block, levels=levels), x.codes, params
-    values = source_values(x)
-    return plan, values if values.dtype.name in FLOAT_NAMES else to_float(values), NO_PARAMS
+    return plan, float_values(x), NO_PARAMS
 
 
 def _integer_parameters(x: QArray, windows: tuple[Window, ...]) -> tuple[int, QParams | None]:
@@ -210,24 +208,18 @@ def _integer_parameters(x: QArray, windows: tuple[Window, ...]) -> tuple[int, QP
     whole_images = axes_from((), range(first, x.ndim), x.ndim)
     # An image is padded with its zero point, which must be a code for that.
     can_pad = x.zero_point is None or x.zero_point.dtype == x.codes.dtype
-    if can_pad and summed_block(x, whole_images) is None:
+    if can_pad and contracting_block(x, whole_images) is None:
         params = per_block(x, whole_images, 1)
         spatial = range(first, x.ndim - 1)
         k = channels * math.prod(window.size for window in windows)
         return k, jax.tree.map(lambda leaf: jnp.expand_dims(leaf, spatial), params)
     pixels = axes_from((), [x.ndim - 1], x.ndim)
-    block = summed_block(x, pixels) or channels
+    block = contracting_block(x, pixels) or channels
     return block, None if channels % block else per_block(x, pixels, channels // block)
 
 
 def _dense(how: Convolution, x: Operand, q: Operand) -> jax.Array:
-    inputs = next((side.dtype for side in (x, q) if not isinstance(side, QArray)), how.dtype)
-    x, w, sums = (
-        source_values(x),
-        source_values(q),
-        convolution_dtype(how.precision, inputs, how.dtype),
-    )
-    options = how._asdict()
-    del options["dtype"]
-    y = lax.conv_general_dilated(x.astype(sums), w.astype(sums), **options)
-    return y.astype(how.dtype)
+    dtype = convolution_dtype(how.precision, input_dtype(x, q, how.dtype), how.dtype)
+    options = {name: value for name, value in how._asdict().items() if name != "dtype"}
+    x, w = (source_values(side).astype(dtype) for side in (x, q))
+    return lax.conv_general_dilated(x, w, **options).astype(how.dtype)

@@ -18,9 +18,10 @@ from jaxquant._backends.plans.products import (
     ProductOperands,
     ProductPlan,
 )
-from jaxquant._backends.xla.convolution import dense_convolution, image_values
-from jaxquant._backends.xla.matmul import dense_matmul, input_values
-from jaxquant._backends.xla.picks import by_picks
+from jaxquant._backends.xla.convolution import dense_convolution
+from jaxquant._backends.xla.gather import gathering
+from jaxquant._backends.xla.inputs import input_values
+from jaxquant._backends.xla.matmul import dense_matmul
 from jaxquant._backends.xla.weights import Decoder
 from jaxquant._ops.convert.custom_tangent import with_tangent
 from jaxquant._ops.convert.decode import has_tangent, value_tangent
@@ -28,37 +29,22 @@ from jaxquant._ops.convert.decode import has_tangent, value_tangent
 
 def _tangent(plan: ProductPlan, operands: ProductOperands, tangents: Any) -> jax.Array:
     """A product is linear in float inputs, and in each operand's scales."""
-    x, x_params, data, params, picks = operands
+    x, x_params, data, params, indices = operands
+    in_floats: ProductPlan = MatmulPlan(plan.weights, plan.dtype, plan.precision)
+    dense: Callable[..., jax.Array] = dense_matmul
+    if isinstance(plan, ConvolutionPlan):
+        in_floats, dense = replace(plan, block=None, levels=None), dense_convolution
     d_x = tangents.x
     if tangents.x_params.scale is not None:
         d_x = input_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
     parts: list[jax.Array] = []
     if d_x is not None:
-        in_floats = MatmulPlan(plan.weights, plan.dtype, plan.precision)
-        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params, picks))
+        parts += run(in_floats, operands._replace(x=d_x, x_params=NO_PARAMS))
     if has_tangent(tangents.params):
         without_fusion("its derivative by the weights' scales is as large as the float weights")
         d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
-        times = partial(dense_matmul, plan, input_values(plan, x, x_params))
-        parts.append(by_picks(plan.weights, picks, times, d_w))
-    return sum(parts[1:], parts[0])
-
-
-def _convolution_tangent(
-    plan: ConvolutionPlan, operands: ProductOperands, tangents: Any
-) -> jax.Array:
-    x, x_params, data, params, _ = operands
-    d_x = tangents.x
-    if tangents.x_params.scale is not None:
-        d_x = image_values(plan, x, replace(x_params, scale=tangents.x_params.scale))
-    parts: list[jax.Array] = []
-    if d_x is not None:
-        in_floats = replace(plan, block=None, levels=None)
-        parts += run(in_floats, ProductOperands(d_x, NO_PARAMS, data, params))
-    if has_tangent(tangents.params):
-        without_fusion("its derivative by the filters' scales is as large as the float filters")
-        d_w = value_tangent(plan.weights.stored, data, params, tangents.params)
-        parts.append(dense_convolution(plan, image_values(plan, x, x_params), d_w))
+        times = partial(dense, plan, input_values(plan, x, x_params))
+        parts.append(gathering(plan.weights, indices, times, d_w))
     return sum(parts[1:], parts[0])
 
 
@@ -80,7 +66,7 @@ def _convolution_cotangent(
 define_jvp(MatmulPlan, _tangent)
 define_jvp(IntegerMatmulPlan, _tangent)
 define_jvp(BinaryMatmulPlan, _tangent)
-define_jvp(ConvolutionPlan, _convolution_tangent)
+define_jvp(ConvolutionPlan, _tangent)
 define_transpose(MatmulPlan, _cotangent)
 define_transpose(ConvolutionPlan, _convolution_cotangent)
 

@@ -7,19 +7,24 @@ import jax
 
 from jaxquant._arguments.shardings import sharding_for, spec_of, split_like, with_automatic_axes
 from jaxquant._ops.products.contraction import Axes, lengths
-from jaxquant._ops.products.route import note_dequantizing
+from jaxquant._ops.products.planning import Routed
+from jaxquant._ops.products.unfused import dequantizing
 from jaxquant._types.qarray import QArray
 
 
 def product_by_shards(
-    product: Callable[..., jax.Array], a: Any, a_axes: Axes, b: Any, b_axes: Axes
-) -> jax.Array | None:
+    product: Callable[..., Routed], a: Any, a_axes: Axes, b: Any, b_axes: Axes
+) -> Routed | None:
     """`product(a, b)` on each shard, or None if shards would have to exchange anything."""
-    a_batch, a_free, a_summed = (lengths(spec_of(a), axes) for axes in a_axes)
-    b_batch, b_free, b_summed = (lengths(spec_of(b), axes) for axes in b_axes)
+    a_batch, a_free, a_contracting = (lengths(spec_of(a), axes) for axes in a_axes)
+    b_batch, b_free, b_contracting = (lengths(spec_of(b), axes) for axes in b_axes)
     spec = a_batch + a_free + b_free
     names = jax.tree.leaves(spec)
-    if any(a_summed + b_summed) or a_batch != b_batch or not 0 < len(names) == len(set(names)):
+    if (
+        any(a_contracting + b_contracting)
+        or a_batch != b_batch
+        or not 0 < len(names) == len(set(names))
+    ):
         return None
 
     def aligned(x: Any) -> Any:
@@ -40,12 +45,12 @@ def product_by_shards(
 
 
 def automatically(
-    name: str, product: Callable[..., jax.Array], dense: Callable[..., jax.Array], *operands: Any
-) -> jax.Array:
+    name: str, product: Callable[..., Routed], dense: Callable[..., jax.Array], *operands: Any
+) -> Routed:
     """`product`, for which XLA chooses how to cut the operands. Its type is that of `dense`."""
     (result,) = jax.make_jaxpr(dense)(*operands).out_avals
     sharding = result.sharding
     if sharding.spec.unreduced or sharding.spec.reduced:
-        note_dequantizing(name, "its `out_sharding` is reduced or unreduced")
-        return dense(*operands)
+        reason = "its `out_sharding` is reduced or unreduced"
+        return dequantizing(name, reason, lambda: dense(*operands))
     return with_automatic_axes(product, sharding, *operands)

@@ -13,7 +13,7 @@ from jaxquant._ops.convert.dequantize import source_values
 from jaxquant._ops.convert.floats import to_values
 from jaxquant._ops.convert.quantize import quantized
 from jaxquant._ops.moves.leaves import groups_of
-from jaxquant._ops.products.contraction import Axes, as_rows, axes_from, lengths
+from jaxquant._ops.products.contraction import Axes, Operand, as_rows, axes_from, lengths
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import align_extents
 from jaxquant._types.qarray import QArray
@@ -25,7 +25,7 @@ _LONGEST_COPIED_ROW = 1 << 14
 
 def quantized_by(
     scheme: Scheme, x: jax.Array, axes: Axes, bounds: jax.Array | None = None
-) -> jax.Array | QArray:
+) -> Operand:
     """`quantize(x, scheme)`, but a row with NaN or inf has a scale that is NaN.
 
     `bounds` are the ends of a static range.
@@ -45,7 +45,7 @@ def quantized_by(
     return _with_marked_rows(quantized(x, params, None, scheme, mode), x, axes)
 
 
-def quantized_along_k(scheme: Scheme, x: jax.Array, axes: Axes) -> jax.Array | QArray:
+def quantized_along_k(scheme: Scheme, x: jax.Array, axes: Axes) -> Operand:
     """For a `scheme` of a (rows, K) matrix. It gives values if the axes of `x` cut its blocks."""
     if any(lengths(spec_of(x), axes.contracting)):
         # A shard need not hold whole blocks.
@@ -58,11 +58,15 @@ def quantized_along_k(scheme: Scheme, x: jax.Array, axes: Axes) -> jax.Array | Q
     elif scheme._has_two_levels:
         scheme = dataclasses.replace(scheme, batch_dims=len(axes.batch))
     q = quantized_by(scheme, rows, axes_from((), [rows.ndim - 1], rows.ndim))
-    shape, back = lengths(x.shape, order), np.argsort(order).tolist()
+    return reshaped(q, lengths(x.shape, order)).transpose(np.argsort(order).tolist())
+
+
+def reshaped(x: Operand, shape: tuple[int, ...]) -> Operand:
+    """It gives values if the new axes cut the groups of `x`."""
     try:
-        return q.reshape(shape).transpose(back)
+        return x.reshape(shape)
     except DeclinedError:
-        return source_values(q).reshape(shape).transpose(back)
+        return source_values(x).reshape(shape)
 
 
 def spans_rows(scheme: Scheme, x: jax.Array, axes: Axes) -> bool:
@@ -71,7 +75,7 @@ def spans_rows(scheme: Scheme, x: jax.Array, axes: Axes) -> bool:
     return any(extents[axis] != 1 and x.shape[axis] != 1 for axis in axes.batch + axes.free)
 
 
-def _with_marked_rows(q: QArray, x: jax.Array, axes: Axes) -> jax.Array | QArray:
+def _with_marked_rows(q: QArray, x: jax.Array, axes: Axes) -> Operand:
     rows = axes.batch + axes.free
     if any(groups_of(q).get(axis, 1) > 1 for axis in rows):
         # Tiles have no scale for each row, but their values can hold NaN.

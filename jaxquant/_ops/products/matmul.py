@@ -1,5 +1,7 @@
 """`matmul` and `dot_general`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -29,28 +31,32 @@ def matmul(
     preferred_element_type: DTypeLike | None = None,
     activations: SchemeLike | None = None,
 ) -> jax.Array:
-    """`a @ b` with NumPy's rules for shapes, where either operand or both may be a `QArray`.
+    """Multiplies arrays or `QArray`s, as `a @ b` does, with NumPy's rules for shapes.
 
-    Sums are in float32, at JAX's default precision, and the result has the float operand's dtype.
-    It is differentiable in the float operand and, as `dequantize` is, in the scales.
+    Sums are in float32, at JAX's default precision. The product is differentiable in the float
+    operand and, as `dequantize` is, in the scales.
 
     Args:
       a, b: Arrays or `QArray`s.
       preferred_element_type: The result's dtype. For two integer `QArray`s with per-tensor or
         per-axis scales, int32 returns their exact sums.
-      activations: Quantizes a float operand that meets a `QArray`. A name runs along the contracted
+      activations: Quantizes a float operand beside a `QArray`. A name runs along the contracting
         axis, with the groups that it has in a `Recipe`. `"int8"` means symmetric blocks of 32,
         which one kernel quantizes and multiplies. A `Scheme` gives the result of
         `quantize(x, scheme) @ q`. A row with NaN or ±inf gives NaN. The derivative is
         straight-through. Weights to which `quantize_model` gave a setting keep their own.
 
-    >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
-    >>> (jnp.array([1.0, 10.0]) @ w).tolist()
-    [15.5, 21.0]
-    >>> jq.matmul(w, w.T, preferred_element_type="int32").tolist()
-    [[5, 11], [11, 25]]
-    >>> jq.matmul([127.0, 10.25], w, activations="int8").tolist()
-    [78.5, 147.0]
+    Returns:
+      The product, by default in the float operand's dtype.
+
+    Example:
+      >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
+      >>> (jnp.array([1.0, 10.0]) @ w).tolist()
+      [15.5, 21.0]
+      >>> jq.matmul(w, w.T, preferred_element_type="int32").tolist()
+      [[5, 11], [11, 25]]
+      >>> jq.matmul([127.0, 10.25], w, activations="int8").tolist()
+      [78.5, 147.0]
     """
     return _matmul(
         as_source("a", a),
@@ -70,16 +76,26 @@ def dot_general(
     out_sharding: Any = None,
     activations: SchemeLike | None = None,
 ) -> jax.Array:
-    """`jax.lax.dot_general` for `QArray`s, with the numerics and `activations` of `matmul`.
+    """Contracts arrays or `QArray`s, as `jax.lax.dot_general` does, with the numerics of `matmul`.
 
-    `precision` means what it does in JAX. Two plain arrays go to JAX's own function unchanged, so
-    this can stand in for it in a layer whose weights may or may not be quantized.
+    Two plain arrays go to JAX's own function unchanged, so this can stand in for it in a layer
+    whose weights may or may not be quantized.
 
-    >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
-    >>> jq.dot_general(jnp.array([1.0, 10.0]), w, (((0,), (1,)), ((), ()))).tolist()
-    [10.5, 21.5]
+    Args:
+      lhs, rhs: Arrays or `QArray`s.
+      dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
+      precision, out_sharding: As in JAX.
+      preferred_element_type, activations: As in `matmul`.
+
+    Returns:
+      An array with the batch axes, the free axes of `lhs` and then those of `rhs`.
+
+    Example:
+      >>> w = jq.QArray.from_codes([[1, 2], [3, 4]], "int4", scale=0.5)
+      >>> jq.dot_general(jnp.array([1.0, 10.0]), w, (((0,), (1,)), ((), ()))).tolist()
+      [10.5, 21.5]
     """
-    leave = check_activations(activations)
+    setting = check_activations(activations)
     if not isinstance(lhs, QArray) and not isinstance(rhs, QArray):
         options = dimension_numbers, precision, preferred_element_type
         return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
@@ -87,7 +103,7 @@ def dot_general(
     axes = check_dimension_numbers(dimension_numbers, a.shape, b.shape)
     dtype = check_result_dtype(preferred_element_type, _SUMS)
     how = Contraction(*axes, dtype, check_precision(precision), out_sharding)
-    return contract(a, b, how, leave)[0]
+    return contract(a, b, how, setting)[0]
 
 
 def check_precision(precision: Any) -> Any:
@@ -112,7 +128,7 @@ def _matmul(a: Operand, b: Operand, dtype: np.dtype | None, activations: Activat
     if not a.ndim or not b.ndim:
         raise ValueError(f"{mismatch}: each needs at least one axis.")
     if (k := b.shape[-min(b.ndim, 2)]) != a.shape[-1]:
-        raise ValueError(f"{mismatch}: the summed axes have lengths {a.shape[-1]} and {k}.")
+        raise ValueError(f"{mismatch}: the contracting axes have lengths {a.shape[-1]} and {k}.")
 
     # Leading axes that only one operand has are free axes. The others pair up from the right.
     paired = max(min(a.ndim, b.ndim) - 2, 0)

@@ -1,5 +1,7 @@
 """`ragged_dot`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
@@ -22,7 +24,7 @@ from jaxquant._ops.products.contraction import Axes
 from jaxquant._ops.products.explicit import automatically
 from jaxquant._ops.products.matmul import check_precision, check_result_dtype
 from jaxquant._ops.products.picked import contract_picked
-from jaxquant._ops.products.route import Route
+from jaxquant._ops.products.planning import Routed
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import SchemeLike
@@ -39,17 +41,28 @@ def ragged_dot(
     *,
     activations: SchemeLike | None = None,
 ) -> jax.Array:
-    """`jax.lax.ragged_dot` for `QArray`s, with the numerics and `activations` of `matmul`.
+    """Multiplies groups of rows each by its own matrix, as `jax.lax.ragged_dot` does.
 
-    The first `group_sizes[0]` rows of `lhs`, (m, k), meet the first matrix of `rhs`, (groups, k,
-    n), and so on. Rows that are left over give zeros. A kernel never reads the matrix of an empty
-    group. `precision` is as in JAX. Two plain arrays go to JAX's own function unchanged.
+    It has the numerics of `matmul`, and a kernel never reads the matrix of an empty group. Two
+    plain arrays go to JAX's own function unchanged.
 
-    >>> experts = jq.QArray.from_codes([[[1], [2]], [[3], [4]]], "int8", scale=0.5)
-    >>> jq.ragged_dot(jnp.ones((3, 2)), experts, [2, 1]).tolist()
-    [[1.5], [1.5], [3.5]]
+    Args:
+      lhs: An array or `QArray` of shape (m, k).
+      rhs: An array or `QArray` of shape (groups, k, n).
+      group_sizes: How many of the next rows of `lhs` each matrix multiplies.
+      precision, preferred_element_type, out_sharding: As in JAX.
+      group_offset: It must be None if either operand is a `QArray`.
+      activations: As in `matmul`.
+
+    Returns:
+      An array of shape (m, n). Rows that no group covers are zeros.
+
+    Example:
+      >>> experts = jq.QArray.from_codes([[[1], [2]], [[3], [4]]], "int8", scale=0.5)
+      >>> jq.ragged_dot(jnp.ones((3, 2)), experts, [2, 1]).tolist()
+      [[1.5], [1.5], [3.5]]
     """
-    leave = check_activations(activations)
+    setting = check_activations(activations)
     sizes: Any = as_array("group_sizes", group_sizes)
     if not isinstance(lhs, QArray) and not isinstance(rhs, QArray):
         options = precision, preferred_element_type, group_offset, out_sharding
@@ -70,36 +83,34 @@ def ragged_dot(
     how = Contraction(*axes, dtype, check_precision(precision), out_sharding)
     if not isinstance(q, QArray) or not len(sizes):
         return _dense(how, x, q, sizes)
-    return contract_ragged(x, q, sizes, how, leave)[0]
+    return contract_ragged(x, q, sizes, how, setting)[0]
 
 
 @partial(jax.jit, static_argnums=3)
 def contract_ragged(
     x: Operand, q: QArray, sizes: jax.Array, how: Contraction, activations: Activations
-) -> tuple[jax.Array, Route]:
+) -> Routed:
     """The one batch axis of `x` is the ragged one, and that of `q` counts the groups."""
     x, q = in_stored_basis(x, how.a_axes, q, how.b_axes)
     q, activations = split_activations(q, how.b_axes.contracting, activations)
-    route = Route(reason="its `out_sharding` is reduced or unreduced")
 
-    def fused(x: Operand, q: QArray, sizes: jax.Array) -> jax.Array:
-        nonlocal route
+    def fused(x: Operand, q: QArray, sizes: jax.Array) -> Routed:
         rows = jnp.arange(x.shape[how.a_axes.batch[0]], dtype=jnp.int32)
         ends = jnp.cumsum(saturated_int32(sizes), dtype=jnp.int32)
         # Rows that are left over join the last group that has any.
         clamped = jnp.minimum(rows, ends[-1] - 1)
-        picks = jnp.searchsorted(ends, clamped, "right", method="compare_all")
-        y, route = contract_picked(x, q, picks, how._replace(out_sharding=None), activations, True)
-        return jnp.where(jnp.expand_dims(rows < ends[-1], range(1, y.ndim)), y, 0)
+        groups = jnp.searchsorted(ends, clamped, "right", method="compare_all")
+        y, route = contract_picked(x, q, groups, how._replace(out_sharding=None), activations, True)
+        return jnp.where(jnp.expand_dims(rows < ends[-1], range(1, y.ndim)), y, 0), route
 
     if how.out_sharding is None and not split_leaves(x, q, sizes):
-        return fused(x, q, sizes), route
-    return automatically("ragged_dot", fused, partial(_dense, how), x, q, sizes), route
+        return fused(x, q, sizes)
+    return automatically("ragged_dot", fused, partial(_dense, how), x, q, sizes)
 
 
 def _dense(how: Contraction, x: Operand, q: Operand, sizes: Any) -> jax.Array:
-    summed = (how.a_axes.contracting, how.b_axes.contracting), ((), ())
-    numbers = lax.RaggedDotDimensionNumbers(summed, how.a_axes.batch, how.b_axes.batch)
+    contracting = (how.a_axes.contracting, how.b_axes.contracting), ((), ())
+    numbers = lax.RaggedDotDimensionNumbers(contracting, how.a_axes.batch, how.b_axes.batch)
     dtype = BFLOAT16 if allows_bfloat16(how.precision, x.dtype) else FLOAT32
     x, w = (source_values(operand).astype(dtype) for operand in (x, q))
     options = numbers, how.precision, FLOAT32

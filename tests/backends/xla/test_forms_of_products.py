@@ -7,7 +7,7 @@ import pytest
 from products import assert_within, quickly, temporary_bytes, values_of
 
 import jaxquant as jq
-from jaxquant._backends.xla import backend, matmul, panels, weights
+from jaxquant._backends.xla import backend, code_dots, few_rows, panels, weights
 
 ROWS_BY_STORED_ROWS, ROWS_BY_STORED_COLUMNS = (([1], [0]), ([], [])), (([1], [1]), ([], []))
 # Blocks lie along the stored axis that is given, whichever is summed.
@@ -29,9 +29,11 @@ SCHEMES = {
 }
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", "cpu unrolled", "gpu"])
 def form(request, monkeypatch):
-    monkeypatch.setattr(backend, "KINDS", dict.fromkeys(backend.KINDS, request.param))
+    monkeypatch.setattr(backend, "KINDS", dict.fromkeys(backend.KINDS, request.param[:3]))
+    if "unrolled" in request.param:
+        monkeypatch.setattr(few_rows, "MOST_ROLLED", 0)
     monkeypatch.setattr(weights, "LARGE", 1)
     monkeypatch.setattr(panels, "PANEL", 256)
     with jq.use_backend("jax"):
@@ -90,11 +92,11 @@ def test_float32_sums_of_bfloat16_can_be_transposed(subscripts):
 
 @pytest.mark.parametrize(("kind", "bits"), [("gpu", 10), (None, 7)], ids=["gpu", "tpu"])
 def test_zero_weights_give_zero_though_the_dot_rounds_its_input(kind, bits, monkeypatch):
-    def rounding(x, *others, product=matmul._product):
+    def rounding(x, *others, product=code_dots.dot):
         return product(jax.lax.reduce_precision(x, 8, bits), *others)
 
     monkeypatch.setattr(backend, "KINDS", dict.fromkeys(backend.KINDS, kind))
-    monkeypatch.setattr(matmul, "_product", rounding)
+    monkeypatch.setattr(code_dots, "dot", rounding)
     q = jq.QArray.from_codes(np.full((64, 8), 3), "uint8", 1.0, 3)
     with jq.use_backend("jax"), jax.default_matmul_precision("default"):
         y = jax.jit(lambda x, q: x @ q)(normal(9, 64), q)
@@ -158,9 +160,34 @@ def test_a_product_rounds_its_own_input(rows, form):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("numbers", [ROWS_BY_STORED_ROWS, ROWS_BY_STORED_COLUMNS])
-def test_a_huge_row_on_tiny_weights(numbers, form):
-    q = jq.QArray.from_codes(np.full((64, 64), 100), "int8", 1e-30)
-    assert_product(np.full((1, 64), 1e37, np.float32), q, numbers)
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize(("format", "zero"), [("int8", None), ("uint8", 3)])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_huge_row_on_tiny_weights(dtype, format, zero, rows, numbers, form):
+    q = jq.QArray.from_codes(np.full((64, 64), 100), format, 2.0**-100, zero)
+    sizes = np.resize([2.0**126, 1], (rows, 1))
+    x = np.broadcast_to(sizes, (rows, 64)).astype(dtype)
+    y = jax.jit(lambda x, q: jq.dot_general(x, q, numbers, "default"))(x, q)
+    exact = np.broadcast_to(sizes * 2.0**-100 * 64 * (100 - (zero or 0)), y.shape)
+    np.testing.assert_array_equal(np.float64(y), exact)
+
+
+@pytest.mark.parametrize("convention", ["onnx", "torch"])
+def test_a_cpu_rounds_an_input_as_quantize_does(convention):
+    scheme, random = (
+        jq.Scheme("int8", block_size=32, convention=convention),
+        np.random.default_rng(0),
+    )
+    # Halfway between two codes, where the last bit of a quotient decides.
+    steps = np.concatenate(
+        [np.full((2048, 1), 127), random.integers(-127, 127, (2048, 31)) + 0.5], 1
+    )
+    x = np.float32(steps * np.exp(random.uniform(-60, 60, (2048, 1))))
+    x[0] = 0
+    identity = jq.QArray.from_codes(np.eye(32, dtype=int), "int8", 1.0)
+    with jq.use_backend("jax"):
+        y = jq.matmul(x, identity, activations=scheme)
+    np.testing.assert_array_equal(y, quickly(lambda x: jq.fake_quantize(x, scheme), x))
 
 
 @pytest.mark.sampled

@@ -10,8 +10,7 @@ from products import assert_within_bound, quickly, values_of
 import jaxquant as jq
 from jaxquant import Scheme
 from jaxquant._ops.convert.hadamard import rotated
-from jaxquant._types.rotated import with_rotation
-from jaxquant._types.with_activations import with_activations, without_activations
+from jaxquant._types.qarray import with_activations, with_rotation, without_activations
 
 STATIC, BOUNDS = Scheme("uint4"), np.float32([-0.5, 1])
 # Each is `x @ w.T`, for (5, 64) weights.

@@ -56,7 +56,9 @@ def test_one_row_streams_and_many_take_panels(name, fused):
     product = partial(jq.matmul, activations="int8")
     assert loop_of(product(one, by_row)) == "stream_rows"
     assert loop_of(product(one, by_column)) == "stream_columns"
-    assert handlers_in(product, one, by_row) == ["integer_matmul" if name in INTEGER else "matmul"]
+    # Without integer sums the input is still rounded, by calls of its own.
+    expected = {"integer_matmul"} if name in INTEGER else {"calibrate", "dequantize", "matmul"}
+    assert set(handlers_in(product, one, by_row)) == expected
 
 
 @pytest.mark.parametrize(

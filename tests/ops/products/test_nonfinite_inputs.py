@@ -13,7 +13,7 @@ from products import handlers_in, quickly
 import jaxquant as jq
 from jaxquant import Scheme
 from jaxquant._ops.convert.quantize import quantized
-from jaxquant._types.with_activations import with_activations
+from jaxquant._types.qarray import with_activations
 
 ASYMMETRIC = Scheme("int8", symmetric=False)
 # Each with whether its range is static.
