@@ -24,10 +24,6 @@ class Axes(NamedTuple):
     contracting: tuple[int, ...]
 
     @property
-    def summed(self) -> tuple[int, ...]:
-        return self.contracting
-
-    @property
     def other_way(self) -> "Axes":
         """For a product that sums the free axes instead, as a gradient does."""
         return Axes(self.batch, self.contracting, self.free)
