@@ -167,7 +167,7 @@ def test_other_products_take_its_values_and_not_its_range():
 
 def test_the_letters_of_an_einsum_do_not_choose_the_rotated_axis():
     fn, w, x = partial(jnp.einsum, "hdo,thd->to"), floats(3, 64, 8), floats(9, 3, 64)
-    assert quantize(fn, w, x, activations="int8").block == 64
+    assert quantize(fn, w, x, activations="int8")._input.rotation_block == 64
 
 
 def test_experts_are_known_by_the_data_though_the_example_has_one_token():

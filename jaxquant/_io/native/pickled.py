@@ -13,6 +13,7 @@ import jax
 
 from jaxquant._interpret.interpreter import Use
 from jaxquant._interpret.tracked import Leaf
+from jaxquant._io.native.subclasses import PermutedQArray, QArrayWithActivations, RotatedQArray
 from jaxquant._ops.calibrate.running_range import RunningRange
 from jaxquant._report.comparison import Comparison
 from jaxquant._report.explain import Explanation
@@ -32,11 +33,8 @@ from jaxquant._types.formats import Codebook, DenseCodebook, FloatFormat, IntFor
 from jaxquant._types.frozen import Static
 from jaxquant._types.layout import Layout
 from jaxquant._types.params import QParams
-from jaxquant._types.permuted import PermutedQArray
 from jaxquant._types.qarray import QArray
-from jaxquant._types.rotated import RotatedQArray
 from jaxquant._types.scheme import Scheme
-from jaxquant._types.with_activations import QArrayWithActivations
 
 
 class _ReleasedBase:

@@ -267,7 +267,7 @@ def test_a_mask_and_a_weak_type_come_back(path):
 def test_a_name_a_format_and_a_scheme_for_activations_stay_what_they_were(path, activations):
     q = with_activations(jq.QArray.from_codes([[1, 2]], "int8", 1.0), activations)
     jq.save(path, q)
-    assert jq.load(path).activations == activations
+    assert jq.load(path)._input.activations == activations
     assert decoded(json.loads(json.dumps(encoded(activations)))) == activations
 
 
