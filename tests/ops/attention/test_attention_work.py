@@ -79,10 +79,11 @@ def work():
     return [jq.dot_product_attention(normal(t, 9, 64), key, value, **options[t]) for t in options]
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cores cannot be chosen here")
-def test_one_core_gives_the_same_bits(tmp_path, on_the_fastest_kernel):
+@pytest.mark.parametrize("threads", ["1", "64"])
+def test_any_number_of_threads_gives_the_same_bits(threads, tmp_path, on_the_fastest_kernel):
     command = [sys.executable, __file__, tmp_path / "results", on_the_fastest_kernel]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # NPROC sizes XLA's pool.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "NPROC": threads}
     subprocess.run(command, env=environment, check=True, timeout=600)
     with np.load(tmp_path / "results.npz") as results:
         for pair in zip(results.values(), work(), strict=True):
@@ -90,6 +91,5 @@ def test_one_core_gives_the_same_bits(tmp_path, on_the_fastest_kernel):
 
 
 if __name__ == "__main__":
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with jq.use_backend(sys.argv[2], strict=True):
         np.savez(sys.argv[1], *work())
