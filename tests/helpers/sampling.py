@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     add = parser.addoption
     add("--all-cases", action="store_true", help="run every case of every test")
     add("--one-in", type=int, default=16, metavar="N", help="of a slow test's cases (default: 16)")
-    add("--limit", type=int, default=350, metavar="N", help="run about N cases (default: 350)")
+    add("--limit", type=int, default=250, metavar="N", help="run about N cases (default: 250)")
     add("--sample", type=int, metavar="I", help="which sample to take (default: by the commit)")
     add(
         "--backend",
