@@ -71,6 +71,10 @@ class LanguageModel:
       decoder: The `Decoder`, for loops of your own.
       checkpoint: The `Checkpoint` that the weights come from.
       context: The most tokens that a text may have.
+
+    Example:
+      >>> lm = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+      >>> logits = lm.apply(lm.params, np.array(lm.tokenizer.encode("Hello")))  # doctest: +SKIP
     """
 
     def __init__(
