@@ -1,1 +1,1 @@
-"""What carries out a plan, and the dispatch that picks it."""
+"""What carries out a plan, and the dispatch that chooses it."""

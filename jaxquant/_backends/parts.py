@@ -43,6 +43,6 @@ def calibrate_then_quantize(
 
 
 def _sum_then_narrow(run: Run, plan: Any, operands: Any) -> Sequence[Any]:
-    """The shards' parts of a product's sums must meet in float32."""
+    """The shards' parts of a product's sums must be added in float32."""
     (y,) = run(replace(plan, dtype=FLOAT32), operands)
     return (y.astype(plan.dtype),)

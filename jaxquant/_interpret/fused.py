@@ -17,8 +17,8 @@ from jaxquant._ops.products.contraction import Axes
 from jaxquant._ops.products.convolve import Convolution, convolve
 from jaxquant._ops.products.low_rank import ragged_times_low_rank, times_low_rank
 from jaxquant._ops.products.operands import has_integer_codes, has_integer_steps
-from jaxquant._ops.products.ragged_dot import contract_ragged
 from jaxquant._ops.products.planning import Route
+from jaxquant._ops.products.ragged_dot import contract_ragged
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.qarray import with_input, without_activations

@@ -10,7 +10,7 @@ from jaxquant._interpret.tracked import Tracked
 from jaxquant._ops.products.activations import Activations
 from jaxquant._ops.products.contract import Contraction, Operand
 from jaxquant._ops.products.contraction import Axes, lengths
-from jaxquant._ops.products.picked import contract_picked, lies_as_stack
+from jaxquant._ops.products.gathered import contract_gathered, lies_as_stack
 from jaxquant._ops.products.planning import Route
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.qarray import without_activations
@@ -42,7 +42,7 @@ def from_table(
     inner = Axes(batch, x_axes.free, tuple(map(pairs.__getitem__, early)))
     dtype = FLOAT32 if late and how.dtype and how.dtype.itemsize < 4 else how.dtype
     inner_how = how._replace(a_axes=inner, b_axes=stack_axes, dtype=dtype)
-    y, route = contract_picked(x, stack, per_matrix(w.rows), inner_how, activations, False)
+    y, route = contract_gathered(x, stack, per_matrix(w.rows), inner_how, activations, False)
     if w.found is not None:
         # A factor, so that derivatives are NaN too.
         factors = jnp.where(per_matrix(w.found), 1, jnp.nan).astype(y.dtype)

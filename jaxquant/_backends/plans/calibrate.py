@@ -1,6 +1,5 @@
 """The plans that reduce each group."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -34,9 +33,6 @@ class ExtremesPlan(Plan[ExtremesOperands]):
 
     def factors(self, operands: ExtremesOperands) -> Factors | None:
         return by_groups(self.arrays(operands), operands.x.shape, self.extents)
-
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return ("x",)
 
 
 class CalibrateOperands(NamedTuple):
@@ -85,9 +81,6 @@ class CalibratePlan(Plan[CalibrateOperands]):
     def factors(self, operands: CalibrateOperands) -> Factors | None:
         codes = self.quantize.codes if self.quantize else None
         return by_groups(self.arrays(operands), operands.x.shape, self.extents, codes)
-
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return "x", "random"
 
     def with_random_bits(self) -> Self:
         return replace(self, quantize=self.quantize and self.quantize.with_random_bits())

@@ -1,6 +1,5 @@
 """The plans whose results each depend on one element."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
@@ -45,9 +44,6 @@ class CastPlan(Plan[CastOperands]):
     def factors(self, operands: CastOperands) -> Factors | None:
         return elementwise(self.arrays(operands), operands.x.shape)
 
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return "x", "random"
-
     def with_random_bits(self) -> Self:
         return replace(self, rounding=Rounding(self.rounding.mode))
 
@@ -91,9 +87,6 @@ class QuantizePlan(Plan[QuantizeOperands]):
     def factors(self, operands: QuantizeOperands) -> Factors | None:
         return elementwise(self.arrays(operands), operands.x.shape, self.extents, self.codes)
 
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return "x", "random"
-
     def with_random_bits(self) -> Self:
         return replace(self, rounding=Rounding(self.rounding.mode))
 
@@ -110,6 +103,7 @@ class TangentPlan(Plan[TangentOperands]):
     """`tangent` times a derivative of the values that `quantize` gives."""
 
     name = "tangent"
+    per_value = "tangent", "x", "random"
 
     quantize: QuantizePlan
     by: Literal["input", "scale"]
@@ -119,9 +113,6 @@ class TangentPlan(Plan[TangentOperands]):
 
     def factors(self, operands: TangentOperands) -> Factors | None:
         return elementwise(self.arrays(operands), operands.x.shape, self.quantize.extents)
-
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return "tangent", "x", "random"
 
     def with_random_bits(self) -> Self:
         return replace(self, quantize=self.quantize.with_random_bits())
@@ -136,6 +127,7 @@ class DequantizeOperands(NamedTuple):
 @dataclass(frozen=True)
 class DequantizePlan(Plan[DequantizeOperands]):
     name = "dequantize"
+    per_value = ("data",)
 
     stored: Stored
     dtype: np.dtype = FLOAT32
@@ -147,9 +139,6 @@ class DequantizePlan(Plan[DequantizeOperands]):
     def factors(self, operands: DequantizeOperands) -> Factors | None:
         shape = self.stored.shape(operands.data)
         return elementwise(self.arrays(operands), shape, self.stored.extents, self.stored.format)
-
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return ("data",)
 
 
 class RequantizeOperands(NamedTuple):
@@ -165,6 +154,7 @@ class RequantizeOperands(NamedTuple):
 @dataclass(frozen=True)
 class RequantizePlan(Plan[RequantizeOperands]):
     name = "requantize"
+    per_value = ("acc",)
 
     dtype: np.dtype
     rounding: str
@@ -174,6 +164,3 @@ class RequantizePlan(Plan[RequantizeOperands]):
 
     def factors(self, operands: RequantizeOperands) -> Factors | None:
         return elementwise(self.arrays(operands), operands.acc.shape)
-
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return ("acc",)

@@ -29,17 +29,18 @@ class Plan(abc.ABC, Generic[Operands]):
     name: ClassVar[str]  # Of its primitive and its handler.
     # A product sums floats, so its form in JAX depends on the platform, and it can be "fused".
     is_product: ClassVar[bool] = False
+    per_value: ClassVar[tuple[str, ...]] = "x", "random"  # Operands with an entry for each value.
 
     @abc.abstractmethod
     def results(self, operands: Operands) -> Results:
         """It reads only the operands' shapes and dtypes."""
 
-    @abc.abstractmethod
     def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
         """The operands that need the full length of the axis that `vmap` puts before the `mapped`.
 
         The others may have length 1 there.
         """
+        return self.per_value
 
     @abc.abstractmethod
     def factors(self, operands: Operands) -> Factors | None:

@@ -73,7 +73,7 @@ def times_few_rows(x: jax.Array, w: Decoder) -> jax.Array:
     if w.weights.sums_rows:
         return by_inputs(times, x, w, floats)
     axis, k = w.data.ndim - 1, x.shape[-1]
-    whole = k - k % math.lcm(count, w.block_along(axis))
+    whole = k - k % math.lcm(count, w.block_along(axis), 8)
     if w.target.is_one_cpu and w.contracting == (axis,) and 0 < whole < k:
         # A CPU takes ten times as long to pad the rows as to cut off their ends.
         end = as_matrices(w.weights, w.part(axis, whole, k - whole).values())

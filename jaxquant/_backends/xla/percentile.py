@@ -1,4 +1,4 @@
-"""Order statistics of each group's finite values, picked as NumPy picks them."""
+"""Order statistics of each group's finite values, chosen as NumPy chooses them."""
 
 from collections.abc import Callable
 

@@ -22,8 +22,8 @@ from jaxquant._ops.products.carried import in_stored_basis, split_activations
 from jaxquant._ops.products.contract import Contraction, Operand, result_dtype
 from jaxquant._ops.products.contraction import Axes
 from jaxquant._ops.products.explicit import automatically
+from jaxquant._ops.products.gathered import contract_gathered
 from jaxquant._ops.products.matmul import check_precision, check_result_dtype
-from jaxquant._ops.products.picked import contract_picked
 from jaxquant._ops.products.planning import Routed
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.qarray import QArray
@@ -100,7 +100,9 @@ def contract_ragged(
         # Rows that are left over join the last group that has any.
         clamped = jnp.minimum(rows, ends[-1] - 1)
         groups = jnp.searchsorted(ends, clamped, "right", method="compare_all")
-        y, route = contract_picked(x, q, groups, how._replace(out_sharding=None), activations, True)
+        y, route = contract_gathered(
+            x, q, groups, how._replace(out_sharding=None), activations, True
+        )
         return jnp.where(jnp.expand_dims(rows < ends[-1], range(1, y.ndim)), y, 0), route
 
     if how.out_sharding is None and not split_leaves(x, q, sizes):

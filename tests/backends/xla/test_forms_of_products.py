@@ -172,6 +172,22 @@ def test_a_huge_row_on_tiny_weights(dtype, format, zero, rows, numbers, form):
     np.testing.assert_array_equal(np.float64(y), exact)
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("summed", [0, 1])
+@pytest.mark.parametrize("name", ["q2_k", "q6_k", "nf4"])
+def test_a_huge_row_on_tiny_blocks(name, summed, form):
+    w = (1 + normal(256, 256) / 8) * np.float32(2.0**-9)
+    q = quickly(lambda w: jq.quantize(w, SCHEMES[name](summed)), w)
+    x = np.full((1, 256), 2.0**126, np.float32)
+    assert_product(x, q, (([1], [summed]), ([], [])), "default")
+
+
+@pytest.mark.parametrize("form", ["cpu"], indirect=True)
+def test_the_last_whole_block_may_end_within_a_word(form):
+    q = quantized(SCHEMES["uint4 in blocks of 12"](1), 5, 64)
+    assert_product(normal(1, 64), q, ROWS_BY_STORED_COLUMNS)
+
+
 @pytest.mark.parametrize("convention", ["onnx", "torch"])
 def test_a_cpu_rounds_an_input_as_quantize_does(convention):
     scheme, random = (

@@ -63,7 +63,7 @@ def test_batches_and_derivatives(either_backend):
         assert_within_bound(y, x.values, w.values, "bmk,bnk->bmn")
 
 
-def test_picked_matrices_of_bits(on_the_fastest_kernel):
+def test_gathered_matrices_of_bits(on_the_fastest_kernel):
     rng = np.random.default_rng(2)
     x, stack = made(rng, (4, 200), BINARY), made(rng, (2, 3, 200), BINARY)
     y = jq.ragged_dot(x.q, stack.q.mT, [1, 3])

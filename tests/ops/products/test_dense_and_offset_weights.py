@@ -157,7 +157,7 @@ def test_an_offset_that_is_not_finite_stays_in_its_output(fused):
 @pytest.mark.parametrize("name", ["q4_1", "q5_0", "q3_k", "q5_k"])
 @pytest.mark.parametrize("activations", [None, "int8"])
 @pytest.mark.parametrize("axis", [1, 2])
-def test_picked_matrices(name, activations, axis, fused):
+def test_gathered_matrices(name, activations, axis, fused):
     rng = np.random.default_rng(4)
     stack = made(rng, (3, 320, 20) if axis == 1 else (3, 20, 320), Scheme(name, axis=axis))
     if axis == 2:

@@ -15,7 +15,7 @@ from jaxquant._backends.choice import use_build
 from jaxquant._ops.products.activations import Activations, check_activations
 from jaxquant._ops.products.contract import Contraction
 from jaxquant._ops.products.contraction import Axes
-from jaxquant._ops.products.picked import contract_picked
+from jaxquant._ops.products.gathered import contract_gathered
 
 FLOAT32 = np.dtype(np.float32)
 BLOCKS = Scheme("int4", block_size=32)
@@ -49,7 +49,7 @@ def check_ragged(y, x, q, sizes):
 def picked(x, q, picks, activations=None):
     """Each row of `x` meets the matrices in its row of `picks`."""
     how = Contraction(Axes((0,), (), (1,)), Axes((0,), (2,), (1,)), FLOAT32, "highest")
-    return contract_picked(x, q, picks, how, check_activations(activations), False)[0]
+    return contract_gathered(x, q, picks, how, check_activations(activations), False)[0]
 
 
 @pytest.mark.parametrize("seed", range(64))
@@ -90,7 +90,7 @@ def test_one_input_for_all_picks_and_several_free_axes(either_backend):
     x, q = normal(3, 64), quantized(normal(4, 2, 5, 64), BLOCKS)
     picks = np.int32([3, 0, 3])
     how = Contraction(Axes((), (0,), (1,)), Axes((0,), (1, 2), (3,)), FLOAT32, "highest")
-    y, _ = contract_picked(x, q, picks, how, Activations(), False)
+    y, _ = contract_gathered(x, q, picks, how, Activations(), False)
     check(y, "mk,jhdk->jmhd", x, values_of(q)[picks])
 
 

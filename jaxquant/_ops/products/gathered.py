@@ -27,7 +27,7 @@ from jaxquant._types.qarray import QArray
 
 
 @partial(jax.jit, static_argnums=(3, 5))
-def contract_picked(
+def contract_gathered(
     x: Operand,
     stack: QArray,
     indices: jax.Array,
@@ -50,7 +50,7 @@ def contract_picked(
 
 
 def lies_as_stack(stack: QArray, axes: Axes) -> bool:
-    """Whether `contract_picked` needs no copy of its codes."""
+    """Whether `contract_gathered` needs no copy of its codes."""
     return as_matrices(stack, in_stored_order(axes, stack, axes).weights) is not None
 
 
