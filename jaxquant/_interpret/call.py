@@ -23,7 +23,7 @@ from jaxquant._interpret.labels import Labels
 from jaxquant._interpret.tangents import through_writes
 from jaxquant._interpret.tracked import Tracked, Value, long_axes
 from jaxquant._ops.convert.dequantize import dequantize
-from jaxquant._types.adapted import with_tied_factors
+from jaxquant._types.adapter import with_tied_factors
 from jaxquant._types.names import FLOAT_NAMES
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct

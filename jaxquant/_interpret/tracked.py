@@ -21,7 +21,7 @@ from jaxquant._ops.moves.index import take
 from jaxquant._ops.moves.leaves import spread
 from jaxquant._ops.moves.low_rank import LowRank, with_low_rank
 from jaxquant._ops.moves.partition_specs import partition_specs
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapter import Adapted
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 

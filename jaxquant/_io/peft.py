@@ -31,7 +31,7 @@ from jaxquant._ops.moves.low_rank import order_of_base
 from jaxquant._ptq.rules import holds_floats
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._training.adapters import add_adapters, is_base
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapter import Adapted
 from jaxquant._types.checks import check_flag
 from jaxquant._types.suspect import warn
 

@@ -29,7 +29,7 @@ from jaxquant._ptq.nonfinite import hides_nonfinite, with_nonfinite
 from jaxquant._ptq.rules import Rule, check_rules, holds_floats, winning_rules
 from jaxquant._ptq.scales import given_scales, sources_of_scales
 from jaxquant._ptq.stacked_vectors import beside_stacks, like_stacked_vectors
-from jaxquant._types.adapted import with_tied_factors
+from jaxquant._types.adapter import with_tied_factors
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn

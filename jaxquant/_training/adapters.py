@@ -31,7 +31,7 @@ from jaxquant._ops.moves.sides import sides_of
 from jaxquant._ops.moves.transpose import as_stored
 from jaxquant._ptq.rules import check_rules, holds_floats, winning_rules
 from jaxquant._ptq.trees import leaves_with_paths
-from jaxquant._types.adapted import Adapted, Base, with_tied_factors
+from jaxquant._types.adapter import Adapted, Base, with_tied_factors
 from jaxquant._types.checks import check_flag, check_integer
 from jaxquant._types.extend import extends
 

@@ -25,7 +25,7 @@ from jaxquant._io.native.released import (
 )
 from jaxquant._io.native.settings import base_checksum, has_settings, settings_of
 from jaxquant._training.moment import Moment, is_moment
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapter import Adapted
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.suspect import warn
 

@@ -15,7 +15,7 @@ from jaxquant._io.native.arrays import Node, TensorReader, TensorWriter, is_key,
 from jaxquant._io.native.callables import arrays_to_store
 from jaxquant._io.native.qarrays import read_qarray, write_qarray
 from jaxquant._io.native.settings import base_checksum, decoded, encoded, has_settings, settings_of
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapter import Adapted
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 

@@ -28,7 +28,7 @@ from jaxquant._training.learned.rounding import LearnedRounding
 from jaxquant._training.learned.scales import LearnedScales
 from jaxquant._training.moment import Moment
 from jaxquant._training.recipe import Operand, Recipe
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapter import Adapted
 from jaxquant._types.formats import Codebook, DenseCodebook, FloatFormat, IntFormat
 from jaxquant._types.frozen import Static
 from jaxquant._types.layout import Layout

@@ -14,7 +14,7 @@ from jaxquant._arguments.paths import (
 )
 from jaxquant._ops.moves.low_rank import stacked_axes
 from jaxquant._training.learned.quantizer import Recalibrated
-from jaxquant._types.adapted import Adapted
+from jaxquant._types.adapter import Adapted
 from jaxquant._types.frozen import HEXADECIMAL_BITS
 from jaxquant._types.scheme import E8M0
 from jaxquant._types.suspect import warn

@@ -12,7 +12,7 @@ from jaxquant._ops.calibrate.running_range import RunningRange
 from jaxquant._training.amax_history import AmaxHistory
 from jaxquant._training.learned.quantizer import Quantizer
 from jaxquant._training.moment import Moment
-from jaxquant._types.adapted import Adapted, Base
+from jaxquant._types.adapter import Adapted, Base
 from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.frozen import is_readable
 from jaxquant._types.layout import Layout

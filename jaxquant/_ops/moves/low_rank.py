@@ -14,7 +14,7 @@ from jaxquant._arguments.paths import unboxed
 from jaxquant._arguments.shardings import sharding_for, spec_of, with_automatic_axes
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ops.moves.reshape import runs_of
-from jaxquant._types.adapted import Adapted, Base
+from jaxquant._types.adapter import Adapted, Base
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray

@@ -15,7 +15,7 @@ import jax
 from jaxquant._arguments.nodes import find_nodes, map_nodes
 from jaxquant._arguments.paths import Keys, children, is_variable, path_of, unboxed, with_children
 from jaxquant._training.learned.quantizer import STATIC, NotAnArray, Quantizer
-from jaxquant._types.adapted import nearest
+from jaxquant._types.adapter import nearest
 
 
 @jax.tree_util.register_dataclass
