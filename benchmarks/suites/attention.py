@@ -1,6 +1,6 @@
 """Attention over prompts and for one token, beside jax.nn and torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -23,13 +23,13 @@ class Heads(NamedTuple):
 
 MODELS = {"135M": Heads(9, 3, 64), "1B": Heads(32, 8, 64), "8B": Heads(32, 8, 128)}
 PROMPTS, CACHE = (256, 2048), 4096
-PER_TOKEN = {"axis": (0, 1, 2)}
+PER_TOKEN = 0, 1, 2
 # How each cache is stored, and how far its results may lie from those of float32.
-CACHES = {
+CACHES: dict[str, tuple[Callable[..., Any], float]] = {
     "float32": (np.asarray, 0.01),
     "bfloat16": (partial(jnp.asarray, dtype=jnp.bfloat16), 0.01),
-    "int8": (partial(jq.quantize, scheme=jq.Scheme("int8", **PER_TOKEN)), 0.03),
-    "fp8": (partial(jq.quantize, scheme=jq.Scheme("float8_e4m3fn", **PER_TOKEN)), 0.1),
+    "int8": (partial(jq.quantize, scheme=jq.Scheme("int8", axis=PER_TOKEN)), 0.03),
+    "fp8": (partial(jq.quantize, scheme=jq.Scheme("float8_e4m3fn", axis=PER_TOKEN)), 0.1),
     "q4_0": (partial(jq.quantize, scheme="q4_0"), 0.3),
 }
 

@@ -94,7 +94,8 @@ def _cache(
     if not isinstance(cache, QArray):
         if cache.dtype not in (*_READ_AS_THEY_ARE, *NATIVE_FP8):
             cache = cache.astype(FLOAT32)
-        return letters, Stored(DTYPE_FORMATS[cache.dtype], (), 0), cache, QParams(None), indices
+        format: Any = DTYPE_FORMATS[cache.dtype]
+        return letters, Stored(format, (), 0), cache, QParams(None), indices
 
     order = np.argsort(cache._permutation)
     if len(index) > 1:
@@ -106,7 +107,7 @@ def _cache(
     if params.tensor_scale is not None:
         params = QParams(full_scale(params), params.zero_point)
     groups = jnp.broadcast_shapes(*(parameter.shape for parameter in present(params)))
-    shape, extents = stored.shape(data), list(stored.extents)
+    shape, extents = stored.shape(data), [n or 1 for n in stored.extents]
 
     def per_head(parameter: jax.Array) -> jax.Array:
         """The kernel follows blocks only within a head."""
@@ -123,6 +124,7 @@ def _cache(
 
 def _tangent(plan: AttentionPlan, operands: AttentionOperands, tangents: Any) -> jax.Array:
     """That of the JAX form. A backward pass builds the scores, and the forward pass keeps none."""
+    structure: Any
     leaves, structure = jax.tree.flatten(operands)
     given = enumerate(structure.flatten_up_to(tangents))
     moving = {i: d for i, d in given if d is not None and d.dtype != jax.float0}
