@@ -6,6 +6,7 @@ keyword for each parameter that it understands. It returns `Tracked` values or f
 """
 
 from jaxquant._interpret.rules import (  # noqa: F401
+    attention,
     calls,
     collectives,
     control_flow,

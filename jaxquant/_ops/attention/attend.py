@@ -1,5 +1,7 @@
 """Attention over arrays with named axes: what `dot_product_attention` and `quantized` both call."""
 
+import dataclasses
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxquant._backends.dispatch import define_jvp, run
+from jaxquant._backends.dispatch import backend_name, define_jvp, run
 from jaxquant._backends.plans.attention import (
     HIDING_BIAS,
     AttentionOperands,
@@ -19,6 +21,7 @@ from jaxquant._backends.plans.attention import (
 from jaxquant._backends.plans.stored import Stored, stored_operands
 from jaxquant._backends.xla.backend import evaluate
 from jaxquant._ops.convert.decode import plain_params
+from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT32, NATIVE_FP8, VALUE_DTYPES
 from jaxquant._types.params import QParams, full_scale, map_params, present
 from jaxquant._types.qarray import QArray
@@ -84,6 +87,30 @@ def plan_attention(
     bias = None if bias is None else bias.astype(score_dtype(query))
     operands = (query, *keys, *values, bias, mask, query_lengths, key_lengths)
     return plan, AttentionOperands._make(operands)
+
+
+def attend_again(plan: AttentionPlan, operands: Any) -> tuple[list[jax.Array], str]:
+    """Runs a traced plan on `QArray`s in place of its float caches. It also names the backend.
+
+    A cache may be a pair too: a stack, and the index of one of its layers.
+    """
+    if operands.key_index is not None or operands.value_index is not None:
+        raise DeclinedError("its caches are indexed already")
+    # The axes that `vmap` has added get letters.
+    spare = "".join(x for x in string.ascii_uppercase if x not in plan.axes.query)
+    axes = Axes(*(spare[: operands.query.ndim - len(plan.axes.query)] + x for x in plan.axes))
+    for name in "key", "value":
+        cache, letters = getattr(operands, name), getattr(axes, name)
+        cache, *index = cache if isinstance(cache, tuple) else (cache,)
+        if isinstance(cache, QArray):
+            letters, stored, data, params, indices = _cache(
+                cache, "#" * len(index) + letters, index
+            )
+            arrays = {name: data, f"{name}_params": params, f"{name}_index": indices}
+            operands, axes = operands._replace(**arrays), axes._replace(**{name: letters})
+            plan = dataclasses.replace(plan, **{name: stored})  # type: ignore[arg-type]
+    plan = dataclasses.replace(plan, axes=axes)
+    return [y for y in run(plan, operands) if y is not None], backend_name(plan, operands)
 
 
 def _cache(

@@ -135,3 +135,21 @@ def test_export_with_symbolic_lengths(keeps_kernels):
         exported = jax.export.export(jax.jit(attention), disabled_checks=[ANY_CALL])(*shapes)
     assert ("jaxquant_attention_v" in exported.mlir_module()) == keeps_kernels
     assert_close(exported.call(QUERY, KEY), attention(QUERY, KEY))
+
+
+@pytest.mark.every_case
+@pytest.mark.usefixtures("on_the_fastest_kernel")
+@pytest.mark.parametrize("form", ["layer", "vmap", "heads first"])
+def test_a_cache_stays_packed_under_quantized(form):
+    def attention(cache):
+        return jq.dot_product_attention(QUERY, cache, cache, mask=MASK, return_residual=True)
+
+    def model(stack, layer):
+        if form == "vmap":
+            return jax.vmap(attention)(stack)
+        return attention(stack[layer] if form == "layer" else stack[1].transpose(0, 2, 1, 3))
+
+    floats = normal(3, B, K, S, D) if form == "heads first" else normal(3, *KEY.shape)
+    stack = jq.quantize(floats, jq.Scheme("int4", axis=(0, 1, 2, 3)))
+    actual = jax.jit(jq.quantized(model, strict=True))(stack, 2)
+    jax.tree.map(assert_close, actual, jax.jit(model)(jq.dequantize(stack), 2))
