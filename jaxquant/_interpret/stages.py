@@ -1,10 +1,14 @@
-"""A traced program, cut after each of its effects so that it can be run a stage at a time."""
+"""A traced program, cut after each of its effects or by size, to be run a stage at a time."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
+
+from jaxquant._interpret.product import PRODUCTS
 
 
 class Stage(NamedTuple):
@@ -32,30 +36,34 @@ class Stage(NamedTuple):
 
 
 class Staged:
-    """The first `count` arguments of `closed` are parameters, and the others data."""
+    """The first `count` arguments of `closed` are parameters, and the others data.
 
-    def __init__(self, closed: Any, count: int) -> None:
+    With `most_bytes`, it is also cut where a stage's weights and products would take more.
+    """
+
+    def __init__(self, closed: Any, count: int, most_bytes: float = math.inf) -> None:
         self._jaxpr = jaxpr = closed.jaxpr
         self._consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
         self._positions = {variable: i for i, variable in enumerate(jaxpr.invars[:count])}
         self._preludes: dict[Hashable, Any] = {}
         self._data = jaxpr.invars[count:]
-        varying = set(self._data)
+        self.results = jaxpr.outvars  # The last state holds them.
+        varying = {*self._data, *self.results}
         # The equations without data, each with its place, by the variables that they make.
         self._fixed: dict[Any, tuple[int, Any]] = {}
-        bodies: list[list[Any]] = [[]]
-        for place, eqn in enumerate(_needed(jaxpr.eqns)):
-            if not eqn.effects and varying.isdisjoint(_inputs([eqn])):
+        eqns = []
+        for place, eqn in enumerate(_needed(jaxpr.eqns, self.results)):
+            if eqn.effects or not varying.isdisjoint([*_inputs([eqn]), *eqn.outvars]):
+                varying.update(eqn.outvars)
+                eqns.append(eqn)
+            else:
                 self._fixed.update(dict.fromkeys(eqn.outvars, (place, eqn)))
-                continue
-            varying.update(eqn.outvars)
-            bodies[-1].append(eqn)
-            if eqn.effects:
-                bodies.append([])
 
         self.stages: list[Stage] = []
-        self._live: set[Any] = set()
-        for body in reversed(bodies[:-1]):
+        self._live: set[Any] = set(self.results)
+        for body in reversed(
+            _cut(eqns if closed.effects else _depth_first(eqns), varying, most_bytes)
+        ):
             reads = [variable for variable in _inputs(body) if variable in varying]
             fixed = [variable for variable in _inputs(body) if variable not in varying]
             writes = [v for eqn in body for v in eqn.outvars if v in self._live]
@@ -141,9 +149,42 @@ def _as_key(value: Any) -> Hashable:
     return value
 
 
-def _needed(eqns: Sequence[Any]) -> list[Any]:
-    """Those that have effects, or that effects depend on."""
-    wanted: set[Any] = set()
+def _cut(eqns: Sequence[Any], varying: set[Any], most_bytes: float) -> list[list[Any]]:
+    bodies: list[list[Any]] = []
+    room = -math.inf
+    for eqn in eqns:
+        large = [variable for variable in _inputs([eqn]) if variable not in varying]
+        large += eqn.outvars if eqn.primitive.name in PRODUCTS else []
+        size = sum(v.aval.size * v.aval.dtype.itemsize for v in large if hasattr(v.aval, "size"))
+        if room == -math.inf or size > max(room, 0):
+            bodies.append([])
+            room = most_bytes
+        bodies[-1].append(eqn)
+        room = -math.inf if eqn.effects else room - size
+    return bodies
+
+
+def _depth_first(eqns: Sequence[Any]) -> list[Any]:
+    """Each as soon as it can run, so that one weight's gradient is reduced before the next."""
+    made = {variable for eqn in eqns for variable in eqn.outvars}
+    waiting = {id(eqn): made.intersection(_inputs([eqn])) for eqn in eqns}
+    readers = defaultdict(list)
+    for eqn in reversed(eqns):
+        for variable in waiting[id(eqn)]:
+            readers[variable].append(eqn)
+    ordered, ready = [], [eqn for eqn in reversed(eqns) if not waiting[id(eqn)]]
+    while ready:
+        ordered.append(eqn := ready.pop())
+        for variable in eqn.outvars:
+            for reader in readers[variable]:
+                waiting[id(reader)].remove(variable)
+                ready += [] if waiting[id(reader)] else [reader]
+    return ordered
+
+
+def _needed(eqns: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """Those that have effects, or that effects or the results depend on."""
+    wanted = set(results)
     kept = []
     for eqn in reversed(eqns):
         if eqn.effects or not wanted.isdisjoint(eqn.outvars):

@@ -3,6 +3,7 @@
     model.py, batches.py    the function, its parameters and its data
     weights.py              which arrays are weights, and their axes
     choices.py, budget.py   the scheme of each
+    targets.py, journal.py  what a file can hold, and what an interrupted call has kept
     matrices.py             rounds a weight by its own values, or else
     fitting.py              rounds each matrix by its inputs, with gptq.py and outliers.py
     layerwise.py            runs the model for that, a product at a time: inputs.py shows the

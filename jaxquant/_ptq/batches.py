@@ -73,6 +73,7 @@ def _as_arguments(batch: Any, example_args: tuple[Any, ...]) -> tuple[Any, ...]:
     if len(arguments) != len(example_args):
         raise ValueError(
             f"Each batch of `data` must hold as many arguments as `example_args`, which is "
-            f"{len(example_args)}, but one holds {len(arguments)}."
+            f"{len(example_args)}, but one holds {len(arguments)}. Keyword inputs count as one: a "
+            f"dict at the end."
         )
     return arguments

@@ -1,6 +1,6 @@
 """`bits=`: gives each weight the scheme under which the whole model loses least at a size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,18 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._interpret.interpreter import Handler, Site
+from jaxquant._interpret.product import Product
+from jaxquant._interpret.stages import Staged
+from jaxquant._interpret.tracked import values_of
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.batches import Batch
 from jaxquant._ptq.fitting import by_importance
 from jaxquant._ptq.losses import float_outputs, probe
-from jaxquant._ptq.matrices import Roles, as_matrices, template
+from jaxquant._ptq.matrices import Roles, as_matrices, numbered, template
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.progress import with_progress
-from jaxquant._ptq.rules import holds_floats
 from jaxquant._ptq.shards import gathered, without_mesh
+from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
 from jaxquant._types.scheme import Scheme
 
 _MOST_BATCHES, _SAMPLED_ROWS = 8, 32
+_BYTES_IN_A_STAGE = 1 << 27
 # About the share of its error that GPTQ leaves a matrix. It does not help a table's lookups.
 _LEFT_BY_GPTQ = 0.5
 
@@ -51,9 +56,10 @@ def within_budget(
         key: [template(model.array(key), roles[key], scheme).nbytes for scheme in schemes]
         for key, schemes in choices.items()
     }
-    floats = {key: x for key in model.keys if holds_floats(x := model.array(key))}
+    leaves = model.arrays | model.packed
+    floats = {key: x for key, x in leaves.items() if jnp.issubdtype(x.dtype, jnp.floating)}
     count = sum(x.size for x in floats.values())
-    fixed = other_bytes + sum(x.nbytes for key, x in floats.items() if key not in choices)
+    fixed = other_bytes + sum(_nbytes(x) for key, x in floats.items() if key not in choices)
     least = fixed + sum(map(min, sizes.values()))
     if 8 * least > bits * count:
         raise ValueError(
@@ -64,7 +70,7 @@ def within_budget(
     options = {}
     for key in with_progress(choices, "Trying schemes", unit=" weights"):
         share = _LEFT_BY_GPTQ if by_gptq and not roles[key].is_table else 1
-        matrices = as_matrices(gathered(model.array(key)), roles[key])
+        matrices = as_matrices(gathered(model.read(key)), roles[key])
         losses = _losses(matrices, found[key], choices[key])
         options[key] = sorted(
             map(Option, sizes[key], share * losses, choices[key]), key=lambda o: o[:2]
@@ -92,10 +98,9 @@ def _sensitivities(
 ) -> dict[int, Sensitivity]:
     """The diagonal of the loss's curvature, by random probes, as sums over rows and columns."""
 
-    @jax.jit
     def squared_slopes(arrays: dict[int, Any], batch: Batch, random: jax.Array) -> dict[int, Any]:
         def probed(weights: dict[int, Any]) -> jax.Array:
-            return probe(loss, float_outputs(model.run(arrays | weights, batch)), random)
+            return probe(loss, float_outputs(model.run(arrays | weights, batch, *inlined)), random)
 
         slopes = jax.grad(probed)({key: arrays[key] for key in roles})
         squares = {
@@ -106,10 +111,17 @@ def _sensitivities(
         }
         return {key: Sensitivity(s.sum(-1), s.sum(-2)) for key, s in squares.items()}
 
+    # A jitted call would need all its weights at once.
+    inlined = (_OnFloats(), numbered(model.arrays, roles)) if model.is_lazy else ()
+    measure = (
+        _in_stages(squared_slopes, model)
+        if model.is_lazy
+        else partial(jax.jit(squared_slopes), model.arrays)
+    )
     # With few batches, each is probed several times.
     chosen = np.linspace(0, len(batches) - 1, _MOST_BATCHES).round().astype(int)
     found = [
-        jax.block_until_ready(squared_slopes(model.arrays, batches[index], jax.random.key(seed)))
+        jax.block_until_ready(measure(batches[index], jax.random.key(seed)))
         for seed, index in enumerate(
             with_progress(chosen, "Measuring sensitivity", unit=" batches")
         )
@@ -117,16 +129,51 @@ def _sensitivities(
     return jax.tree.map(lambda *parts: np.mean(parts, axis=0), *gathered(found))
 
 
+class _OnFloats(Handler):
+    def product(self, site: Site, product: Product) -> jax.Array:
+        return site.bind(*map(values_of, product.operands))[0]
+
+
+def _in_stages(function: Callable[..., Any], model: Model) -> Callable[..., Any]:
+    """`function(arrays, *data)` as one of the data, which reads each array where it needs it."""
+    known: dict[Any, tuple[Staged, Any]] = {}
+    keys = sorted(model.arrays)
+
+    def run(*data: Any) -> Any:
+        leaves, structure = jax.tree.flatten(data)
+        if (kind := (structure, *map(jax.typeof, leaves))) not in known:
+            closed, shapes = jax.make_jaxpr(function, return_shape=True)(model.arrays, *data)
+            known[kind] = Staged(closed, len(keys), _BYTES_IN_A_STAGE), jax.tree.structure(shapes)
+        program, results = known[kind]
+        with Spill() as spill:
+            state = SpilledDict(spill, program.start(leaves))
+            for stage in program.stages:
+                stage.advance(stage.constants(lambda position: model.read(keys[position])), state)
+                return_freed_memory()
+            return results.unflatten([state[variable] for variable in program.results])
+
+    return run
+
+
+def _nbytes(x: Any) -> int:
+    return getattr(x, "nbytes", None) or x.size * x.dtype.itemsize
+
+
+@jax.jit
+def _mean_squares(matrix: jax.Array) -> jax.Array:
+    return jnp.square(matrix.astype(jnp.float32)).mean(-1)
+
+
 @without_mesh()
 def _losses(matrices: Any, found: Sensitivity, schemes: Sequence[Scheme]) -> np.ndarray:
     """What each scheme would cost a weight, going by a sample of the rows of each matrix."""
     losses = np.zeros(len(schemes))
     for index in np.ndindex(matrices.shape[:-2]):
-        rows, columns = found.rows[index], found.columns[index]
+        matrix, rows, columns = matrices[index], found.rows[index], found.columns[index]
         chosen = np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)
-        sample = jnp.asarray(matrices[index][chosen], jnp.float32)
+        sample = jnp.asarray(matrix[chosen], jnp.float32)
         # How a row's error grows with its size is known, so the sample only has to find the rest.
-        sizes = np.square(np.float32(matrices[index])).mean(-1)
+        sizes = np.asarray(_mean_squares(matrix))
         factor = (rows @ sizes) / max(rows.sum() * sizes[chosen].sum(), 1e-30)
         losses += [factor * float(_weighted_error(sample, columns, scheme)) for scheme in schemes]
     return losses

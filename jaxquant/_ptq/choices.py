@@ -4,24 +4,27 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxquant._arguments.paths import listed
 from jaxquant._interpret.interpreter import Use
 from jaxquant._ptq.matrices import FALLBACK, Roles, scheme_for, suitable, template
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.rules import Rule, check_rules, holds_floats, winning_rules
+from jaxquant._ptq.targets import default_weights, writable
 from jaxquant._ptq.weights import Weights, find_weights
 from jaxquant._types.model_schemes import weight_scheme
-from jaxquant._types.scheme import Scheme, named_axes
+from jaxquant._types.scheme import Scheme, named_axes, spelled
 from jaxquant._types.suspect import warn
 
-# All have fast kernels, and GGUF holds them where their blocks divide the inputs.
-_DEFAULT_CHOICES = ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_0", "q6_k", "q8_0")
+Choices = dict[int, list[Scheme]]
 
 
-def check_weights(weights: Any, has_budget: bool) -> tuple[list[Rule], dict[str, Any]]:
+def check_weights(
+    weights: Any, has_budget: bool, target: str | None = None
+) -> tuple[list[Rule], dict[str, Any]]:
     """The rules, and what each pattern was given."""
-    if weights is None:
-        weights = _DEFAULT_CHOICES if has_budget else "int8"
+    weights = default_weights(target, has_budget) if weights is None else weights
     given = dict(weights) if isinstance(weights, Mapping) else {"*": weights}
     lists = {key: value for key, value in given.items() if isinstance(value, list | tuple)}
     if lists and not has_budget:
@@ -35,8 +38,12 @@ def check_weights(weights: Any, has_budget: bool) -> tuple[list[Rule], dict[str,
 
 
 def find_choices(
-    model: Model, rules: list[Rule], given: Mapping[str, Any], weights: Weights | None = None
-) -> tuple[dict[int, Roles], dict[int, list[Scheme]]]:
+    model: Model,
+    rules: list[Rule],
+    given: Mapping[str, Any],
+    weights: Weights | None = None,
+    target: str | None = None,
+) -> tuple[dict[int, Roles], Choices]:
     """One warning names all the arrays that do not get what their rule asks for."""
     roles, tables, missed, *_ = weights = weights or find_weights(model)
     _check_found(model, weights)
@@ -46,7 +53,7 @@ def find_choices(
         if rule.scheme
     }
     leaves = [
-        (path, x if key in roles else None)
+        (path, _blank(x) if key in roles else None)
         for key, (path, x) in zip(model.keys, model.leaves, strict=True)
     ]
     winning_rules("weights", rules, leaves)  # It refuses a rule that has no effect.
@@ -62,22 +69,49 @@ def find_choices(
             asked[key] = [scheme_for(roles[key], given[rule.pattern], rule.pattern == "*")]
             if asked[key][0].format != rule.scheme.format:
                 surprises[key] = "int8, as an embedding that is also the output layer"
-    rounds = [
-        _nearest_suitable(model, roles, {k: own[i] for k, own in asked.items() if own[i:]})
-        for i in range(max(map(len, asked.values()), default=0))
-    ]
-    choices = {}
+    choices = (
+        _fitting_files(model, roles, asked, target)
+        if target
+        else _fitting_moves(model, roles, asked)
+    )
     for key, own in asked.items():
-        found = list(dict.fromkeys(schemes[key] for schemes in rounds if key in schemes))
-        choices[key] = [scheme for scheme in found if scheme in own] or found
-        if choices[key][0] not in own:
-            surprises[key] = _why_other_groups(found)
+        if target and own[1:]:
+            continue  # A budget takes whatever the format allows.
+        if key not in choices:
+            surprises[key] = f"floats, as {target} takes it in no other way"
+        elif choices[key][0] not in own:
+            why = f"{spelled(choices[key][0], 2)}, which is the nearest that {target} holds"
+            surprises[key] = why if target else _why_other_groups(choices[key])
     _report(model, surprises)
     return roles, choices
 
 
+def _fitting_files(model: Model, roles: dict[int, Roles], asked: Choices, target: str) -> Choices:
+    found = {
+        key: writable(target, own, model.path(key), model.array(key), roles[key])
+        for key, own in asked.items()
+    }
+    return {key: own for key, own in found.items() if own}
+
+
+def _fitting_moves(model: Model, roles: dict[int, Roles], asked: Choices) -> Choices:
+    """Those of each weight's schemes that suit it, or if none does, the nearest that do."""
+    rounds = [
+        _nearest_suitable(model, roles, {k: own[i] for k, own in asked.items() if own[i:]})
+        for i in range(max(map(len, asked.values()), default=0))
+    ]
+    found = {key: list(dict.fromkeys(each[key] for each in rounds if key in each)) for key in asked}
+    return {key: [s for s in own if s in asked[key]] or own for key, own in found.items()}
+
+
+def _blank(x: Any) -> np.ndarray:
+    """An array for rules to match, as that of a checkpoint is only a shape."""
+    return np.broadcast_to(np.float32(0), x.shape)
+
+
 def _check_found(model: Model, weights: Weights) -> None:
-    if not weights.roles or not all(holds_floats(model.array(key)) for key in weights.roles):
+    has_values = model.is_lazy or all(holds_floats(model.array(key)) for key in weights.roles)
+    if not (weights.roles and has_values):
         raise ValueError(
             "`fn(params, *example_args)` uses no float array of `params` as a weight. The weights "
             "must come first. Each must reach a product, a convolution or a gather with no "
@@ -93,9 +127,8 @@ def _check_found(model: Model, weights: Weights) -> None:
 
 def _first_rules(model: Model, keys: Container[int], rules: list[Rule]) -> dict[int, Rule]:
     """For each of these arrays, the first rule that matches any of its paths."""
-    places = [
-        (key, *leaf) for key, leaf in zip(model.keys, model.leaves, strict=True) if key in keys
-    ]
+    leaves = zip(model.keys, model.leaves, strict=True)
+    places = [(key, path, _blank(x)) for key, (path, x) in leaves if key in keys]
     found = {key: r for r in reversed(rules) for key, path, x in places if r.matches(path, x)}
     return dict(sorted(found.items()))
 

@@ -32,12 +32,16 @@ class Inputs(Handler):
 
     def __init__(self) -> None:
         self.seen: list[tuple[int, Seen]] = []  # Each with its shard.
+        # Is 0 for padding. It applies to the inputs whose leading axes have its shape.
+        self.mask: Any = None
 
     def product(self, site: Site, product: Product) -> jax.Array:
         labels = product.w.gathered().labels
         # The other way round, as in a derivative, a product contracts none of the matrix's inputs.
         if labels and any(labels.column.shape[axis] > 1 for axis in product.w_axes.contracting):
             x = replicated(jnp.asarray(values_of(product.x)))
+            if self.mask is not None and site.name == "dot_general":
+                x = _without_padding(x, product, replicated(self.mask))
             if site.name == "conv_general_dilated":
                 self._show_convolution(x, product, labels, **site.eqn.params)
             elif product.group_sizes is not None:
@@ -98,6 +102,14 @@ class Inputs(Handler):
 
         axes = jax.sharding.get_abstract_mesh().manual_axes
         jax.debug.callback(keep, lax.axis_index(axes) if axes else 0, numbers, columns, rows)
+
+
+def _without_padding(x: jax.Array, product: Product, mask: jax.Array) -> jax.Array:
+    """Rows of zeros do not count."""
+    leading = range(mask.ndim)
+    if x.shape[: mask.ndim] != mask.shape or {*leading} & {*product.x_axes.contracting}:
+        return x
+    return jnp.where(jnp.expand_dims(mask.astype(bool), range(mask.ndim, x.ndim)), x, 0)
 
 
 def _columns(labels: Labels, axes: Sequence[int]) -> jax.Array:

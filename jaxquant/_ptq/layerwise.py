@@ -54,8 +54,12 @@ class Layers:
             Matrix(key, layer) for key in roles for layer in range(math.prod(self.stacks[key]))
         ]
         self.done: dict[Matrix, QArray] = {}
+        self.stage: int | None = None  # The one that `visit_layers` is at.
+        # What an earlier call finished, and at which stage. There it takes the place of the floats.
+        self.restored: dict[Matrix, tuple[int | None, QArray]] = {}
         # Every layer reads its stack, so that goes to the device only once.
-        self._resident = {key: jnp.asarray(x) for key, x in model.matrices.items() if x.ndim > 2}
+        stacks = {} if model.is_lazy else model.matrices
+        self._resident = {key: jnp.asarray(x) for key, x in stacks.items() if x.ndim > 2}
         self._so_far: dict[int, jax.Array] = {}
         self._unwritten: dict[int, list[Matrix]] = defaultdict(list)
 
@@ -63,15 +67,18 @@ class Layers:
         return math.prod(self.stacks[key]) > 1
 
     def array(self, key: int) -> Any:
-        return self._resident.get(key, self.model.array(key))
+        return self._resident[key] if key in self._resident else self.model.read(key)
 
     @without_mesh()
     def floats(self, matrix: Matrix) -> jax.Array:
-        x = automatic(self.array(matrix.key))
-        return jnp.asarray(gathered(_matrix(x, self.roles[matrix.key], matrix.layer)))
+        """In their own dtype, as a large table in float32 would outweigh all else."""
+        x, roles = automatic(self.array(matrix.key)), self.roles[matrix.key]
+        return jnp.asarray(
+            gathered(x if roles.order == (0, 1) else _matrix(x, roles, matrix.layer))
+        )
 
     def finish(self, matrix: Matrix, q: QArray) -> None:
-        self.done[matrix] = scattered(q, self.array(matrix.key))
+        self.done[matrix] = scattered(q, self.model.array(matrix.key))
         self._unwritten[matrix.key].append(matrix)
 
     @without_mesh()
@@ -79,11 +86,20 @@ class Layers:
         """A leaf, with the values of those of its matrices that are quantized."""
         if key not in self._unwritten:
             return self.array(key)
-        x = self._so_far.pop(key) if key in self._so_far else jnp.array(self.array(key))
-        for matrix in self._unwritten[key]:
-            values = dequantize(gathered(self.done[matrix]), jnp.float32)
-            x = _with_matrix(automatic(x), values, self.roles[key], matrix.layer)
-        if sharding := sharding_of(self.array(key)):
+        like, roles = self.model.array(key), self.roles[key]
+
+        def values(matrix: Matrix) -> jax.Array:
+            return dequantize(
+                gathered(self.done[matrix]), jax.dtypes.canonicalize_dtype(like.dtype)
+            )
+
+        if not self.is_stack(key):
+            x = from_matrices(values(Matrix(key, 0)), like.shape, roles)
+        else:
+            x = self._so_far.pop(key) if key in self._so_far else jnp.array(self.array(key))
+            for matrix in self._unwritten[key]:
+                x = _with_matrix(automatic(x), values(matrix), roles, matrix.layer)
+        if sharding := sharding_of(like):
             x = jax.device_put(x, sharding)
         # A stack is kept and updated in place. Keeping the others would only double the model.
         if self.is_stack(key):
@@ -92,9 +108,9 @@ class Layers:
 
     @without_mesh()
     def quantized(self, key: int) -> QArray:
-        """A weight, once all its matrices are."""
+        """Takes out a weight, once all its matrices are."""
         x, stack = self.model.array(key), self.stacks[key]
-        layers = gathered([self.done[Matrix(key, layer)] for layer in range(math.prod(stack))])
+        layers = gathered([self.done.pop(Matrix(key, layer)) for layer in range(math.prod(stack))])
         q = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
         q = from_matrices(q, x.shape, self.roles[key]).astype(
             jax.dtypes.canonicalize_dtype(x.dtype)
@@ -115,7 +131,7 @@ def _window(shape: Shape, roles: Roles, layer: int) -> tuple[list[Any], Shape]:
 @partial(jax.jit, static_argnums=1)
 def _matrix(x: jax.Array, roles: Roles, layer: int) -> jax.Array:
     matrix = as_matrices(lax.dynamic_slice(x, *_window(x.shape, roles, layer)), roles)
-    return matrix.reshape(matrix.shape[-2:]).astype(jnp.float32)
+    return matrix.reshape(matrix.shape[-2:])
 
 
 @partial(jax.jit, static_argnums=2, donate_argnums=0)
@@ -130,9 +146,8 @@ def visit_layers(layers: Layers, batches: Iterable[Batch], visit: Visit, *, carr
     If it `carries` errors, a second run has the quantized matrices, and the moments are whole.
     """
     programs = _Programs(layers)
-    widths = {
-        n: layers.shapes[m.key][-1] for n, m in enumerate(layers.matrices) if m not in layers.done
-    }
+    known = layers.done.keys() | layers.restored.keys()
+    widths = {n: layers.shapes[m.key][-1] for n, m in enumerate(layers.matrices) if m not in known}
     weights = [layers.array, layers.so_far] if carries else [layers.array]
     with Spill() as spill:
         runs: list[tuple[Staged, list[SpilledDict]]] = []
@@ -154,14 +169,21 @@ def visit_layers(layers: Layers, batches: Iterable[Batch], visit: Visit, *, carr
                 in_floats, *quantized = map(advance, constants[program], states)
                 seen = quantized[0] if carries else in_floats
                 add_moments(totals, widths, seen, in_floats if carries else None)
+            constants.clear()
+            layers.stage = index
+            for matrix, (stage, q) in layers.restored.items():
+                if stage == index:
+                    layers.finish(matrix, q)
             for number in [n for n in totals if last_uses.get(n, index) <= index]:
                 if (moments := totals.pop(number)).count:
                     matrix = layers.matrices[number]
-                    if (q := visit(matrix, layers.floats(matrix), moments)) is not None:
-                        layers.finish(matrix, q)
+                    if (new := visit(matrix, layers.floats(matrix), moments)) is not None:
+                        layers.finish(matrix, new)
                     del widths[number]
+                del moments  # It may be larger than its matrix.
             if (index + 1) % _STAGES_BETWEEN_TRIMS == 0:
                 return_freed_memory()
+    layers.stage = None
 
 
 class _Programs:
@@ -203,4 +225,6 @@ class _Programs:
 
     def _run(self, parameters: list[Any], batch: Batch) -> None:
         leaves = dict(zip(self._keys, parameters, strict=True))
+        self._handler.mask = self._model.mask_of(batch)
         self._model.run(leaves, batch, self._handler, numbered(leaves, self._layers.roles))
+        self._handler.mask = None

@@ -1,7 +1,7 @@
 """A function and its parameters, as `quantize_model` and `compare` see them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -17,20 +17,34 @@ from jaxquant._interpret.labels import Labels
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.batches import Batch, as_batches
 from jaxquant._ptq.nonfinite import is_all_finite
-from jaxquant._ptq.shards import from_all_processes, spans_processes
+from jaxquant._ptq.shards import from_all_processes, sharding_of, spans_processes
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.qarray import QArray
 
 
 class Model:
-    """The key of a leaf is its position in `params`. Tied ones all have that of the first."""
+    """The key of a leaf is its position in `params`. Tied ones all have that of the first.
 
-    def __init__(self, fn: Callable[..., Any], params: Any, example_args: tuple[Any, ...]) -> None:
+    If it `is_lazy`, as for a `Checkpoint`, its leaves are shapes, and only `read` gives values.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        params: Any,
+        example_args: tuple[Any, ...],
+        may_be_lazy: bool = False,
+    ) -> None:
+        self._source = params
+        self.is_lazy = (
+            may_be_lazy and isinstance(params, Mapping) and hasattr(type(params), "shapes")
+        )
+        params = dict(params.shapes) if self.is_lazy else params
         self._fn, self._params, self._example_args = fn, params, example_args
         self.call = Call(fn, params, *example_args)
         self.leaves = leaves_with_paths(params)
         _check_has_arrays([x for _, x in self.leaves])
-        self._spans_processes = spans_processes((self.leaves, example_args))
+        self.spans_processes = spans_processes((self.leaves, example_args))
         first: dict[Any, int] = {}
         self.keys = [first.setdefault(identity(x), i) for i, (_, x) in enumerate(self.leaves)]
         # The same by position in the call, where the function's own leaves come first.
@@ -42,6 +56,33 @@ class Model:
 
     def array(self, key: int) -> Any:
         return self.leaves[key][1]
+
+    def read(self, key: int) -> Any:
+        if not self.is_lazy:
+            return self.array(key)
+        x = self._source[self.leaves[key][0]]
+        if is_quantized(x) or sharding_of(x):
+            raise ValueError(
+                f"A checkpoint is read a tensor at a time only if it holds plain floats, but "
+                f"{self.path(key)!r} is quantized or sharded. Pass `dict(params)`."
+            )
+        return x
+
+    def read_all_but(self, keys: Container[int]) -> dict[int, Any]:
+        return {key: self.read(key) for key in self.arrays if key not in keys}
+
+    def contents(self) -> Iterator[Any]:
+        """All that decides what the model computes."""
+        closed = self.call.trace().jaxpr
+        yield str(closed), closed.consts, self.call.leaves[: min(self.keys_in_call)]
+        yield from ((self.path(key), self.read(key)) for key in self.keys)
+
+    def mask_of(self, batch: Batch) -> Any:
+        """The keyword `attention_mask`, if there is one that is 0 for padding."""
+        has_keywords = getattr(self._fn, "func", None) is with_keywords
+        last = batch.arguments[-1] if has_keywords else None
+        mask = last.get("attention_mask") if isinstance(last, Mapping) else None
+        return mask if is_array(mask) and mask.dtype.kind in "biu" else None
 
     def path(self, key: int) -> str:
         return self.leaves[key][0] or "params"
@@ -72,7 +113,7 @@ class Model:
 
     def seen_by_all(self, seen: list[Any]) -> list[Any]:
         """What callbacks in the model saw, here and in any other processes that share it."""
-        return from_all_processes(seen) if self._spans_processes else seen
+        return from_all_processes(seen) if self.spans_processes else seen
 
     def uses(self, new: Mapping[int, Any]) -> dict[int, list[Use]]:
         """What the model would do with these `QArray`s in place of its own leaves."""
@@ -88,7 +129,7 @@ class Model:
         return self.uses({key: _int8.eval_shape(x) for key, x in self.matrices.items()})
 
     def check_finite(self, keys: Iterable[int]) -> None:
-        if broken := [self.path(key) for key in keys if not is_all_finite(self.array(key))]:
+        if broken := [self.path(key) for key in keys if not is_all_finite(self.read(key))]:
             raise ValueError(
                 f"The weights at {listed(broken)} hold NaN or ±inf. Repair them, or leave them "
                 f"alone with a rule of None in `weights`."
@@ -96,6 +137,17 @@ class Model:
 
     def _by_position(self, by_key: Mapping[int, Any]) -> dict[int, Any]:
         return {i: by_key[key] for i, key in self.keys_in_call.items() if key in by_key}
+
+
+def with_keywords(fn: Callable[..., Any], *args: Any) -> Any:
+    """Lets a dict of keywords go as the last positional argument."""
+    if not isinstance(args[-1], Mapping):
+        raise TypeError(
+            f"The example has keyword inputs, so each batch of `data` must end in a dict of them, "
+            f"as in `(tokens, {{'attention_mask': mask}})`, and not in a "
+            f"{type(args[-1]).__name__}."
+        )
+    return fn(*args[:-1], **args[-1])
 
 
 @jax.jit

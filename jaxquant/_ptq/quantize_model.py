@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,18 +15,20 @@ import jax
 from jaxquant._arguments.arrays import as_given
 from jaxquant._arguments.calibration import check_method
 from jaxquant._ops.products.activations import check_activations
-from jaxquant._ptq.batches import check_data
+from jaxquant._ptq.batches import Batch, check_data
 from jaxquant._ptq.budget import within_budget
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.distill import distilled
 from jaxquant._ptq.fitting import fitted
+from jaxquant._ptq.journal import Journal, check_resume
 from jaxquant._ptq.losses import LOSSES
-from jaxquant._ptq.matrices import Roles, quantize_weight
-from jaxquant._ptq.model import Model
+from jaxquant._ptq.matrices import Roles, quantize_weight, template
+from jaxquant._ptq.model import Model, with_keywords
 from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
 from jaxquant._ptq.shards import sharded_like
+from jaxquant._ptq.targets import TARGETS, check_target_activations
 from jaxquant._ptq.trees import noting_array
 from jaxquant._ptq.weights import find_weights
 from jaxquant._types.checks import check_choice, check_flag
@@ -47,6 +51,9 @@ def quantize_model(
     percentile: float = 99.99,
     data: Iterable[Any] | None = None,
     loss: str | None = None,
+    target: str | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    **example_kwargs: Any,
 ) -> Any:
     """Quantizes the weights of a model, for `quantized(fn)` to run.
 
@@ -57,7 +64,8 @@ def quantize_model(
 
     Args:
       fn: The model, as a function of its parameters and its inputs.
-      params: Any pytree, such as a dict or a module of Equinox or NNX.
+      params: Any pytree, such as a dict or a module of Equinox or NNX. A `Checkpoint` is read a
+        tensor at a time, so the float model need not fit in memory. `fn` gets it as a dict.
       *example_args: Inputs to trace `fn` with.
       weights: A scheme for an (out, in) matrix, or `{pattern: scheme}` as for `quantize_tree`.
         The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
@@ -78,6 +86,12 @@ def quantize_model(
         of each matrix get a static range from it.
       loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
         `"mse"`, unless `fn` returns one score for each row of its embedding.
+      target: `"gguf"` or `"compressed-tensors"` keeps the result to what `save_checkpoint` can
+        write in that format. What cannot be written is refused before the work starts.
+      resume: A folder that keeps each finished matrix. A call with the same model, data and
+        settings goes on from there, and has the same result. It is removed on success.
+      **example_kwargs: Keyword inputs of `fn`. Each batch of `data` then ends in a dict of them.
+        Positions at which `attention_mask` is 0 do not count for `"mse"` and `"gptq"`.
 
     Returns:
       A tree like `params`, with a `QArray` in place of each weight.
@@ -93,20 +107,30 @@ def quantize_model(
     method, percentile = _check_method(method, percentile, data)
     _check_bits(bits)
     loss = loss if loss is None else check_choice("loss", loss, LOSSES)
-    rules, given = check_weights(weights, has_budget=bits is not None)
+    folder = check_resume(resume)
+    if target is not None:
+        target = check_choice("target", target, TARGETS)
+        check_target_activations(target, activations, spread_outliers)
+    rules, given = check_weights(weights, bits is not None, target)
     if check_flag("spread_outliers", spread_outliers) and (data is None or activations is None):
         raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
     is_fitted = spread_outliers or (data is not None and method in ("mse", "gptq", "distill"))
     setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
-    model = Model(fn, params, example_args)
+    if example_kwargs:
+        fn, example_args = partial(with_keywords, fn), (*example_args, example_kwargs)
+    model = Model(fn, params, example_args, may_be_lazy=True)
+    if model.is_lazy and method == "distill":
+        raise ValueError("`method='distill'` runs the whole float model, so pass `dict(params)`.")
     found = find_weights(model)
-    roles, choices = find_choices(model, rules, given, found)
+    roles, choices = find_choices(model, rules, given, found, target)
     loss = loss or found.default_loss
     multiplied = {key: roles[key] for key in choices if roles[key].is_multiplied}
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
-    if bits is not None or method == "distill" or (is_fitted and is_static):
+    if folder or bits is not None or method == "distill" or (is_fitted and is_static):
         batches = list(batches)
+    settings = choices, bits, method, percentile, loss, activations, spread_outliers, data is None
+    journal = Journal(folder, _inputs(model, batches, settings))
 
     by_gptq = method in ("gptq", "distill")
     schemes = {key: own[0] for key, own in choices.items()}
@@ -115,17 +139,21 @@ def quantize_model(
         first = next(rest := iter(batches))
         batches = batches if isinstance(batches, list) else itertools.chain([first], rest)
         # In an example of one token, an expert would pass for a layer of a stack.
-        rotations = find_rotations(Model(fn, params, first.arguments), roles, schemes, setting)
+        on_data = Model(fn, params, first.arguments, may_be_lazy=True)
+        rotations = find_rotations(on_data, roles, schemes, setting)
     if bits is not None:
         added = sum(rotation.nbytes for rotation in rotations.values())
         added += is_static * bytes_of_ranges(model, multiplied)
-        schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
+        if kept := journal.get("schemes"):
+            schemes = {key: choices[key][i] for key, i in kept[1]["chosen"]}
+        else:
+            schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
+            journal.put("schemes", chosen=[(k, choices[k].index(s)) for k, s in schemes.items()])
     if is_fitted:
-        results = fitted(
-            model, roles, schemes, batches, rotations, "gptq" if by_gptq else method, percentile
-        )
+        how = "gptq" if by_gptq else method
+        results = fitted(model, roles, schemes, batches, rotations, how, percentile, journal)
     else:
-        results = _each_by_itself(model, roles, schemes, method, percentile)
+        results = _each_by_itself(model, roles, schemes, method, percentile, journal)
     if method == "distill":
         results = dict(distilled(model, results, batches, loss))
 
@@ -134,7 +162,19 @@ def quantize_model(
         results |= with_static_ranges(model, results, multiplied, setting, batches)
     elif setting is not None:
         results |= {key: with_activations(results[key], setting) for key in multiplied}
-    return model.tree({key: sharded_like(q, model.array(key)) for key, q in results.items()})
+    results = {key: sharded_like(q, model.array(key)) for key, q in results.items()}
+    tree = model.tree(model.read_all_but(results) | results)
+    journal.remove()
+    return tree
+
+
+def _inputs(model: Model, batches: Iterable[Batch], settings: Any) -> Iterator[Any]:
+    """All that the result depends on."""
+    if model.spans_processes:
+        raise ValueError("`resume` serves one process, but the model is sharded over several.")
+    yield jax.__version__, settings
+    yield from model.contents()
+    yield from (batch.arguments for batch in batches)
 
 
 def _each_by_itself(
@@ -143,15 +183,21 @@ def _each_by_itself(
     schemes: dict[int, Scheme],
     method: str,
     percentile: float,
+    journal: Journal,
 ) -> dict[int, QArray]:
     results = {}
     for key in with_progress(schemes, "Quantizing", unit=" weights"):
         path, x = model.leaves[key]
+        if kept := journal.get(str(key), partial(template, x, roles[key], schemes[key])):
+            results[key] = kept[0]
+            continue
         with noting_array(path, x):
-            weight, is_unchecked = as_given(path, x), isinstance(x, jax.core.Tracer)
+            weight, is_unchecked = as_given(path, model.read(key)), isinstance(x, jax.core.Tracer)
             q = quantize_weight(weight, roles[key], schemes[key], method, percentile, is_unchecked)
         # Otherwise the float copies of many host arrays would wait in the queue together.
         results[key] = jax.block_until_ready(q)
+        journal.put(str(key), q)
+        del weight
     return results
 
 

@@ -55,8 +55,9 @@ def with_static_ranges(
     def run(leaves: Mapping[int, Any], batch: Batch) -> None:
         model.run(leaves, batch, handler, labels)
 
+    leaves = {**model.read_all_but(weights), **model.packed, **weights}
     for batch in batches:
-        run({**model.arrays, **model.packed, **weights}, batch)
+        run(leaves, batch)
         jax.effects_barrier()
         for numbers, low, high in model.seen_by_all(handler.seen):
             np.fmin.at(lows, numbers, low)

@@ -49,7 +49,8 @@ class Spill:
         self._folder.cleanup()
 
     def put(self, array: Any) -> Any:
-        """The array, or where it now lies."""
+        """The array, or where it lies."""
+        jax.block_until_ready(array)  # Or the weights of many stages would wait in the queue.
         if (size := _size(array)) <= self._room:
             self._room -= size
             return array

@@ -89,6 +89,11 @@ CASES = {
         {0: X, 2: X},
     ),
     "repeated": (lambda w, x: x[:, None] @ jnp.broadcast_to(w, (6, 8, 8)), W[0], {0: X}),
+    "flipped filter": (
+        lambda w, x: convolved(w[..., ::-1], x),
+        floats(5, 2, 3),
+        {0: patches(X).reshape(-1, 3, 2)[:, ::-1].reshape(-1, 6)},
+    ),
     "convolution": (convolved, floats(5, 2, 3), {0: patches(X)}),
 }
 

@@ -22,6 +22,7 @@ from jaxquant._io.gguf.types import GGUF_PRESETS
 from jaxquant._io.safetensors.runtimes import unloadable
 from jaxquant._io.save import FOLDER, GGUF
 from jaxquant._io.text import shown
+from jaxquant._ptq.targets import GGUF_FALLBACKS, whole_block
 from jaxquant._types.checks import check_choice
 from jaxquant._types.groups import Shape
 from jaxquant._types.model_schemes import weight_scheme
@@ -33,11 +34,6 @@ _FLOAT = "float"
 _NAMES = [*PRESETS, *(name for name, format in CODE_FORMATS.items() if format.bits <= 8)]
 # For a model, the last two have the blocks and scales of Q4_0 and Q5_0.
 _GGUF_NAMES = [*GGUF_PRESETS, "int4", "int5"]
-# For rows that are no multiple of a preset's long blocks. These are llama-quantize's choices.
-_FALLBACKS = {
-    **dict.fromkeys(["binary", "ternary", "q2_k", "q3_k"], "q4_0"),
-    **{"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"},
-}
 _SENSITIVE = re.compile(r"norm|bias|position_emb|token_type|wpe")
 _UNKNOWN = "`source` does not say which of their axes are inputs; `quantize_model` finds that out"
 
@@ -115,13 +111,13 @@ def choose_schemes(
             scheme = weight_scheme(wanted, in_blocks=has_tied_head)
         else:
             scheme = _in_blocks_of(request.block_size, wanted)
-        if entry.shape[axis] % (length := _whole_block(scheme)):
+        if entry.shape[axis] % (length := whole_block(scheme)):
             why = f"their rows are no multiple of {length}"
-            if wanted not in _FALLBACKS or entry.shape[axis] % 32:
+            if wanted not in GGUF_FALLBACKS or entry.shape[axis] % 32:
                 reasons[name] = why
                 continue
-            scheme = weight_scheme(_FALLBACKS[wanted])
-            outcomes[name] = f"Given {_FALLBACKS[wanted]}, as {why}"
+            scheme = weight_scheme(GGUF_FALLBACKS[wanted])
+            outcomes[name] = f"Given {GGUF_FALLBACKS[wanted]}, as {why}"
         schemes[name] = _for_tensor(scheme, axis, len(entry.shape), is_for_folder)
     if is_for_folder:
         reasons |= unloadable(schemes, {name: e.shape for name, e in entries.items()}, config)
@@ -163,9 +159,3 @@ def _for_tensor(scheme: Scheme, input_axis: int, ndim: int, is_for_folder: bool)
         return with_axes(scheme, {-3 - axis: block for axis, block in axes.items()})
     # Each expert of a stack has scales of its own.
     return with_axes(scheme, dict.fromkeys(range(-ndim, -1), 1)) if -2 in axes else scheme
-
-
-def _whole_block(scheme: Scheme) -> int:
-    if not isinstance(scheme.block_size, int):
-        return 1
-    return scheme.block_size * (_whole_block(scheme.scale_scheme) if scheme.scale_scheme else 1)
