@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxquant._backends.plans.products import ProductPlan
 from jaxquant._backends.xla.dot import dot
-from jaxquant._backends.xla.precision import BFLOAT16, headroom, is_lowest, times_last
+from jaxquant._backends.xla.precision import BFLOAT16, headroom, is_lowest, times_in_place
 from jaxquant._backends.xla.weights import Decoder, as_matrices
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import full_scale
@@ -23,7 +23,7 @@ def times_codes(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
     if x.dtype == np.float16:
         return _times_codes(plan, x, w)
     room = headroom(w.format, 1 << 31 if jax.export.is_symbolic_dim(x.shape[-1]) else x.shape[-1])
-    return times_last(_times_codes(plan, x * (1 / room), w), room)
+    return times_in_place(_times_codes(plan, x * (1 / room), w), room)
 
 
 def _times_codes(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:

@@ -28,7 +28,7 @@ from jaxquant._backends.xla.packing import (
     lane_count,
 )
 from jaxquant._backends.xla.panels import by_inputs, by_outputs
-from jaxquant._backends.xla.precision import headroom, times_last
+from jaxquant._backends.xla.precision import headroom, times_in_place
 from jaxquant._backends.xla.weights import Decoder, as_matrices
 from jaxquant._types.formats import Codebook, is_packed, storage_bits
 from jaxquant._types.names import FLOAT32
@@ -221,11 +221,11 @@ def _partial_sums(
         sums = _sum(w.decode(strands[i], unscaled)[None] * xs[i] for i in range(start, stop))
         if w.offset is None:
             return sums * scales[start][None]
-        total = _sum(x * shrink for x in xs[start:stop])
+        total = _sum(times_in_place(x, 1 / room) for x in xs[start:stop])
         return sums * scales[start][None] + total * zeros[start].astype(FLOAT32)[None]
 
     length = math.gcd(count, w.block_along(axis)) if w.has_blocks_along_k else count
-    return times_last(_sum(block(i, i + length) for i in range(0, count, length)), room)
+    return times_in_place(_sum(block(i, i + length) for i in range(0, count, length)), room)
 
 
 def _sum(terms: Iterable[jax.Array]) -> jax.Array:

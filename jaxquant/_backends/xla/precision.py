@@ -66,6 +66,6 @@ def headroom(format: CodeFormat, terms: int) -> float:
     return 2.0 ** math.ceil(math.log2(2 * largest * max(terms, 1)))
 
 
-def times_last(y: jax.Array, factor: float) -> jax.Array:
-    """XLA would move a constant factor to the scales of `y`, where it could overflow."""
+def times_in_place(y: jax.Array, factor: float) -> jax.Array:
+    """`y * factor`. XLA would move a constant out of a sum or onto a scale, and so overflow."""
     return jnp.where(jnp.isnan(y), y, y * factor)
