@@ -52,7 +52,7 @@ case $name in
     compiler=$name backends=(scalar neon avx2 avx512)
     # Forced inlining would have each access instrumented hundreds of times, which takes ten times
     # as long to compile and finds the same faults.
-    flags="-Dalways_inline= -fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags="-Dalways_inline=unused -fsanitize=address,undefined -fno-sanitize-recover=all"
     if [ "$name" = g++ ]; then flags+=" -Og"; else flags+=" -O1 -fno-inline"; fi
     options=(-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="$flags")
     ;;
