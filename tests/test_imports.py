@@ -177,7 +177,7 @@ def test_ptq_and_training_leave_jaxprs_to_the_interpreter():
 
 
 def test_nothing_uses_private_jax():
-    private = re.compile(r"\bjax(lib)?\._")
+    private = re.compile(r"\bjax(lib)?\._(?!_)")
     assert_none(each for each in IMPORTS if private.match(each.name))
     assert_none(module for module, tree in TREES.items() if private.search(ast.unparse(tree)))
 
