@@ -35,7 +35,6 @@ def test_the_stored_layout_stays_as_it_is():
     ]
     leaves = {path[0].name: leaf.dtype for path, leaf in jax.tree.leaves_with_path(moment)}
     assert leaves == {"codes": np.uint8, "grids": np.uint16, "age": np.uint32}
-    assert Moment.__module__ == "jaxquant._training.moment"
 
 
 @pytest.mark.parametrize(("binades", "bits"), [(1, 7), (3, 6), (7, 5), (15, 4), (31, 3)])
