@@ -289,7 +289,7 @@ void handle_attention(Call& call) {
 
   const auto window = call.attribute<ffi::Span<const int32_t>>("window");
   const auto numbers = call.attribute<ffi::Span<const float>>("scale_cap_fill");
-  require(window.size() == 2 && numbers.size() == 3 && numbers[2] <= kHidingBias,
+  require(window.size() == 2 && numbers.size() == 3 && numbers[2] <= kHighestFill,
           "attention needs two ends of a window, a scale, a cap, and a fill of at most -8192");
   job.left = window[0], job.right = window[1];
   job.scale = numbers[0], job.soft_cap = numbers[1], job.fill = numbers[2];

@@ -13,9 +13,10 @@ namespace jaxquant {
 constexpr int64_t kPanelRows = 64;
 constexpr int64_t kTilePositions = 64;  // So one word says which of them a row may see.
 
-// A bias this low hides its position, as a mask does. A row with no score above kFaintScore is
-// computed again with nothing hidden, since then the hidden positions may carry weight.
-constexpr float kHidingBias = -0x1p13f, kFaintScore = -0x1p12f;
+// A bias this low hides its position, as a mask does: a dot product that could make up for it has
+// no fractional bits left. A row with no score above kFaintScore is computed again with nothing
+// hidden, since then the hidden positions may carry weight. Beside any other, a fill has none.
+constexpr float kHidingBias = -0x1p24f, kFaintScore = -0x1p12f, kHighestFill = -0x1p13f;
 
 // Where one head or row lies in each array: in bytes for codes, and otherwise in elements.
 struct Offsets {

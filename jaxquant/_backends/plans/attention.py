@@ -13,9 +13,10 @@ from jaxquant._backends.plans.stored import Stored
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams
 
-# A bias this low hides its position, as a mask does, except from a row that has no score above
-# FAINT_SCORE. ffi/kernels/attention/job.h has the same two.
-HIDING_BIAS, FAINT_SCORE = -8192.0, -4096.0
+# Masks hide positions, and so does a bias so low that no meaningful dot product makes up for it.
+# Nothing is hidden from a row that has no score above FAINT_SCORE, and beside any other a fill has
+# no weight. ffi/kernels/attention/job.h has the same three.
+SKIPPED_BIAS, FAINT_SCORE, HIDING_BIAS = -(2.0**24), -4096.0, -8192.0
 
 
 def score_dtype(query: Any) -> np.dtype:

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxquant._backends.plans.attention import (
     FAINT_SCORE,
-    HIDING_BIAS,
+    SKIPPED_BIAS,
     AttentionOperands,
     AttentionPlan,
     score_dtype,
@@ -102,7 +102,7 @@ def _masked(
     if operands.bias is not None:
         bias = _aligned(operands.bias, axes.bias, letters)
         scores += bias
-        visible.append(~(bias <= HIDING_BIAS))
+        visible.append(~(bias <= SKIPPED_BIAS))
     if unmasked:
         scores = jnp.where(reduce(jnp.logical_and, unmasked), scores, plan.fill)
     scores = jnp.where(is_sound, scores, jnp.nan)

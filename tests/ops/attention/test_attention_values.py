@@ -186,6 +186,14 @@ def test_what_is_seen_spoils_only_its_rows(array, bad, length, backend):
     np.testing.assert_array_equal(jq.dot_product_attention(*arrays, is_causal=True), expected)
 
 
+@pytest.mark.parametrize("length", [1, 37])
+@pytest.mark.parametrize("low", [-8192, -1e4, -65504, -1e6])
+def test_a_large_dot_product_makes_up_for_a_low_bias(low, length, backend):
+    key, value = np.float32([[0, -low], [0, 2]]).reshape(2, 2, 1, 1)
+    query, bias = np.ones((length, 1, 1), np.float32), np.float32([0, low])
+    np.testing.assert_array_equal(jq.dot_product_attention(query, key, value, bias), query)
+
+
 def test_unbatched_and_empty_inputs(either_backend):
     query = queries(3)
     output, residual = jq.dot_product_attention(

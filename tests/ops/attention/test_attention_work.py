@@ -43,7 +43,7 @@ def added(mask, lowest):
         ({"key_value_seq_lengths": [65]}, 2),
         ({"mask": POSITIONS <= 64}, 2),
         ({"mask": (POSITIONS < 4) | (POSITIONS >= 4000)}, 3),
-        *(({"bias": added(POSITIONS <= 64, low)}, 2) for low in (-np.inf, -3e38, -1e9, -1e4)),
+        *(({"bias": added(POSITIONS <= 64, low)}, 2) for low in (-np.inf, -3e38, -1e9)),
     ],
 )
 def test_masked_tiles_are_not_read(options, tiles, length):
