@@ -69,13 +69,21 @@ class Handler(abc.ABC):
         """The results of an equation that has no operand for a rule."""
         return site.bind(*map(values_of, operands))
 
+    def equations(self, jaxpr: Any, within: Pass) -> Sequence[Any]:
+        """Those to evaluate, among which one may stand for a group of the jaxpr's own."""
+        return jaxpr.eqns
+
+    def enters(self, eqn: Any) -> bool:
+        """Whether the equation goes to its rule, though none of its operands is tracked."""
+        return False
+
 
 class Use(NamedTuple):
     """What became of a leaf at one equation."""
 
     leaf: Leaf
     primitive: str
-    kind: Literal["product", "lookup", "update", "dequantized"]
+    kind: Literal["product", "lookup", "update", "dequantized", "attention"]
     kernel: str | None = None
     reason: str | None = None
     # The leaf's axes that are (in) and (out), if it serves as a matrix or a table.
@@ -109,7 +117,7 @@ class Interpreter:
         """`jaxpr` may be closed or not."""
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *arguments), strict=True))
-        eqns = jaxpr.eqns
+        eqns = self.handler.equations(jaxpr, self.within)
         shared = _shared_inputs(eqns)
         last_readers = {v: eqn for eqn in eqns for v in _variables(eqn.invars)}
         last_readers |= dict.fromkeys(_variables(jaxpr.outvars))
@@ -213,7 +221,8 @@ class Site(NamedTuple):
     def apply(self, *operands: Any) -> Sequence[Value]:
         rule = RULES.get(self.name, Rule(_needs_values))
         try:
-            if not any(map(has_axes if rule.needs_axes else has_origin, operands)):
+            is_tracked = any(map(has_axes if rule.needs_axes else has_origin, operands))
+            if not is_tracked and (rule.needs_axes or not self.handler.enters(self.eqn)):
                 return self.handler.other(self, operands)
             if rule.needs_axes:
                 operands = tuple(x if has_axes(x) else values_of(x) for x in operands)

@@ -9,8 +9,8 @@ from typing import Any
 from jaxquant._arguments.paths import is_leaf, is_quantized
 from jaxquant._interpret.call import Call, check_function
 from jaxquant._interpret.changes import carry_back
-from jaxquant._interpret.fused import Fused
 from jaxquant._interpret.interpreter import Interpreter, Use
+from jaxquant._interpret.patterns.matching import Matching
 from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._types.scheme import SchemeLike
 from jaxquant._types.suspect import warn
@@ -47,7 +47,7 @@ def quantized(
       [[1.0, 1.0, 1.0]]
     """
     check_function(fn)
-    handler = Fused(in_model(check_activations(activations)))
+    handler = Matching(in_model(check_activations(activations)))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call, interpreter = Call(fn, *args, **kwargs), Interpreter(handler)

@@ -14,8 +14,8 @@ import jax
 from jaxquant._arguments.paths import is_adapted, is_quantized, unboxed
 from jaxquant._interpret.call import Call, argument_of, is_matrix, paths_of
 from jaxquant._interpret.foreign import hidden_qarrays, refuse_foreign_models
-from jaxquant._interpret.fused import Fused
 from jaxquant._interpret.interpreter import Use
+from jaxquant._interpret.patterns.matching import Matching
 from jaxquant._interpret.tracked import Leaf
 from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._ptq.model import Model
@@ -62,7 +62,7 @@ def explain(
       v      (8, 64)               floats: `mul` needs its values       32.00
       1 of 2 uses is dequantized.
     """
-    call, handler = Call(fn, *args), Fused(in_model(check_activations(activations)))
+    call, handler = Call(fn, *args), Matching(in_model(check_activations(activations)))
     if recipe is not None and activations is not None:
         raise ValueError("`recipe` says how inputs are quantized, so `activations` must be None.")
     if recipe is None and argnums is not None:
@@ -91,14 +91,17 @@ class Explanation(Tabular):
       ('gather', False)
     """
 
-    # A pickle may lack these two.
+    # A pickle may lack these.
+    _attention: Sequence[Use] = ()
     _floats: Mapping[Leaf, str] = MappingProxyType({})
     _ranks: Mapping[str, int] = MappingProxyType({})
 
     def __init__(
         self, uses: Sequence[Use], note: str, floats: Mapping[Leaf, str], ranks: Mapping[str, int]
     ) -> None:
-        self._uses = list(dict.fromkeys(use._replace(inputs=(), outputs=()) for use in uses))
+        uses = list(dict.fromkeys(use._replace(inputs=(), outputs=()) for use in uses))
+        self._uses = [use for use in uses if use.kind != "attention"]
+        self._attention = [use for use in uses if use.kind == "attention"]
         self._note, self._floats, self._ranks = note, floats, ranks
 
     @property
@@ -125,6 +128,19 @@ class Explanation(Tabular):
         ]
 
     @property
+    def attention(self) -> list[dict[str, Any]]:
+        """A dict for each place in the code that computes attention, or something like it.
+
+        - `source`: The file, the line and the function of its second product.
+        - `kernel`: The fused attention and its backend, or None.
+        - `reason`: Why it is not fused, or None.
+        """
+        return [
+            {"source": use.leaf.path, "kernel": use.kernel, "reason": use.reason}
+            for use in self._attention
+        ]
+
+    @property
     def floats(self) -> dict[str, str]:
         """Why each matrix stays float, by path, in the arguments that hold the weights."""
         return {leaf.path: why for leaf, why in self._floats.items()}
@@ -145,7 +161,11 @@ class Explanation(Tabular):
         count = sum(use.kind == "dequantized" for use in self._uses)
         note = f"{count} of {len(self._uses)} uses {'is' if count == 1 else 'are'} dequantized."
         header = ["array", "shape", "operation", "runs as", "bits"]
-        return Table(header, rows, 4, (note if self._uses else _NO_USES) + self._note)
+        notes = [(note if self._uses else _NO_USES) + self._note]
+        for use in self._attention:
+            verdict = f"runs as {use.kernel}" if use.kernel else f"is not fused: {use.reason}"
+            notes.append(printable(f"The attention at {use.leaf.path} {verdict}."))
+        return Table(header, rows, 4, "\n".join(notes))
 
     def _runs_as(self, use: Use) -> str:
         how = use.kernel or _WITHOUT_KERNEL.get(use.kind, "dequantized")
