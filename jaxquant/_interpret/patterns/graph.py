@@ -1,9 +1,12 @@
 """A jaxpr's equations with its small calls inlined, so that a pattern can span those."""
 
+from __future__ import annotations
+
+import inspect
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +15,9 @@ from jax.extend import core
 
 # `jnp.where` is such a call. Inlining larger ones too could take exponential time.
 _MOST_INLINED = 100
-_FLAT: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+_SIZES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# The one function with a derivative of its own that is known to have the usual one.
+_SOFTMAX = f"_softmax at {inspect.getfile(inspect.unwrap(jax.nn.softmax))}:"
 
 IDENTITIES = "copy", "name", "pvary"
 MOVES = *IDENTITIES, "broadcast_in_dim", "reshape", "squeeze", "tile", "transpose"
@@ -25,21 +30,24 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 }
 
 
-class Group(NamedTuple):
-    """Equations that one new equation stands for."""
+class _Node(NamedTuple):
+    eqn: Any
+    children: list[_Node]  # Those of a call that is inlined.
 
-    eqns: list[Any]  # In order. Only the last one's results are read outside.
-    replacement: Any
+    @property
+    def leaves(self) -> list[Any]:
+        return [leaf for child in self.children for leaf in child.leaves] or [self.eqn]
 
 
 class Graph:
     def __init__(self, jaxpr: Any) -> None:
-        self._calls = [(eqn, _inlined(eqn)) for eqn in jaxpr.eqns]
+        self._nodes = list(map(_inlined, jaxpr.eqns))
+        self._roots = {eqn: i for i, node in enumerate(self._nodes) for eqn in node.leaves}
         self.makers: dict[Any, Any] = {}
         # None reads the jaxpr's results.
         self._readers = defaultdict(set, {v: {None} for v in variables(jaxpr.outvars)})
         self.eqns: list[Any] = []  # Without the dead ones.
-        for eqn in reversed([eqn for _, inlined in self._calls for eqn in inlined]):
+        for eqn in reversed(self._roots):
             if eqn.effects or any(v in self._readers for v in eqn.outvars):
                 self.eqns.append(eqn)
                 self.makers.update(dict.fromkeys(eqn.outvars, eqn))
@@ -69,25 +77,35 @@ class Graph:
                 found[eqn] = None
         return list(reversed(found))
 
-    def replaced(self, groups: Sequence[Group]) -> list[Any]:
-        """The jaxpr's equations. A call stays whole unless a group needs what is within it."""
-        replacements = {group.eqns[-1]: group.replacement for group in groups}
-        absorbed = {eqn for group in groups for eqn in group.eqns[:-1]}
-        opened = absorbed.union(replacements)
-        needed = {v for eqn in replacements.values() for v in variables(eqn.invars)}
-        opened.update(map(self.maker, needed.difference(*(c.outvars for c, _ in self._calls))))
-        gone = {v for eqn in absorbed for v in eqn.outvars}
-        eqns = []
-        for call, inlined in self._calls:
-            if opened.isdisjoint(inlined) and gone.isdisjoint(variables(call.invars)):
-                eqns.append(call)
-                continue
-            for eqn in inlined:
-                if eqn in self._places and eqn not in absorbed:
-                    eqns.append(replacements.get(eqn, eqn))
-                else:
-                    gone.update(eqn.outvars)
-        return eqns
+    def as_written(self, eqns: list[Any]) -> list[Any]:
+        """These equations, within their calls again where they make up a whole one."""
+        nodes = (self._nodes[i] for i in dict.fromkeys(map(self._roots.__getitem__, eqns)))
+        return list(self._outlined(nodes, set(eqns), {}, ()))
+
+    def replaced(self, groups: Mapping[Any, list[Any]]) -> list[Any]:
+        """The jaxpr's equations, with each key in place of the last of its group."""
+        kept = set(self.eqns).difference(*groups.values())
+        needed = {variable for eqn in groups for variable in eqn.invars}
+        replacements = {eqns[-1]: eqn for eqn, eqns in groups.items()}
+        return list(self._outlined(self._nodes, kept, replacements, needed))
+
+    def _outlined(
+        self, nodes: Iterable[_Node], kept: set[Any], new: Mapping[Any, Any], needed: Container[Any]
+    ) -> Iterator[Any]:
+        for node in nodes:
+            live = [eqn for eqn in node.leaves if eqn in self._places]
+            inner = {v for eqn in live for v in eqn.outvars}.difference(node.eqn.outvars)
+            # An operand that the call ignores may no longer be computed.
+            read = {v for eqn in live for v in variables(eqn.invars)}
+            is_whole = (
+                live and kept.issuperset(live) and read.issuperset(variables(node.eqn.invars))
+            )
+            if node.eqn in new:
+                yield new[node.eqn]
+            elif is_whole and not any(variable in needed for variable in inner):
+                yield node.eqn
+            else:
+                yield from self._outlined(node.children, kept, new, needed)
 
     def _fold(self, eqn: Any) -> None:
         function = _FOLDED.get(eqn.primitive.name)
@@ -110,16 +128,10 @@ def _is_real(atom: Any) -> bool:
     return any(jax.dtypes.issubdtype(atom.aval.dtype, kind) for kind in kinds)
 
 
-def _inlined(call: Any) -> list[Any]:
-    """The equations within a small `jit`, on variables of their own. Any other stays as it is."""
-    if call.primitive.name != "jit" or call.effects or not _is_plain(call.params):
-        return [call]
-    jaxpr = getattr(call.params["jaxpr"], "jaxpr", call.params["jaxpr"])
-    if jaxpr not in _FLAT:
-        _FLAT[jaxpr] = [inner for eqn in jaxpr.eqns for inner in _inlined(eqn)]
-    made = set(variables(jaxpr.outvars)).difference(jaxpr.invars)
-    if len(_FLAT[jaxpr]) > _MOST_INLINED or jaxpr.constvars or len(made) < len(jaxpr.outvars):
-        return [call]
+def _inlined(call: Any) -> _Node:
+    """The equations within it have variables of their own."""
+    if (jaxpr := _body(call)) is None:
+        return _Node(call, [])
     renamed = dict(zip((*jaxpr.invars, *jaxpr.outvars), (*call.invars, *call.outvars), strict=True))
 
     def own(atom: Any) -> Any:
@@ -135,10 +147,27 @@ def _inlined(call: Any) -> list[Any]:
             source_info=eqn.source_info.replace(name_stack=names),
         )
 
-    return list(map(copy, _FLAT[jaxpr]))
+    return _Node(call, [_inlined(copy(eqn)) for eqn in jaxpr.eqns])
 
 
-def _is_plain(parameters: dict[str, Any]) -> bool:
-    shardings = *parameters["in_shardings"], *parameters["out_shardings"]
-    is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-    return not is_placed and not any(parameters["donated_invars"])
+def _body(call: Any) -> Any:
+    """The jaxpr of a small call that means no more than its equations do, or None."""
+    if call.primitive.name not in ("jit", "custom_jvp_call") or call.effects:
+        return None
+    (jaxpr,), parameters = core.jaxprs_in_params(call.params), call.params
+    if call.primitive.name == "jit":
+        shardings = *parameters["in_shardings"], *parameters["out_shardings"]
+        is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        is_plain = not is_placed and not any(parameters["donated_invars"])
+    else:
+        is_plain = jaxpr.debug_info.func_src_info.startswith(_SOFTMAX)
+    made = set(variables(jaxpr.outvars)).difference(jaxpr.invars)
+    is_closed = not jaxpr.constvars and len(made) == len(jaxpr.outvars)
+    return jaxpr if is_plain and is_closed and _size(jaxpr) <= _MOST_INLINED else None
+
+
+def _size(jaxpr: Any) -> int:
+    if jaxpr not in _SIZES:
+        bodies = map(_body, jaxpr.eqns)
+        _SIZES[jaxpr] = sum(1 if body is None else _size(body) for body in bodies)
+    return _SIZES[jaxpr]

@@ -13,7 +13,7 @@ from jaxquant._interpret.fused import Fused
 from jaxquant._interpret.interpreter import Site, Use, rule
 from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.patterns.attention import Attention, find_attention
-from jaxquant._interpret.patterns.graph import Graph, Group, variables
+from jaxquant._interpret.patterns.graph import Graph, variables
 from jaxquant._interpret.patterns.operands import fused_attention
 from jaxquant._interpret.tracked import Leaf, Value, has_axes
 from jaxquant._types.declined import DeclinedError
@@ -37,7 +37,9 @@ class Matching(Fused):
 def _equations(jaxpr: Any) -> Sequence[Any]:
     if jaxpr not in _EQUATIONS:
         graph = Graph(jaxpr)
-        groups = [_group(jaxpr, eqns, match) for eqns, match in find_attention(graph)]
+        groups = {
+            _standing_for(eqns, match, graph, jaxpr): eqns for eqns, match in find_attention(graph)
+        }
         _EQUATIONS[jaxpr] = graph.replaced(groups) if groups else jaxpr.eqns
     return _EQUATIONS[jaxpr]
 
@@ -53,16 +55,17 @@ def _has_attention(eqn: Any) -> bool:
     return False
 
 
-def _group(outer: Any, eqns: list[Any], match: Attention | str) -> Group:
+def _standing_for(eqns: list[Any], match: Attention | str, graph: Graph, outer: Any) -> Any:
     read = [atom for eqn in eqns for atom in eqn.invars]
     read += match.atoms if isinstance(match, Attention) else []
     made = {variable for eqn in eqns for variable in eqn.outvars}
     inputs = [variable for variable in dict.fromkeys(variables(read)) if variable not in made]
     debug_info = outer.debug_info.with_unknown_names()
-    jaxpr = core.Jaxpr((), inputs, eqns[-1].outvars, eqns, frozenset(), debug_info)
-    _EQUATIONS[jaxpr] = eqns
+    body = graph.as_written(eqns)
+    jaxpr = core.Jaxpr((), inputs, eqns[-1].outvars, body, frozenset(), debug_info)
+    _EQUATIONS[jaxpr] = body
     parameters = {"jaxpr": jaxpr, "match": match}
-    return Group(eqns, eqns[-1].replace(primitive=_ATTENTION, invars=inputs, params=parameters))
+    return eqns[-1].replace(primitive=_ATTENTION, invars=inputs, params=parameters)
 
 
 @rule(_ATTENTION.name, needs_axes=False)

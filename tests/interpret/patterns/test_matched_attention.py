@@ -151,6 +151,19 @@ def test_two_layers_around_a_softmax_keep_their_products():
     check(attention, Q[0], k, v, reason="weights of a layer")
 
 
+def test_a_softmax_with_a_derivative_of_its_own_keeps_it():
+    @jax.custom_jvp
+    def _softmax(x):
+        return by_hand(x)
+
+    _softmax.defjvps(lambda tangent, *_: tangent)
+    fn = partial(attention, softmax=_softmax)
+    got, expected = (
+        jax.jit(jax.grad(lambda q, f=f: f(q, K, V).sum()))(Q) for f in (matched(fn), fn)
+    )
+    assert_same(got, expected)
+
+
 def test_a_router_is_not_reported():
     def experts(x, router, w):
         return (jax.nn.softmax(x @ router)[..., None] * x[:, None]).sum(1) @ w
