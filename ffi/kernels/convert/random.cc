@@ -5,6 +5,13 @@ namespace {
 
 constexpr int kInterleaved = RandomBits::kInterleaved;
 
+JQ_INLINE U32 rotate_left(U32 v, int bits) {
+  // AVX2 has no rotation, but it can move whole bytes in one instruction.
+  if (kLanes != 8 || bits % 8) return v << bits | v >> (32 - bits);
+  const uint32_t order = 0x03020100u << bits | 0x03020100u >> (32 - bits);
+  return shuffle_bytes(v, U32(lane_numbers() & 3) * 0x04040404 + order);
+}
+
 // Threefry-2x32 with 20 rounds (Salmon et al., 2011), used as `jax.random.bits` uses it: the
 // counter is the element's 64-bit index, high word first, and the result is the xor of the two
 // words.
@@ -23,7 +30,7 @@ JQ_INLINE void threefry(const uint32_t* key, int64_t counter, uint32_t* words) {
       const int rotation = kRotations[(group - 1) % 2 * 4 + step];
       JQ_UNROLL for (int v = 0; v < kInterleaved; ++v) {
         a[v] += b[v];
-        b[v] = (b[v] << rotation | b[v] >> (32 - rotation)) ^ a[v];
+        b[v] = rotate_left(b[v], rotation) ^ a[v];
       }
     }
     JQ_UNROLL for (int v = 0; v < kInterleaved; ++v) {

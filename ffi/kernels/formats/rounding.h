@@ -61,10 +61,9 @@ JQ_INLINE F32 round(Rounding mode, F32 v, U32 random) {
   const I32 may_be_inexact = abs(v) < 0x1p24f;
   const F32 magnitude = may_be_inexact ? abs(v) : F32{};
   const F32 whole = round_to_zero(magnitude);
-  // In two halves, since only 31 bits convert at once.
-  const F32 upper = (magnitude - whole) * 0x1p16f;
-  const F32 lower = (upper - round_to_zero(upper)) * 0x1p16f;
-  const U32 fraction = U32(to_int(upper)) << 16 | U32(to_int(lower));
+  // Only 31 bits convert at once, so the upper half of the range wraps around first.
+  const F32 rest = (magnitude - whole) * 0x1p32f;
+  const auto fraction = U32(to_int(rest >= 0x1p31f ? rest - 0x1p32f : rest));
   const I32 away =
       rounds_away(mode, I32(v) >> 31, U32(to_int(whole)), fraction, magnitude != whole, random);
   return may_be_inexact ? with_sign_of(v, whole - to_float(away)) : v;
