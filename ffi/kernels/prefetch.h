@@ -6,7 +6,7 @@
 namespace jaxquant::JQ_BUILD {
 
 // How far ahead a stream of weights must be fetched to hide the latency of main memory.
-constexpr int64_t kStreamAhead = 1024;
+constexpr int64_t kStreamAhead = 2048;
 
 // Into the second-level cache. The address may lie outside any buffer.
 JQ_INLINE void prefetch(const void* base, int64_t offset) {

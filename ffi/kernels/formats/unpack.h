@@ -292,16 +292,21 @@ class ByteLevels : public Packing<kBits> {
     } else {
       bytes = load<U32>(source);
     }
-    return kByTable ? bytes : bytes ^ flip_;
+    return kByTable || kFlipsFields ? bytes : bytes ^ flip_;
   }
 
   JQ_INLINE U32 quad(U32 bytes, int i) const {
     if constexpr (kQuads == 1) return bytes;
-    const U32 fields = bytes >> (i * kBits) & (Packing<kBits>::kMask * 0x01010101);
+    const U32 shifted = bytes >> (i * kBits);
+    const U32 fields =
+        (kFlipsFields ? shifted ^ flip_ : shifted) & (Packing<kBits>::kMask * 0x01010101);
     return kByTable ? shuffle_bytes(table_, fields) : fields;
   }
 
  private:
+  // AVX-512 flips and masks in one instruction.
+  static constexpr bool kFlipsFields = kLanes == 16 && kQuads > 1 && !kByTable;
+
   uint32_t flip_;
   U32 table_ = {};
 };

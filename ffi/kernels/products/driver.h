@@ -122,6 +122,29 @@ class Codes {
   int64_t origin_, stride_, last_row_;
 };
 
+// Prefetches weights a few lines at a time, between calls of the microkernel. All at once, as they
+// are packed, they would fill the processor's queue of misses, and it would wait.
+class NextPanel {
+ public:
+  // In `steps` calls, it fetches the codes of these `outputs`, from row `k` on if they are (K, N).
+  NextPanel(const ProductJob& job, const Codes& codes, Range outputs, int64_t k, int64_t steps) {
+    const bool is_kn = job.weights.is_kn;
+    const int bits = bits_of(job.weights.format.type);
+    const Range columns = is_kn ? outputs : Range{0, job.k};
+    const Range bytes = {columns.begin * bits / 8, ceil_div(columns.end * bits, 8)};
+    rows_ = codes.prefetcher(is_kn ? k : outputs.begin, bytes);
+    lines_ = ceil_div((is_kn ? job.k : length_of(outputs)) * ceil_div(length_of(bytes), 64), steps);
+  }
+
+  JQ_INLINE void fetch() {
+    for (int64_t i = 0; i < lines_; ++i) rows_.fetch(64);
+  }
+
+ private:
+  RowPrefetcher rows_;
+  int64_t lines_;
+};
+
 // `Product` packs a panel, and has a microkernel for up to kMR rows. kPerWord of K make a word.
 template <class Product>
 JQ_INLINE void multiply_by_panels(const ProductJob& job, const Task& task, Product& product,
@@ -132,6 +155,12 @@ JQ_INLINE void multiply_by_panels(const ProductJob& job, const Task& task, Produ
   const int64_t depth = !is_kn              ? kPanelLength / (kKCWords * Product::kPerWord) * kc
                         : job.m <= kFewRows ? job.schedule.segment
                                             : kc;
+  // Next come the outputs of the following task, or for (K, N) weights the following rows.
+  const int64_t outputs = length_of(task.outputs), shift = is_kn ? 0 : outputs;
+  NextPanel next(job, Codes(job.weights, task.matrix),
+                 {task.outputs.begin + shift, task.outputs.end + shift}, depth,
+                 ceil_div(job.k, min(kc, depth)) * ceil_div(outputs, kMicropanelWidth) *
+                     ceil_div(totals.rows, Product::kMR));
   for (int64_t k = 0; k < job.k; k += depth) {
     const int64_t first_kc = quotient(k, kc);
     for (int64_t n = task.outputs.begin; n < task.outputs.end; n += width) {
@@ -147,6 +176,7 @@ JQ_INLINE void multiply_by_panels(const ProductJob& job, const Task& task, Produ
                                          min(kMicropanelWidth, length_of(panel.outputs) - first)};
           auto kernel = product.microkernel_for(panel, micropanel);
           for (int64_t row = 0; row < totals.rows; row += Product::kMR) {
+            next.fetch();
             with_count<Product::kMR>(totals.rows - row, [&](auto rows) JQ_INLINE_LAMBDA {
               kernel.template multiply<rows>(first_row + row,
                                              totals.at(row, n - task.outputs.begin + first));
@@ -172,6 +202,7 @@ JQ_INLINE void write_vector(const Coder& writer, Target type, uint8_t* target, F
 template <class Finish>
 JQ_INLINE void write_results(const ProductJob& job, const Task& task, Totals totals,
                              Finish finish) {
+  constexpr int64_t kRowsAhead = 8;
   const Coder writer(job.output.format);
   const auto as = [&](auto type) JQ_INLINE_LAMBDA {
     const int64_t outputs = length_of(task.outputs), width = bits_of(type) / 8;
@@ -179,6 +210,7 @@ JQ_INLINE void write_results(const ProductJob& job, const Task& task, Totals tot
       uint8_t* results =
           job.output.data + ((task.rows.begin + row) * job.n + task.outputs.begin) * width;
       for (int64_t n = 0; n < outputs; n += kLanes) {
+        prefetch(results, (kRowsAhead * job.n + n) * width);
         const F32 result = finish(row, n, load<F32>(totals.at(row, n)));
         write_vector(writer, type, results + n * width, result, outputs - n);
       }

@@ -97,7 +97,7 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Scaling scaling, P
       U32 words[kLanes], buffer[kLanes];
       Column column = codes.column(panel.outputs.begin + n, kLanes,
                                    (panel.k.begin + first) * Levels::kBits / 8, buffer);
-      JQ_UNROLL for (U32& vector : words) vector = levels.words(column.next(kMicropanelWidth));
+      JQ_UNROLL for (U32& vector : words) vector = levels.words(column.next());
       transpose(words);
       for (int64_t i = 0, k = first; i < kLanes && k < depth; ++i, k += Levels::kRun) {
         const auto unpack = [&](int j, int line) JQ_INLINE_LAMBDA {
@@ -131,7 +131,7 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Scaling scaling
       U32 buffer;
       Column column = codes.column(panel.k.begin + k, 1,
                                    (panel.outputs.begin + n) * Levels::kBits / 8, &buffer);
-      const U32 words = levels.words(column.next(depth));
+      const U32 words = levels.words(column.next());
       JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
         const int64_t at = line + n + i * kLanes;
         const F32 level = level_in_order(levels, words, i, scaling.origin(levels, at));

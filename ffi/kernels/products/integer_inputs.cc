@@ -83,13 +83,23 @@ class Row {
   // A block for each lane, so that one division serves them all.
   template <class Source>
   JQ_NOINLINE bool calibrate(Source type) const {
-    const int64_t block = inputs_.block, end = (index_ + 1) * length_;
+    const int64_t block = inputs_.block, end = (index_ + 1) * length_, width = bits_of(type) / 8;
+    const Coder coder = coder_;
+    const uint8_t* data = inputs_.values.data;
     for (int64_t first = 0, at = end - length_; first < blocks_; first += kLanes) {
       I32 highs[kLanes];
-      for (I32& high : highs) {
-        high = I32{};
-        for (const int64_t stop = min(at + block, end); at < stop; at += kLanes)
+      for (I32& result : highs) {
+        const int64_t stop = min(at + block, end);
+        I32 high = {};
+        for (; at + 2 * kLanes <= stop; at += 2 * kLanes) {
+          for (int64_t byte = 0; byte < 2 * kLanes * width; byte += 64)
+            prefetch(data, at * width + kStreamAhead + byte);
+          high = max(high, max(magnitude_bits(coder.read(type, data, at)),
+                               magnitude_bits(coder.read(type, data, at + kLanes))));
+        }
+        for (; at < stop; at += kLanes)
           high = max(high, magnitude_bits(first_lanes(values_at(type, at), end - at)));
+        result = high;
       }
       const auto absmax = F32(reduce_each(highs, [](I32 a, I32 b) { return max(a, b); }));
       const F32 usable = absmax == 0 ? splat(1.0f) : max(absmax / 127.0f, splat(0x1p-126f));
@@ -140,20 +150,19 @@ struct HalfSums {
   uint32_t low, high;  // Of the first two bytes of each quad, and of the last two.
 };
 
-JQ_INLINE HalfSums half_sums(const uint8_t* codes, int64_t count) {
-  constexpr uint64_t kEven = 0x00ff00ff00ff00ff;
-  const auto pairs = [&](auto bytes) JQ_INLINE_LAMBDA {
-    bytes ^= 0x8080808080808080;  // Each is now 128 too large.
-    return (bytes & kEven) + (bytes >> 8 & kEven);
-  };
-  const int64_t whole = count > 32 ? count & -int64_t(sizeof(U64)) : 0;
+// In each half of a lane, the sum of its two codes, and 256.
+JQ_INLINE U16 pair_sums(U32 quads) {
+  const auto bytes = U16(quads ^ 0x80808080);
+  return (bytes & 0xff) + (bytes >> 8);
+}
+
+// From the `pair_sums` of `count` codes.
+JQ_INLINE HalfSums half_sums(const uint8_t* pairs, int64_t count) {
+  const auto eight = [&](int64_t i) JQ_INLINE_LAMBDA { return load<uint64_t>(pairs + i); };
   uint64_t sums = 0;
-  if (whole) {
-    U64 lanes = {};
-    for (int64_t i = 0; i < whole; i += sizeof(U64)) lanes += pairs(load<U64>(codes + i));
-    sums = reduce_add(U32(lanes));
-  }
-  for (int64_t i = whole; i < count; i += 8) sums += pairs(load<uint64_t>(codes + i));
+  int64_t i = 0;
+  for (; i + 32 <= count; i += 32) sums += eight(i) + eight(i + 8) + eight(i + 16) + eight(i + 24);
+  for (; i < count; i += 8) sums += eight(i);
   sums += sums >> 32;
   const auto excess = uint32_t(64 * count);
   return {uint16_t(sums) - excess, uint16_t(sums >> 16) - excess};
@@ -185,7 +194,7 @@ JQ_NOINLINE void pack_inputs(const ProductJob& job, const IntegerInputs& prepare
     uint32_t* words = prepared.packed(kc_index, index);
     for (int64_t q = 0; 4 * q < end - first; q += kLanes) {
       const U32 quads = in_quads<kQuads>(codes + 4 * q);
-      if (kQuads > 1) store(codes + 4 * q, quads);
+      store(codes + 4 * q, pair_sums(quads));
       U32 parts[Dot::kParts];
       as_words<Dot>(quads, parts);
       JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part)
@@ -231,7 +240,7 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
         sum = Dot::add(sum, Dot::weights(splat(0x01010101u), part), step->x[i]);
       }
       step->sum = Dot::widened(sum);
-      step->start = step->sum * -bias;
+      step->start = Dot::times(sum, -bias);
       step->blocks = of_weights.next();
       step->scale = row.scales(of_inputs.next());
       if (!block_sums) continue;

@@ -21,7 +21,7 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Panel panel) {
       U32 bytes[kLanes], buffer[kLanes];
       Column column = codes.column(panel.outputs.begin + n, kLanes,
                                    (panel.k.begin + k) * Levels::kBits / 8, buffer);
-      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(kMicropanelWidth));
+      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next());
       transpose(bytes);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
         JQ_UNROLL for (int j = 0; j < Levels::kQuads; ++j)
@@ -40,7 +40,7 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Panel panel) {
       U32 bytes[4], buffer[4];
       Column column =
           codes.column(panel.k.begin + k, 4, (panel.outputs.begin + n) * Levels::kBits / 8, buffer);
-      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next(depth));
+      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next());
       stack_rows(bytes);
       JQ_UNROLL for (int i = 0; i < 4; ++i) {
         U32 quads[Levels::kQuads];

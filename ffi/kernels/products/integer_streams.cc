@@ -20,12 +20,12 @@ struct RowStream {
     U32 sums[kStreams];
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
       const auto bytes = levels.bytes(loads.codes(s));
-      U32 sum = {};
+      U32 sum = step.start;
       JQ_UNROLL for (int i = 0; i < Levels::kQuads * Dot::kParts; ++i) {
         sum = Dot::add(sum, Dot::weights(levels.quad(bytes, i / Dot::kParts), i % Dot::kParts),
                        step.x[i]);
       }
-      sums[s] = Dot::widened(sum) + step.start;
+      sums[s] = Dot::widened(sum);
     }
     if (loads.to_zero_points) {
       JQ_UNROLL for (int s = 0; s < kStreams; ++s) {

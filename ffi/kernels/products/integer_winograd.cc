@@ -149,23 +149,6 @@ JQ_NOINLINE void pack(const Codes codes, bool is_kn, const Layout layout, int64_
 
 using Sums = U32[kTerms][kVectors];
 
-// Fetches the next panel's codes a few lines at a time, while this one is multiplied.
-class NextPanel {
- public:
-  NextPanel(const ProductJob& job, const Codes& codes, int64_t output, int64_t steps)
-      : prefetcher_(job.weights.is_kn ? codes.prefetcher(0, {output, output + kWidth})
-                                      : codes.prefetcher(output, {0, job.k})),
-        lines_(ceil_div(job.weights.is_kn ? job.k : kWidth * ceil_div(job.k, 64), steps)) {}
-
-  JQ_INLINE void fetch() {
-    for (int64_t i = 0; i < lines_; ++i) prefetcher_.fetch(64);
-  }
-
- private:
-  RowPrefetcher prefetcher_;
-  int64_t lines_;
-};
-
 template <class Dot, int kRows>
 JQ_NOINLINE void sum_terms(const uint32_t* panel, const uint32_t* inputs, const Layout layout,
                            NextPanel& next, Sums* tiles) {
@@ -218,7 +201,7 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   for (int64_t n = task.outputs.begin; n < task.outputs.end; n += kWidth, scales += kWidth) {
     const Range outputs = {n, min(n + kWidth, task.outputs.end)};
     pack<Dot>(codes, job.weights.is_kn, layout, n, panel);
-    NextPanel next(job, codes, outputs.end, kTerms * row_blocks);
+    NextPanel next(job, codes, {outputs.end, outputs.end + kWidth}, 0, kTerms * row_blocks);
     for (int64_t first = task.rows.begin; first < task.rows.end; first += Dot::kMR) {
       const int64_t count = min<int64_t>(task.rows.end - first, Dot::kMR);
       Sums tiles[Dot::kMR];

@@ -56,6 +56,10 @@ struct WeightParameter {
   int64_t column_length;  // 0 if the runs lie along the rows.
 };
 
+static inline bool is_present(const WeightParameter& parameter) {
+  return codec_of(parameter.format.type) != Codec::kAbsent;
+}
+
 // A batch of matrices. The codes of a row are neighbours in memory.
 struct Weights {
   Format format;

@@ -23,7 +23,7 @@ struct PlainValues {
   Stored type;
 
   JQ_INLINE void read(int64_t first, int64_t count, int64_t ahead, float* floats) const {
-    const int64_t width = bits_of(type) / 8, distance = max(ahead * width, 2 * kStreamAhead);
+    const int64_t width = bits_of(type) / 8, distance = max(ahead * width, kStreamAhead);
     for (int64_t i = 0; i < count; i += kLanes) {
       const int64_t byte = (first + i) * width;
       prefetch(values.data, byte + distance);
@@ -57,7 +57,7 @@ class TwoLevelValues {
     Range columns = {first - top * length - extra, last + 1 - bottom * length};
 
     const int64_t begin = top * row_bytes + columns.begin * bits_ / 8;
-    const int64_t distance = max(ahead * bits_ / 8, 2 * kStreamAhead);
+    const int64_t distance = max(ahead * bits_ / 8, kStreamAhead);
     for (int64_t byte = 0; byte < count * bits_ / 8 + 64; byte += 64)
       prefetch(parameter_.values.data, begin + byte + distance);
 

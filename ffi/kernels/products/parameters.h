@@ -7,10 +7,6 @@
 
 namespace jaxquant::JQ_BUILD {
 
-JQ_INLINE bool is_present(const WeightParameter& parameter) {
-  return codec_of(parameter.format.type) != Codec::kAbsent;
-}
-
 // The blocks that `range` touches.
 JQ_INLINE Range blocks_of(Range range, int64_t block) {
   if (block == 1) return range;

@@ -92,11 +92,12 @@ struct Loads {
 
 // Totals from `first` on become the sums of the lanes of `count` vectors.
 template <class Sum>
-JQ_NOINLINE void add_lanes(Sum (*sums)[kLanes], int64_t count, Totals totals, int64_t row,
-                           int64_t first) {
-  for (uint64_t n = count; n % kLanes; ++n) sums[n / kLanes][n % kLanes] = Sum{};
+JQ_NOINLINE void add_lanes(Sum* sums, int64_t count, Totals totals, int64_t row, int64_t first) {
+  for (uint64_t n = count; n % kLanes; ++n) sums[n] = Sum{};
   for (int64_t n = 0; n < count; n += kLanes) {
-    const Sum results = reduce_each(sums[n / kLanes], [](Sum a, Sum b) { return a + b; });
+    Sum some[kLanes];
+    JQ_UNROLL for (int i = 0; i < kLanes; ++i) some[i] = sums[n + i];
+    const Sum results = reduce_each(some, [](Sum a, Sum b) { return a + b; });
     float* target = totals.at(row, first + n);
     count - n >= kLanes ? store(target, results)
                         : void(std::memcpy(target, &results, (count - n) * sizeof(float)));
@@ -119,20 +120,32 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
   const Range blocks = blocks_of({0, job.k}, job.weights.column_block);
   const int64_t steps_in_row = ceil_div(job.k, Stream::kCodes), stride = job.weights.row_stride;
   const int64_t rows_ahead = quotient(kStreamAhead - 1, steps_in_row * Stream::kBytes) + 1;
+  const uint8_t* data = job.weights.codes.data;
   int64_t most = kMaxStreamedOutputs;
   while (most * length_of(blocks) > kStaged) most /= 2;
 
   for (int64_t first = task.outputs.begin; first < task.outputs.end; first += most) {
     const int64_t count = min(most, task.outputs.end - first), apart = ceil_div(count, kStreams);
-    for (int64_t byte = 0; byte < kStreamAhead / 2; byte += 64) {
-      for (int i = 0; i < kStreams; ++i)
-        prefetch(job.weights.codes.data, codes.start_of(first + i * apart) + byte);
+    // Each stream takes `apart` rows. Where those do not divide evenly, the last ones overlap.
+    int64_t tops[kStreams], starts[kStreams];
+    JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+      tops[s] = min(s * apart, count - apart), starts[s] = codes.start_of(first + tops[s]);
+    }
+    for (int64_t byte = 0; byte < kStreamAhead / 4; byte += 64) {
+      JQ_UNROLL for (const int64_t start : starts) prefetch(data, start + byte);
     }
     const Staged staged = parameters.by_row(first, 1, count, blocks);
     const float* scales = staged.scales ? staged.scales : scratch.grids[0];
+    // Rows that begin less far than this past the last stream's first can be read in place.
+    const int64_t room =
+        codes.room_after(starts[kStreams - 1] + (steps_in_row - 1) * Stream::kBytes);
+
     for (int64_t row = 0; row < totals.rows; row += kInputs) {
-      Sum sums[kInputs][kMaxStreamedOutputs / kLanes][kLanes];
-      for (int64_t n = 0; n < apart; ++n) {
+      Sum sums[kInputs][kMaxStreamedOutputs];
+      Loads<kStreams> loads = {{}, {}, staged.zero_points ? staged.zero_points - scales : 0, 0};
+      JQ_UNROLL for (int s = 0; s < kStreams; ++s) loads.scales[s] =
+          scales + tops[s] * staged.stride;
+      for (int64_t n = 0, offset = 0; n < apart; ++n, offset += stride) {
         // At its end, each stream goes on among the rows that are staged next.
         const int64_t ahead = (rows_ahead + (n + rows_ahead < apart ? 0 : count - apart)) * stride;
         const Step* inputs[kInputs];
@@ -141,26 +154,24 @@ JQ_NOINLINE void stream_rows(const ProductJob& job, const Task& task, const Stre
               reinterpret_cast<const Step*>(steps + min(row + m, totals.rows - 1) * row_bytes);
         }
         Sum sum[kStreams][kInputs] = {};
-        for (int64_t step = 0; step < steps_in_row;) {
-          Loads<kStreams> loads = {{}, {}, staged.zero_points ? staged.zero_points - scales : 0, 0};
-          int64_t byte = 0;
-          JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
-            const int64_t output = min(n + s * apart, count - 1);
-            byte = codes.start_of(first + output) + step * Stream::kBytes;
-            loads.rows[s] = codes.at(byte);
-            loads.scales[s] = scales + output * staged.stride;
+        for (int64_t done = 0, length; done < steps_in_row; done += length) {
+          if (__builtin_expect(offset < room, true)) {
+            JQ_UNROLL for (int s = 0; s < kStreams; ++s) loads.rows[s] = data + starts[s] + offset;
+            length = steps_in_row;
+          } else {
+            JQ_UNROLL for (int s = 0; s < kStreams; ++s) loads.rows[s] =
+                codes.at(starts[s] + offset + done * Stream::kBytes);
+            length = 1;
           }
-          const int64_t in_place = max<int64_t>(codes.room_after(byte) / Stream::kBytes, 1);
-          for (const int64_t stop = min(step + in_place, steps_in_row); step < stop; ++step) {
+          for (loads.byte = 0; loads.byte < length * Stream::kBytes; loads.byte += Stream::kBytes) {
             stream.add(sum, loads, inputs);
             JQ_UNROLL for (const uint8_t* start : loads.rows) prefetch(start, loads.byte + ahead);
-            JQ_UNROLL for (const Step*& input : inputs)++ input;
-            loads.byte += Stream::kBytes;
+            JQ_UNROLL for (int m = 0; m < kInputs; ++m) inputs[m] += 1;
           }
         }
-        JQ_UNROLL for (int i = 0; i < kStreamedSums; ++i) {
-          const uint64_t output = n + i / kInputs * apart;
-          sums[i % kInputs][output / kLanes][output % kLanes] = sum[i / kInputs][i % kInputs];
+        JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
+          JQ_UNROLL for (int m = 0; m < kInputs; ++m) sums[m][tops[s] + n] = sum[s][m];
+          loads.scales[s] += staged.stride;
         }
       }
       for (int m = 0; m < kInputs && row + m < totals.rows; ++m)

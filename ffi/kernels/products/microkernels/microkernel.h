@@ -14,6 +14,7 @@
 //   start(low, high)          a sum that counts as low + high. `low` offsets the products of the
 //                             first two bytes of each quad, and `high` those of the last two.
 //   add(sum, w, x)            adds the products of two words
+//   times(sum, factor)        a sum that counts as `factor` times as much
 //   widened(sum)              as int32, modulo 2^32
 //   add_quads(w, x, n, sums)  `add`, for a tile and n quads. `n` is even.
 #pragma once
@@ -55,6 +56,7 @@ struct QuadDot {
   static JQ_INLINE U32 weights(U32 quad, int) { return quad; }
   static JQ_INLINE U32 inputs(U32 quad, int) { return quad; }
   static JQ_INLINE uint32_t start(uint32_t low, uint32_t high) { return low + high; }
+  static JQ_INLINE U32 times(U32 sum, uint32_t factor) { return sum * factor; }
   static JQ_INLINE U32 widened(U32 sum) { return sum; }
 
   template <int kRows, int kVectors>

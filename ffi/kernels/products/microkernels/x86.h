@@ -32,6 +32,7 @@ struct NarrowDot : X86Dot<NarrowDot> {
   static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) {
     return U32(U16(sum) + byte_pair_products(w, x));
   }
+  static JQ_INLINE U32 times(U32 sum, uint32_t factor) { return U32(U16(sum) * uint16_t(factor)); }
   static JQ_INLINE U32 widened(U32 sum) { return half_pair_products(sum, splat(0x00010001u)); }
 };
 
