@@ -36,30 +36,10 @@ const Array& Array::of_shape(const Shape& expected) const {
   return *this;
 }
 
-Call::Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-           ffi::Dictionary attributes)
-    : pool_(pool), operands_(operands), results_(results), attributes_(attributes) {
-  // In a model they have left the caches. A search would miss them one after another.
-  for (const std::string_view name : attributes_) __builtin_prefetch(name.data());
-  formats_ = attribute<Integers>("formats");
-  for (size_t i = 0; i < formats_.size(); i += kFormatRow) __builtin_prefetch(&formats_[i]);
-}
-
-const Build& Call::build() const {
-  const auto name = attribute<std::string_view>("build");
-  // An exported program may leave the choice to the processor that runs it. The fastest is last.
-  for (auto build = builds().rbegin(); build != builds().rend(); ++build) {
-    if ((build->name == name || name == "auto") && build->runnable) return *build;
-  }
-  throw std::invalid_argument("this processor cannot run the build '" + std::string(name) + "'");
-}
-
 Array Call::next(bool is_result) {
-  require((arrays_read_ + 1) * kFormatRow <= formats_.size(),
-          "there must be a format for each array");
-  const Format format = parse_format(&formats_[kFormatRow * arrays_read_++]);
+  require(arrays_read_ < attributes_.formats().size(), "there must be a format for each array");
+  const Format& format = attributes_.formats()[arrays_read_++];
   if (codec_of(format.type) == Codec::kAbsent) return {};
-  require(codec_of(format.type) != Codec::kCodebook, "only the codes may have a codebook");
 
   require(is_result ? results_read_ < results_.size() : operands_read_ < operands_.size(),
           "there must be a buffer for each array that has a format");
@@ -67,28 +47,11 @@ Array Call::next(bool is_result) {
                                           : *operands_.get<ffi::AnyBuffer>(operands_read_++);
   require(element_bits(buffer.element_type()) == bits_of(format.type),
           "a buffer's elements must have its format's width");
-  const Shape shape(buffer.dimensions().begin(), buffer.dimensions().end());
+  Shape shape(buffer.dimensions().begin(), buffer.dimensions().end());
   const Stream stream = {static_cast<uint8_t*>(buffer.untyped_data()), format, product(shape), 0};
   require(stream.size > 0, "no array may be empty");
   if (is_result) ask_for_huge_pages(stream);
-  return {stream, shape};
-}
-
-const Format& Call::code_format() {
-  if (bits_of(code_format_.type)) return code_format_;
-  const auto row = attribute<Integers>("code_format");
-  require(row.size() == kFormatRow, "a format must have six numbers");
-  Format format = parse_format(row.begin());
-  const Codec codec = codec_of(format.type);
-  require(codec != Codec::kAbsent && codec != Codec::kBool && codec != Codec::kPowerOfTwo &&
-              (bits_of(format.type) <= 16 || format.type == kS32),
-          "that format holds no codes");
-  if (codec == Codec::kCodebook) {
-    fill_codebook(attribute<ffi::Span<const float>>("entries"),
-                  attribute<ffi::Span<const float>>("edges"), codebook_);
-    format.codebook = &codebook_;
-  }
-  return code_format_ = format;
+  return {stream, std::move(shape)};
 }
 
 Shape Call::shape_of_codes(const Array& data) {

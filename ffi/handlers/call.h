@@ -1,4 +1,4 @@
-// One call from XLA, checked as it is read. jaxquant/_backends/cpu/attributes.py is the other side.
+// One call from XLA, checked as it is read.
 #pragma once
 
 #include <initializer_list>
@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "handlers/builds.h"
+#include "handlers/attributes.h"
 #include "handlers/shapes.h"
 #include "kernels/jobs.h"
 #include "xla/ffi/api/ffi.h"
@@ -32,20 +32,22 @@ Parameter parameter_of(const Array& array, const Shape& shape, const Shape& bloc
 class Call {
  public:
   Call(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
-       xla::ffi::Dictionary attributes);
+       const Attributes& attributes)
+      : pool_(pool), operands_(operands), results_(results), attributes_(attributes) {}
 
   xla::ffi::ThreadPool* pool() { return &pool_; }
-  const Build& build() const;
+  const Build& build() const { return attributes_.build(); }
 
   // The operands and then the results, in order, each of them once.
   Array operand() { return next(false); }
   Array result() { return next(true); }
+  size_t result_count() const { return results_.size(); }
 
   // The shape of the codes that an operand or result stores.
   Shape shape_of_codes(const Array& data);
   // `data` as the storage for codes of that shape.
   Stream codes(const Array& data, const Shape& shape);
-  const Format& code_format();
+  const Format& code_format() const { return attributes_.code_format(); }
 
   // The block size along each axis of an array of this shape.
   Shape blocks(const Shape& shape) const;
@@ -56,13 +58,9 @@ class Call {
 
   template <class T>
   T attribute(std::string_view name) const {
-    xla::ffi::ErrorOr<T> value = attributes_.get<T>(name);
-    if (!value.has_value())
-      throw std::invalid_argument("the attribute '" + std::string(name) +
-                                  "' is missing or has another type");
-    return *value;
+    return attributes_.get<T>(name);
   }
-  bool has(std::string_view name) const { return attributes_.contains(name); }
+  bool has(std::string_view name) const { return attributes_.has(name); }
   bool flag(std::string_view name) const { return attribute<int64_t>(name) != 0; }
 
   // `names` are those of the enumerators, in order.
@@ -78,11 +76,8 @@ class Call {
   xla::ffi::ThreadPool pool_;
   xla::ffi::RemainingArgs operands_;
   xla::ffi::RemainingRets results_;
-  xla::ffi::Dictionary attributes_;
-  xla::ffi::Span<const int64_t> formats_;
+  const Attributes& attributes_;
   size_t arrays_read_ = 0, operands_read_ = 0, results_read_ = 0;
-  Format code_format_ = {};
-  CodebookTables codebook_;
 };
 
 }  // namespace jaxquant

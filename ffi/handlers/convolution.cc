@@ -157,7 +157,7 @@ class Convolution {
     }
     job.inputs.scales = gathered(all_.inputs.scales, rows, band, band.scales);
     job.inputs.zero_points = gathered(all_.inputs.zero_points, rows, band, band.zero_points);
-    multiply(pool, *kernels_, job);
+    multiply(pool, *kernels_, &job);
   }
 
   static const int64_t* located(const Patches& patches, Range rows, std::vector<int64_t>& pixels) {
@@ -215,7 +215,8 @@ class Convolution {
 }  // namespace
 
 void handle_convolution(Call& call) {
-  const ProductArrays arrays(call);
+  require(call.result_count() == 1, "a convolution has one result");
+  const ProductArrays arrays = std::move(read_products(call)[0]);
   const Axes axes = Patches::axes_of(call, arrays.input.shape, arrays.output.shape);
   Convolution(call, arrays, axes).run(call.pool());
 }

@@ -9,8 +9,8 @@ namespace jaxquant {
 
 // `length` in equal parts of at most `most`, rounded up to `unit`. There are a multiple of `count`.
 inline int64_t part_of(int64_t length, int64_t most, int64_t count, int64_t unit) {
-  const int64_t parts = divide_up(divide_up(length, most), count) * count;
-  return divide_up(divide_up(length, parts), unit) * unit;
+  const int64_t parts = round_up(divide_up(length, most), count);
+  return round_up(divide_up(length, parts), unit);
 }
 
 // Fetching and unpacking a weight costs about as much as using it for four rows.
@@ -26,10 +26,13 @@ inline void narrow_results(ProductJob& job, Range rows, int64_t matrix) {
   job.output.size = job.m * job.n;
 }
 
-// Without a `pool`, the calling thread does it all.
-void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, ProductJob& job);
+// Runs `count` jobs that have the same inputs and the same format of weights. Without a `pool`, the
+// calling thread does it all.
+void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, ProductJob* jobs,
+              int count = 1);
 
-// Which loop the latest product ran. Tests ask, since every loop gives the right result.
+// Which loop the latest product ran, and in how many tasks. Tests ask, since no result shows it.
 const char* latest_product_loop();
+int64_t latest_product_tasks();
 
 }  // namespace jaxquant

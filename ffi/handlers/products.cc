@@ -62,31 +62,44 @@ void multiply_gathered(Call& call, const ProductKernels& kernels, const ProductJ
     ProductJob job = all;
     narrow_results(job, {first * rows, end * rows}, matrix_of(first));
     skip_rows(job, first * rows, packed);
-    multiply(call.pool(), kernels, job);
+    multiply(call.pool(), kernels, &job);
   }
+}
+
+// The shape of the input, with as many batches as there are matrices to choose from.
+Shape batch_of(const ProductArrays& arrays, int64_t choices) {
+  Shape batch = arrays.input.shape;
+  const Shape& shape = arrays.indices.of_type({kS32}).shape;
+  require(choices > 1 && !shape.empty() && shape.size() < batch.size() &&
+              std::equal(shape.begin(), shape.end(), batch.begin()),
+          "there must be an index for each batch of inputs, among several matrices");
+  batch[shape.size() - 1] = choices;
+  return batch;
 }
 
 template <class Complete>
 void handle_product(Call& call, int64_t block, Complete complete, int packed = 1) {
-  const ProductArrays arrays(call);
-  const Array& indices = arrays.indices;
-  Shape batch = arrays.input.shape;
-  const int64_t choices = indices ? call.attribute<int64_t>("choices") : 0;
-  if (indices) {
-    const Shape& shape = indices.of_type({kS32}).shape;
-    require(choices > 1 && !shape.empty() && shape.size() < batch.size() &&
-                std::equal(shape.begin(), shape.end(), batch.begin()),
-            "there must be an index for each batch of inputs, among several matrices");
-    batch[shape.size() - 1] = choices;
+  ProductJob jobs[kMaxProducts];
+  const ProductKernels* kernels = nullptr;
+  int count = 0;
+  for (const ProductArrays& arrays : read_products(call)) {
+    const Array& indices = arrays.indices;
+    const int64_t choices = indices ? call.attribute<int64_t>("choices") : 0;
+    ProductJob& job = jobs[count];
+    const int64_t matrices = describe_product(
+        call, arrays, indices ? batch_of(arrays, choices) : arrays.input.shape, job);
+    describe_inputs(arrays, block, packed, job);
+    kernels = &complete(call, job);
+    if (indices) {
+      require(matrices == indices.stream.size / indices.shape.back() * choices,
+              "the indices must be along the weights' last batch axis");
+      multiply_gathered(call, *kernels, job, indices, choices, packed);
+    } else {
+      require(count == 0 || job.k == jobs[0].k, "all weights must have the same K");
+      ++count;
+    }
   }
-  ProductJob job;
-  const int64_t matrices = describe_product(call, arrays, batch, job);
-  describe_inputs(arrays, block, packed, job);
-  const ProductKernels& kernels = complete(call, job);
-  if (!indices) return multiply(call.pool(), kernels, job);
-  require(matrices == indices.stream.size / indices.shape.back() * choices,
-          "the indices must be along the weights' last batch axis");
-  multiply_gathered(call, kernels, job, indices, choices, packed);
+  if (count) multiply(call.pool(), *kernels, jobs, count);
 }
 
 const ProductKernels& in_bits(Call& call, ProductJob& job) {
@@ -97,7 +110,7 @@ const ProductKernels& in_bits(Call& call, ProductJob& job) {
   describe_levels(call, job.weights);
   require(weights.levels[0] == -1 && weights.levels[1] == 1, "the levels must be -1 and 1");
   require(job.output.format.type != kS32 && inputs.scales && !inputs.zero_points &&
-              codec_of(weights.offset.format.type) == Codec::kAbsent,
+              !is_present(weights.offset),
           "both operands must have scales, and no zero points or offsets");
   for (const int64_t block : {inputs.block, weights.k_block})
     require(block == job.k || block % 32 == 0, "blocks must hold whole words of bits");
@@ -106,12 +119,17 @@ const ProductKernels& in_bits(Call& call, ProductJob& job) {
 
 }  // namespace
 
-ProductArrays::ProductArrays(Call& call)
-    : input(call.operand()), scale(call.operand()), zero_point(call.operand()) {
+std::vector<ProductArrays> read_products(Call& call) {
+  require(0 < call.result_count() && call.result_count() <= kMaxProducts,
+          "a call must have one to four products");
+  const Array input = call.operand(), scale = call.operand(), zero_point = call.operand();
   require(!call.operand(), "the inputs' scales must have one level");
-  weights = read_weights(call);
-  indices = call.operand();
-  output = call.result();
+  std::vector<ProductArrays> products;
+  products.reserve(call.result_count());
+  while (products.size() < call.result_count())
+    products.push_back({input, scale, zero_point, read_weights(call), call.operand(), {}});
+  for (ProductArrays& arrays : products) arrays.output = call.result();
+  return products;
 }
 
 int64_t describe_product(Call& call, const ProductArrays& arrays, const Shape& batch,

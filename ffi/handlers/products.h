@@ -9,9 +9,13 @@ struct ProductArrays {
   Array input, scale, zero_point;
   WeightArrays weights;
   Array indices, output;
-
-  explicit ProductArrays(Call& call);
 };
+
+constexpr size_t kMaxProducts = 4;
+
+// A call has a product for each of its results. Its operands are the input with its parameters,
+// which the products share, and then for each of them the weights and their indices.
+std::vector<ProductArrays> read_products(Call& call);
 
 // Describes the weights and the result, for inputs whose batch axes begin `batch`. Returns how
 // many matrices there are.

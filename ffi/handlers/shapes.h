@@ -17,6 +17,7 @@ inline void require(bool condition, const char* expectation) {
 }
 
 inline int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+inline int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 inline int64_t product(Shape::const_iterator begin, Shape::const_iterator end) {
   int64_t size = 1;

@@ -164,7 +164,7 @@ int64_t describe_weights(Call& call, const WeightArrays& arrays, const Shape& in
   const Axes axes = axes_of(call, arrays.data, inputs);
   const Stream codes = call.codes(arrays.data, axes.shape);
   weights.format = codes.format;
-  weights.is_kn = call.flag("sums_rows");
+  weights.is_kn = call.flag("is_kn");
   weights.unit = 1;
   pad(arrays.data.stream, weights.codes);
 

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <memory>
-#include <mutex>
+#include <iterator>
 #include <thread>
-#include <vector>
 
 #include "handlers/float_mode.h"
 
@@ -15,9 +13,11 @@ namespace {
 
 // With less than this to do, a thread has hardly woken before the work is done.
 constexpr int64_t kCostOfWorker = 1 << 17;
+constexpr int64_t kMaxWorkers = 256;
 constexpr int64_t kPiece = 1 << 15;
 
-// A model's products follow each other more closely than a sleeping thread can be woken.
+// A model's products follow each other more closely than a sleeping thread can be woken, so a
+// thread spins between them. Not for longer, since XLA's own loops cannot use it meanwhile.
 constexpr std::chrono::microseconds kSpinTime(150);
 
 // Spins, but now and then lets a thread run that may be waiting for this core.
@@ -36,101 +36,113 @@ class Backoff {
   unsigned turns_ = 0;
 };
 
-// Each worker has a share of neighbouring tasks, so that two seldom fault in the same page. When
-// its own are done, it helps with the others'.
+using Body = std::function<void(int64_t, int)>;
+class TaskQueue;
+struct Mailbox;
+
+// One worker's tasks. They are neighbours, so that two workers seldom fault in the same page.
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+  TaskQueue* queue;
+  Mailbox* mailbox;  // Where it was posted, if anywhere.
+  std::atomic<bool> is_done;
+};
+
+// A thread of the pool spins on its own mailbox between calls. So handing out work takes no lock,
+// and no cache line is written by all threads.
+struct alignas(64) Mailbox {
+  // Any other state is the address of a share that waits for the thread.
+  enum : uintptr_t { kNoThread, kIdle, kBusy };
+  std::atomic<uintptr_t> state;
+
+  bool change(uintptr_t from, uintptr_t to) {
+    return state.load(std::memory_order_relaxed) == from && state.compare_exchange_strong(from, to);
+  }
+  void serve();
+};
+
+// Twice as many as one call can use, since XLA runs independent calls side by side.
+Mailbox mailboxes[2 * kMaxWorkers];
+
 class TaskQueue {
  public:
-  TaskQueue(int64_t tasks, int workers, const std::function<void(int64_t, int)>& task)
-      : shares_(workers), unfinished_(tasks), task_(task) {
+  TaskQueue(int64_t tasks, int workers, const Body& task) : workers_(workers), task_(task) {
     for (int i = 0; i < workers; ++i) {
-      shares_[i].next = tasks * i / workers;
-      shares_[i].end = tasks * (i + 1) / workers;
+      Share& share = shares_[i];
+      share.next.store(tasks * i / workers, std::memory_order_relaxed);
+      share.is_done.store(false, std::memory_order_relaxed);
+      share.end = tasks * (i + 1) / workers, share.queue = this, share.mailbox = nullptr;
     }
   }
 
-  // The caller is worker 0. One that starts late finds no task, and so never touches `task_`, which
-  // may be gone. Returns how many tasks it did.
-  int64_t work(size_t worker) {
-    const IeeeFloatMode mode;
-    int64_t finished = 0;
-    for (size_t i = 0; worker < shares_.size() && i < shares_.size(); ++i) {
-      Share& share = shares_[(worker + i) % shares_.size()];
-      for (int64_t index; (index = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;
-           ++finished) {
-        task_(index, int(worker));
+  // A share that no thread has taken up is withdrawn. To wait for a thread that is only scheduled
+  // could starve the pool, since the caller may be one of the pool's own threads.
+  ~TaskQueue() {
+    for (int i = 1; i < workers_; ++i) {
+      const Share& share = shares_[i];
+      if (!share.mailbox || share.mailbox->change(uintptr_t(&share), Mailbox::kIdle)) continue;
+      for (Backoff backoff; !share.is_done.load(std::memory_order_acquire);) backoff.pause();
+    }
+  }
+
+  // Posts all shares but the caller's, and then works on that.
+  void run(xla::ffi::ThreadPool& pool) {
+    // Their misses overlap here, as those of atomic operations would not.
+    for (int i = 1; i < workers_; ++i) __builtin_prefetch(&mailboxes[i - 1], 1);
+    Share* share = shares_ + 1;
+    for (Mailbox* box = mailboxes; box < std::end(mailboxes) && share < shares_ + workers_; ++box) {
+      if (box->change(Mailbox::kIdle, uintptr_t(share))) {
+        share++->mailbox = box;
+      } else if (box->change(Mailbox::kNoThread, uintptr_t(share))) {
+        share++->mailbox = box;
+        pool.Schedule([box] { box->serve(); });
       }
     }
-    return finished;
+    work(shares_[0]);
   }
 
-  size_t join() { return joined_.fetch_add(1, std::memory_order_relaxed); }
-  void report(int64_t finished) { unfinished_.fetch_sub(finished, std::memory_order_release); }
-
-  // After `work`, every task is done or running. So this never waits for a thread that is only
-  // queued, which could starve the pool: the caller may be one of the pool's own threads.
-  void wait() const {
-    for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.pause();
-  }
-
- private:
-  struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-
-  std::vector<Share> shares_;
-  std::atomic<size_t> joined_ = 1;
-  std::atomic<int64_t> unfinished_;
-  const std::function<void(int64_t, int)>& task_;
-};
-
-// Threads of the pool that have finished a queue stay a moment for the next one. No call counts on
-// them: a queue that they miss is done by its caller.
-class Spinners {
- public:
-  void publish(const std::shared_ptr<TaskQueue>& queue, int wanted, xla::ffi::ThreadPool& pool) {
-    std::unique_lock lock(mutex_);
-    latest_ = queue;
-    lock.unlock();
-    const uint64_t post = ++posts_;
-    for (int i = idle_.load(); i < wanted; ++i)
-      pool.Schedule([this, queue, post] { serve(queue, post); });
-  }
-
- private:
-  void serve(std::shared_ptr<TaskQueue> queue, uint64_t post) {
-    for (;;) {
-      const int64_t finished = queue->work(queue->join());
-      ++idle_;  // Before the caller can return, or its next call would wake another thread.
-      queue->report(finished);
-      const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      for (Backoff backoff; posts_ == post && std::chrono::steady_clock::now() < deadline;)
-        backoff.pause();
-      --idle_;
-      if (posts_ == post) return;
-      post = posts_;
-      const std::lock_guard lock(mutex_);
-      queue = latest_;
+  // Does its own tasks, and then those that are left of the others'.
+  void work(const Share& own) {
+    const IeeeFloatMode mode;
+    const int worker = int(&own - shares_);
+    for (int i = 0; i < workers_; ++i) {
+      Share& share = shares_[worker + i - (worker + i < workers_ ? 0 : workers_)];
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        const int64_t index = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (index < share.end) task_(index, worker);
+      }
     }
   }
 
-  std::mutex mutex_;
-  std::shared_ptr<TaskQueue> latest_;
-  alignas(64) std::atomic<uint64_t> posts_ = 0;
-  std::atomic<int> idle_ = 0;
+ private:
+  int workers_;
+  const Body& task_;
+  Share shares_[kMaxWorkers];
 };
 
-// Never destroyed: a thread may still spin while the process exits.
-Spinners& spinners() {
-  static auto& all = *new Spinners;
-  return all;
+void Mailbox::serve() {
+  using Clock = std::chrono::steady_clock;
+  auto deadline = Clock::now() + kSpinTime;
+  for (Backoff backoff;; backoff.pause()) {
+    if (const uintptr_t posted = state.load(); posted > kBusy && change(posted, kBusy)) {
+      Share& share = *reinterpret_cast<Share*>(posted);
+      share.queue->work(share);
+      state = kIdle;  // Before the caller can return, or its next call would wake another thread.
+      share.is_done.store(true, std::memory_order_release);
+      deadline = Clock::now() + kSpinTime;
+    } else if (Clock::now() > deadline && change(kIdle, kNoThread)) {
+      return;
+    }
+  }
 }
 
 }  // namespace
 
 Workers::Workers(xla::ffi::ThreadPool* pool, int64_t cost) : pool_(pool), count_(1) {
   if (pool && cost >= 2 * kCostOfWorker)
-    count_ = int(std::clamp<int64_t>(pool->num_threads(), 1, cost / kCostOfWorker));
+    count_ = int(
+        std::clamp<int64_t>(pool->num_threads(), 1, std::min(cost / kCostOfWorker, kMaxWorkers)));
 }
 
 void Workers::run(int64_t tasks, const std::function<void(int64_t, int)>& task) const {
@@ -140,10 +152,7 @@ void Workers::run(int64_t tasks, const std::function<void(int64_t, int)>& task) 
     for (int64_t index = 0; index < tasks; ++index) task(index, 0);
     return;
   }
-  const auto queue = std::make_shared<TaskQueue>(tasks, workers, task);
-  spinners().publish(queue, workers - 1, *pool_);
-  queue->report(queue->work(0));
-  queue->wait();
+  TaskQueue(tasks, workers, task).run(*pool_);
 }
 
 void Workers::run_over(const Stream& stream, const std::function<void(Range, int)>& task) const {

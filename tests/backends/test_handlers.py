@@ -6,7 +6,10 @@ import jax
 import numpy as np
 import pytest
 from effort import THOROUGH
-from handler_calls import CALLERS, random_bytes, recorded
+from handler_calls import CALLERS, X, random_bytes, record, recorded
+
+import jaxquant as jq
+from jaxquant._backends.cpu.handlers import target
 
 pytestmark = pytest.mark.usefixtures("on_the_fastest_kernel")
 
@@ -99,3 +102,17 @@ def test_picks_out_of_range_take_the_nearest_matrix():
         return call._replace(operands=[*tame, np.int32(picks)]).run()[0].tobytes()
 
     assert with_picks([-(2**31), 2, 2**31 - 1]) == with_picks([0, 1, 1]) != with_picks([1, 1, 0])
+
+
+def test_calls_share_their_decoded_attributes_only_if_the_bytes_are_equal():
+    call = record("dequantize", lambda: jq.dequantize(jq.quantize(X, "nf4")))
+    codes, scale = call.operands
+    run = jax.ffi.ffi_call(target(call.name), call.results)
+
+    def with_entries(value):
+        entries = np.full_like(call.attributes["entries"], value)
+        return run(codes, np.ones_like(scale), **call.attributes | {"entries": entries})[0]
+
+    plus, minus = jax.jit(lambda: (with_entries(0.0), with_entries(-0.0)))()
+    assert np.signbit(minus).all()
+    assert not np.signbit(plus).any()

@@ -1,4 +1,4 @@
-"""Turns a plan into the attributes that ffi/handlers/call.h reads."""
+"""Turns a plan into the attributes that ffi/handlers/attributes.h reads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -163,7 +163,7 @@ def _weights(weights: Weights) -> Attributes:
         "axis_counts": np.array(
             [weights.row_axes, weights.inner_batch_axes, weights.column_axes], np.int64
         ),
-        "sums_rows": np.int64(weights.sums_rows),
+        "is_kn": np.int64(weights.sums_rows),
         **({"choices": np.int64(weights.choices)} if weights.choices else {}),
     }
 

@@ -56,9 +56,12 @@ def why_no_handlers() -> str | None:
 
 
 def _register() -> None:
+    def handler(name: str) -> Any:
+        return jax.ffi.pycapsule(getattr(library().handle, f"jaxquant_{name}"))
+
     for kind in HANDLERS:
-        handler = getattr(library().handle, f"jaxquant_{kind.name}")
-        jax.ffi.register_ffi_target(target(kind.name), jax.ffi.pycapsule(handler), platform="cpu")
+        stages = {"instantiate": handler("instantiate"), "execute": handler(kind.name)}
+        jax.ffi.register_ffi_target(target(kind.name), stages, platform="cpu")
 
 
 # A serialized executable is never lowered, so the import is its only chance.

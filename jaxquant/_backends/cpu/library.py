@@ -9,7 +9,7 @@ import jaxlib.version
 
 # Raise this, here and in ffi/handlers/exports.cc, whenever a handler's arguments change. XLA's
 # persistent compilation cache finds handlers by name, and this is part of the name.
-INTERFACE_VERSION = 6
+INTERFACE_VERSION = 7
 
 # The newest jaxlib on which the handlers were seen to run. XLA does not say beforehand how old a
 # handler it supports.

@@ -77,10 +77,27 @@ bool flushes_subnormals() {
   return smallest * 2 == 0;
 }
 
+void (*delete_state)(void*);
+void* state;
+
 XLA_FFI_Api make_api() {
   XLA_FFI_Api api = {};
   api.XLA_FFI_Error_Create = [](XLA_FFI_Error_Create_Args* args) {
     return new XLA_FFI_Error{args->errc, args->message};
+  };
+  api.XLA_FFI_Type_Register = [](auto* args) -> XLA_FFI_Error* {
+    args->type_id->type_id = 1;
+    delete_state = args->type_info->deleter;
+    return nullptr;
+  };
+  api.XLA_FFI_State_Set = [](auto* args) -> XLA_FFI_Error* {
+    if (state) delete_state(state);
+    state = args->state;
+    return nullptr;
+  };
+  api.XLA_FFI_State_Get = [](auto* args) -> XLA_FFI_Error* {
+    args->state = state;
+    return nullptr;
   };
   api.XLA_FFI_ThreadPool_NumThreads = [](auto* args) -> XLA_FFI_Error* {
     *args->num_threads = 3;
@@ -96,9 +113,14 @@ XLA_FFI_Api make_api() {
   return api;
 }
 
-XLA_FFI_Error call(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error call(XLA_FFI_Handler* instantiate, XLA_FFI_Handler* handler,
+                   XLA_FFI_CallFrame* frame) {
   static const XLA_FFI_Api api = make_api();
   frame->api = &api;
+  XLA_FFI_CallFrame first = *frame;
+  first.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
+  first.args.size = first.rets.size = 0;
+  if (const std::unique_ptr<XLA_FFI_Error> error{instantiate(&first)}) return *error;
   for (const bool at_end : {false, true}) {
     std::list<Guarded> buffers;
     for (int64_t i = 0; i < frame->args.size; ++i)
@@ -129,7 +151,8 @@ void serve(void* library) {
   }
   XLA_FFI_CallFrame* frame;
   in.frame(frame);
-  XLA_FFI_Error error = call(reinterpret_cast<XLA_FFI_Handler*>(function), frame);
+  auto* instantiate = reinterpret_cast<XLA_FFI_Handler*>(dlsym(library, "jaxquant_instantiate"));
+  XLA_FFI_Error error = call(instantiate, reinterpret_cast<XLA_FFI_Handler*>(function), frame);
   out.value(error.code);
   out.text(error.message);
   out.results(frame->rets);

@@ -64,6 +64,8 @@ XLA_FFI_Error* call_handler(const char* name, XLA_FFI_CallFrame* frame) {
     metadata.state_type_id = XLA_FFI_UNKNOWN_TYPE_ID;
     return nullptr;
   }
+  // The server keeps no state, so it instantiates each call anew.
+  if (frame->stage == XLA_FFI_ExecutionStage_INSTANTIATE) return nullptr;
   const std::lock_guard lock(one_at_a_time);
   request(Request::kHandler, name).frame(frame);
 

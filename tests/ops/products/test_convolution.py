@@ -120,7 +120,7 @@ def test_any_convolution(jax_or_build, seed):
     ids=str,
 )
 @pytest.mark.parametrize("outputs_last", [False, True])
-def test_squares_give_the_exact_sums_of_patches(
+def test_winograd_tiles_give_the_exact_sums_of_patches(
     build, shape, outputs, padding, scheme, outputs_last
 ):
     x, q = (
@@ -132,7 +132,7 @@ def test_squares_give_the_exact_sums_of_patches(
             3, 0, 1, 2
         )
     y = conv(x, q, padding=padding)
-    assert loop_of(y) == ("squares" if build in ("avx2", "avx512") else "panels")
+    assert loop_of(y) == ("winograd" if build in ("avx2", "avx512") else "panels")
     check(y, x, q, padding=padding)
     assert_same_bits(y[:, ::2, ::2], conv(x, q, (2, 2), padding))
 
