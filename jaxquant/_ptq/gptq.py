@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 
 from jaxquant._ops.calibrate.grid import Grid, for_each_value, grid_of, nearest_levels
@@ -23,6 +23,7 @@ from jaxquant._ops.calibrate.mse import least_error
 from jaxquant._ops.convert.parameters import rounded_params
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.nonfinite import is_all_finite
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
@@ -42,7 +43,8 @@ class Cost(NamedTuple):
     order: jax.Array
     hessian: jax.Array
     root: jax.Array  # The upper triangle U with U Uᵀ = H.
-    correction: jax.Array  # The target is w + w @ correction, in the columns' own order.
+    unit: jax.Array  # H is divided by it.
+    drift: jax.Array | None = None  # That of the `Moments`.
 
     def of(self, errors: jax.Array) -> jax.Array:
         errors = errors[:, self.order]
@@ -50,41 +52,49 @@ class Cost(NamedTuple):
 
 
 def cost_of(moments: Moments, is_table: bool) -> Cost:
-    """Rounding errors can leave H indefinite. More damping cures that, as H is finite."""
+    """Rounding errors can leave H indefinite. More damping cures that, as H is finite.
+
+    H may outweigh its matrix, so all that follows reads these arrays in place.
+    """
     damping = _DAMPING
-    while not jnp.isfinite((cost := _cost(moments, damping, is_table)).root).all():
+    while not is_all_finite((cost := _cost(moments._replace(drift=None), damping)).root):
         damping *= 10
-    return cost
+    # A table's rows are also read as they are, and must stay near their floats.
+    return cost._replace(drift=None if is_table else moments.drift)
 
 
 @jax.jit
-def _cost(moments: Moments, damping: float, is_table: bool) -> Cost:
-    assert moments.drift is not None
+def _cost(moments: Moments, damping: float) -> Cost:
     unit = jnp.maximum(moments.diagonal.mean(), 1e-30)
-    hessian, drift = jnp.nan_to_num(moments.hessian / unit), jnp.nan_to_num(moments.drift / unit)
-    diagonal = jnp.diagonal(hessian)
+    hessian = jnp.nan_to_num(moments.hessian / unit)
+    diagonal = jnp.nan_to_num(moments.diagonal / unit)
     shrinkage = _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(diagonal) / moments.count
     order = jnp.argsort(-diagonal)
-    hessian = (hessian + jnp.diag(shrinkage * diagonal + damping))[order][:, order]
-    lower = jnp.linalg.cholesky(hessian[::-1, ::-1])
-    correction = cho_solve((lower, True), drift[order[::-1]])[jnp.argsort(order[::-1])].T
-    # A table's rows are also read as they are, and must stay near their floats.
-    return Cost(order, hessian, lower[::-1, ::-1], jnp.where(is_table, 0, correction))
+    hessian = hessian[order][:, order] + jnp.diag((shrinkage * diagonal + damping)[order])
+    lower = lax.linalg.cholesky(hessian[::-1, ::-1], symmetrize_input=False)
+    return Cost(order, hessian, lower[::-1, ::-1], unit)
+
+
+def _target(w: jax.Array, cost: Cost) -> jax.Array:
+    """w + w Dᵀ H⁻¹, where D is the drift."""
+    if cost.drift is None:
+        return w
+    moves = jnp.nan_to_num(_times(w, cost.drift.T) / cost.unit)[:, cost.order]
+    solved = solve_triangular(cost.root, solve_triangular(cost.root, moves.T), trans="T")
+    return w + solved.T[:, jnp.argsort(cost.order)]
 
 
 @partial(jax.jit, static_argnums=2)
 def gptq(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
-    target, pivots = w + _times(w, cost.correction), jnp.diagonal(cost.root)
+    target, pivots = _target(w, cost), jnp.diagonal(cost.root)
     # This is what an error in a column costs once the later ones have made up for it.
     importance = jnp.square(pivots)[jnp.argsort(cost.order)]
     params = least_error(target, scheme, importance[None])
-    feedback = cost.root.T / pivots[:, None]
-    values = _sweep(target, target, params, scheme, cost.order, feedback)
+    values = _sweep(target, target, params, scheme, cost.order, cost.root)
 
     def alternate(_: int, state: tuple[QParams, jax.Array]) -> tuple[QParams, jax.Array]:
         params, values = _refitted(target, *state, scheme, cost)
-        to_all = cost.hessian / jnp.diagonal(cost.hessian)[:, None]
-        return params, _sweep(target, values, params, scheme, cost.order, to_all)
+        return params, _sweep(target, values, params, scheme, cost.order, cost.hessian)
 
     params, values = lax.fori_loop(0, _ROUNDS, alternate, (params, values))
     return quantize(values, scheme, params)
@@ -102,18 +112,24 @@ def _sweep(
     order: jax.Array,
     feedback: jax.Array,
 ) -> jax.Array:
-    """Column j becomes the nearest to its target plus `feedback[j]` times the others' errors."""
+    """Column j becomes the nearest to its target plus the others' errors.
+
+    That of column i counts `feedback[i, j] / feedback[j, j]` times.
+    """
     count, size = len(order), _COLUMNS_AT_ONCE
     padding = (0, -count % size)
 
     def in_batches(matrix: jax.Array) -> jax.Array:
         return jnp.pad(matrix.T[order], [padding, (0, 0)]).reshape(-1, size, len(matrix))
 
-    feedback = jnp.pad(jnp.fill_diagonal(feedback, 0, inplace=False), padding)
+    pivots = jnp.pad(jnp.diagonal(feedback), padding, constant_values=1).reshape(-1, size, 1)
+    feedback = jnp.pad(feedback, padding)
     targets, grids = jax.tree.map(in_batches, (target, _grid(params, scheme, target)))
 
     def round_batch(batch: int, errors: jax.Array) -> jax.Array:
-        own = lax.dynamic_slice_in_dim(feedback, batch * size, size)
+        own = lax.dynamic_slice_in_dim(feedback, batch * size, size, 1).T / pivots[batch]
+        rows, columns = jnp.indices(own.shape, jnp.int32)
+        own = jnp.where(batch * size + rows == columns, 0, own)
         within = lax.dynamic_slice_in_dim(own, batch * size, size, 1)
         wanted = targets[batch] + _times(own, errors.reshape(len(feedback), -1))
         before = targets[batch] - errors[batch]
@@ -155,7 +171,7 @@ def _best_changes(
 ) -> list[jax.Array]:
     """A few steps of least squares, for parameters that move each value by these `slopes`."""
     places = jnp.argsort(cost.order)
-    hessian = cost.hessian[places][:, places]
+    diagonal = jnp.diagonal(cost.hessian)[places]
 
     def spread(per_group: jax.Array) -> jax.Array:
         return for_each_value(per_group, scheme, errors.shape)
@@ -164,13 +180,13 @@ def _best_changes(
         return jax.vjp(spread, like)[1](per_value)[0]
 
     def gradient(errors: jax.Array) -> list[jax.Array]:
-        weighted = _times(errors, hessian)
+        weighted = _times(errors[:, cost.order], cost.hessian)[:, places]
         return [group_sums(weighted * slope) for slope in slopes]
 
     def moved(changes: list[jax.Array]) -> jax.Array:
         return reduce(jnp.add, map(jnp.multiply, map(spread, changes), slopes))
 
-    curvatures = [group_sums(jnp.diagonal(hessian)[None] * slope * slope) for slope in slopes]
+    curvatures = [group_sums(diagonal[None] * slope * slope) for slope in slopes]
     return cg(
         lambda changes: gradient(moved(changes)),
         gradient(errors),
