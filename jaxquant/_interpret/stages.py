@@ -64,6 +64,13 @@ class Staged:
         for body in reversed(
             _cut(eqns if closed.effects else _depth_first(eqns), varying, most_bytes)
         ):
+            # Such as the zeros that a gather's gradient is added to, which XLA need not store.
+            makers = {
+                place: eqn
+                for place, eqn in filter(None, map(self._fixed.get, _inputs(body)))
+                if not _inputs([eqn])
+            }
+            body = [*makers.values(), *body]
             reads = [variable for variable in _inputs(body) if variable in varying]
             fixed = [variable for variable in _inputs(body) if variable not in varying]
             writes = [v for eqn in body for v in eqn.outvars if v in self._live]

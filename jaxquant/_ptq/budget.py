@@ -1,5 +1,6 @@
 """`bits=`: gives each weight the scheme under which the whole model loses least at a size."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jaxquant._arguments.shardings import split_leaves
 from jaxquant._interpret.interpreter import Handler, Site
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.stages import Staged
@@ -24,7 +27,7 @@ from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
 from jaxquant._types.scheme import Scheme
 
 _MOST_BATCHES, _SAMPLED_ROWS = 8, 32
-_BYTES_IN_A_STAGE = 1 << 27
+_BYTES_IN_A_STAGE, _MOST_AT_ONCE = 1 << 27, 1 << 26
 # About the share of its error that GPTQ leaves a matrix. It does not help a table's lookups.
 _LEFT_BY_GPTQ = 0.5
 
@@ -103,13 +106,7 @@ def _sensitivities(
             return probe(loss, float_outputs(model.run(arrays | weights, batch, *inlined)), random)
 
         slopes = jax.grad(probed)({key: arrays[key] for key in roles})
-        squares = {
-            key: jnp.nan_to_num(
-                jnp.square(as_matrices(slope, roles[key]).astype(jnp.float32)), posinf=0
-            )
-            for key, slope in slopes.items()
-        }
-        return {key: Sensitivity(s.sum(-1), s.sum(-2)) for key, s in squares.items()}
+        return {key: _squared_sums(as_matrices(x, roles[key])) for key, x in slopes.items()}
 
     # A jitted call would need all its weights at once.
     inlined = (_OnFloats(), numbered(model.arrays, roles)) if model.is_lazy else ()
@@ -127,6 +124,22 @@ def _sensitivities(
         )
     ]
     return jax.tree.map(lambda *parts: np.mean(parts, axis=0), *gathered(found))
+
+
+@jax.jit
+def _squared_sums(slopes: jax.Array) -> Sensitivity:
+    """A band of rows at a time, or XLA would hold all the squares in float32."""
+
+    def add(columns: jax.Array, band: jax.Array) -> tuple[jax.Array, jax.Array]:
+        squares = jnp.nan_to_num(jnp.square(band.astype(jnp.float32)), posinf=0)
+        return columns + squares.sum(-2), squares.sum(-1)
+
+    *stack, count, width = slopes.shape
+    if slopes.size <= _MOST_AT_ONCE or stack or split_leaves(slopes):
+        return Sensitivity(*add(jnp.float32(0), slopes)[::-1])
+    bands = slopes.reshape(-1, math.gcd(count, 256), width)
+    columns, rows = lax.scan(add, jnp.zeros(width, jnp.float32), bands)
+    return Sensitivity(rows.ravel(), columns)
 
 
 class _OnFloats(Handler):

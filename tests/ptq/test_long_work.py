@@ -73,6 +73,12 @@ def test_a_checkpoint_gives_the_same_result_a_few_tensors_at_a_time(work, monkey
     assert lazy.most <= 3
 
 
+def test_a_large_gradient_is_summed_in_bands(monkeypatch):
+    monkeypatch.setattr(budget, "_MOST_AT_ONCE", 0)
+    x = floats(24, 5)
+    assert_close(tuple(budget._squared_sums(x)), (np.square(x).sum(1), np.square(x).sum(0)))
+
+
 def test_a_real_checkpoint_is_read(tmp_path):
     pytest.importorskip("safetensors")
     jq.save_checkpoint(tmp_path / "m.gguf", PARAMS, format="gguf")
