@@ -29,6 +29,8 @@ from jaxquant._ops.moves.partition_specs import partition_specs
 from jaxquant._ops.products.convolution import conv_general_dilated
 from jaxquant._ops.products.matmul import dot_general, matmul
 from jaxquant._ops.products.ragged_dot import ragged_dot
+from jaxquant._ptq.gptq import gptq
+from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.quantize_model import quantize_model
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
 from jaxquant._report.compare import compare
@@ -71,6 +73,7 @@ __all__ = [
     "Report",
     "RunningRange",
     "Scheme",
+    "Statistics",
     "add_adapters",
     "add_quantizers",
     "analyze",
@@ -95,6 +98,7 @@ __all__ = [
     "fake_quantize_tree",
     "fake_quantized",
     "fixed_point_multiplier",
+    "gptq",
     "load",
     "load_adapters",
     "load_checkpoint",

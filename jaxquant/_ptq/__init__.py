@@ -5,7 +5,8 @@
     choices.py, budget.py   the scheme of each
     targets.py, journal.py  what a file can hold, and what an interrupted call has kept
     matrices.py             rounds a weight by its own values, or else
-    fitting.py              rounds each matrix by its inputs, with gptq.py and outliers.py
+    fitting.py              gives each matrix and its inputs' statistics to a method: gptq.py,
+                            importance.py or the user's (methods.py), after outliers.py
     layerwise.py            runs the model for that, a product at a time: inputs.py shows the
                             inputs, and moments.py adds them up
     distill.py, ranges.py   tune the scales, and find static ranges

@@ -17,7 +17,7 @@ from jaxquant._interpret.stages import Staged
 from jaxquant._interpret.tracked import values_of
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.batches import Batch
-from jaxquant._ptq.fitting import by_importance
+from jaxquant._ptq.importance import by_importance
 from jaxquant._ptq.losses import float_outputs, probe
 from jaxquant._ptq.matrices import Roles, as_matrices, numbered, template
 from jaxquant._ptq.model import Model

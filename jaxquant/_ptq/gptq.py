@@ -9,24 +9,30 @@ With H the second moments of the inputs, the error e of a row costs e H eᵀ.
 3. The scales are fitted to the codes, and the codes to the scales, alternately.
 """
 
+from __future__ import annotations
+
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
+from jax.typing import ArrayLike
 
+from jaxquant._arguments.arrays import as_floats
 from jaxquant._ops.calibrate.grid import Grid, for_each_value, grid_of, nearest_levels
 from jaxquant._ops.calibrate.mse import least_error
 from jaxquant._ops.convert.parameters import rounded_params
 from jaxquant._ops.convert.quantize import quantize
-from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.importance import by_rows, weighted_mse
+from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme
+from jaxquant._types.scheme import Scheme, SchemeLike
 
 _COLUMNS_AT_ONCE = 32
 _ROUNDS, _FITTING_STEPS = 2, 3
@@ -44,33 +50,74 @@ class Cost(NamedTuple):
     hessian: jax.Array
     root: jax.Array  # The upper triangle U with U Uᵀ = H.
     unit: jax.Array  # H is divided by it.
-    drift: jax.Array | None = None  # That of the `Moments`.
+    drift: jax.Array | None = None  # That of the `Statistics`.
 
     def of(self, errors: jax.Array) -> jax.Array:
         errors = errors[:, self.order]
         return jnp.vdot(errors, _times(errors, self.hessian))
 
 
-def cost_of(moments: Moments, is_table: bool) -> Cost:
-    """Rounding errors can leave H indefinite. More damping cures that, as H is finite.
+def gptq(weight: ArrayLike, statistics: Statistics, scheme: SchemeLike) -> QArray:
+    """Rounds one matrix so that its products lose least. This is `method="gptq"`.
+
+    Args:
+      weight: An (out, in) matrix.
+      statistics: Those of its inputs.
+      scheme: As `weights` of `quantize_model`.
+
+    Returns:
+      A `QArray` that stands for float32.
+
+    Example:
+      >>> w, x = jnp.array([[7.0, 0.4, 0.4]]), jnp.array([[9.0, 0, 0], [0, 1, 1]] * 50)
+      >>> jq.gptq(w, jq.Statistics(len(x), x.T @ x), "int4").codes[0, 1:].sum().tolist()
+      1
+    """
+    w, scheme = jnp.asarray(as_floats("weight", weight)), weight_scheme(scheme)
+    if not isinstance(statistics, Statistics):
+        raise TypeError(f"`statistics` must be a Statistics, but is a {type(statistics).__name__}.")
+    count, sums = statistics.count, jax.tree.map(partial(as_floats, "statistics"), statistics[1:])
+    if w.ndim != 2 or {x.shape for x in jax.tree.leaves(sums)} != {w.shape[1:] * 2}:
+        raise ValueError(
+            f"`weight` must be (out, in) and the arrays of `statistics` (in, in), but they are "
+            f"{w.shape} and {jax.tree.map(jnp.shape, sums)}."
+        )
+    hessian, drift = jax.tree.map(partial(jnp.asarray, dtype=jnp.float32), sums)
+    if not isinstance(count, jax.core.Tracer) and not count:
+        # No error can be passed on, and this is far quicker for a large table.
+        return weighted_mse(w, Statistics(0, hessian), scheme)
+    cost = cost_of(Statistics(jnp.float32(count), hessian))
+    return by_rows(_rounded, w, cost._replace(drift=drift), scheme)
+
+
+def cost_of(statistics: Statistics) -> Cost:
+    """Rounding errors can leave H indefinite. More damping cures that.
 
     H may outweigh its matrix, so all that follows reads these arrays in place.
     """
-    damping = _DAMPING
-    while not is_all_finite((cost := _cost(moments._replace(drift=None), damping)).root):
-        damping *= 10
-    # A table's rows are also read as they are, and must stay near their floats.
-    return cost._replace(drift=None if is_table else moments.drift)
+
+    def is_too_little(damping: Any) -> Any:
+        return jnp.isfinite(damping) & ~jnp.isfinite(_damped(statistics, damping).root).all()
+
+    cost = _damped(statistics, _DAMPING)
+    if not isinstance(cost.root, jax.core.Tracer) and is_all_finite(cost.root):
+        return cost
+    del cost
+    return _damped(
+        statistics, lax.while_loop(is_too_little, lambda d: d * 10, jnp.float32(_DAMPING))
+    )
 
 
 @jax.jit
-def _cost(moments: Moments, damping: float) -> Cost:
-    unit = jnp.maximum(moments.diagonal.mean(), 1e-30)
-    hessian = jnp.nan_to_num(moments.hessian / unit)
-    diagonal = jnp.nan_to_num(moments.diagonal / unit)
-    shrinkage = _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(diagonal) / moments.count
-    order = jnp.argsort(-diagonal)
-    hessian = hessian[order][:, order] + jnp.diag((shrinkage * diagonal + damping)[order])
+def _damped(statistics: Statistics, damping: jax.Array) -> Cost:
+    unit = jnp.maximum(statistics.diagonal.mean(), 1e-30)
+    diagonal = jnp.nan_to_num(statistics.diagonal / unit)
+    shrinkage = _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(diagonal) / jnp.maximum(
+        statistics.count, 1
+    )
+    order = jnp.argsort(-diagonal).astype(jnp.int32)
+    hessian = jnp.nan_to_num(statistics.hessian[order][:, order] / unit)
+    hessian += jnp.diag((shrinkage * diagonal + damping)[order])
     lower = lax.linalg.cholesky(hessian[::-1, ::-1], symmetrize_input=False)
     return Cost(order, hessian, lower[::-1, ::-1], unit)
 
@@ -85,7 +132,7 @@ def _target(w: jax.Array, cost: Cost) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=2)
-def gptq(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
+def _rounded(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
     target, pivots = _target(w, cost), jnp.diagonal(cost.root)
     # This is what an error in a column costs once the later ones have made up for it.
     importance = jnp.square(pivots)[jnp.argsort(cost.order)]

@@ -17,7 +17,7 @@ from jaxquant._ptq.batches import Batch
 from jaxquant._ptq.inputs import Inputs, Seen
 from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices, numbered
 from jaxquant._ptq.model import Model
-from jaxquant._ptq.moments import Moments, add_moments
+from jaxquant._ptq.moments import Statistics, add_moments
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.shards import (
     automatic,
@@ -40,7 +40,7 @@ class Matrix(NamedTuple):
 
 
 # Is given a matrix, its floats and its inputs' moments. It may return what is to replace them.
-Visit = Callable[[Matrix, jax.Array, Moments], QArray | None]
+Visit = Callable[[Matrix, jax.Array, Statistics], QArray | None]
 
 
 class Layers:
@@ -65,6 +65,12 @@ class Layers:
 
     def is_stack(self, key: int) -> bool:
         return math.prod(self.stacks[key]) > 1
+
+    def name(self, matrix: Matrix) -> str:
+        """As `compare` prints it."""
+        stack = [length for length in self.stacks[matrix.key] if length > 1]
+        index = [*map(int, np.unravel_index(matrix.layer, stack))] if stack else ""
+        return f"{self.model.path(matrix.key)}{index}"
 
     def array(self, key: int) -> Any:
         return self._resident[key] if key in self._resident else self.model.read(key)
@@ -111,6 +117,11 @@ class Layers:
         """Takes out a weight, once all its matrices are."""
         x, stack = self.model.array(key), self.stacks[key]
         layers = gathered([self.done.pop(Matrix(key, layer)) for layer in range(math.prod(stack))])
+        if len({jax.tree.structure(q) for q in layers}) > 1:
+            raise ValueError(
+                f"The matrices of the stack {self.model.path(key)!r} become one QArray, so "
+                f"`method` must give them all one scheme and the same kinds of parameters."
+            )
         q = jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
         q = from_matrices(q, x.shape, self.roles[key]).astype(
             jax.dtypes.canonicalize_dtype(x.dtype)
@@ -156,7 +167,7 @@ def visit_layers(layers: Layers, batches: Iterable[Batch], visit: Visit, *, carr
             if not runs:
                 last_uses = programs.last_uses(program, dict(start))
             runs.append((program, [SpilledDict(spill, start) for _ in weights]))
-        totals: dict[int, Moments] = {}
+        totals: dict[int, Statistics] = {}
         count = max(len(program.stages) for program, _ in runs)
         for index in with_progress(range(count), "Calibrating", unit=" products"):
             constants: dict[Staged, list[Any]] = {}

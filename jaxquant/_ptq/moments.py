@@ -1,5 +1,7 @@
 """The second moments of each matrix's inputs, gathered from the rows that it multiplies."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,21 +14,38 @@ from jaxquant._ptq.inputs import Seen
 from jaxquant._ptq.shards import without_mesh
 
 
-class Moments(NamedTuple):
-    """Sums over the rows x of the model as it is quantized so far, and f of the float model."""
+class Statistics(NamedTuple):
+    """Describes the inputs of one (out, in) matrix, for a `method` of `quantize_model`. A pytree.
 
-    count: Any  # Of the rows that are not zero.
-    hessian: jax.Array  # Of xᵀx, or of its diagonal.
-    drift: jax.Array | None = None  # Of xᵀ(f - x).
+    These are float32 sums over the rows `x` that the matrix multiplies, once the matrices before it
+    are quantized. An error `e` in a row of the matrix costs its output `e @ hessian @ e`.
+
+    Args:
+      count: The number of rows that are not zero. A matrix that saw no data, as a table that is
+        only looked up, has 0 here and the identity for `hessian`.
+      hessian: `x.T @ x`, of the shape (in, in).
+      drift: `x.T @ (f - x)`, where `f` are the same rows in the float model. It is None without
+        data, and for an embedding, whose rows must stay near their floats.
+
+    Example:
+      >>> x = jnp.array([[1.0, 2.0], [0.0, 3.0]])
+      >>> jq.Statistics(len(x), x.T @ x).diagonal.tolist()
+      [1.0, 13.0]
+    """
+
+    count: Any
+    hessian: jax.Array  # Our own methods that read only its diagonal gather only that.
+    drift: jax.Array | None = None
 
     @property
     def diagonal(self) -> jax.Array:
+        """The sum of the squares of each input."""
         return self.hessian if self.hessian.ndim == 1 else jnp.diagonal(self.hessian)
 
 
 @without_mesh()
 def add_moments(
-    totals: dict[int, Moments],
+    totals: dict[int, Statistics],
     widths: Mapping[int, int],
     seen: Sequence[Seen],
     in_floats: Sequence[Seen] | None,
@@ -58,17 +77,17 @@ def _chosen(rows: np.ndarray, batches: np.ndarray) -> np.ndarray:
 
 
 @partial(jax.jit, static_argnums=2)
-def _moments(rows: jax.Array, floats: jax.Array, only_diagonal: bool) -> Moments:
+def _moments(rows: jax.Array, floats: jax.Array, only_diagonal: bool) -> Statistics:
     x, f = (array.reshape(-1, array.shape[-1]).astype(jnp.float32) for array in (rows, floats))
     is_usable = jnp.isfinite(x * x + f * f).all(1, keepdims=True)
     x, f = jnp.where(is_usable, x, 0), jnp.where(is_usable, f, 0)
     count = x.any(1).sum(dtype=jnp.float32)
     if only_diagonal:
-        return Moments(count, jnp.square(x).sum(0))
+        return Statistics(count, jnp.square(x).sum(0))
     times = partial(jnp.matmul, precision="highest")
-    return Moments(count, times(x.T, x), times(x.T, f - x))
+    return Statistics(count, times(x.T, x), times(x.T, f - x))
 
 
 @partial(jax.jit, donate_argnums=0)
-def _added(total: Moments, new: Moments) -> Moments:
+def _added(total: Statistics, new: Statistics) -> Statistics:
     return jax.tree.map(jnp.add, total, new)

@@ -17,7 +17,7 @@ from jaxquant._arguments.paths import listed
 from jaxquant._ops.convert.hadamard import block_for, rotated
 from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices, quantize_weight
 from jaxquant._ptq.model import Model
-from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.moments import Statistics
 from jaxquant._types.qarray import QArray, with_activations, with_rotation
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.suspect import warn
@@ -85,7 +85,7 @@ def with_spread_outliers(
 
 
 @jax.jit
-def _smoothing(w: jax.Array, moments: Moments) -> jax.Array:
+def _smoothing(w: jax.Array, moments: Statistics) -> jax.Array:
     def logarithms(squares: jax.Array) -> jax.Array:
         squares = jnp.nan_to_num(squares)
         usual = jnp.nanquantile(jnp.where(squares > 0, squares, jnp.nan), _QUANTILE)
@@ -96,8 +96,8 @@ def _smoothing(w: jax.Array, moments: Moments) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=2)
-def _rotated_moments(moments: Moments, smoothing: jax.Array, block: int) -> Moments:
-    if moments.drift is None:
+def _rotated_moments(moments: Statistics, smoothing: jax.Array, block: int) -> Statistics:
+    if moments.hessian.ndim == 1:
         # Taken as uncorrelated, the inputs of a block end up equally large.
         means = (moments.hessian / jnp.square(smoothing[0])).reshape(-1, block).mean(1)
         return moments._replace(hessian=jnp.repeat(means, block))
@@ -105,4 +105,4 @@ def _rotated_moments(moments: Moments, smoothing: jax.Array, block: int) -> Mome
     def on_both_sides(sums: jax.Array) -> jax.Array:
         return rotated(rotated(sums / smoothing / smoothing.T, block), block, 0)
 
-    return Moments(moments.count, on_both_sides(moments.hessian), on_both_sides(moments.drift))
+    return Statistics(moments.count, *jax.tree.map(on_both_sides, moments[1:]))

@@ -11,25 +11,29 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant._arguments.arrays import as_given
-from jaxquant._arguments.calibration import check_method
+from jaxquant._arguments.calibration import check_method, warn_of_unused_percentile
 from jaxquant._ops.products.activations import check_activations
 from jaxquant._ptq.batches import Batch, check_data
 from jaxquant._ptq.budget import within_budget
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.distill import distilled
 from jaxquant._ptq.fitting import fitted
+from jaxquant._ptq.gptq import gptq
+from jaxquant._ptq.importance import weighted_mse
 from jaxquant._ptq.journal import Journal, check_resume
 from jaxquant._ptq.losses import LOSSES
 from jaxquant._ptq.matrices import Roles, quantize_weight, template
+from jaxquant._ptq.methods import CustomMethod, Method
 from jaxquant._ptq.model import Model, with_keywords
 from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
 from jaxquant._ptq.shards import sharded_like
 from jaxquant._ptq.targets import TARGETS, check_target_activations
-from jaxquant._ptq.trees import noting_array
+from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
 from jaxquant._ptq.weights import find_weights
 from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.qarray import QArray, with_activations
@@ -47,7 +51,7 @@ def quantize_model(
     bits: float | None = None,
     activations: SchemeLike | None = None,
     spread_outliers: bool = False,
-    method: str = "minmax",
+    method: str | Method = "minmax",
     percentile: float = 99.99,
     data: Iterable[Any] | None = None,
     loss: str | None = None,
@@ -80,7 +84,9 @@ def quantize_model(
         them, and the weights to match. It needs `data`.
       method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,
         `"gptq"` lets weights and layers make up for each other's errors, and `"distill"` goes on
-        to tune the scales against the float model's output.
+        to tune the scales against the float model's output. A function
+        `method(weight, statistics, scheme)` gets each (out, in) matrix in float32 with the
+        `Statistics` of its inputs, and returns its `QArray`, as `gptq` does.
       percentile: As for `calibrate`.
       data: Tuples like `example_args`. If `activations` is a `Scheme` with one scale, the inputs
         of each matrix get a static range from it.
@@ -114,7 +120,9 @@ def quantize_model(
     rules, given = check_weights(weights, bits is not None, target)
     if check_flag("spread_outliers", spread_outliers) and (data is None or activations is None):
         raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
-    is_fitted = spread_outliers or (data is not None and method in ("mse", "gptq", "distill"))
+    fixed_by = "bits" if bits is not None else "target" if target else None
+    rounding, reads_hessian = _as_function(method, percentile, fixed_by)
+    is_fitted = spread_outliers or reads_hessian or (data is not None and method == "mse")
     setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
     if example_kwargs:
         fn, example_args = partial(with_keywords, fn), (*example_args, example_kwargs)
@@ -130,9 +138,12 @@ def quantize_model(
     if folder or bits is not None or method == "distill" or (is_fitted and is_static):
         batches = list(batches)
     settings = choices, bits, method, percentile, loss, activations, spread_outliers, data is None
-    journal = Journal(folder, _inputs(model, batches, settings))
+    programs: Iterable[Any] = ()
+    if isinstance(rounding, CustomMethod):
+        shapes = {key: roles[key].as_matrices(model.array(key).shape)[-2:] for key in choices}
+        programs = rounding.programs((shapes[key], s) for key in choices for s in choices[key])
+    journal = Journal(folder, itertools.chain(programs, _inputs(model, batches, settings)))
 
-    by_gptq = method in ("gptq", "distill")
     schemes = {key: own[0] for key, own in choices.items()}
     rotations = {}
     if spread_outliers:
@@ -147,13 +158,14 @@ def quantize_model(
         if kept := journal.get("schemes"):
             schemes = {key: choices[key][i] for key, i in kept[1]["chosen"]}
         else:
+            by_gptq = rounding is gptq
             schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
             journal.put("schemes", chosen=[(k, choices[k].index(s)) for k, s in schemes.items()])
     if is_fitted:
-        how = "gptq" if by_gptq else method
-        results = fitted(model, roles, schemes, batches, rotations, how, percentile, journal)
+        seen = None if data is None else batches
+        results = fitted(model, roles, schemes, seen, rotations, rounding, reads_hessian, journal)
     else:
-        results = _each_by_itself(model, roles, schemes, method, percentile, journal)
+        results = _each_by_itself(model, roles, schemes, str(method), percentile, journal)
     if method == "distill":
         results = dict(distilled(model, results, batches, loss))
 
@@ -201,9 +213,23 @@ def _each_by_itself(
     return results
 
 
-def _check_method(method: str, percentile: float, data: Any) -> tuple[str, float]:
-    method, percentile = check_method(method, percentile, "gptq", "distill")
-    if data is None and method in ("gptq", "distill"):
+def _as_function(method: Any, percentile: float, fixed_by: str | None) -> tuple[Method, bool]:
+    """What rounds each matrix, and whether it reads more of the Hessian than its diagonal."""
+    if method in ("gptq", "distill", gptq):
+        return gptq, True
+    if callable(method):
+        return CustomMethod(method, fixed_by), True
+    if method == "mse":
+        return weighted_mse, False
+    return lambda w, _, s: calibrate_and_quantize(jnp.float32(w), s, method, percentile), False
+
+
+def _check_method(method: Any, percentile: float, data: Any) -> tuple[Any, float]:
+    if callable(method):
+        warn_of_unused_percentile(method, percentile)
+    else:
+        method, percentile = check_method(method, percentile, "gptq", "distill")
+    if data is None and method in ("gptq", "distill", gptq):
         raise ValueError(f"`method={method!r}` needs `data`, such as `[example_args]`.")
     if data is not None:
         check_data(data)

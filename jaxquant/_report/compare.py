@@ -17,7 +17,7 @@ from jaxquant._ptq.batches import check_data
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
 from jaxquant._ptq.losses import LOSSES
 from jaxquant._ptq.model import Model
-from jaxquant._ptq.moments import Moments
+from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.weights import find_weights
 from jaxquant._report.attribution import Attribution
@@ -112,7 +112,7 @@ class _Inputs:
         count, squares = self._sums.get(matrix, (0, None))
         return squares / count if count else None
 
-    def _visit(self, matrix: Matrix, _: jax.Array, moments: Moments) -> None:
+    def _visit(self, matrix: Matrix, _: jax.Array, moments: Statistics) -> None:
         count, squares = self._sums.get(matrix, (0, 0))
         squares = squares + np.asarray(moments.diagonal, np.float64)
         self._sums[matrix] = count + float(moments.count), squares

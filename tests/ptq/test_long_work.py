@@ -10,7 +10,7 @@ import pytest
 from models import assert_close, floats
 
 import jaxquant as jq
-from jaxquant._ptq import budget, fitting, quantize_model
+from jaxquant._ptq import budget, gptq, quantize_model
 from jaxquant._ptq.journal import Journal
 
 EMBED, GAIN = "model.embed_tokens.weight", "model.norm.weight"
@@ -164,7 +164,7 @@ def interrupt(folder, monkeypatch, after, **options):
 
 def count_work(monkeypatch):
     calls = []
-    for module, name in (quantize_model, "quantize_weight"), (fitting, "cost_of"):
+    for module, name in (quantize_model, "quantize_weight"), (gptq, "cost_of"):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, f=function: calls.append(1) or f(*a))
     return calls
