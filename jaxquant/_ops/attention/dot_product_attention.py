@@ -89,8 +89,10 @@ def dot_product_attention(
     left, right = _as_window(local_window_size)
     if check_flag("is_causal", is_causal):
         right = min(right or 0, 0)
-    if soft_cap is not None and not 0 < (soft_cap := _as_number("soft_cap", soft_cap)) < 1e38:
-        raise ValueError(f"`soft_cap` must be positive and finite, or None, but is {soft_cap}.")
+    if soft_cap is not None and not 1e-37 < (soft_cap := _as_number("soft_cap", soft_cap)) < 1e38:
+        raise ValueError(
+            f"`soft_cap` must be positive and fit float32, or None, but is {soft_cap}."
+        )
     if scale is None:
         scale = 1 / math.sqrt(query.shape[-1] or 1)
     is_static = not isinstance(scale, jax.Array) or scale.shape != ()
@@ -197,7 +199,7 @@ def _as_lengths(name: str, value: Any, batch: int) -> Any:
 def _as_window(size: Any) -> tuple[int | None, int | None]:
     if size is None:
         return None, None
-    ends = size if isinstance(size, tuple | list) else (size, size)
+    ends = size if isinstance(size, tuple | list) or np.ndim(size) else (size, size)
     if len(ends) != 2:
         raise ValueError(f"`local_window_size` must be an integer or two, but is {size!r}.")
     left, right = (check_integer("local_window_size", end) for end in ends)

@@ -47,7 +47,7 @@ OPTIONS = {
     "bias": lambda t: {"bias": 3 * normal(K * G, t, S)},
     "bias of queries": lambda t: {"bias": normal(t, 1)},
     "bias and mask": lambda t: {"bias": normal(B, 1, t, S), "mask": random_mask(t, S)},
-    "bias that hides": lambda t: {"bias": added(random_mask(K * G, t, S), -1e4) + normal(S)[None]},
+    "low bias": lambda t: {"bias": added(random_mask(K * G, t, S), -1e4) + normal(S)[None]},
     "scale": lambda t: {"scale": -3.0},
 }
 
@@ -64,7 +64,7 @@ def test_it_is_what_jax_computes(name):
     arguments, options = (queries(5), KEY, VALUE), OPTIONS[name](5) | {"return_residual": True}
     with jax.numpy_rank_promotion("allow"):
         expected = jax.jit(lambda *xs: jax.nn.dot_product_attention(*xs, **options))(*arguments)
-    tolerance = 3e-3 if name == "bias that hides" else 1e-4  # float32 has steps of 1e-3 at 1e4.
+    tolerance = 3e-3 if name == "low bias" else 1e-4  # float32 has steps of 1e-3 at 1e4.
     for ours, theirs in zip(jq.dot_product_attention(*arguments, **options), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
 
@@ -226,6 +226,7 @@ def test_float64_runs_in_jax():
         ({"key_value_seq_lengths": [1.0, 2.0]}, TypeError, "must hold integers"),
         ({"local_window_size": (1, 2, 3)}, ValueError, "an integer or two"),
         ({"soft_cap": 0}, ValueError, "`soft_cap` must be positive"),
+        ({"soft_cap": 1e-50}, ValueError, "fit float32"),
         ({"scale": [1.0, 2.0]}, ValueError, "`scale` must be one number"),
         ({"implementation": "flash"}, ValueError, "'xla', 'cudnn'"),
     ],
