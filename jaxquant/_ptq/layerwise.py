@@ -228,7 +228,7 @@ class _Programs:
     def last_uses(self, program: Staged, state: dict[Any, Any]) -> dict[int, int]:
         """The last stage in which each matrix multiplies one batch."""
         stages: dict[int, int] = {}
-        for index in range(len(program.stages)):
+        for index in with_progress(range(len(program.stages)), "Compiling", unit=" products"):
             constants = self.constants(program, index, self._layers.array)
             for seen in self.advance(program, index, constants, state):
                 stages |= dict.fromkeys(np.unique(seen.numbers).tolist(), index)
