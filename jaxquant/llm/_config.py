@@ -1,50 +1,80 @@
 """What a config of transformers says of a model: its decoder, and the tensors that it needs."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant.llm._decoder import EMBEDDING, HEAD, Decoder
 
 ARCHITECTURES = "llama", "mistral", "qwen2", "qwen3", "smollm3"
-MOST_LAYERS, MOST_HEAD_CHANNELS = 1024, 4096
+MOST_LAYERS, MOST_HEADS, MOST_HEAD_CHANNELS = 1024, 1024, 4096
 
 
 def read_config(settings: Mapping[str, Any]) -> Any:
     """transformers fills in each architecture's defaults, and reads its older spellings."""
     from transformers import AutoConfig
 
+    if "model_type" not in settings:
+        raise ValueError("The checkpoint has no config.json whose 'model_type' says what it is.")
     _check_choice("The architecture", settings.get("model_type"), ARCHITECTURES)
     if any(key.startswith("AutoModel") for key in settings.get("auto_map") or ()):
         raise ValueError("The config's 'auto_map' names code of the model's own, which is not run.")
     _check_count("num_hidden_layers", settings.get("num_hidden_layers"), MOST_LAYERS)
+    if _rotates_inputs(settings):
+        raise ValueError("The config's 'transform_config' names rotations, which are not applied.")
+    # People lengthen a context by adding 'rope_scaling', which replaces all of 'rope_parameters'.
+    if isinstance(rope := settings.get("rope_parameters"), Mapping) and "rope_theta" in rope:
+        settings = {**settings, "rope_theta": rope["rope_theta"]}
     try:
-        config = AutoConfig.for_model(**settings)
+        config = AutoConfig.for_model(**copy.deepcopy(settings))
     except Exception as error:  # Its validators have no common class of error.
         raise ValueError(
             f"The config is not that of a {settings['model_type']}: {error}"
         ) from error
-    config.head_dim = getattr(config, "head_dim", None) or (
-        config.hidden_size // config.num_attention_heads
-    )
+    _check_count("num_attention_heads", heads := config.num_attention_heads, MOST_HEADS)
+    _check_count("num_key_value_heads", config.num_key_value_heads, heads)
+    config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     _check_count("head_dim", config.head_dim, MOST_HEAD_CHANNELS)
+    if config.head_dim % 2 or heads % config.num_key_value_heads:
+        raise ValueError(
+            f"Heads must have an even width and share their keys evenly, but the config has "
+            f"{heads} of width {config.head_dim}, and {config.num_key_value_heads} for keys."
+        )
+    for kind in getattr(config, "layer_types", None) or ():
+        _check_choice("One of 'layer_types'", kind, ("full_attention", "sliding_attention"))
     _check_choice("'hidden_act'", config.hidden_act, ("silu", "swish"))
     _check_choice("'is_causal'", getattr(config, "is_causal", True), (True,))
+    is_bidirectional = settings.get("use_bidirectional_attention") or False
+    _check_choice("'use_bidirectional_attention'", is_bidirectional, (False,))
     return config
+
+
+def _rotates_inputs(settings: Any) -> bool:
+    """Whether a transform of compressed-tensors, at any depth, is not folded into the weights."""
+    if not isinstance(settings, Mapping):
+        return isinstance(settings, list) and any(map(_rotates_inputs, settings))
+    if "targets" in settings and "location" in settings:
+        return settings["location"] not in ("weight_input", "weight_output")
+    return _rotates_inputs(list(settings.values()))
 
 
 def decoder_of(config: Any, dtype: DTypeLike, stretch: Any = 1.0) -> Decoder:
     """`stretch` has factors on the rotary wavelengths, as GGUF stores Llama 3's scaling."""
-    layers = range(config.num_hidden_layers)
-    if config.model_type == "mistral":
-        sliding = list(layers) if config.sliding_window else []
-    else:
-        kinds = getattr(config, "layer_types", None) if config.model_type != "llama" else None
-        sliding = [i for i, kind in enumerate(kinds or ()) if kind == "sliding_attention"]
+    # JAX's attention does not run in float16 on a CPU.
+    _check_choice("`dtype`", jnp.dtype(dtype).name, ("float32", "bfloat16"))
+    layers, kinds = range(config.num_hidden_layers), getattr(config, "layer_types", None) or ()
+    if config.model_type == "mistral" and not kinds:
+        kinds = ["sliding_attention"] * len(layers)
+    has_window = config.model_type != "llama" and config.sliding_window
+    sliding = [i for i, kind in enumerate(kinds) if has_window and kind == "sliding_attention"]
     # The list is named for the layers without rotation, but holds 1 for those with it.
     rotates = config.no_rope_layers if config.model_type == "smollm3" else [1] * len(layers)
+    if len(rotates) < len(layers):
+        raise ValueError(f"'no_rope_layers' has {len(rotates)} entries for {len(layers)} layers.")
     frequencies, gain = _rotary(config)
     return Decoder(
         depth=len(layers),
@@ -54,7 +84,7 @@ def decoder_of(config: Any, dtype: DTypeLike, stretch: Any = 1.0) -> Decoder:
         epsilon=config.rms_norm_eps,
         windows=tuple((i, config.sliding_window) for i in sliding),
         unrotated=tuple(i for i in layers if not rotates[i]),
-        dtype=dtype,
+        dtype=jnp.dtype(dtype),
     )
 
 
@@ -92,7 +122,7 @@ def _rotary(config: Any) -> tuple[np.ndarray, float]:
     return slowed, float(rope.get("attention_factor", gain))
 
 
-def tensor_shapes(config: Any) -> tuple[dict[str, tuple[int, ...]], set[str]]:
+def tensor_shapes(config: Any, has_any_biases: bool) -> tuple[dict[str, tuple[int, ...]], set[str]]:
     """The shape of each tensor that the model may have, and the names of those that it must."""
     width, hidden = config.hidden_size, config.intermediate_size
     queries = config.num_attention_heads * config.head_dim
@@ -117,7 +147,16 @@ def tensor_shapes(config: Any) -> tuple[dict[str, tuple[int, ...]], set[str]]:
     weights = {f"{name}.weight": shape for name, shape in modules.items()}
     biases = {f"{name}.bias": shape[:1] for name, shape in modules.items() if "_proj" in name}
     optional = {f"{HEAD}.weight"} if config.tie_word_embeddings else set()
-    return weights | biases, weights.keys() - optional
+    due = {name: shape for name, shape in biases.items() if _has_bias(config, name)}
+    return weights | (biases if has_any_biases else due), (weights | due).keys() - optional
+
+
+def _has_bias(config: Any, name: str) -> bool:
+    if config.model_type == "qwen2":
+        return "self_attn" in name and "o_proj" not in name
+    if "self_attn" in name:
+        return config.model_type != "mistral" and config.attention_bias
+    return config.model_type in ("llama", "smollm3") and config.mlp_bias
 
 
 def _check_choice(what: str, value: Any, choices: tuple[Any, ...]) -> None:

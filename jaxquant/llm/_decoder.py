@@ -69,18 +69,24 @@ class Decoder:
           attention_mask: Of that shape too, and 0 for padding, which no other token then sees.
 
         Returns:
-          Logits, with one more axis than `tokens`.
+          Logits, with one more axis than `tokens`. A token outside the vocabulary is an error, or
+          in a JAX array gives NaN.
 
         Example:
           >>> lm.decoder.apply(lm.params, np.array([1, 2, 3])).shape  # doctest: +SKIP
-          (3, 49152)
+          (3, ...)
         """
-        rows = jnp.atleast_2d(jnp.asarray(tokens))
-        positions = np.arange(rows.shape[1])
-        real = None if attention_mask is None else jnp.bool(attention_mask).reshape(rows.shape)
-        x, _ = self._layers(params, rows, positions, None, real)
-        logits = self._head(params, x)
-        return logits.reshape(*np.shape(tokens), -1)
+        tokens = _as_array(tokens)
+        if tokens.ndim not in (1, 2):
+            raise ValueError(f"`tokens` must have one axis or two, but is {tokens.shape}.")
+        rows, real = tokens.reshape(-1, tokens.shape[-1]), None
+        if attention_mask is not None:
+            if (mask := _as_array(attention_mask)).shape != tokens.shape:
+                raise ValueError(f"`attention_mask` must be {tokens.shape}, but is {mask.shape}.")
+            real = mask.astype(bool).reshape(rows.shape)
+            rows = rows * real.astype(rows.dtype)  # Padding may be no token at all, such as -100.
+        x, _ = self._layers(params, rows, np.arange(rows.shape[1]), None, real)
+        return self._head(params, x).reshape(*tokens.shape, -1)
 
     def empty_cache(self, length: int, batch: int = 1) -> Cache:
         """Makes room for keys and values.
@@ -122,16 +128,16 @@ class Decoder:
           >>> cache = lm.decoder.empty_cache(64)  # doctest: +SKIP
           >>> logits, cache = lm.decoder.step(lm.params, cache, [[1, 2, 3]], 0)  # doctest: +SKIP
         """
-        tokens = jnp.asarray(tokens)
+        tokens = _as_array(tokens)
         positions = jnp.asarray(start) + jnp.arange(tokens.shape[1])
         x, cache = self._layers(params, tokens, positions, cache)
-        fits = positions[-1] < cache[0][0].shape[1]
+        fits = (positions[0] >= 0) & (positions[-1] < cache[0][0].shape[1])
         return self._head(params, jnp.where(fits, x[:, last], jnp.nan)), cache
 
     def _layers(
         self,
         params: Params,
-        tokens: jax.Array,
+        tokens: Any,
         positions: Any,
         cache: Cache | None,
         real: Any = None,
@@ -143,7 +149,7 @@ class Decoder:
         if real is not None:
             visible &= real[:, None, None]
 
-        x = jq.dequantize_tree(params[f"{EMBEDDING}.weight"][tokens]).astype(self.dtype)
+        x = _embed(params[f"{EMBEDDING}.weight"], tokens).astype(self.dtype)
         updated = []
         for index in range(self.depth):
             layer = f"model.layers.{index}"
@@ -159,7 +165,8 @@ class Decoder:
             updated.append((key, value))
             window = dict(self.windows).get(index)
             mask = visible if window is None else visible & (distance < window)[None, None]
-            attended = jax.nn.dot_product_attention(query, key, value, mask=mask)
+            with jax.numpy_dtype_promotion("standard"):  # It widens narrow floats implicitly.
+                attended = jax.nn.dot_product_attention(query, key, value, mask=mask)
             x += _linear(params, f"{layer}.self_attn.o_proj", attended.reshape(*tokens.shape, -1))
 
             normed = self._norm(params, f"{layer}.post_attention_layernorm", x)
@@ -189,6 +196,24 @@ class Decoder:
         angles = np.outer(np.arange(length), self.frequencies)
         table = self.rotary_gain * np.stack([np.cos(angles), np.sin(angles)])
         return jnp.asarray(table.astype(jnp.dtype(self.dtype)))
+
+
+def _as_array(x: Any) -> Any:
+    """Values on the host stay there, where they can be checked. torch's tensors are such."""
+    is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    return jnp.asarray(x) if is_jax else np.asarray(x)
+
+
+def _embed(table: Any, tokens: Any) -> jax.Array:
+    """Indexing alone would take the nearest row for a token that has none."""
+    if not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise TypeError(f"`tokens` must hold integers, but holds {tokens.dtype}.")
+    size = table.shape[0]
+    if isinstance(tokens, np.ndarray) and (bad := tokens[(tokens < 0) | (tokens >= size)]).size:
+        raise ValueError(f"The token {bad[0]} is not in the model's vocabulary of {size:,}.")
+    tokens = jnp.asarray(tokens.astype(np.int32))
+    is_known = (tokens >= 0) & (tokens < size)
+    return jnp.where(is_known[..., None], jq.dequantize_tree(table[tokens]), jnp.nan)
 
 
 def _linear(params: Params, name: str, x: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -88,12 +89,19 @@ def tokens_after(
     activations: Any,
 ) -> Iterator[int]:
     step = _step_for(decoder, params, activations)
-    cache = decoder.empty_cache(max(SHORTEST_CACHE, 1 << (len(prompt) + count - 1).bit_length()))
+    cache = decoder.empty_cache(length := max(SHORTEST_CACHE, 1 << len(prompt).bit_length()))
     for start in range(0, len(prompt), CHUNK):
         chunk = np.array(prompt[start : start + CHUNK], np.int32)
         padded = np.pad(chunk, (0, CHUNK - chunk.size))[None]
         logits, cache = step(params, cache, padded, start, chunk.size - 1)
     for position in range(len(prompt), len(prompt) + count):
         yield (token := sample(np.asarray(logits, np.float32)[0]))
-        if position + 1 < len(prompt) + count:
-            logits, cache = step(params, cache, np.full((1, 1), token, np.int32), position, 0)
+        if position + 1 == len(prompt) + count:
+            return
+        if position == length:
+            cache, length = jax.tree.map(_doubled, cache), 2 * length
+        logits, cache = step(params, cache, np.full((1, 1), token, np.int32), position, 0)
+
+
+def _doubled(x: jax.Array) -> jax.Array:
+    return jnp.concatenate([x, jnp.zeros_like(x)], axis=1)

@@ -17,6 +17,7 @@ _SETTINGS = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "vocab_size": "vocab_size",
+    "attention.causal": "is_causal",
 }
 _ROTARY = {
     "rope.freq_base": "rope_theta",
@@ -26,13 +27,19 @@ _ROTARY = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
 }
 _HEAD_WIDTHS = "attention.value_length", "rope.dimension_count"
 _WITHOUT_EFFECT = "rope.scaling.finetuned", "tensor_data_layout"
+# Files state these, though they mean nothing at such values.
+_NEUTRAL = {"expert_count": 0, "expert_used_count": 0, "rope.scaling.attn_factor": 1}
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 # Files often name only one token that ends a turn, so llama.cpp knows these by their spelling.
-_STOPS = "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
+_STOPS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"),
+    *("<|end|>", "<end_of_turn>"),
+)
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -55,11 +62,17 @@ _LIKE_LLAMA_3 = "llama-bpe", "llama3", "llama-v3", "tekken"
 def settings_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
     architecture = metadata["general.architecture"]
     own = _section(metadata, f"{architecture}.")
-    if unknown := own.keys() - {*_SETTINGS, *_ROTARY, *_HEAD_WIDTHS, *_WITHOUT_EFFECT}:
+    rotates = own.pop("attention.rope_pattern", None) if architecture == "smollm3" else None
+    neutral = [key for key, value in _NEUTRAL.items() if np.array_equal(own.get(key), value)]
+    if unknown := own.keys() - {*_SETTINGS, *_ROTARY, *_HEAD_WIDTHS, *_WITHOUT_EFFECT, *neutral}:
         raise ValueError(f"The file has the setting {min(unknown)!r:.80}, which is not known.")
     settings = {name: own[key] for key, name in _SETTINGS.items() if key in own}
     if missing := [key for key in list(_SETTINGS)[:5] if key not in own]:
         raise ValueError(f"The file lacks the setting '{architecture}.{missing[0]}'.")
+    if lists := [key for key, value in own.items() if np.ndim(value)]:
+        raise ValueError(f"The file's {lists[0]!r} is a list, but all layers must be alike.")
+    if rotates is not None:
+        settings["no_rope_layers"] = [int(flag) for flag in np.ravel(rotates)]
     heads = settings["num_attention_heads"]
     settings.setdefault("num_key_value_heads", heads)
     settings.setdefault("head_dim", settings["hidden_size"] // max(heads, 1))
@@ -74,7 +87,7 @@ def settings_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
     if kind == "none":
         rotary = {"rope_theta": rotary["rope_theta"], "rope_type": "default"}
     # A file without a head uses the embedding. Its tokenizer has the ids of the special tokens.
-    implied = {"tie_word_embeddings": True, "bos_token_id": None, "eos_token_id": None}
+    implied = {"tie_word_embeddings": True} | {f"{k}_token_id": None for k in ("bos", "eos", "pad")}
     return settings | implied | {"model_type": architecture, "rope_parameters": rotary}
 
 
@@ -90,7 +103,7 @@ def tokenizer_of(metadata: Mapping[str, Any]) -> Any:
     keys = _section(metadata, "tokenizer.ggml.")
     if keys.get("model") not in ("gpt2", "llama"):
         raise ValueError(
-            f"The file's tokenizer is {keys.get('model')!r:.80}, but only byte-level BPE ('gpt2') "
+            f"Its kind is {keys.get('model')!r:.80}, but only byte-level BPE ('gpt2') "
             f"and SentencePiece ('llama') are read."
         )
     tokens = keys["tokens"]

@@ -58,3 +58,17 @@ def folder(tmp_path):
     safetensors.numpy.save_file(weights, path / "model.safetensors")
     (path / "config.json").write_text(json.dumps(CONFIG))
     return path
+
+
+@pytest.fixture
+def rewrite(folder):
+    """Changes the model's config, and its weights by a function of them."""
+
+    def rewrite(change=lambda weights: weights, **settings):
+        config, file = folder / "config.json", folder / "model.safetensors"
+        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+        weights = change(safetensors.numpy.load_file(file))
+        file.unlink()  # An open model maps it.
+        safetensors.numpy.save_file(weights, file)
+
+    return rewrite

@@ -72,7 +72,8 @@ def test_logits_are_those_of_transformers(name, tmp_path):
 def test_padding_is_not_seen(tmp_path):
     expected = saved("llama", tmp_path)(torch.tensor(TOKENS[:1, 5:])).logits.numpy()
     lm = llm.load(tmp_path)
-    logits = jax.jit(lm.apply)(lm.params, TOKENS[0], np.arange(24) >= 5)
+    inputs = torch.tensor(TOKENS[0]).long(), (torch.arange(24) >= 5).long()
+    logits = jax.jit(lambda params: lm.apply(params, *inputs))(lm.params)
     assert_close(logits[5:], expected[0])
 
 

@@ -9,6 +9,7 @@ import pytest
 import jaxquant as jq
 
 llm = pytest.importorskip("jaxquant.llm")
+streamed = pytest.importorskip("jaxquant.llm._text").streamed
 tokenizers = pytest.importorskip("tokenizers")
 transformers = pytest.importorskip("transformers")
 sentencepiece = pytest.importorskip("sentencepiece")
@@ -70,7 +71,8 @@ def test_byte_level_bpe(folder, way):
         assert read.decode(tokens, skip_special_tokens=True) == made.decode(tokens)
 
 
-def test_sentencepiece(folder):
+@pytest.mark.parametrize("container", ["gguf", "tokenizer.model"])
+def test_sentencepiece(folder, container):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(TRAINING),
@@ -94,7 +96,19 @@ def test_sentencepiece(folder):
         "eos_token_id": 2,
     }
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    read = through_gguf(folder, {"tokenizer": None} | keys)
+    if container == "gguf":
+        read = through_gguf(folder, {"tokenizer": None} | keys)
+    else:
+        for file in folder.glob("tokenizer*"):
+            file.unlink()
+        (folder / "tokenizer.model").write_bytes(model.getvalue())
+        read = llm.load(folder).tokenizer
+    stray = made.piece_to_id(["<0x0A>", "<0xE4>", "a"])
+    assert "".join(streamed(read, [1], stray)) == "\n\ufffda"
+    pieces = made.encode(AWKWARD[3])
+    assert (
+        "".join(streamed(read, pieces[:1], pieces[1:])) == AWKWARD[3][len(made.decode(pieces[0])) :]
+    )
     for text in AWKWARD:
         tokens = made.encode(text, add_bos=True)
         assert read.encode(text) == tokens
