@@ -1,6 +1,8 @@
 """What each command does. `main` calls these with the options that it has parsed."""
 
+import contextlib
 import importlib.metadata
+import io
 import platform
 import reprlib
 from functools import partial
@@ -63,12 +65,14 @@ def convert(
                 "or --keep."
             )
         options["method"] = None
-        options["weights"] = lambda _, target: fit(
-            bits=bits, method=method or "gptq", target=target
+        options["weights"] = lambda floats, target: fit(
+            floats, bits=bits, method=method or "gptq", target=target
         )
     elif method == "gptq" or data is not None:
-        options["method"] = lambda _, schemes: fit(weights=schemes, method=method)
-    written = jaxquant.convert_checkpoint(source, out, verbose=not quiet, **options)
+        options["method"] = lambda floats, schemes: fit(floats, weights=schemes, method=method)
+    # `quantize_model` always shows its progress. `main` shows warnings by another way.
+    with contextlib.redirect_stderr(io.StringIO()) if quiet else contextlib.nullcontext():
+        written = jaxquant.convert_checkpoint(source, out, verbose=not quiet, **options)
     if not quiet:
         print(f"Wrote {out}:\n{written.summary()}")
 

@@ -1,5 +1,6 @@
 """The commands that run a language model."""
 
+import os
 import re
 import sys
 import time
@@ -20,6 +21,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _load(source: str, file: str | None = None) -> Any:
+    # On standard error it would warn that torch is missing, and of settings that are not used here.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from jaxquant import llm
 
     return llm.load(source, file=file)
@@ -38,7 +41,8 @@ def run(source: str, file: str | None, prompt: str | None, **options: Any) -> No
             line = input("> " if sys.stdin.isatty() else "")
         except EOFError:
             return
-        if line.strip():
+        # Input that is piped from a file keeps that file's byte-order mark and line ends.
+        if (line := line.removeprefix("\ufeff").removesuffix("\r")).strip():
             messages.append({"role": "user", "content": line})
             answer = _show(lm.generate(messages if is_conversation else line, **options))
             messages.append({"role": "assistant", "content": answer})
@@ -57,9 +61,20 @@ def _show(pieces: Iterable[str]) -> str:
     return answer
 
 
-def compare(source: str, file: str | None, quantized: str, data: str, tokens: int) -> None:
+def compare(
+    source: str,
+    file: str | None,
+    quantized: str,
+    quantized_file: str | None,
+    data: str,
+    tokens: int,
+) -> None:
     """Measures what a quantized language model loses on a text, and in which layers."""
-    text, exact, small = read_text(data), _load(source, file), _load(quantized)
+    text, exact = read_text(data), _load(source, file)
+    try:
+        small = _load(quantized, quantized_file)
+    except ValueError as error:
+        raise ValueError(str(error).replace("`file=`", "--quantized-file")) from error
     rows = token_rows(exact, text, tokens)
     if not _computes_alike(exact.decoder, small.decoder):
         raise ValueError("FLOAT and QUANTIZED must be the same model, but their settings differ.")
@@ -99,18 +114,26 @@ def _with_head(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def calibrated(
-    source: str, file: str | None, text: str | None, tokens: int, progress: Path, **options: Any
+    source: str,
+    file: str | None,
+    text: str | None,
+    tokens: int,
+    progress: Path,
+    floats: jaxquant.Checkpoint,
+    **options: Any,
 ) -> Mapping[str, Any]:
     """`quantize_model` on the text, or else on one that the model writes."""
     lm = _load(source, file)
+    if "general.architecture" in floats.metadata:
+        floats = lm.checkpoint  # The same tensors, under transformers' names.
     example = np.zeros(2, np.int32)
     if text is None:
         length = min(ROW_LENGTH, lm.context, tokens)
-        lm.params = jaxquant.quantize_model(lm.apply, lm.checkpoint, example, weights="q8_0")
+        lm.params = jaxquant.quantize_model(lm.apply, floats, example, weights="q8_0")
         rows = lm.sample(tokens // length, length, seed=0)
         del lm.params
     else:
         rows = token_rows(lm, text, tokens)
     return jaxquant.quantize_model(
-        lm.apply, lm.checkpoint, rows[0], data=list(rows), loss="kl", resume=progress, **options
+        lm.apply, floats, rows[0], data=list(rows), loss="kl", resume=progress, **options
     )

@@ -9,7 +9,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TextIO
+
+import jax
 
 from jaxquant._cli.commands import convert, inspect, printable, status
 from jaxquant._cli.language import compare, run
@@ -19,9 +22,10 @@ _TOKENS = "the most tokens of the text to use (default: %(default)s)"
 # Messages name a function's arguments, and the command has its own words for them. A name before
 # "of" or "in" is a key of a model's config.
 _ARGUMENT = re.compile(r"`(\w+)(=\w*)?`(?! (of|in) )")
+_OPTION = re.compile(r"-\S+")
 _OPTIONS = (
     *("file", "weights", "block_size", "embeddings", "keep", "method", "force", "bits"),
-    *("max_tokens", "temperature", "top_k", "top_p"),
+    *("max_tokens", "temperature", "top_k", "top_p", "seed"),
 )
 _WORDS = {
     "source": "IN",
@@ -30,12 +34,19 @@ _WORDS = {
 }
 
 
+# JAX raises the last when memory runs out.
+_EXPECTED = (
+    *(FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError),
+    jax.errors.JaxRuntimeError,
+)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = vars(_parser().parse_args(arguments))
+    options = _parse(arguments)
     try:
         with warnings.catch_warnings(), _tidying_up_if_terminated():
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, sys.stderr)
             options.pop("run")(**options)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -43,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    except (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+    except _EXPECTED as error:
         raise SystemExit(f"jaxquant: {_one_line(error) or type(error).__name__}") from None
 
 
@@ -57,8 +68,8 @@ def _tidying_up_if_terminated() -> Iterator[None]:
         yield
 
 
-def _show_warning(message: Any, *details: Any, **more: Any) -> None:
-    print(f"jaxquant: warning: {_one_line(message)}", file=sys.stderr)
+def _show_warning(stream: TextIO, message: Any, *details: Any, **more: Any) -> None:
+    print(f"jaxquant: warning: {_one_line(message)}", file=stream)
 
 
 def _one_line(message: Any) -> str:
@@ -70,6 +81,17 @@ def _token_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 2:
         raise argparse.ArgumentTypeError(f"{text!r} is no whole number of at least 2")
     return int(text)
+
+
+def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    # Older releases of argparse give up on an optional positional at the first option.
+    if len(rest) == 1 and getattr(options, "prompt", "") is None and not _OPTION.fullmatch(rest[0]):
+        options.prompt = rest.pop()
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return vars(options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -141,6 +163,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(compare, "FLOAT")
     add("quantized", metavar="QUANTIZED", help="the same model, quantized")
+    add("--quantized-file", metavar="FILE", help="as --file, for QUANTIZED")
     add("--data", metavar="FILE", required=True, help="a text that it was not calibrated on")
     add("--tokens", type=_token_count, default=4096, metavar="N", help=_TOKENS)
 

@@ -26,9 +26,14 @@ def token_rows(lm: Any, text: str, most_tokens: int) -> np.ndarray:
     length = min(ROW_LENGTH, lm.context, most_tokens)
     count = most_tokens // length
     pieces = _spread(text, count, length * _CHARACTERS_A_TOKEN)
-    tokens = lm.tokenizer.encode("".join(pieces), add_special_tokens=False, verbose=False)
+    # A text that spells a special token, as WikiText does "<unk>", still means those characters.
+    tokens = lm.tokenizer.encode(
+        "".join(pieces), add_special_tokens=False, split_special_tokens=True, verbose=False
+    )
     if len(tokens) < 2:
         raise ValueError(f"--data needs at least two tokens, but has {len(tokens)}.")
+    if max(tokens) >= lm.vocabulary_size:
+        raise ValueError(f"The tokenizer gives the token {max(tokens)}, which the model lacks.")
     start = [token for token in lm.tokenizer.encode("")[:1] if token == lm.tokenizer.bos_token_id]
     length = min(length - len(start), len(tokens))
     rows = _spread(tokens, min(count, len(tokens) // length), length)

@@ -3,14 +3,17 @@
 import heapq
 import io
 import re
+from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxquant as jq
 from jaxquant._cli.main import main
 from jaxquant._cli.texts import read_text, token_rows
+from jaxquant._ptq.journal import Journal
 
 llm = pytest.importorskip("jaxquant.llm")
 
@@ -40,7 +43,7 @@ def divergence(path):
 
 def test_run_answers_and_gives_its_speed(run):
     answer = "".join(llm.load("model").generate("Hi", max_tokens=6))
-    assert run("run model Hi --max-tokens 6") == f"{answer}\n"
+    assert run("run model --max-tokens 6 Hi") == f"{answer}\n"
     assert re.fullmatch(r"\(6 tokens, [\d.]+ a second\)\n", run.errors)
 
 
@@ -50,7 +53,7 @@ def test_a_chat_remembers_its_turns(run, monkeypatch):
         messages.append({"role": "user", "content": line})
         answer = "".join(lm.generate(messages, max_tokens=6))
         messages.append({"role": "assistant", "content": answer})
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\nMore\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffHi\r\n\nMore\n"))
     assert run("run model --max-tokens 6").splitlines() == [m["content"] for m in messages[1::2]]
 
 
@@ -85,6 +88,46 @@ def test_a_float_gguf_file_gets_a_budget_on_its_own_texts(run):
     run("convert float.gguf small.gguf --bits 6 --tokens 256")
     tensors = jq.load_checkpoint("small.gguf").values()
     assert 5 < 8 * sum(t.nbytes for t in tensors) / sum(t.size for t in tensors) <= 6
+
+
+def test_an_interrupted_conversion_of_a_tied_model_goes_on(run, rewrite, monkeypatch):
+    def as_published(weights):
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+        return {name: x.astype(jnp.bfloat16) for name, x in weights.items()}
+
+    def put(journal, name, *args, **notes):
+        kept.append(name)
+        real_put(journal, name, *args, **notes)
+        if len(kept) == stop:
+            raise KeyboardInterrupt
+
+    rewrite(as_published, tie_word_embeddings=True)
+    real_put, kept, stop = Journal.put, [], 3
+    monkeypatch.setattr(Journal, "put", put)
+    command = "convert model %s --weights Q4_0 --method gptq --data text --quiet"
+    with pytest.raises(SystemExit, match="130"):
+        run(command % "resumed.gguf")
+    assert not Path("resumed.gguf").exists()
+    run(command % "resumed.gguf")
+    assert len(kept) == len(set(kept)) > stop
+    assert run(command % "whole.gguf") == run.errors == ""
+    assert Path("resumed.gguf").read_bytes() == Path("whole.gguf").read_bytes()
+    assert "output.weight" not in jq.load_checkpoint("whole.gguf")
+
+
+def test_what_cannot_be_written_is_refused_before_the_work(run, rewrite, monkeypatch):
+    run("convert model small.gguf --weights Q4_0")
+    monkeypatch.setattr(llm, "load", pytest.fail)
+    with pytest.raises(SystemExit, match="needs a float model"):
+        run("convert small.gguf out.gguf --bits 4")
+    rewrite(sliding_window=4)
+    for options in "--bits 5", "--weights q4_0 --method gptq":
+        with pytest.raises(SystemExit, match="'sliding_window' is 4"):
+            run(f"convert model out.gguf {options}")
+
+
+def test_a_text_has_no_special_tokens(folder):
+    assert token_rows(llm.load(folder), "a<|im_end|>", 512).shape == (1, 11)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from tqdm import tqdm
 
 from jaxquant._extras import needs_extra
-from jaxquant._io.architectures import fused_groups
+from jaxquant._io.architectures import fused_groups, is_tied
 from jaxquant._io.checkpoint import Checkpoint, Entries, Entry
 from jaxquant._io.convert.companions import find_companions, weight_files
 from jaxquant._io.convert.overwrite import (
@@ -26,6 +26,8 @@ from jaxquant._io.convert.overwrite import (
 from jaxquant._io.convert.schemes import check_request, choose_schemes
 from jaxquant._io.folders import locate
 from jaxquant._io.gguf.config import is_config
+from jaxquant._io.gguf.model import has_copied_head
+from jaxquant._io.gguf.write import check_gguf
 from jaxquant._io.load import load_checkpoint, read_files
 from jaxquant._io.native.container import save
 from jaxquant._io.native.replace import replacing_in_folder
@@ -117,8 +119,18 @@ def convert_checkpoint(
 
     metadata, outcomes = _metadata_for(format, config, copies), dict[str, str]()
     if weights:
+        if quantized := [name for name, entry in entries.items() if entry.scheme]:
+            raise ValueError(
+                f"Quantizing needs a float model, but {shown(quantized[0])} is quantized."
+            )
         # It names the types that the tensors had.
         metadata.pop("general.file_type", None)
+    if format and (callable(weights) or callable(method)):
+        # Calibrated as two tables, a tied one would come out as two.
+        if is_tied(config, entries) and has_copied_head(entries):
+            del entries["lm_head.weight"]
+        if format == GGUF:
+            check_gguf(entries, metadata)  # Before what may take hours.
     if callable(weights):
         entries = entries_of(weights(Checkpoint(entries, config), format))
     elif request:

@@ -85,8 +85,6 @@ def choose_schemes(
     entries: Entries, config: Mapping[str, Any], file: str, request: Request, is_for_folder: bool
 ) -> tuple[dict[str, Scheme], dict[str, str]]:
     """The schemes of the tensors to quantize, and what became of those that did not get theirs."""
-    if quantized := [name for name, entry in entries.items() if entry.scheme]:
-        raise ValueError(f"`weights` needs a float model, but {shown(quantized[0])} is quantized.")
     for pattern in request.keep:
         if not any(fnmatchcase(name, pattern) for name in entries):
             raise ValueError(f"`keep` {pattern!r} matches no tensor.")

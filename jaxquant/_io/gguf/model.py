@@ -50,8 +50,7 @@ def checked_renamings(
     if promises and promises.is_tied and _HEAD in sources:
         if _EMBEDDING not in sources:
             sources[_EMBEDDING] = sources.pop(_HEAD)
-        # Two tables that differ stay two, as in transformers.
-        elif _are_same(tensors[sources[_EMBEDDING]].read(), tensors[sources[_HEAD]].read()):
+        elif has_copied_head(tensors):
             del sources[_HEAD]
     expected = {n: shape for n, shape in expected.items() if _is_due(n, sources, promises)}
 
@@ -78,6 +77,13 @@ def checked_renamings(
         for name, source in sources.items()
         if name in expected
     }
+
+
+def has_copied_head(tensors: Entries) -> bool:
+    """Whether a tied table is stored twice. Two that differ stay two, as in transformers."""
+    sources = _by_full_name(tensors)
+    tables = [tensors[sources[name]] for name in (_EMBEDDING, _HEAD) if name in sources]
+    return len(tables) == 2 and _are_same(*(table.read() for table in tables))
 
 
 def _by_full_name(names: Collection[str]) -> dict[str, str]:

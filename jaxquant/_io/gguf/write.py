@@ -25,21 +25,8 @@ _LONGEST_NAME = 63  # In bytes, for llama.cpp.
 
 
 def write_gguf(path: Path, tensors: Entries, metadata: Mapping[str, Any]) -> None:
-    promises = None
-    if is_config(metadata):
-        metadata, derived, promises = from_config(metadata)
-        tensors = tensors | {name: entry_for(tensor) for name, tensor in derived.items()}
-    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
-    shapes = {name: entry.shape for name, entry in tensors.items()}
-    for name, shape in shapes.items():
-        if len(shape) > MOST_AXES:
-            raise ValueError(f"GGUF allows {MOST_AXES} axes, but {name!r} has the shape {shape}.")
-    if is_renamed := promises is not None or has_names_of_transformers(shapes, metadata):
-        renamings = checked_renamings(tensors, metadata, promises)
-    else:
-        renamings = {name: Renaming(name) for name in shapes}
-    if is_model := is_for_llama_cpp(metadata):
-        _check_llama_cpp_opens([new.name for new in renamings.values()], metadata)
+    tensors, metadata, renamings, is_renamed = check_gguf(tensors, metadata)
+    shapes, is_model = {name: e.shape for name, e in tensors.items()}, is_for_llama_cpp(metadata)
     infos = {name: TensorInfo(new.name, shapes[name], 0, 0) for name, new in renamings.items()}
     alignment, length = alignment_of(metadata), len(header_bytes(metadata, infos.values()))
     with replacing(path) as file:
@@ -57,6 +44,28 @@ def write_gguf(path: Path, tensors: Entries, metadata: Mapping[str, Any]) -> Non
             file.write(bytes(-data.size % alignment))
         file.seek(0)
         file.write(header_bytes(metadata, infos.values()).ljust(start, b"\0"))
+
+
+def check_gguf(
+    tensors: Entries, metadata: Mapping[str, Any]
+) -> tuple[Entries, Mapping[str, Any], dict[str, Renaming], bool]:
+    """The file's tensors, keys and names, and whether those were transformers'."""
+    promises = None
+    if is_config(metadata):
+        metadata, derived, promises = from_config(metadata)
+        tensors = tensors | {name: entry_for(tensor) for name, tensor in derived.items()}
+    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
+    shapes = {name: entry.shape for name, entry in tensors.items()}
+    for name, shape in shapes.items():
+        if len(shape) > MOST_AXES:
+            raise ValueError(f"GGUF allows {MOST_AXES} axes, but {name!r} has the shape {shape}.")
+    if is_renamed := promises is not None or has_names_of_transformers(shapes, metadata):
+        renamings = checked_renamings(tensors, metadata, promises)
+    else:
+        renamings = {name: Renaming(name) for name in shapes}
+    if is_for_llama_cpp(metadata):
+        _check_llama_cpp_opens([new.name for new in renamings.values()], metadata)
+    return tensors, metadata, renamings, is_renamed
 
 
 def _check_llama_cpp_opens(names: list[str], metadata: Mapping[str, Any]) -> None:
