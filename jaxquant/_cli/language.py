@@ -83,7 +83,7 @@ def compare(
     trees = [
         _with_head(lm.params) if "lm_head.weight" in names else lm.params for lm in (exact, small)
     ]
-    comparison = jaxquant.compare(exact.apply, *trees, list(rows), loss="kl")
+    comparison = jaxquant.compare(exact.apply, trees[0], trees[1], list(rows), loss="kl")
 
     @jax.jit
     def surprise(params: Any, row: jax.Array) -> jax.Array:

@@ -63,7 +63,7 @@ def settings_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
     architecture = metadata["general.architecture"]
     own = _section(metadata, f"{architecture}.")
     rotates = own.pop("attention.rope_pattern", None) if architecture == "smollm3" else None
-    neutral = [key for key, value in _NEUTRAL.items() if np.array_equal(own.get(key), value)]
+    neutral = [key for key, value in _NEUTRAL.items() if np.array_equal(own.get(key, ()), value)]
     if unknown := own.keys() - {*_SETTINGS, *_ROTARY, *_HEAD_WIDTHS, *_WITHOUT_EFFECT, *neutral}:
         raise ValueError(f"The file has the setting {min(unknown)!r:.80}, which is not known.")
     settings = {name: own[key] for key, name in _SETTINGS.items() if key in own}

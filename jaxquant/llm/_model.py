@@ -300,5 +300,6 @@ def _is_message(message: Any) -> bool:
 
 
 def _are_same(first: Any, second: Any) -> bool:
-    (ours, structure), (theirs, other) = map(jax.tree.flatten, (first, second))
-    return other == structure and all(map(np.array_equal, ours, theirs))
+    structures: list[Any] = [jax.tree.structure(x) for x in (first, second)]
+    leaves = map(jax.tree.leaves, (first, second))
+    return structures[0] == structures[1] and all(map(np.array_equal, *leaves))

@@ -29,7 +29,7 @@ def chat_tokens(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> list[i
     encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     if _QUOTE not in text:
         return encode(text)
-    tokens = []
+    tokens: list[int] = []
     for index, piece in enumerate(re.split(f"(?<!{_QUOTE})({special})", text)):
         plain = piece.replace(_QUOTE, "")
         tokens += [ids[piece]] if index % 2 else encode(plain, split_special_tokens=True)
