@@ -168,6 +168,7 @@ def _metadata_for(
 
 def _quantizing(floats: Checkpoint, schemes: Mapping[str, Scheme], method: str) -> Entries:
     """Entries that quantize their tensors as they are read."""
+    shapes = floats.shapes
     sharing = [name for name, scheme in schemes.items() if scheme.divide_by_tensor_scale]
     fused = {name: group for group in fused_groups(sharing) for name in group}
 
@@ -188,15 +189,16 @@ def _quantizing(floats: Checkpoint, schemes: Mapping[str, Scheme], method: str) 
         if name not in fused:
             return rounded(x, schemes[name])
         # One more row, of the group's largest value, gives each of them the same tensor scale.
-        # It is float32, which holds that value whatever type each of them has.
-        row = jnp.full((1, x.shape[1]), max(map(peak, fused[name])), jnp.float32)
+        # If their types differ, only float32 is sure to hold that value.
+        dtype = x.dtype if all(shapes[n].dtype == x.dtype for n in fused[name]) else jnp.float32
+        row = jnp.full((1, x.shape[1]), max(map(peak, fused[name])), dtype)
         return rounded(jnp.vstack([x.astype(row.dtype), row]), schemes[name])[:-1].astype(x.dtype)
 
     def entry(name: str, x: jax.ShapeDtypeStruct) -> Entry:
         q: QArray = jax.eval_shape(functools.partial(quantize, scheme=schemes[name]), x)
         return Entry(q.shape, q.dtype, q.scheme, q.nbytes, functools.partial(quantized, name))
 
-    return {name: entry(name, x) for name, x in floats.shapes.items() if name in schemes}
+    return {name: entry(name, x) for name, x in shapes.items() if name in schemes}
 
 
 def _write(
