@@ -40,7 +40,7 @@ class Model:
             may_be_lazy and isinstance(params, Mapping) and hasattr(type(params), "shapes")
         )
         params = dict(params.shapes) if self.is_lazy else params
-        self._fn, self._params, self._example_args = fn, params, example_args
+        self.fn, self._params, self.example_args = fn, params, example_args
         self.call = Call(fn, params, *example_args)
         self.leaves = leaves_with_paths(params)
         _check_has_arrays([x for _, x in self.leaves])
@@ -79,7 +79,7 @@ class Model:
 
     def mask_of(self, batch: Batch) -> Any:
         """The keyword `attention_mask`, if there is one that is 0 for padding."""
-        has_keywords = getattr(self._fn, "func", None) is with_keywords
+        has_keywords = getattr(self.fn, "func", None) is with_keywords
         last = batch.arguments[-1] if has_keywords else None
         mask = last.get("attention_mask") if isinstance(last, Mapping) else None
         return mask if is_array(mask) and mask.dtype.kind in "biu" else None
@@ -93,7 +93,7 @@ class Model:
         return with_leaves_and_ties(self._params, leaves)
 
     def batches(self, data: Iterable[Any]) -> Iterator[Batch]:
-        for batch in as_batches(data, self._example_args):
+        for batch in as_batches(data, self.example_args):
             if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((batch, self._params))):
                 raise TypeError(
                     "`data` must be run, so it cannot be used under `jit` or `eval_shape`."
@@ -108,17 +108,18 @@ class Model:
         labels: Mapping[int, Labels] | None = None,
     ) -> Any:
         """The model's result with `new` for some leaves, by default as under `quantized`."""
-        call = Call(self._fn, self.tree(new), *batch.arguments)
+        call = Call(self.fn, self.tree(new), *batch.arguments)
         return call.run(handler or Fused(), self._by_position(labels or {}))
 
     def seen_by_all(self, seen: list[Any]) -> list[Any]:
         """What callbacks in the model saw, here and in any other processes that share it."""
         return from_all_processes(seen) if self.spans_processes else seen
 
-    def uses(self, new: Mapping[int, Any]) -> dict[int, list[Use]]:
+    def uses(self, new: Mapping[int, Any], handler: Handler | None = None) -> dict[int, list[Use]]:
         """What the model would do with these `QArray`s in place of its own leaves."""
         leaves, found = dict(enumerate(self.call.leaves)), defaultdict(list)
-        for use in self.call.with_leaves((leaves | self._by_position(new)).values()).uses(Fused()):
+        call = self.call.with_leaves((leaves | self._by_position(new)).values())
+        for use in call.uses(handler or Fused()):
             if (key := self.keys_in_call.get(use.leaf.position, -1)) in new:
                 found[key].append(use)
         return dict(sorted(found.items()))

@@ -32,9 +32,11 @@ from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
 from jaxquant._ptq.shards import sharded_like
-from jaxquant._ptq.targets import TARGETS, check_target_activations
+from jaxquant._ptq.targets import TARGETS, check_target_activations, writable
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
 from jaxquant._ptq.weights import find_weights
+from jaxquant._training.forward_pass import Forward, forward_pass
+from jaxquant._training.recipe import RecipeLike, as_recipe
 from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.qarray import QArray, with_activations
 from jaxquant._types.scheme import Scheme, SchemeLike
@@ -50,6 +52,7 @@ def quantize_model(
     weights: Choice | Mapping[str, Choice | None] | None = None,
     bits: float | None = None,
     activations: SchemeLike | None = None,
+    recipe: RecipeLike | None = None,
     spread_outliers: bool = False,
     method: str | Method = "minmax",
     percentile: float = 99.99,
@@ -80,6 +83,9 @@ def quantize_model(
         the scheme that serves the model best, of GGUF's types or of a list in `weights`.
       activations: As in `matmul`, but a `Scheme` for the rows of a (rows, in) matrix follows the
         rows of any input, as in a `Recipe`. It is kept with each weight.
+      recipe: In place of those three: `quantized(fn)` then computes the forward pass of
+        `fake_quantized(fn, recipe)`, if `method` is the default. A weight for which it cannot is
+        an error, and tables that are only looked up stay floats.
       spread_outliers: Smooths and rotates the inputs of products before `activations` rounds
         them, and the weights to match. It needs `data`.
       method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,
@@ -112,6 +118,11 @@ def quantize_model(
     """
     method, percentile = _check_method(method, percentile, data)
     _check_bits(bits)
+    if recipe is not None and (spread_outliers or (weights, bits, activations) != (None,) * 3):
+        raise ValueError(
+            "`recipe` sets all schemes, so leave out `weights`, `bits`, `activations` and "
+            "`spread_outliers`."
+        )
     loss = loss if loss is None else check_choice("loss", loss, LOSSES)
     folder = check_resume(resume)
     if target is not None:
@@ -120,7 +131,7 @@ def quantize_model(
     rules, given = check_weights(weights, bits is not None, target)
     if check_flag("spread_outliers", spread_outliers) and (data is None or activations is None):
         raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
-    fixed_by = "bits" if bits is not None else "target" if target else None
+    fixed_by = "bits" if bits is not None else "target" if target else "recipe" if recipe else None
     rounding, reads_hessian = _as_function(method, percentile, fixed_by)
     is_fitted = spread_outliers or reads_hessian or (data is not None and method == "mse")
     setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
@@ -130,14 +141,30 @@ def quantize_model(
     if model.is_lazy and method == "distill":
         raise ValueError("`method='distill'` runs the whole float model, so pass `dict(params)`.")
     found = find_weights(model)
-    roles, choices = find_choices(model, rules, given, found, target)
+    if recipe is None:
+        (roles, choices), trained = find_choices(model, rules, given, found, target), {}
+    else:
+        roles, trained = found.roles, forward_pass(model, found.roles, as_recipe(recipe))
+        choices = {key: [forward.weights] for key, forward in trained.items()}
+        if target:
+            _check_writable(model, roles, trained, target)
     loss = loss or found.default_loss
     multiplied = {key: roles[key] for key in choices if roles[key].is_multiplied}
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
     if folder or bits is not None or method == "distill" or (is_fitted and is_static):
         batches = list(batches)
-    settings = choices, bits, method, percentile, loss, activations, spread_outliers, data is None
+    settings: Any = (
+        choices,
+        bits,
+        method,
+        percentile,
+        loss,
+        activations,
+        spread_outliers,
+        data is None,
+    )
+    settings += (trained,)
     programs: Iterable[Any] = ()
     if isinstance(rounding, CustomMethod):
         shapes = {key: roles[key].as_matrices(model.array(key).shape)[-2:] for key in choices}
@@ -165,7 +192,8 @@ def quantize_model(
         seen = None if data is None else batches
         results = fitted(model, roles, schemes, seen, rotations, rounding, reads_hessian, journal)
     else:
-        results = _each_by_itself(model, roles, schemes, str(method), percentile, journal)
+        casts = {key: dtype for key, forward in trained.items() for dtype in forward.casts}
+        results = _each_by_itself(model, roles, schemes, casts, str(method), percentile, journal)
     if method == "distill":
         results = dict(distilled(model, results, batches, loss))
 
@@ -174,6 +202,9 @@ def quantize_model(
         results |= with_static_ranges(model, results, multiplied, setting, batches)
     elif setting is not None:
         results |= {key: with_activations(results[key], setting) for key in multiplied}
+    for key, forward in trained.items():
+        if forward.activations:
+            results[key] = with_activations(results[key], forward.activations)
     results = {key: sharded_like(q, model.array(key)) for key, q in results.items()}
     tree = model.tree(model.read_all_but(results) | results)
     journal.remove()
@@ -193,6 +224,7 @@ def _each_by_itself(
     model: Model,
     roles: dict[int, Roles],
     schemes: dict[int, Scheme],
+    casts: dict[int, Any],
     method: str,
     percentile: float,
     journal: Journal,
@@ -205,6 +237,8 @@ def _each_by_itself(
             continue
         with noting_array(path, x):
             weight, is_unchecked = as_given(path, model.read(key)), isinstance(x, jax.core.Tracer)
+            if key in casts:
+                weight = jnp.asarray(weight).astype(casts[key]).astype(jnp.result_type(weight))
             q = quantize_weight(weight, roles[key], schemes[key], method, percentile, is_unchecked)
         # Otherwise the float copies of many host arrays would wait in the queue together.
         results[key] = jax.block_until_ready(q)
@@ -234,6 +268,17 @@ def _check_method(method: Any, percentile: float, data: Any) -> tuple[Any, float
     if data is not None:
         check_data(data)
     return method, percentile
+
+
+def _check_writable(
+    model: Model, roles: dict[int, Roles], trained: dict[int, Forward], target: str
+) -> None:
+    for key, (activations, scheme, _) in trained.items():
+        check_target_activations(target, activations, False)
+        if writable(target, [scheme], model.path(key), model.array(key), roles[key]) != [scheme]:
+            raise ValueError(
+                f"`recipe` gives {model.path(key)!r} {scheme}, which {target} cannot hold for it."
+            )
 
 
 def _check_bits(bits: Any) -> None:

@@ -55,6 +55,8 @@ class Swapper(Handler):
         self._numbers: dict[tuple[int, ...], int] = {}
         self._first_rows: dict[tuple[int, ...], int] = {}
         self.paths: list[str] = []  # For each row of a history.
+        self.layers: dict[str, list[Layer]] = defaultdict(list)  # The products of each weight.
+        self.casts: dict[str, set[Any]] = defaultdict(set)  # The dtypes that it is rounded to.
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Any:
         weights = FloatWeights(fn, args, kwargs, argnums)
@@ -83,6 +85,9 @@ class Swapper(Handler):
         return uses, {x: why(x.path) for x in weights.leaves.values() if x not in swapped}
 
     def other(self, site: Site, operands: Sequence[Value]) -> Sequence[Value]:
+        if site.name == "convert_element_type" and site.result.dtype.itemsize < 4:
+            for leaf, _ in getattr(operands[0], "origins", ()):
+                self.casts[leaf.path].add(site.result.dtype)
         return through_arithmetic(site, operands)
 
     def product(self, site: Site, product: Product) -> Value:
@@ -176,6 +181,8 @@ class Swapper(Handler):
         site.report(given.w, "product", _described(six))
         arrays = x, w, result
         layer = Layer(product, tuple(six), *zip(*((a.shape, a.dtype) for a in arrays), strict=True))
+        for path in paths:
+            self.layers[path].append(layer)
         keys = self._keys(place) if any(o.rounding == "stochastic" for o in six) else None
         history = self._history(paths[0], place) if any(map(is_delayed, six)) else None
         arguments = x, w, history, Extras(keys, others)
