@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._arguments.arrays import saturated_int32
-from jaxquant._arguments.shardings import spec_of
+from jaxquant._arguments.shardings import spec_of, split_leaves
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.rules.moves import reshaped, transposed, unless_shards_are_cut
 from jaxquant._interpret.tracked import Tracked, Value, long_axes
@@ -88,6 +88,9 @@ def _gather(
     numbers, shape = dimension_numbers, site.result.shape
     cut = [axis for axis in range(w.ndim) if slice_sizes[axis] != w.shape[axis]]
     cut = cut or [axis for axis in numbers.start_index_map if w.shape[axis] == 1][:1]
+    is_batched = len(cut) > 1 or numbers.operand_batching_dims
+    if is_batched and (part := _gathered_along_several(site, w, indices, numbers, slice_sizes)):
+        return part
     if len(cut) != 1 or slice_sizes[cut[0]] != 1 or cut[0] not in numbers.start_index_map:
         raise DeclinedError("it is gathered by more than whole rows along one axis")
     if numbers.operand_batching_dims or not math.prod(shape):
@@ -116,6 +119,36 @@ def _gather(
     y = y if found is None else jnp.where(found, y, jnp.asarray(fill_value, y.dtype))
     sharding = site.result.sharding
     return y if spec_of(y) == tuple(sharding.spec) else jax.reshard(y, sharding)
+
+
+def _gathered_along_several(
+    site: Site, w: Tracked, indices: Any, numbers: lax.GatherDimensionNumbers, sizes: Shape
+) -> Tracked | None:
+    """Whole matrices, as for the beams of each text. The axes that are indexed become one."""
+    cut = [axis for axis in range(w.ndim) if sizes[axis] == 1]
+    whole = [axis for axis in range(w.ndim) if sizes[axis] == w.shape[axis] != 1]
+    fills = site.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    if len(whole) < 2 or len(cut) + len(whole) < w.ndim or not site.result.size:
+        return None
+    if split_leaves(w, indices) or (fills and not math.isnan(site.eqn.params["fill_value"])):
+        return None
+    count = math.prod(w.shape[axis] for axis in cut)
+    places = jnp.arange(count, dtype=jnp.int32).reshape(
+        [n // size for n, size in zip(w.shape, sizes, strict=True)]
+    )
+    mode = site.eqn.params["mode"]
+    rows = lax.gather(places, indices, numbers, [1] * w.ndim, mode=mode, fill_value=-1)
+    kept = iter(whole)
+    axes = [
+        [next(kept)] if n != own else []
+        for n, own in zip(site.result.shape, rows.shape, strict=True)
+    ]
+    table = w.gathered().transpose_array([*cut, *whole])
+    table = table.reshape_array((count, *(w.shape[own[0]] if own else 1 for own in axes)))
+    found = rows >= 0 if fills else None
+    return _gatherable(
+        table.with_axes(axes, rows=jnp.maximum(rows, 0), found=found, is_altered=True)
+    )
 
 
 @unless_shards_are_cut()

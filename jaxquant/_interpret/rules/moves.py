@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxquant._interpret.interpreter import Site, rule
 from jaxquant._interpret.labels import joined_labels
-from jaxquant._interpret.tracked import Tracked, Value, has_axes, take_rows
+from jaxquant._interpret.tracked import Tracked, Value, has_axes, long_axes, take_rows
 from jaxquant._ops.moves import reshape as reshapes
 from jaxquant._ops.moves.concatenate import concatenate
 from jaxquant._ops.moves.low_rank import joined_low_rank
@@ -97,6 +97,13 @@ def _broadcast(
     for axis, length in enumerate(shape):
         if w.shape[axis] != length:
             w = taken(w, np.zeros(length, np.int32), axis)
+    return site.sharded_as_expected(w)
+
+
+@rule("tile")
+def _tile(site: Site, w: Tracked, *, reps: Shape) -> Tracked:
+    for axis in long_axes(reps):
+        w = taken(w, np.tile(np.arange(w.shape[axis]), reps[axis]), axis)
     return site.sharded_as_expected(w)
 
 
