@@ -31,6 +31,7 @@ from jaxquant._ops.products.matmul import dot_general, matmul
 from jaxquant._ops.products.ragged_dot import ragged_dot
 from jaxquant._ptq.gptq import gptq
 from jaxquant._ptq.moments import Statistics
+from jaxquant._ptq.quantize_cache import quantize_cache
 from jaxquant._ptq.quantize_model import quantize_model
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
 from jaxquant._report.compare import compare
@@ -108,6 +109,7 @@ __all__ = [
     "partition_specs",
     "psum",
     "quantize",
+    "quantize_cache",
     "quantize_gradient",
     "quantize_model",
     "quantize_tree",

@@ -86,7 +86,8 @@ class Use(NamedTuple):
     kind: Literal["product", "lookup", "update", "dequantized", "attention"]
     kernel: str | None = None
     reason: str | None = None
-    # The leaf's axes that are (in) and (out), if it serves as a matrix or a table.
+    # The leaf's axes that are (in) and (out), if it serves as a matrix or a table. Of an update,
+    # `outputs` are those along which only a part is written.
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
 

@@ -132,7 +132,9 @@ class Tracked:
         if len(self.origins) != 1 or not has_axes(self):
             return False
         leaf, axes = self.origins[0]
-        return self.shape == leaf.shape and all(axes[a] == (a,) for a in long_axes(self.shape))
+        # A gather that reorders it, as for beams, leaves an axis without an origin.
+        in_place = (axes[a] in ((a,), ()) for a in long_axes(self.shape))
+        return self.shape == leaf.shape and all(in_place)
 
     def replace(self, **fields: Any) -> Tracked:
         return dataclasses.replace(self, **fields)

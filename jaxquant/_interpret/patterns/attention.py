@@ -249,7 +249,7 @@ class _Matcher:
 
     def cache(self, term: Term, is_key: bool) -> tuple[Term, list[Step]]:
         """Keys or values as they lie, before they are indexed, repeated, widened or scaled."""
-        steps = []
+        steps: list[Step] = []
         while eqn := self.graph.maker((term := self.source(term)).atom):
             name = eqn.primitive.name
             if name == "convert_element_type" and _is_widening(eqn):

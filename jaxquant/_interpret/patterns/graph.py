@@ -65,7 +65,7 @@ class Graph:
     def constant(self, atom: Any) -> float | None:
         """The one number that it is known to be full of."""
         if isinstance(atom, core.Literal):
-            return float(atom.val) if not atom.aval.shape and _is_real(atom) else None
+            return float(atom.val) if not np.ndim(atom.val) and _is_real(atom) else None
         return self._constants.get(atom)
 
     def only_for(self, last: Any, eqns: Iterable[Any], kept: Iterable[Any]) -> list[Any]:

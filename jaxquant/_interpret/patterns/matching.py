@@ -15,6 +15,7 @@ from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.patterns.attention import Attention, find_attention
 from jaxquant._interpret.patterns.graph import Graph, variables
 from jaxquant._interpret.patterns.operands import fused_attention
+from jaxquant._interpret.patterns.terms import leaves
 from jaxquant._interpret.tracked import Leaf, Value, has_axes
 from jaxquant._types.declined import DeclinedError
 
@@ -89,8 +90,11 @@ def _attention(site: Site, *values: Value, jaxpr: Any, match: Attention | str) -
         _report(site, None, str(reason))
         return site.interpreter.evaluate(jaxpr, *values)[0]
     _report(site, kernel := f"attention on {backend}", None)
-    for cache in filter(has_axes, (read(match.key.atom), read(match.value.atom))):
-        site.report(cache, "product", kernel)
+    sides = (match.depth, match.positions), (match.positions, match.value_depth)
+    for term, factors in zip((match.key, match.value), sides, strict=True):
+        if has_axes(cache := read(term.atom)):
+            axes = ([a for a, axis in enumerate(term.axes) if f in leaves(axis)] for f in factors)
+            site.report(cache, "product", kernel, None, *axes)
     return y
 
 

@@ -13,10 +13,10 @@ from jax import lax
 from jaxquant._arguments.arrays import saturated_int32
 from jaxquant._interpret.patterns.attention import Attention, Step
 from jaxquant._interpret.patterns.terms import Factor, Term, leaves
+from jaxquant._interpret.rules.attention import as_it_lies, is_cache
 from jaxquant._interpret.rules.moves import reshaped
 from jaxquant._interpret.tracked import has_axes, values_of
-from jaxquant._ops.attention.attend import HIDING_BIAS, Axes
-from jaxquant._ops.attention.on_kernel import attend_on_kernel
+from jaxquant._ops.attention.attend import HIDING_BIAS, Axes, attend_on_kernel
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT32
 
@@ -184,12 +184,11 @@ def _cache(term: Term, read: Callable[[Any], Any], letters: _Letters) -> tuple[A
         return jnp.reshape(values_of(x), shape), names, indices
     # A layer before a softmax, and one after it, are attention in form alone.
     is_matrix = sum(f.index is None for f in term.factors) == 2 and not x.is_altered
-    if is_matrix or not x.is_packed or x.adapter or not x.array._input.is_plain:
+    if is_matrix or not is_cache(x):
         raise DeclinedError("its keys or values are the weights of a layer")
     x = x if shape == x.shape else reshaped(x, shape)
-    if x.rows is not None and x.rows.size == 1 and x.found is None:
-        return x.array, "#" + names, [x.rows.reshape(()), *indices]
-    return x.gathered().array, names, indices
+    array, layer = as_it_lies(x)
+    return array, "#" * len(layer) + names, [*layer, *indices]
 
 
 def _aligned(term: Term, read: Callable[[Any], Any], order: Sequence[Factor]) -> jax.Array:

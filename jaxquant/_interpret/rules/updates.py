@@ -20,7 +20,8 @@ from jaxquant._types.qarray import QArray
 
 @rule("dynamic_update_slice")
 def _update_slice(site: Site, w: Value, update: Value, *starts: Any) -> Tracked:
-    return _updated(site, w, update, lambda q, x: update_slice(q, x, starts))
+    lengths = dict(enumerate(site.eqn.invars[1].aval.shape))
+    return _updated(site, w, update, lengths, lambda q, x: update_slice(q, x, starts))
 
 
 @rule("scatter")
@@ -55,7 +56,9 @@ def _scatter(
 
         return written(as_stored(q), x, axes, write, write).transpose(q._permutation)
 
-    return site.sharded_as_expected(_updated(site, w, update, scatter))
+    window = _window_axes(dimension_numbers, site.result.ndim)
+    lengths = {axis: site.eqn.invars[2].aval.shape[own] for axis, own in window.items()}
+    return site.sharded_as_expected(_updated(site, w, update, lengths, scatter))
 
 
 def _window_axes(numbers: lax.ScatterDimensionNumbers, ndim: int) -> dict[int, int]:
@@ -80,8 +83,13 @@ def _over_stored_axes(
 
 
 def _updated(
-    site: Site, w: Value, update: Value, write: Callable[[QArray, jax.Array], QArray]
+    site: Site,
+    w: Value,
+    update: Value,
+    lengths: dict[int, int],
+    write: Callable[[QArray, jax.Array], QArray],
 ) -> Tracked:
+    """`lengths` are those of what is written, along the axes that are not indexed."""
     if not (isinstance(w, Tracked) and w.is_packed):
         raise DeclinedError("it is written into a float array")
     if w.adapter:
@@ -93,5 +101,5 @@ def _updated(
     q = write(w.array, x)
     if site.phase.within is not Pass.VALUES:
         q = dataclasses.replace(q, scale=losing_tangent(q.scale, x))
-    site.report(w, "update")
+    site.report(w, "update", outputs=[a for a, n in enumerate(w.shape) if lengths.get(a, 1) != n])
     return w.replace(array=q, is_altered=True)

@@ -21,6 +21,8 @@ from jaxquant._backends.plans.attention import (
 from jaxquant._backends.plans.stored import Stored, stored_operands
 from jaxquant._backends.xla.backend import evaluate
 from jaxquant._ops.convert.decode import plain_params
+from jaxquant._ops.products.carried import in_stored_basis
+from jaxquant._ops.products.contraction import axes_from
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import DTYPE_FORMATS, FLOAT32, NATIVE_FP8, VALUE_DTYPES
 from jaxquant._types.params import QParams, full_scale, map_params, present
@@ -36,6 +38,14 @@ def attend(
     dtype = options.get("dtype")
     output, residual = run(*plan_attention(query, key, value, axes, **options))
     return output.astype(query.dtype if dtype is None else dtype), residual
+
+
+def attend_on_kernel(*arguments: Any, **options: Any) -> tuple[jax.Array, str]:
+    """The output and the backend's name, for a caller with its own way to do without a kernel."""
+    planned = plan_attention(*arguments, **options)
+    if (backend := backend_name(*planned)) == "jax":
+        raise DeclinedError("no kernel serves it here")
+    return run(*planned)[0], backend
 
 
 def plan_attention(
@@ -70,6 +80,7 @@ def plan_attention(
         query, scale = query.astype(score_dtype(query)) * scale.astype(score_dtype(query)), 1.0
     if query.dtype not in _READ_AS_THEY_ARE:
         query = query.astype(FLOAT32)
+    query, key = _in_stored_basis(query, key, axes.query, axes.key)
     key_axes, stored_key, *keys = _cache(key, axes.key, key_index)
     value_axes, stored_value, *values = _cache(value, axes.value, value_index)
     plan = AttentionPlan(
@@ -92,7 +103,7 @@ def plan_attention(
 def attend_again(plan: AttentionPlan, operands: Any) -> tuple[list[jax.Array], str]:
     """Runs a traced plan on `QArray`s in place of its float caches. It also names the backend.
 
-    A cache may be a pair too: a stack, and the index of one of its layers.
+    Each comes in a pair, with a list that has the index of a layer if it is a stack.
     """
     if operands.key_index is not None or operands.value_index is not None:
         raise DeclinedError("its caches are indexed already")
@@ -101,16 +112,28 @@ def attend_again(plan: AttentionPlan, operands: Any) -> tuple[list[jax.Array], s
     axes = Axes(*(spare[: operands.query.ndim - len(plan.axes.query)] + x for x in plan.axes))
     for name in "key", "value":
         cache, letters = getattr(operands, name), getattr(axes, name)
-        cache, *index = cache if isinstance(cache, tuple) else (cache,)
+        cache, index = cache if isinstance(cache, tuple) else (cache, [])
         if isinstance(cache, QArray):
-            letters, stored, data, params, indices = _cache(
-                cache, "#" * len(index) + letters, index
-            )
+            letters = "#" * len(index) + letters
+            if name == "key":
+                query, cache = _in_stored_basis(operands.query, cache, axes.query, letters)
+                operands = operands._replace(query=query)
+            letters, stored, data, params, indices = _cache(cache, letters, index)
             arrays = {name: data, f"{name}_params": params, f"{name}_index": indices}
             operands, axes = operands._replace(**arrays), axes._replace(**{name: letters})
             plan = dataclasses.replace(plan, **{name: stored})  # type: ignore[arg-type]
     plan = dataclasses.replace(plan, axes=axes)
     return [y for y in run(plan, operands) if y is not None], backend_name(plan, operands)
+
+
+def _in_stored_basis(query: Any, key: Any, query_axes: str, key_axes: str) -> tuple[Any, Any]:
+    """Rotates the query in place of the keys, if they are rotated along their depth."""
+    if not isinstance(key, QArray):
+        return query, key
+    sides = (
+        axes_from((), [letters.index("d")], len(letters)) for letters in (query_axes, key_axes)
+    )
+    return in_stored_basis(query, next(sides), key, next(sides))
 
 
 def _cache(

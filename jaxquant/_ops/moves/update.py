@@ -14,6 +14,7 @@ from jax import lax
 from jaxquant._arguments.arrays import as_plain_qarray, as_source
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._ops.convert.dequantize import source_values
+from jaxquant._ops.convert.hadamard import rotated
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ops.moves.index import check_rows, cuts_of, index_items, position_of_gathered
 from jaxquant._ops.moves.leaves import group_sizes, parameters
@@ -124,6 +125,8 @@ def written(
     if not x.size:
         return q
     sizes = group_sizes(q)
+    if q._input.rotated:
+        x = _rotated_like(q, x, axes)
     kept = [axis for axis in stored_axes(q) if axis in axes]
     order = [axis for axis in range(x.ndim) if axis not in axes.values()]
     order += [axes[axis] for axis in kept]
@@ -148,8 +151,19 @@ def written(
     return dataclasses.replace(q, data=data, scale=scale, zero_point=zero_point)
 
 
+def _rotated_like(q: QArray, x: jax.Array, axes: dict[int, int]) -> jax.Array:
+    last, smoothing = stored_axes(q)[-1], q._input.smoothing
+    is_whole = last in axes and x.shape[axes[last]] == q.shape[last] and group_sizes(q)[-1] > 1
+    if not is_whole or smoothing.size != q.shape[last]:
+        raise DeclinedError(f"Only whole rows of {q} can be set, if all are rotated alike.")
+    others = [axis for axis in range(x.ndim) if axis != axes[last]]
+    x = x.astype(jnp.float32) * jnp.expand_dims(smoothing.ravel(), others)
+    return rotated(x, q._input.rotation_block, axes[last])
+
+
 def _check_settable(q: QArray) -> None:
-    if isinstance(q.scale, QArray) or len(parameters(q)) > 1 + (q.zero_point is not None):
+    count = 1 + (q.zero_point is not None) + q._input.rotated
+    if isinstance(q.scale, QArray) or len(parameters(q)) > count:
         why = "its groups share a second scale, or another parameter besides scale and zero point"
     elif q.zero_point is not None and q.zero_point.shape != q.scale.shape:
         why = "its scales and its zero points have different groups"
