@@ -1,18 +1,20 @@
 """One JAX primitive for each kind of plan. Its backend is settled when it is lowered."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import compress, zip_longest
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxquant._backends.backend import Call, NoKernelError
 from jaxquant._backends.choice import Choice, current_choice
 from jaxquant._backends.lowering import Site, lower
+from jaxquant._backends.plans.joint import JointOperands, JointPlan
 from jaxquant._backends.plans.plan import Operands, Plan
 from jaxquant._backends.xla.backend import IMPLEMENTATIONS, evaluate
 
@@ -58,14 +60,17 @@ def backend_name(plan: Plan[Operands], operands: Operands) -> str:
     return backend.name
 
 
-def define_jvp(kind: type[Plan[Any]], tangent_of: Callable[[Any, Any, Any], jax.Array]) -> None:
-    """`tangent_of(plan, operands, tangents)` gives the first result's. None stands for zero."""
+def define_jvp(kind: type[Plan[Any]], tangent_of: Callable[[Any, Any, Any], Any]) -> None:
+    """`tangent_of(plan, operands, tangents)` gives the first result's, or a list. None is zero."""
 
     def rule(leaves: Any, tangents: Any, *, call: _Call) -> Any:
         nonzero = call.operands([None if type(t) is ad.Zero else t for t in tangents])
         results = call.bind(*leaves)
-        zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results[1:])
-        return results, [tangent_of(call.plan, call.operands(leaves), nonzero), *zeros]
+        found = tangent_of(call.plan, call.operands(leaves), nonzero)
+        pairs = zip_longest(results, found if isinstance(found, list) else [found])
+        return results, [
+            ad.Zero(jax.typeof(y).to_tangent_aval()) if d is None else d for y, d in pairs
+        ]
 
     ad.primitive_jvps[_PRIMITIVES[kind]] = rule
 
@@ -73,12 +78,12 @@ def define_jvp(kind: type[Plan[Any]], tangent_of: Callable[[Any, Any, Any], jax.
 def define_transpose(kind: type[Plan[Any]], cotangent_of: Callable[..., jax.Array]) -> None:
     """For a plan that is linear in its first operand.
 
-    `cotangent_of(plan, operands, cotangent)` finds that operand's abstract value in its place.
+    `cotangent_of(plan, operands, *cotangents)` finds that operand's abstract value in its place.
     """
 
     def rule(cotangents: Any, linear: Any, *others: Any, call: _Call) -> Any:
         operands = call.operands([linear.aval, *others])
-        first = cotangent_of(call.plan, operands, ad.instantiate_zeros(cotangents[0]))
+        first = cotangent_of(call.plan, operands, *map(ad.instantiate_zeros, cotangents))
         return [first] + [None] * len(others)
 
     ad.primitive_transposes[_PRIMITIVES[kind]] = rule
@@ -110,6 +115,11 @@ def _batch(leaves: Any, axes: Any, *, call: _Call) -> Any:
     mapped = {
         i: jnp.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
+    if isinstance(call.plan, JointPlan) and {names[i] for i in mapped} - {"x", "x_params"}:
+        # The weights that are not mapped would be repeated.
+        apart = partial(call.plan.apart, partial(run, choice=call.choice))
+        products = jax.vmap(lambda *own: apart(call.operands(own)), tuple(axes))(*leaves)
+        return products, [0] * len(products)
     example = next(iter(mapped.values()))
     spanning = call.plan.spanning_batch({names[i] for i in mapped})
 
@@ -131,6 +141,21 @@ def _broadcast_like(x: jax.Array, example: jax.Array) -> jax.Array:
     return jnp.broadcast_to(x, (len(example), *x.shape), out_sharding=sharding.update(spec=spec))
 
 
+def _used_products(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    """Of a `JointPlan`, since XLA cannot drop a part of a call."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    call = eqn.params["call"]
+    each = call.operands(range(len(eqn.invars))).apart()
+    kept, structure = jax.tree.flatten(JointOperands.of(list(compress(each, used))))
+    eqn = eqn.replace(
+        invars=[eqn.invars[i] for i in kept],
+        outvars=list(compress(eqn.outvars, used)),
+        params={"call": replace(call, structure=structure)},
+    )
+    return [i in kept for i in range(call.structure.num_leaves)], eqn
+
+
 def _primitive(name: str) -> Primitive:
     primitive = Primitive(f"jaxquant_{name}")
     primitive.multiple_results = True
@@ -142,3 +167,4 @@ def _primitive(name: str) -> Primitive:
 
 
 _PRIMITIVES = {kind: _primitive(kind.name) for kind in IMPLEMENTATIONS}
+partial_eval.dce_rules[_PRIMITIVES[JointPlan]] = _used_products

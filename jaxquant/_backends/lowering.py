@@ -1,5 +1,6 @@
 """Lowers a call of a plan for each platform: to that platform's kernels, or to plain JAX."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from jaxquant._backends import partitioner
 from jaxquant._backends.backend import Backend, Call, CustomCall, NoKernelError
 from jaxquant._backends.choice import Choice, current_choice
 from jaxquant._backends.parts import for_shards
+from jaxquant._backends.plans.joint import JointPlan
 from jaxquant._backends.plans.plan import Plan
 from jaxquant._backends.xla import backend as xla
 
@@ -64,6 +66,11 @@ class Site:
 def lower(site: Site, platforms: Sequence[str]) -> Sequence[Any]:
     """The call's results in MLIR. Only an export has several platforms."""
     plan, choice = site.plan, site.choice
+    if isinstance(plan, JointPlan):
+        if len(platforms) == site.devices == 1 and choice.backends and 0 not in site.lengths:
+            with contextlib.suppress(NoKernelError):
+                return _typed(site, _to_kernels(site, platforms[0]))
+        return site.trace(partial(plan.apart, site.run))
     if len(platforms) > 1 and (plan.is_product or choice.export_kernels):
         branches = {name: partial(site.run, plan, platform=name) for name in platforms}
         return site.trace(partial(lax.platform_dependent, **branches))
@@ -76,12 +83,9 @@ def lower(site: Site, platforms: Sequence[str]) -> Sequence[Any]:
         _logger.debug("%s runs on jax: an array is empty", plan.name)
     else:
         try:
-            typed = zip(_to_kernels(site, platform), site.context.avals_out, strict=True)
+            return _typed(site, _to_kernels(site, platform))
         except NoKernelError as reason:
             without_kernel(plan.name, str(reason), choice)
-        else:
-            # XLA would let a bare custom call be `unreduced`, and so add up the devices' copies.
-            return [lower_with_sharding_in_types(site.context, *pair) for pair in typed]
     return site.trace(partial(xla.evaluate, plan, platform=platform, is_local=site.devices == 1))
 
 
@@ -99,6 +103,12 @@ def without_fusion(reason: str, choice: Choice | None = None) -> None:
     if (choice or current_choice()).strict == "fused":
         raise NotImplementedError(f"This product is not fused (strict='fused'): {reason}.")
     _logger.debug("matmul is not fused: %s", reason)
+
+
+def _typed(site: Site, results: Sequence[Any]) -> list[Any]:
+    """XLA would let a bare custom call be `unreduced`, and so add up the devices' copies."""
+    pairs = zip(results, site.context.avals_out, strict=True)
+    return [lower_with_sharding_in_types(site.context, *pair) for pair in pairs]
 
 
 def _to_kernels(site: Site, platform: str) -> Sequence[Any]:

@@ -1,11 +1,13 @@
 """The handler that runs each product on a fused kernel, which reads the weight as it is stored."""
 
 import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxquant._arguments.shardings import split_leaves
 from jaxquant._interpret.interpreter import Handler, Site
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tables import from_table
@@ -13,11 +15,12 @@ from jaxquant._interpret.tracked import Tracked, Value, has_axes, values_of
 from jaxquant._ops.products import carried
 from jaxquant._ops.products.activations import Activations
 from jaxquant._ops.products.contract import Contraction, Operand, contract
-from jaxquant._ops.products.contraction import Axes
+from jaxquant._ops.products.contraction import Axes, contracting_as_stored
 from jaxquant._ops.products.convolve import Convolution, convolve
+from jaxquant._ops.products.joint import contract_jointly
 from jaxquant._ops.products.low_rank import ragged_times_low_rank, times_low_rank
 from jaxquant._ops.products.operands import has_integer_codes, has_integer_steps
-from jaxquant._ops.products.planning import Route
+from jaxquant._ops.products.planning import Options, Route
 from jaxquant._ops.products.ragged_dot import contract_ragged
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT_NAMES
@@ -44,6 +47,33 @@ class Fused(Handler):
         _report(site, product, route)
         return y if added is None else y + added.astype(y.dtype)
 
+    def joint_key(self, site: Site, product: Product) -> Hashable:
+        """Equal for `dot_general`s that `jointly` can take. None for one that must run alone."""
+        x, w, x_axes, w_axes, *_ = product
+        if has_axes(x) or not (has_axes(w) and w.is_packed) or w.rows is not None:
+            return None
+        spec = w.array._input
+        is_plain = not (
+            spec.transform or spec.low is not None or x_axes.batch or split_leaves(x, w)
+        )
+        if not is_plain or _other_than_floats(site):
+            return None
+        x_axes, _ = contracting_as_stored(x_axes, w.array, w_axes)
+        return id(x), x_axes, _options(site), self._activations_for(site, product)
+
+    def jointly(self, sites: Sequence[Site], products: Sequence[Product]) -> list[jax.Array]:
+        x, weights = values_of(products[0].x), [without_activations(p.w.array) for p in products]
+        orders = [contracting_as_stored(p.x_axes, p.w.array, p.w_axes) for p in products]
+        axes, options = tuple(order[1] for order in orders), _options(sites[0])
+        activations = self._activations_for(sites[0], products[0])
+        routed = contract_jointly(x, orders[0][0], weights, axes, options, activations)
+        results = []
+        for site, product, (y, route) in zip(sites, products, routed, strict=True):
+            _report(site, product := product._replace(x=x), route)
+            y, added = _in_order(y, product), _times_adapter(site, product)
+            results.append(y if added is None else y + added.astype(y.dtype))
+        return results
+
     def _activations_for(self, site: Site, product: Product) -> Activations:
         if not has_float_input(site, product):
             return Activations()
@@ -56,9 +86,17 @@ class Fused(Handler):
 
 
 def check_floats(site: Site) -> None:
-    for atom in (*site.eqn.invars[:2], *site.eqn.outvars):
-        if atom.aval.dtype.name not in FLOAT_NAMES:
-            raise DeclinedError(f"its product is one of {atom.aval.dtype}")
+    if others := _other_than_floats(site):
+        raise DeclinedError(f"its product is one of {others[0]}")
+
+
+def _other_than_floats(site: Site) -> list[Any]:
+    dtypes = (atom.aval.dtype for atom in (*site.eqn.invars[:2], *site.eqn.outvars))
+    return [dtype for dtype in dtypes if dtype.name not in FLOAT_NAMES]
+
+
+def _options(site: Site) -> Options:
+    return Options(site.result.dtype, site.eqn.params["precision"] or "default", None)
 
 
 def has_float_input(site: Site, product: Product) -> bool:
@@ -106,7 +144,8 @@ def _multiplied(site: Site, product: Product, activations: Activations) -> tuple
 
 def _with_float_base(site: Site, product: Product) -> jax.Array:
     product = product._replace(x=site.dequantized(product.x, "it is multiplied by frozen floats"))
-    base = product._replace(w=product.w.replace(adapter=None).values())
+    floats: Any = product.w.replace(adapter=None).values()
+    base = product._replace(w=floats)
     y, added = site.bind(*base.operands)[0], _times_adapter(site, product)
     return y if added is None else y + added.astype(y.dtype)
 

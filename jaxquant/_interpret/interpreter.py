@@ -7,10 +7,11 @@ of products call the handler. A primitive that has no rule, or whose rule declin
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -129,9 +130,7 @@ class Interpreter:
         for eqn, phase in zip(eqns, phases(eqns, self.within), strict=True):
             inputs = _variables(eqn.invars)
             site = Site(self._at(eqn, phase), eqn, phase, not shared.isdisjoint(inputs))
-            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-            with source, eqn.ctx.manager:
+            with site.located():
                 values.update(zip(eqn.outvars, site.apply(*map(read, eqn.invars)), strict=True))
             # Outside `jit`, these hold memory.
             for variable in inputs:
@@ -218,6 +217,14 @@ class Site(NamedTuple):
     def result(self) -> Any:
         """The type of its first result."""
         return self.eqn.outvars[0].aval
+
+    @contextlib.contextmanager
+    def located(self) -> Iterator[None]:
+        """What is bound within it has the equation's source line, scope and context."""
+        info = self.eqn.source_info
+        names = source_info_util.current_name_stack() + info.name_stack
+        with source_info_util.user_context(info.traceback, name_stack=names), self.eqn.ctx.manager:
+            yield
 
     def apply(self, *operands: Any) -> Sequence[Value]:
         rule = RULES.get(self.name, Rule(_needs_values))

@@ -82,15 +82,16 @@ def test_activations_are_those_of_matmul(activations, either_backend):
     assert_close(part, whole[:, :8], 1e-6)
 
 
-@pytest.mark.parametrize(("rows", "count"), [(256, 4), (255, 3)])
+@pytest.mark.parametrize(("rows", "count"), [(256, 3), (255, 2)])
 def test_products_that_share_a_large_input_quantize_it_once(on_the_fastest_kernel, rows, count):
     def fn(ws, x):
         return [x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16).T for w in ws]
 
     run = jax.jit(jq.quantized(fn, activations="int8"))
-    text = run.lower([W] * 3, floats(rows, 64)).compile().as_text()
+    other = jq.quantize(floats(8, 64), "q5_0")
+    text = run.lower([W, other, W], floats(rows, 64)).compile().as_text()
     calls = re.findall(r'custom_call_target="jaxquant_(\w+?)_v', text)
-    assert (len(calls), calls.count("integer_matmul")) == (count, 3)
+    assert (len(calls), calls.count("integer_matmul")) == (count, 2)
 
 
 @pytest.mark.parametrize("precision", ["default", "highest"])

@@ -12,6 +12,7 @@ from jaxquant._backends.cpu.attributes import array_formats, first_levels
 from jaxquant._backends.cpu.handlers import HANDLERS, target, why_no_handlers
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.plans.convert import CastPlan
+from jaxquant._backends.plans.joint import JointPlan
 from jaxquant._backends.plans.plan import slots
 from jaxquant._backends.plans.products import ProductPlan
 
@@ -33,6 +34,14 @@ class CpuBackend:
             if not call.strict:
                 _warn_once(failure)
             raise NoKernelError(failure)
+        if isinstance(plan, JointPlan):
+            return _joined(
+                [
+                    self.code(call._replace(plan=plan.each, operands=own))
+                    for own in operands.apart()
+                ],
+                call,
+            )
         if type(plan) not in HANDLERS:
             raise NoKernelError("XLA's own code serves it on a CPU")
         if self.build is None and not call.strict and _is_faster_in_jax(call):
@@ -46,6 +55,15 @@ class CpuBackend:
         if isinstance(plan, ProductPlan):
             attributes |= first_levels(operands.params)
         return CustomCall(target(plan.name), attributes)
+
+
+def _joined(codes: list[CustomCall], call: Call) -> CustomCall:
+    """A product's handler takes one input, then several weights, and gives a result for each."""
+    target, attributes = codes[0]
+    if any((code.attributes["first_levels"] != attributes["first_levels"]).any() for code in codes):
+        raise NoKernelError("its weights' scales are quantized in different ways")
+    formats = array_formats([*slots(call.operands), *call.plan.results(call.operands)])
+    return CustomCall(target, attributes | formats)
 
 
 def _is_faster_in_jax(call: Call) -> bool:

@@ -16,6 +16,7 @@ from jaxquant._backends.plans.convert import (
     RequantizePlan,
     TangentPlan,
 )
+from jaxquant._backends.plans.joint import JointOperands, JointPlan
 from jaxquant._backends.plans.plan import Operands, Plan
 from jaxquant._backends.plans.products import (
     BinaryMatmulPlan,
@@ -60,6 +61,11 @@ def _product(
     return (target.isolated(product, x, plan.results(operands)[0]),)
 
 
+def _joint(target: Target, plan: JointPlan, *arrays: Any) -> list[jax.Array]:
+    multiply = partial(IMPLEMENTATIONS[type(plan.each)], target)
+    return plan.apart(lambda each, operands: multiply(each, *operands), JointOperands(*arrays))
+
+
 # Those of products take a `Target` first.
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     CastPlan: cast,
@@ -73,6 +79,7 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     IntegerMatmulPlan: partial(_product, integer_matmul),
     BinaryMatmulPlan: partial(_product, binary_matmul),
     ConvolutionPlan: partial(_product, convolution),
+    JointPlan: _joint,
     AttentionPlan: attention,
 }
 

@@ -15,6 +15,7 @@ from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.patterns.attention import Attention, find_attention
 from jaxquant._interpret.patterns.graph import Graph, variables
 from jaxquant._interpret.patterns.operands import fused_attention
+from jaxquant._interpret.patterns.siblings import SIBLINGS, with_siblings
 from jaxquant._interpret.patterns.terms import leaves
 from jaxquant._interpret.tracked import Leaf, Value, has_axes
 from jaxquant._types.declined import DeclinedError
@@ -32,7 +33,7 @@ class Matching(Fused):
         return _equations(jaxpr) if within is Pass.VALUES else jaxpr.eqns
 
     def enters(self, eqn: Any) -> bool:
-        return _has_attention(eqn)
+        return eqn.primitive is SIBLINGS or _has_attention(eqn)
 
 
 def _equations(jaxpr: Any) -> Sequence[Any]:
@@ -41,7 +42,7 @@ def _equations(jaxpr: Any) -> Sequence[Any]:
         groups = {
             _standing_for(eqns, match, graph, jaxpr): eqns for eqns, match in find_attention(graph)
         }
-        _EQUATIONS[jaxpr] = graph.replaced(groups) if groups else jaxpr.eqns
+        _EQUATIONS[jaxpr] = with_siblings(graph.replaced(groups) if groups else jaxpr.eqns)
     return _EQUATIONS[jaxpr]
 
 

@@ -24,11 +24,16 @@ def _dot_general(
     preferred_element_type: Any,
     out_sharding: Any = None,
 ) -> Value:
-    contracting, batch = dimension_numbers
+    return site.handler.product(site, as_product(site, a, b))
+
+
+def as_product(site: Site, a: Any, b: Any) -> Product:
+    """Of a `dot_general`."""
+    contracting, batch = site.eqn.params["dimension_numbers"]
     a_axes, b_axes = map(axes_from, batch, contracting, (x.aval.ndim for x in site.eqn.invars))
     if _likeness(a, a_axes) > _likeness(b, b_axes):
-        return site.handler.product(site, Product(b, a, b_axes, a_axes, is_left=True))
-    return site.handler.product(site, Product(a, b, a_axes, b_axes))
+        return Product(b, a, b_axes, a_axes, is_left=True)
+    return Product(a, b, a_axes, b_axes)
 
 
 def _likeness(value: Any, axes: Axes) -> tuple[int, ...]:

@@ -90,9 +90,19 @@ def with_activations(
     activations: Activations,
 ) -> tuple[jax.Array, Any]:
     """`product(blocks, x, weights)`, with `x` quantized beforehand or by the kernel in `blocks`."""
-    rule, bounds = activations.rule, activations.bounds
-    if rule is None or isinstance(x, QArray):
+    if activations.rule is None or isinstance(x, QArray):
         return product(None, x, weights)
+    y, route = product(*rounded_input(x, axes, activations), weights)
+    return straight_through(lambda x, weights: product(None, x, weights)[0], y, x, weights), route
+
+
+def rounded_input(
+    x: jax.Array, axes: Axes, activations: Activations
+) -> tuple[InputBlocks | None, Operand]:
+    """The blocks in which the kernel is to quantize it, or else `x` quantized already."""
+    rule, bounds = activations.rule, activations.bounds
+    if rule is None:
+        return None, x
     constant: Any = lax.stop_gradient(x)
     blocks = _as_blocks(rule, x, axes) if bounds is None else None
     if blocks:
@@ -102,8 +112,7 @@ def with_activations(
     else:
         given = rule.scheme if isinstance(rule, ForRows) else rule
         constant = quantized_along_k(activation_scheme(given), constant, axes)
-    y, route = product(blocks, constant, weights)
-    return straight_through(lambda x, weights: product(None, x, weights)[0], y, x, weights), route
+    return blocks, constant
 
 
 def without_integer_kernel(x: Any, axes: Axes, blocks: InputBlocks | None) -> Operand:

@@ -1,14 +1,16 @@
 """The derivatives of the product plans, and the straight-through rule of `activations=`."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 
 from jaxquant._backends.dispatch import define_jvp, define_transpose, run
 from jaxquant._backends.lowering import without_fusion
+from jaxquant._backends.plans.joint import JointOperands, JointPlan
 from jaxquant._backends.plans.products import (
     NO_PARAMS,
     BinaryMatmulPlan,
@@ -55,6 +57,15 @@ def _cotangent(plan: MatmulPlan, operands: ProductOperands, d_y: jax.Array) -> j
     return run(backward, operands._replace(x=d_y))[0]
 
 
+def _joint_tangents(plan: JointPlan, operands: JointOperands, tangents: Any) -> list[Any]:
+    pairs = zip(operands.apart(), tangents.apart(), strict=True)
+    return [_tangent(plan.each, own, d) if jax.tree.leaves(d) else None for own, d in pairs]
+
+
+def _joint_cotangent(plan: Any, operands: JointOperands, *d_ys: jax.Array) -> jax.Array:
+    return reduce(operator.add, map(partial(_cotangent, plan.each), operands.apart(), d_ys))
+
+
 def _convolution_cotangent(
     plan: ConvolutionPlan, operands: ProductOperands, d_y: jax.Array
 ) -> jax.Array:
@@ -67,7 +78,9 @@ define_jvp(MatmulPlan, _tangent)
 define_jvp(IntegerMatmulPlan, _tangent)
 define_jvp(BinaryMatmulPlan, _tangent)
 define_jvp(ConvolutionPlan, _tangent)
+define_jvp(JointPlan, _joint_tangents)
 define_transpose(MatmulPlan, _cotangent)
+define_transpose(JointPlan, _joint_cotangent)
 define_transpose(ConvolutionPlan, _convolution_cotangent)
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._backends.dispatch import run
+from jaxquant._backends.plans.joint import as_one_call
 from jaxquant._backends.plans.products import (
     MatmulPlan,
     ProductOperands,
@@ -49,14 +52,29 @@ _FEWEST_SHARED_INPUTS = 1 << 14
 
 def times_weights(x: Operand, x_axes: Axes, q: QArray, q_axes: Axes, options: Options) -> Routed:
     """The product, with the axes (*batch, *free of x, *free of q)."""
-    order = in_stored_order(x_axes, q, q_axes)
-    plan = plan_product(x, order.x, q, order.weights, options)
-    if isinstance(plan, str):
-        return _without_a_plan(plan, x, x_axes, q, q_axes, options)
-    operands = product_operands(plan, x, order.x, q, options.blocks)
-    (y,) = run(plan, operands)
-    y = y.reshape(*y.shape[:-1], *lengths(q.shape, order.weights.free)).transpose(order.restore)
-    return to_float(y, options.dtype), Route.of(plan, operands)
+    return times_each(x, x_axes, [q], [q_axes], options)[0]
+
+
+def times_each(
+    x: Operand, x_axes: Axes, weights: Sequence[QArray], axes: Sequence[Axes], options: Options
+) -> list[Routed]:
+    """Products that have the same plan and take `x` in the same form are one call."""
+    results: dict[int, Routed] = {}
+    calls: dict[Any, dict[int, ProductOperands]] = defaultdict(dict)
+    orders = [in_stored_order(x_axes, *pair) for pair in zip(weights, axes, strict=True)]
+    for i, (q, order) in enumerate(zip(weights, orders, strict=True)):
+        plan = plan_product(x, order.x, q, order.weights, options)
+        if isinstance(plan, str):
+            results[i] = _without_a_plan(plan, x, x_axes, q, axes[i], options)
+        else:
+            operands = product_operands(plan, x, order.x, q, options.blocks)
+            calls[plan, order.x, jax.typeof(operands.x)][i] = operands
+    for (plan, *_), each in calls.items():
+        for i, y in zip(each, run(*as_one_call(plan, [*each.values()])), strict=True):
+            free = lengths(weights[i].shape, orders[i].weights.free)
+            y = y.reshape(*y.shape[:-1], *free).transpose(orders[i].restore)
+            results[i] = to_float(y, options.dtype), Route.of(plan, each[i])
+    return [results[i] for i in range(len(weights))]
 
 
 def product_operands(
