@@ -1,6 +1,8 @@
 """The plain decoder of `jaxquant.llm` reads a prompt and decodes, beside llama.cpp."""
 
+import dataclasses
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -22,7 +24,7 @@ PEER, READ = "llama.cpp", "reading the weights"
 MIXTURE = "q4_k_m"
 PRESETS = {"4 bits": "q4_0", "8 bits": "q8_0", "Q4_K_M": MIXTURE}
 # llama.cpp gets the faster of these. Its cache is float16.
-SETTINGS = [["--flash-attn", "on"], ["--flash-attn", "off"]]
+SETTINGS = "--flash-attn on", "--flash-attn off"
 
 
 class Sizes(NamedTuple):
@@ -46,18 +48,21 @@ class Job(NamedTuple):
     is_prompt: bool = False
     start: int = 0  # The positions that are filled already.
     unused: int = 0  # Those that stay empty.
-    cache: jq.Scheme | None = None  # None for float32.
+    cache: str | None = None  # None for float32.
 
 
-INT8_CACHE = jq.Scheme("int8", axis=(0, 1, 2))
 USUAL_JOBS = {"a prompt of 256": Job(256, is_prompt=True), "decoding": Job(32)}
+LONG_PROMPT = {"a prompt of 2,048": Job(2048, is_prompt=True)}
+# These take long, so they are for Q4_0 alone.
 LONG_JOBS = {
-    "a prompt of 2,048": Job(2048, is_prompt=True),
-    "decoding at 4,096": Job(16, start=4080),
-    "decoding at 4,096, int8 cache": Job(16, start=4080, cache=INT8_CACHE),
-    "decoding at 64 of 4,096": Job(32, start=64, unused=4000),
+    SMOLLM2_135M: LONG_PROMPT | {"decoding at 64 of 4,096": Job(32, start=64, unused=4000)},
+    LLAMA_3_2_1B: {
+        **LONG_PROMPT,
+        "decoding at 4,096": Job(16, start=4080),
+        "decoding at 4,096, int8 cache": Job(16, start=4080, cache="int8"),
+    },
 }
-QUICK_JOBS = {"prompt": Job(8, is_prompt=True), "decoding": Job(2, start=2, cache=INT8_CACHE)}
+QUICK_JOBS = {"prompt": Job(8, is_prompt=True), "decoding": Job(2, start=2, cache="int8")}
 
 
 def scheme_of(preset: str, sizes: Sizes, name: str, index: int, inputs: int) -> str:
@@ -111,6 +116,24 @@ class Model:
         jq.save_checkpoint(self.path, weights, format="gguf", metadata=config | sizes._asdict())
         lm = llm.load(self.path)
         self.decoder, self.params = lm.decoder, lm.params
+        self._peers: dict[tuple[str, str], Contender] = {}
+        weakref.finalize(self, _close, self._peers)
+
+    def in_llama_cpp(self, folder: Path, job: Job, setting: str) -> Contender:
+        """It takes a minute to fill a long cache, so a process also serves the next case."""
+        prompt, generated = (job.tokens, 0) if job.is_prompt else (0, job.tokens)
+        test = f"--n-prompt {prompt} --n-gen {generated} --n-depth {job.start}"
+        if any(test != earlier for earlier, _ in self._peers):
+            _close(self._peers)
+        if (test, setting) not in self._peers:
+            options = f"{test} {setting}".split()
+            self._peers[test, setting] = llama_bench(folder, self.path, options, job.tokens)
+        return dataclasses.replace(self._peers[test, setting], close=lambda: None)
+
+
+def _close(peers: dict[Any, Contender]) -> None:
+    while peers:
+        peers.popitem()[1].close()
 
 
 model_for = lru_cache(maxsize=1)(Model)
@@ -119,10 +142,11 @@ model_for = lru_cache(maxsize=1)(Model)
 def ours(model: Model, job: Job) -> Contender:
     """Like llama-bench, it feeds random tokens, and waits for the logits of each call."""
     cache = model.decoder.empty_cache(job.start + job.tokens + job.unused)
-    if job.cache:
-        cache = jax.tree.map(lambda zeros: jq.quantize(zeros, job.cache), cache)
     tokens = np.random.default_rng(0).integers(model.sizes.vocab_size, size=job.tokens)
     calls = np.int32(tokens).reshape((1, 1, -1) if job.is_prompt else (-1, 1, 1))
+    if job.cache:
+        arguments = model.params, cache, calls[0], 0
+        cache = jq.quantize_cache(model.decoder.step, *arguments, scheme=job.cache)
     step = jq.quantized(model.decoder.step, activations="int8", strict=True)
     step = jax.jit(step, donate_argnums=1)
 
@@ -140,12 +164,7 @@ def contest(sizes: Sizes, preset: str, job: Job, scope: Scope) -> Contest:
     size = tree_bytes(model.params)
     entries: dict[str, Any] = {OURS: partial(ours, model, job)}
     if folder := scope.llama_cpp:
-        prompt, generated = (job.tokens, 0) if job.is_prompt else (0, job.tokens)
-        test = f"--n-prompt {prompt} --n-gen {generated} --n-depth {job.start}".split()
-        entries[PEER] = [
-            partial(llama_bench, folder, model.path, test + setting, job.tokens)
-            for setting in SETTINGS
-        ]
+        entries[PEER] = [partial(model.in_llama_cpp, folder, job, each) for each in SETTINGS]
     if not job.is_prompt:
         entries[READ] = memory_read(size)
 
@@ -160,9 +179,8 @@ def cases(scope: Scope) -> Iterator[Case]:
     models = {"tiny": TINY} if scope.quick else {"135M": SMOLLM2_135M, "1B": LLAMA_3_2_1B}
     for name, sizes in models.items():
         for bits, preset in PRESETS.items():
-            jobs = (
-                QUICK_JOBS if scope.quick else USUAL_JOBS | (LONG_JOBS if preset == "q4_0" else {})
-            )
+            jobs = USUAL_JOBS | (LONG_JOBS.get(sizes, {}) if preset == "q4_0" else {})
+            jobs = QUICK_JOBS if scope.quick else jobs
             for work, job in jobs.items():
                 prepare = partial(contest, sizes, preset, job, scope)
                 yield Case(f"{name}, {bits}, {work}", None, prepare, fused=True)
