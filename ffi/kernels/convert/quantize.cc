@@ -108,15 +108,13 @@ void quantize_vectors(const Quantizer& q, const QuantizeJob& job, Vectors run) {
         const auto usual = [&](auto source, auto kind) {
           return quantize_loop(q, source, type, Divide{}, NearestEven{}, kind, run);
         };
-        if constexpr (!is_integer(decltype(type)::value)) {
-          const auto stochastic = [&](auto kind) {
-            return quantize_loop(q, Known<kF32>{}, type, Divide{}, Stochastic{}, kind, run);
-          };
-          const bool is_stochastic =
-              job.formula == Divide::value && job.rounding == Stochastic::value && from == kF32;
-          if (is_stochastic && if_hot<Output::kCodes, Output::kValues>(job.kind, stochastic))
-            return true;
-        }
+        const auto stochastic = [&](auto kind) {
+          return quantize_loop(q, Known<kF32>{}, type, Divide{}, Stochastic{}, kind, run);
+        };
+        const bool is_stochastic =
+            job.formula == Divide::value && job.rounding == Stochastic::value && from == kF32;
+        if (is_stochastic && if_hot<Output::kCodes, Output::kValues>(job.kind, stochastic))
+          return true;
         if (!is_usual) {
           return from == kF32 &&
                  quantize_loop(q, Known<kF32>{}, type, job.formula, job.rounding, job.kind, run);
