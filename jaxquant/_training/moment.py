@@ -138,32 +138,32 @@ def _grids_for(bits: jax.Array, axis: int) -> jax.Array:
         (span <= ((_TOP_CODE >> signed) - 1) << (_FLOAT32_BITS - bits)).astype(jnp.int32)
         for bits in range(_FEWEST_BITS + 1, _MOST_BITS + 1)
     )
-    return (signed << 14 | mantissa_bits << 11 | top).astype(jnp.uint16)
+    grids = signed << 14 | mantissa_bits << 11 | top
+    # By 1. XLA would choose the grid again for each value, but it repeats no division.
+    return lax.div(grids, jnp.minimum(grids, 1)).astype(jnp.uint16)
 
 
 def _unpack(grids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`signed`, `shift` and `base`. A level's magnitude has the bits `(base + level) << shift`."""
+    """`signed`, `shift` and `top`. The nth magnitude below has the bits `top - (n << shift)`."""
     grids = grids.astype(jnp.int32)
-    signed, mantissa_bits, top = grids >> 14, grids >> 11 & 7, grids & 0x7FF
-    base = (top << (mantissa_bits - _FEWEST_BITS)) - (_TOP_CODE >> signed)
-    return signed, _FLOAT32_BITS - mantissa_bits, base
+    return grids >> 14, _FLOAT32_BITS - (grids >> 11 & 7), (grids & 0x7FF) << _TOP_SHIFT
 
 
 def _codes(grids: jax.Array, bits: jax.Array, dither: jax.Array) -> jax.Array:
-    signed, shift, base = _unpack(grids)
+    signed, shift, top = _unpack(grids)
     magnitude = bits & _MAGNITUDE
-    level = ((magnitude + lax.shift_right_logical(dither, 32 - shift)) >> shift) - base
+    steps = (magnitude - top + lax.shift_right_logical(dither, 32 - shift)) >> shift
+    codes = _TOP_CODE + (jnp.minimum(steps, 0) << signed) - (bits >> 31 & signed)
     # Below the grid, a second moment goes up and a first one to 0. Either shortens the step.
-    level = jnp.clip(level, 1 - signed, _TOP_CODE >> signed)
-    codes = jnp.maximum((level << signed) - (bits >> 31 & signed), 0)
+    codes = jnp.maximum(codes, 1 - signed)
     codes = jnp.where(magnitude == 0, 0, jnp.where(magnitude >= _INF, _NAN_CODE, codes))
     return codes.astype(jnp.uint8)
 
 
 def _values(grids: jax.Array, codes: jax.Array) -> jax.Array:
-    signed, shift, base = _unpack(grids)
+    signed, shift, top = _unpack(grids)
     codes = codes.astype(jnp.int32)
-    bits = (base + ((codes + signed) >> signed)) << shift | (codes & signed) << 31
+    bits = top - ((_TOP_CODE - codes) >> signed << shift) | (codes & signed) << 31
     bits = jnp.where(codes == 0, 0, jnp.where(codes == _NAN_CODE, _NAN, bits))
     return lax.bitcast_convert_type(bits, jnp.float32)
 
