@@ -85,16 +85,21 @@ class Convolution {
     patches_.emplace(axes);
     if (is_per_image_ && kernels_->supports_winograd && kernels_->supports_winograd(all_))
       try_winograd(axes);
+    all_.inputs.channels = channels_;
+    reads_pixels_ = is_depthwise_ || result_patches_ ||
+                    (is_per_image_ && kernels_->supports_pixels && kernels_->supports_pixels(all_));
     // A zero point would pad the images, and might be negative.
-    if (arrays.input.type() == kS8 && !arrays.zero_point && !result_patches_)
+    if (arrays.input.type() == kS8 && !arrays.zero_point && !reads_pixels_)
       all_.inputs.are_rectified = is_rectified(arrays.input.stream);
   }
 
   void run(xla::ffi::ThreadPool* pool) const {
     const int64_t most = result_patches_ ? kMaxWinogradTiles : kMaxBandBytes / (all_.k * width());
-    const int64_t height = part_of(all_.m, std::clamp<int64_t>(most, 1, kMaxTaskRows), 1, 1);
-    const int64_t down = divide_up(all_.m, height), bands = matrices_ * down;
+    const int64_t tallest = std::clamp<int64_t>(most, 1, kMaxTaskRows);
     const Workers workers(pool, cost_of(all_));
+    const bool has_enough = all_.m > workers.count() * tallest;
+    const int64_t height = part_of(all_.m, tallest, has_enough ? workers.count() : 1, 1);
+    const int64_t down = divide_up(all_.m, height), bands = matrices_ * down;
     // Threads take whole bands if that keeps them all busy, and otherwise share each.
     const bool shares_bands = bands < 4 * workers.count() && bands % workers.count() != 0 &&
                               (bands < workers.count() || all_.n > kMicropanelWidth);
@@ -150,7 +155,7 @@ class Convolution {
       job.output.data = all_.output.data;
       job.result_pixels = located(*result_patches_, rows, band.result_pixels);
     }
-    if (is_depthwise_ || result_patches_) {
+    if (reads_pixels_) {
       job.inputs.pixels = located(*patches_, rows, band.pixels);
     } else {
       gather_values(rows, band, job.inputs);
@@ -205,7 +210,7 @@ class Convolution {
   }
 
   int64_t channels_, matrices_;
-  bool is_depthwise_, is_per_image_;
+  bool is_depthwise_, is_per_image_, reads_pixels_;
   ProductJob all_;
   const ProductKernels* kernels_;
   std::optional<Patches> patches_;

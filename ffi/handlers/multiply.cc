@@ -210,8 +210,8 @@ void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Product
 int64_t latest_product_tasks() { return latest_tasks.load(std::memory_order_relaxed); }
 
 const char* latest_product_loop() {
-  constexpr const char* kNames[] = {"panels",    "stream_rows", "stream_columns",
-                                    "depthwise", "winograd",    "binary"};
+  constexpr const char* kNames[] = {"panels",   "stream_rows", "stream_columns", "depthwise",
+                                    "winograd", "binary",      "direct"};
   return kNames[int(latest_loop.load(std::memory_order_relaxed))];
 }
 

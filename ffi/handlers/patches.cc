@@ -9,6 +9,12 @@ namespace {
 constexpr size_t kFields = 5;              // For each axis, in the attribute.
 constexpr int64_t kMaxLength = 1ll << 30;  // Products of two such lengths cannot overflow.
 
+// A call of `memcpy` takes several times as long as copying a first layer's few channels.
+inline void copy_run(uint8_t* target, const uint8_t* source, int64_t bytes) {
+  if (bytes < 16 || bytes > 32) return void(std::memcpy(target, source, bytes));
+  std::memcpy(target, source, 16), std::memcpy(target + bytes - 16, source + bytes - 16, 16);
+}
+
 }  // namespace
 
 std::vector<Patches::Axis> Patches::axes_of(Call& call, const Shape& input, const Shape& output) {
@@ -95,7 +101,7 @@ void Patches::gather(Range patches, const uint8_t* source, int64_t width, uint8_
       patches,
       [&](int64_t first) {
         for (int64_t tap = 0; tap < taps; tap += run, target += run * width)
-          std::memcpy(target, source + (first + offsets_[tap]) * width, run * width);
+          copy_run(target, source + (first + offsets_[tap]) * width, run * width);
       },
       [&](int64_t origin, const int64_t* starts) {
         locate_at_edge(origin, starts, buffer);

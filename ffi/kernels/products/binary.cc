@@ -88,6 +88,6 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kBinaryProduct;
-const ProductKernels kBinaryProduct = {schedule, prepare, nullptr, multiply, nullptr};
+const ProductKernels kBinaryProduct = {schedule, prepare, nullptr, multiply, nullptr, nullptr};
 
 }  // namespace jaxquant::JQ_BUILD

@@ -118,6 +118,6 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kFloatProduct;
-const ProductKernels kFloatProduct = {schedule, prepare, sum_part, multiply, nullptr};
+const ProductKernels kFloatProduct = {schedule, prepare, sum_part, multiply, nullptr, nullptr};
 
 }  // namespace jaxquant::JQ_BUILD

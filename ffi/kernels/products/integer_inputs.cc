@@ -250,10 +250,52 @@ JQ_NOINLINE void fill_steps(const ProductJob& job, const IntegerInputs& prepared
   }
 }
 
+void locate_runs(const ProductJob& job, const IntegerInputs& prepared, Range rows) {
+  const Runs runs(job);
+  const Padded& values = job.inputs.values;
+  const int64_t* pixels = job.inputs.pixels;
+  const int64_t length = pixels ? runs.length : job.k, whole = (length - 1) & -sizeof(U32);
+  const U32 ones = splat(0x01010101u), bytes = U32(lane_numbers()) * 0x04040404 + 0x03020100;
+  const U32 last_ones = U32(U8(bytes) < uint8_t(length - whole)) & ones;
+  for (int64_t index = rows.begin; index < rows.end; ++index) {
+    const Row row(job, prepared, index);
+    auto* addresses = reinterpret_cast<const uint8_t**>(prepared.steps(index));
+    uint8_t* own = prepared.steps(index) + runs.address_bytes();
+    const int64_t first = (job.prepared_rows.begin + index) * runs.count;
+    const uint32_t zero_point = row.zero_point(0);
+    U32 sums = {};
+    int64_t padded = 0;
+    for (int64_t run = 0; run < runs.count; ++run) {
+      const int64_t start = (pixels ? pixels[first + run] : first) * length;
+      const auto add_up = [&](auto codes_at) JQ_INLINE_LAMBDA {
+        U32 some = WideDot::add(U32{}, last_ones, load<U32>(codes_at(whole)));
+        for (int64_t i = 0; i < whole; i += sizeof(U32))
+          some = WideDot::add(some, ones, load<U32>(codes_at(i)));
+        sums += some;
+      };
+      addresses[run] = own;
+      if (start < 0) {
+        padded += length;
+      } else if (pixels || (job.inputs.format.type == kS8 && start + length < values.tail_begin)) {
+        addresses[run] = values.data + start;
+        add_up([&](int64_t i) { return readable_at(values, start + i); });
+      } else {
+        row.read({0, job.k}, own);
+        add_up([&](int64_t i) { return own + i; });
+      }
+    }
+    if (padded) std::memset(own, int(zero_point), length);
+    IntegerInputs::Header& header = prepared.header(index);
+    header.sum = reduce_add(sums) - zero_point * uint32_t(job.k - padded);
+    header.zero_point = zero_point;
+  }
+}
+
 }  // namespace
 
 void prepare_integers(const ProductJob& job, Range rows) {
   const IntegerInputs prepared(job);
+  if (kHasDirectLoop && job.schedule.loop == Loop::kDirect) return locate_runs(job, prepared, rows);
   const ByteDecoder decoder(job);
   // The row of ones comes with the last of the others.
   if (rows.end == prepared.row_of_ones() && inputs_have_zero_points(job)) ++rows.end;

@@ -202,6 +202,12 @@ JQ_NOINLINE void multiply(const ProductJob& job, const Task& task, const ByteDec
 
 }  // namespace
 
+// For 8-bit codes.
+void pack_wide(const ByteDecoder& decoder, const Codes& codes, bool is_kn, const Panel& panel) {
+  const ByteLevels<8, false> levels(decoder.mapping);
+  is_kn ? pack_columns<WideDot>(levels, codes, panel) : pack_rows<WideDot>(levels, codes, panel);
+}
+
 void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& scratch,
                              Totals totals) {
   const ByteDecoder decoder(job);

@@ -58,11 +58,13 @@ Schedule schedule(const ProductJob& job) {
   if (job.result_pixels) return schedule_winograd(job);
   Schedule chosen;
   chosen.loop = loop_for(job);
+  // For few rows, a panel of (K, N) weights is one segment deep.
+  const bool is_shallow = job.weights.is_kn && job.m <= kFewRows;
+  if (job.inputs.pixels || (chosen.loop == Loop::kPanels && !is_shallow && supports_direct(job)))
+    return schedule_direct(job);
   const auto choose = [&](auto levels, auto dot) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
-    // For few rows, a panel of (K, N) weights is one segment deep.
-    const bool is_shallow = job.weights.is_kn && job.m <= kFewRows;
     const int64_t longest = Dot::kMaxSegment / (Dot::kIsCentred && Levels::kBits == 6 ? 2 : 1);
     chosen.segment =
         segment_for(job, max(8, Levels::kRun), is_shallow ? min(kStreamedRows, longest) : longest);
@@ -95,6 +97,7 @@ void sum_part(const ProductJob& job, const Task& task, int64_t part, Scratch& sc
 void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
   const Loop loop = job.schedule.loop;
   if (loop == Loop::kWinograd) return multiply_winograd(job, task, scratch);
+  if (loop == Loop::kDirect) return multiply_direct(job, task, scratch);
   const Totals totals = Totals::cleared(scratch.totals[0], task);
   if (job.schedule.part < job.k) {
     (is_one_block(job) ? add_parts<U32> : add_parts<F32>)(job, task, totals);
@@ -123,6 +126,7 @@ void multiply(const ProductJob& job, const Task& task, Scratch& scratch) {
 }  // namespace
 
 extern const ProductKernels kIntegerProduct;
-const ProductKernels kIntegerProduct = {schedule, prepare, sum_part, multiply, supports_winograd};
+const ProductKernels kIntegerProduct = {schedule, prepare,           sum_part,
+                                        multiply, supports_winograd, supports_pixels};
 
 }  // namespace jaxquant::JQ_BUILD

@@ -41,13 +41,14 @@ struct IntegerStep {
 };
 
 // The prepared inputs: each row's scales, and then either packed words and their segments,
-// or steps.
+// or steps, or `Runs`.
 // A last row of ones gives the sums of the weights.
 class IntegerInputs {
  public:
   struct alignas(kMaxVectorBytes) Header {
     float factor;  // What the totals are multiplied by: 1 or kHugeFactor.
     float first_scale;
+    uint32_t sum, zero_point;  // For the direct loop: those of a `Segment`, for all of K.
   };
 
   JQ_INLINE explicit IntegerInputs(const ProductJob& job)
@@ -86,6 +87,22 @@ class IntegerInputs {
   uint8_t* data_;
   int64_t rows_, header_bytes_, body_bytes_, kc_count_, segments_;
 };
+
+// For the direct loop, a row's codes lie in *runs*: one for each pixel, or one in all. A prepared
+// row has their addresses, and then room for one run: a copy of the codes, or the padding.
+struct Runs {
+  int64_t length, count;
+
+  explicit Runs(const ProductJob& job)
+      : length(job.inputs.pixels ? job.inputs.channels : ceil_to(job.k, 4)),
+        count(job.inputs.pixels ? quotient(job.k, length) : 1) {}
+
+  int64_t address_bytes() const { return ceil_to(count * sizeof(uint8_t*), kMaxVectorBytes); }
+  int64_t row_bytes() const { return address_bytes() + (length / sizeof(U32) + 2) * sizeof(U32); }
+};
+
+// Other sets widen their inputs, or take them from lanes, so they need them packed.
+constexpr bool kHasDirectLoop = kIsVector && WideDot::kParts == 1 && WideDot::kTakesUnsigned;
 
 JQ_INLINE bool inputs_have_zero_points(const ProductJob& job) {
   return job.inputs.zero_points || job.inputs.format.type == kU8;
@@ -156,6 +173,12 @@ void multiply_integer_panels(const ProductJob& job, const Task& task, Scratch& s
 void stream_integer_rows(const ProductJob& job, const Task& task, Scratch& scratch, Totals totals);
 void stream_integer_columns(const ProductJob& job, const Task& task, Range part, Scratch& scratch,
                             Totals totals);
+
+void pack_wide(const ByteDecoder& decoder, const Codes& codes, bool is_kn, const Panel& panel);
+bool supports_direct(const ProductJob& job);
+bool supports_pixels(const ProductJob& job);
+Schedule schedule_direct(const ProductJob& job);
+void multiply_direct(const ProductJob& job, const Task& task, Scratch& scratch);
 
 bool supports_winograd(const ProductJob& job);
 Schedule schedule_winograd(const ProductJob& job);

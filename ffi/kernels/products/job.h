@@ -88,6 +88,7 @@ struct Inputs {
   // If this is not null, `values` are images, and each row is some of their pixels, or -1 for
   // padding. In a depthwise convolution those are K, and output n takes their channel n.
   const int64_t* pixels;
+  int64_t channels;
 };
 
 enum class Loop {
@@ -97,6 +98,7 @@ enum class Loop {
   kDepthwise,      // Panels of weights, with inputs that are read in place.
   kWinograd,       // Gets 2 x 2 results of a 3 x 3 convolution at once, from 4 x 4 pixels.
   kBinary,         // Counts the bits that differ, in a stream for one row and otherwise in panels.
+  kDirect,         // Deep panels of weights, for integer sums that no scale interrupts.
 };
 
 // The kernels' own choices. They depend on the shapes alone, and so does the order of every sum.
@@ -155,6 +157,8 @@ struct ProductKernels {
   void (*multiply)(const ProductJob&, const Task&, Scratch&);
   // Whether Winograd supports these filters, and is faster. Null if it never does.
   bool (*supports_winograd)(const ProductJob&);
+  // The same for reading a convolution's `pixels` in place.
+  bool (*supports_pixels)(const ProductJob&);
 };
 
 }  // namespace jaxquant

@@ -132,9 +132,24 @@ def test_winograd_tiles_give_the_exact_sums_of_patches(
             3, 0, 1, 2
         )
     y = conv(x, q, padding=padding)
-    assert loop_of(y) == ("winograd" if build in ("avx2", "avx512") else "panels")
+    otherwise = "direct" if build.endswith("+vnni") else "panels"
+    assert loop_of(y) == ("winograd" if build in ("avx2", "avx512") else otherwise)
     check(y, x, q, padding=padding)
     assert_same_bits(y[:, ::2, ::2], conv(x, q, (2, 2), padding))
+
+
+@pytest.mark.parametrize("channels", [5, 20, 244])
+@pytest.mark.parametrize("outputs_last", [False, True])
+def test_each_image_is_padded_with_its_own_zero_point(build, channels, outputs_last):
+    """With the most channels, a panel of weights ends within a pixel."""
+    x = normal(3, 5, 4, channels) + np.float32([-30, 0, 30])[:, None, None, None]
+    x, w = quantized(x, Scheme("int8", axis=0, symmetric=False)), normal(3, 5, channels, 70)
+    if outputs_last:
+        q = quantized(w, Scheme("uint8", axis=3)).transpose(3, 0, 1, 2)
+    else:
+        q = quantized(w.transpose(3, 0, 1, 2), Scheme("uint8", axis=0))
+    padding = (2, 1), (1, 3)
+    check(conv(x, q, padding=padding), x, q, padding=padding)
 
 
 @pytest.mark.parametrize(

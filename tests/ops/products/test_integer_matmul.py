@@ -79,6 +79,13 @@ def test_sums_of_awkward_sizes(shape, w_format, layout, build):
     check_sums("int8", w_format, shape, layout, zero_point=False)
 
 
+@either_layout
+@pytest.mark.parametrize("x_format", ["int8", "uint8"])
+@pytest.mark.parametrize("shape", [(17, 4501, 70), (263, 66, 300)], ids=str)
+def test_bytes_with_zero_points_span_several_panels(shape, x_format, layout, build):
+    check_sums(x_format, "int8", shape, layout)
+
+
 @pytest.mark.parametrize("formats", [("int4", "uint2"), ("uint7", "int6"), ("int3", "int3")])
 def test_sums_of_other_narrow_formats(formats, either_backend):
     check_sums(*formats, (3, 21, 5), "in_out")
