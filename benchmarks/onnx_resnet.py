@@ -1,4 +1,4 @@
-"""The ResNet of the examples as an ONNX model, quantized by onnxruntime's own tool."""
+"""A ResNet as an ONNX model, quantized by onnxruntime's own tool."""
 
 import tempfile
 from collections.abc import Sequence
@@ -42,6 +42,8 @@ def float_model(model: ResNet18, side: int) -> onnx.ModelProto:
     x = node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for block in model.blocks:
         change = conv_norm(block.second, node("Relu", conv_norm(block.first, x)))
+        if hasattr(block, "third"):
+            change = conv_norm(block.third, node("Relu", change))
         x = node("Relu", node("Add", change, conv_norm(block.shortcut, x) if block.shortcut else x))
     x = node("Flatten", node("GlobalAveragePool", x))
     logits = node("Gemm", x, constant(model.head.kernel[...]), constant(model.head.bias[...]))

@@ -81,23 +81,23 @@ def classify(model: ResNet18, images: jax.Array) -> jax.Array:
     return model(images)
 
 
+def fill(layer: ConvNorm, tensors: dict[str, np.ndarray], conv: str, norm: str) -> None:
+    layer.conv.kernel.set_value(jnp.asarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0)))
+    names = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+    for ours, theirs in names.items():
+        getattr(layer.norm, ours).set_value(jnp.asarray(tensors[f"{norm}.{theirs}"]))
+
+
 def load_model() -> ResNet18:
     tensors = load_file(hf_hub_download(REPOSITORY, "model.safetensors", revision=REVISION))
-
-    def fill(layer: ConvNorm, conv: str, norm: str) -> None:
-        layer.conv.kernel.set_value(jnp.asarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0)))
-        names = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-        for ours, theirs in names.items():
-            getattr(layer.norm, ours).set_value(jnp.asarray(tensors[f"{norm}.{theirs}"]))
-
     model = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
-    fill(model.stem, "conv1", "bn1")
+    fill(model.stem, tensors, "conv1", "bn1")
     for index, block in enumerate(model.blocks):
         name = f"layer{index // 2 + 1}.{index % 2}"
-        fill(block.first, f"{name}.conv1", f"{name}.bn1")
-        fill(block.second, f"{name}.conv2", f"{name}.bn2")
+        fill(block.first, tensors, f"{name}.conv1", f"{name}.bn1")
+        fill(block.second, tensors, f"{name}.conv2", f"{name}.bn2")
         if block.shortcut:
-            fill(block.shortcut, f"{name}.downsample.0", f"{name}.downsample.1")
+            fill(block.shortcut, tensors, f"{name}.downsample.0", f"{name}.downsample.1")
     model.head.kernel.set_value(jnp.asarray(tensors["fc.weight"].T))
     model.head.bias.set_value(jnp.asarray(tensors["fc.bias"]))
     return model

@@ -1,4 +1,4 @@
-"""Models that know nothing of jaxquant, under `quantized`: GPT-2, ResNet-18 and attention."""
+"""Models that know nothing of jaxquant, under `quantized`: GPT-2, ResNets, MiniLM and attention."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
@@ -20,6 +20,7 @@ ONNX_PEERS = {"onnxruntime, 7 bits": True, "onnxruntime, 8 bits": False}
 DECODED_TOKENS, SCORED_TOKENS = 32, 512
 HEADS, POSITIONS, HEAD_WIDTH = 32, 4096, 128
 LAYOUTS = {"(heads, time, dim)": "htd", "(time, heads, dim)": "thd"}
+PER_ROW = jq.Scheme("int8", axis=0)
 # A scale for each head at each position, so that the cache can grow.
 CACHE_SCHEME = jq.Scheme("int8", axis=(0, 1))
 
@@ -86,9 +87,10 @@ def random_like(shapes: Any) -> Any:
 
 
 class ResNet:
-    def __init__(self, quick: bool) -> None:
+    def __init__(self, depth: int, quick: bool) -> None:
         from flax import nnx
 
+        from benchmarks import resnet50
         from examples import resnet18
 
         if quick:
@@ -96,7 +98,8 @@ class ResNet:
             self.model, self.images = random_like(shapes), normal(8, 16, 16, 3)
             self.data = [(self.images,)]
         else:
-            self.model, self.data = resnet18.load_model(), resnet18.calibration_batches()
+            self.model = {18: resnet18, 50: resnet50}[depth].load_model()
+            self.data = resnet18.calibration_batches()
             views = [resnet18.views(resnet18.PHOTOGRAPHS / name) for name in resnet18.TEST]
             self.images = np.concatenate([batch[:2] for batch in views])
         self.classify, self.static = resnet18.classify, resnet18.STATIC
@@ -120,9 +123,9 @@ class ResNet:
 resnet_for = lru_cache(maxsize=1)(ResNet)
 
 
-def classifying(ranges: str, batch: int, quick: bool) -> Contest:
+def classifying(depth: int, ranges: str, batch: int, quick: bool) -> Contest:
     """Int8 weights and activations. onnxruntime's ranges are always static."""
-    net = resnet_for(quick)
+    net = resnet_for(depth, quick)
     images, on_kernels = (
         net.images[:batch],
         jq.quantized(net.classify, activations="int8", strict=True),
@@ -133,6 +136,25 @@ def classifying(ranges: str, batch: int, quick: bool) -> Contest:
     for name, seven_bits in ONNX_PEERS.items():
         entries[name] = partial(net.on_onnxruntime, seven_bits, images)
     return Contest(entries, tolerance=0.2, facts=sizes(ours, floats))
+
+
+def embedding(batch: int) -> Contest:
+    """Int8 weights and activations, with dynamic ranges. Ours are for each token."""
+    from benchmarks import minilm
+
+    params, tokens = minilm.load_params(), minilm.sample_tokens(batch)
+    weights = {"embeddings.*": None, "*": "int8"}
+    small = jq.quantize_model(minilm.embed, params, tokens, weights=weights)
+    ours = Program(jq.quantized(minilm.embed, activations=PER_ROW, strict=True), small, tokens)
+    floats = Program(minilm.embed, params, tokens)
+
+    def on_onnxruntime(seven_bits: bool) -> Contender:
+        session, feed = onnx_session(minilm.int8_model(seven_bits)), minilm.onnx_inputs(tokens)
+        return Contender(lambda: session.run(None, feed)[0].mean(1), spins=True)
+
+    entries = {OURS: partial(Contender, ours), FLOAT: partial(Contender, floats)}
+    entries |= {name: partial(on_onnxruntime, seven) for name, seven in ONNX_PEERS.items()}
+    return Contest(entries, tolerance=0.3, facts=sizes(ours, floats))
 
 
 def attend(layout: str, query: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
@@ -171,6 +193,11 @@ def cases(scope: Scope) -> Iterator[Case]:
     if not quick:
         yield case("GPT-2, int8 weights and activations, decode", decoding, "int8", quick)
     for ranges, batch in product(["dynamic", "static"], [1] if quick else [1, 8]):
-        yield case(f"ResNet-18, {ranges} int8, batch {batch}", classifying, ranges, batch, quick)
+        name = f"ResNet-18, {ranges} int8, batch {batch}"
+        yield case(name, classifying, 18, ranges, batch, quick)
+    if not quick:
+        yield case("ResNet-50, static int8, batch 1", classifying, 50, "static", 1, quick)
+        for batch in 1, 8:
+            yield case(f"MiniLM, dynamic int8, batch {batch}", embedding, batch)
     for name, layout in LAYOUTS.items():
         yield case(f"attention, int8 cache {name}", attending, layout, 64 if quick else POSITIONS)
