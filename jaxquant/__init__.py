@@ -43,6 +43,7 @@ from jaxquant._training.amax_history import AmaxHistory
 from jaxquant._training.apply_updates import apply_updates
 from jaxquant._training.compress_state import compress_state
 from jaxquant._training.fake_quantized import fake_quantized
+from jaxquant._training.learned.ranges import update_ranges
 from jaxquant._training.learned.trees import (
     add_quantizers,
     fake_quantize_tree,
@@ -121,5 +122,6 @@ __all__ = [
     "save_adapters",
     "save_checkpoint",
     "to_matmul_nbits",
+    "update_ranges",
     "use_backend",
 ]

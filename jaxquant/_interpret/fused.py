@@ -13,10 +13,11 @@ from jaxquant._interpret.product import Product
 from jaxquant._interpret.tables import from_table
 from jaxquant._interpret.tracked import Tracked, Value, has_axes, values_of
 from jaxquant._ops.products import carried
-from jaxquant._ops.products.activations import Activations
+from jaxquant._ops.products.activations import Activations, in_model
 from jaxquant._ops.products.contract import Contraction, Operand, contract
 from jaxquant._ops.products.contraction import Axes, contracting_as_stored
 from jaxquant._ops.products.convolve import Convolution, convolve
+from jaxquant._ops.products.fake_inputs import fake_quantized_input, for_convolution
 from jaxquant._ops.products.joint import contract_jointly
 from jaxquant._ops.products.low_rank import ragged_times_low_rank, times_low_rank
 from jaxquant._ops.products.operands import has_integer_codes, has_integer_steps
@@ -143,11 +144,34 @@ def _multiplied(site: Site, product: Product, activations: Activations) -> tuple
 
 
 def _with_float_base(site: Site, product: Product) -> jax.Array:
+    is_rounded = product.w.activations and has_float_input(site, product)
     product = product._replace(x=site.dequantized(product.x, "it is multiplied by frozen floats"))
+    x = _fake_quantized_input(site, product) if is_rounded else product.x
     floats: Any = product.w.replace(adapter=None).values()
-    base = product._replace(w=floats)
+    base = product._replace(x=x, w=floats)
     y, added = site.bind(*base.operands)[0], _times_adapter(site, product)
     return y if added is None else y + added.astype(y.dtype)
+
+
+def _fake_quantized_input(site: Site, product: Product) -> jax.Array:
+    """The values that the kernel will multiply, once the weight is a `QArray`."""
+    x, w, x_axes, w_axes, *_ = product
+    x, activations = jnp.asarray(x), in_model(Activations(w.activations))
+    if w.labels:
+        if not w.labels.spans_inputs(w.in_array(w_axes.contracting)):
+            return x
+        low, high = w.for_layer(w.labels.low, 0).min(), w.for_layer(w.labels.high, 0).max()
+        activations = Activations(w.activations, jnp.stack([low, high]))
+    if site.name == "conv_general_dilated":
+        activations = for_convolution(activations, w.shape[w_axes.contracting[-1]])
+        return fake_quantized_input(x, x_axes, activations)
+    # Blocks run in the order of the weight's own axes, and not across gathered experts.
+    pairs = dict(zip(w_axes.contracting, x_axes.contracting, strict=True))
+    own = sorted(pairs.keys() - {*w.row_axes}, key=w.origins[0].axes.__getitem__)
+    batch = *x_axes.batch, *(pairs[axis] for axis in w.row_axes if axis in pairs)
+    return fake_quantized_input(
+        x, Axes(batch, x_axes.free, tuple(map(pairs.__getitem__, own))), activations
+    )
 
 
 def _times_adapter(site: Site, product: Product) -> jax.Array | None:

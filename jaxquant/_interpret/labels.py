@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,23 @@ from jaxquant._types.groups import Shape
 
 
 class Labels(NamedTuple):
-    """Integers that broadcast against a weight, and follow it through each move.
+    """Arrays that broadcast against a weight, and follow it through each move.
 
     weight (layers, out, in)     matrix (layers, 1, 1)     column (1, 1, in)
     """
 
     matrix: jax.Array
     column: jax.Array
+    # Shaped like `matrix`: the static range of the input of a weight that is trained.
+    low: Any = None
+    high: Any = None
+
+    def spans_inputs(self, axes: Sequence[int]) -> bool:
+        """The other way round, as in a derivative, a product contracts none of the inputs."""
+        return any(self.column.shape[axis] > 1 for axis in axes)
 
     def transposed(self, axes: Sequence[int]) -> Labels:
-        return Labels(*(x.transpose(axes) for x in self))
+        return jax.tree.map(lambda x: x.transpose(axes), self)
 
     def reshaped(self, old: Shape, new: Shape) -> Labels:
         def reshaped(x: jax.Array) -> jax.Array:
@@ -31,20 +38,17 @@ class Labels(NamedTuple):
             x = jnp.broadcast_to(x, _only(old, [axis for run in runs for axis in run.old]))
             return x.reshape(_only(new, [axis for run in runs for axis in run.new]))
 
-        return Labels(*map(reshaped, self))
+        return jax.tree.map(reshaped, self)
 
     def along(self, axis: int, cut: Callable[[jax.Array], jax.Array]) -> Labels:
         """After a move that changes one axis."""
-        return Labels(*(x if x.shape[axis] == 1 else cut(x) for x in self))
+        return jax.tree.map(lambda x: x if x.shape[axis] == 1 else cut(x), self)
 
     def gathered(self, rows: jax.Array) -> Labels:
         """From a table along the first axis. `rows` has the rank of the result."""
         rows = replicated(rows)[None]
-        return Labels(
-            *(
-                x[0] if len(x) == 1 else jnp.take_along_axis(x, rows, 0, mode="clip")[0]
-                for x in self
-            )
+        return jax.tree.map(
+            lambda x: x[0] if len(x) == 1 else jnp.take_along_axis(x, rows, 0, mode="clip")[0], self
         )
 
 
@@ -56,10 +60,10 @@ def joined_labels(parts: Sequence[Labels], lengths: Sequence[int], axis: int) ->
         shapes = [(*common[:axis], length, *common[axis + 1 :]) for length in lengths]
         return jnp.concatenate(list(map(jnp.broadcast_to, arrays, shapes)), axis)
 
-    matrices, columns = zip(*parts, strict=True)
+    labels = jax.tree.map(joined, *parts)
     # As for a fused query, key and value, which have the same inputs.
-    shares_inputs = all(x.shape[axis] == 1 for x in columns)
-    return Labels(joined(*matrices), columns[0] if shares_inputs else joined(*columns))
+    shares_inputs = all(part.column.shape[axis] == 1 for part in parts)
+    return labels._replace(column=parts[0].column) if shares_inputs else labels
 
 
 def replicated(x: jax.Array) -> jax.Array:

@@ -22,6 +22,7 @@ from jaxquant._ops.moves.leaves import spread
 from jaxquant._ops.moves.low_rank import LowRank, with_low_rank
 from jaxquant._ops.moves.partition_specs import partition_specs
 from jaxquant._types.adapter import Adapted
+from jaxquant._types.fake_quantized import FakeQuantized
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 
@@ -80,16 +81,25 @@ class Tracked:
     is_altered: bool = dataclasses.field(default=False, metadata=_STATIC)
     # Whether a broadcast or a gather has made more of it, as of learned queries for a batch.
     is_repeated: bool = dataclasses.field(default=False, metadata=_STATIC)
+    # For floats in training, how their input is quantized. A static range is among the labels.
+    activations: Any = dataclasses.field(default=None, metadata=_STATIC)
 
     @staticmethod
     def of(array: Any, position: int, path: str, labels: Labels | None = None) -> Tracked:
         """An argument, with its axes."""
-        adapter = None
+        adapter = activations = None
+        if isinstance(array, FakeQuantized):
+            shape = [n if axis in array.input_axes else 1 for axis, n in enumerate(array.shape)]
+            if array.low is not None:
+                labels = Labels(
+                    jnp.zeros_like(array.low), jnp.zeros(shape, jnp.int32), array.low, array.high
+                )
+            array, activations = array.values, array.activations
         if isinstance(array, Adapted):
             array, adapter = array.thawed_base(), LowRank.of(array)
         array = as_plain_qarray(array) if isinstance(array, QArray) else array
         origin = Origin(Leaf.of(array, position, path), tuple((a,) for a in range(array.ndim)))
-        return Tracked(array, (origin,), adapter, labels)
+        return Tracked(array, (origin,), adapter, labels, activations=activations)
 
     @property
     def shape(self) -> Shape:

@@ -37,8 +37,7 @@ class Inputs(Handler):
 
     def product(self, site: Site, product: Product) -> jax.Array:
         labels = product.w.gathered().labels
-        # The other way round, as in a derivative, a product contracts none of the matrix's inputs.
-        if labels and any(labels.column.shape[axis] > 1 for axis in product.w_axes.contracting):
+        if labels and labels.spans_inputs(product.w_axes.contracting):
             x = replicated(jnp.asarray(values_of(product.x)))
             if self.mask is not None and site.name == "dot_general":
                 x = _without_padding(x, product, replicated(self.mask))

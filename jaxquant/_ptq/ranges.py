@@ -29,8 +29,7 @@ class _Extremes(Handler):
         if not (labels := product.w.labels):
             return Fused().product(site, product)
         x, w, _, w_axes, *_ = product = in_stored_basis(site, product)
-        is_forward = any(labels.column.shape[axis] > 1 for axis in w.in_array(w_axes.contracting))
-        if is_forward and has_float_input(site, product):
+        if labels.spans_inputs(w.in_array(w_axes.contracting)) and has_float_input(site, product):
             x = jnp.asarray(values_of(x), jnp.float32)
             x = jnp.where(jnp.isfinite(x), x, 0)
             found = w.for_layer(labels.matrix, 0), x.min(initial=0), x.max(initial=0)

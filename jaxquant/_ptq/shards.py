@@ -6,7 +6,7 @@ inputs and so with the same result, and keeps its own shards of that.
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import jax
@@ -30,7 +30,9 @@ def sharding_of(x: Any) -> NamedSharding | None:
 @contextmanager
 def without_mesh() -> Iterator[None]:
     """Under the caller's `jax.set_mesh`, every device would repeat the work on a whole matrix."""
-    with jax.set_mesh(None):
+    with ExitStack() as stack:
+        with suppress(ValueError):  # Under `jit`, where the compiler places the work.
+            stack.enter_context(jax.set_mesh(None))
         yield
 
 

@@ -30,6 +30,7 @@ from jaxquant._ptq.rules import Rule, check_rules, holds_floats, winning_rules
 from jaxquant._ptq.scales import given_scales, sources_of_scales
 from jaxquant._ptq.stacked_vectors import beside_stacks, like_stacked_vectors
 from jaxquant._types.adapter import with_tied_factors
+from jaxquant._types.fake_quantized import FakeQuantized
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
@@ -134,6 +135,8 @@ def dequantize_tree(tree: Any, dtype: DTypeLike | None = None) -> Any:
 
     @once_per_array
     def dequantized(q: Any) -> Any:
+        if isinstance(q, FakeQuantized):
+            return q.values.astype(dtype or q.dtype)
         return q._boxed(merged(q, dtype)) if is_adapted(q) else dequantize(q, dtype)
 
     found = list(leaves_with_keys(tree))

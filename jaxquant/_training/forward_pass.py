@@ -59,8 +59,8 @@ def forward_pass(model: Model, roles: Mapping[int, Roles], recipe: Recipe) -> di
             obstacles[key] = "arithmetic comes before its product, so apply that beforehand"
         elif others or casts[1:] or len({layer.dtypes[1] for layer in layers}) > 1:
             obstacles[key] = "its products round it in different ways"
-        elif why := [why for x in layers for why in _obstacles(x, model.array(key), roles[key])]:
-            obstacles[key] = why[0]
+        elif own := [why for x in layers for why in _obstacles(x, model.array(key), roles[key])]:
+            obstacles[key] = own[0]
         else:
             found[key] = forward
 

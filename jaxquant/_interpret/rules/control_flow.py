@@ -155,7 +155,11 @@ def _either(first: Tracked, *others: Tracked) -> Tracked:
 def _is_alike(a: Any, b: Any) -> bool:
     def form(w: Tracked) -> Any:
         leaves, structure = jax.tree.flatten((w.array, w.adapter, w.labels))
-        return structure, [(leaf.shape, leaf.dtype, spec_of(leaf)) for leaf in leaves]
+        return (
+            structure,
+            w.activations,
+            [(leaf.shape, leaf.dtype, spec_of(leaf)) for leaf in leaves],
+        )
 
     if has_axes(a) and has_axes(b):
         return form(a) == form(b)

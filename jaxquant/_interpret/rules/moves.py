@@ -65,12 +65,18 @@ def joined(weights: Sequence[Value], axis: int) -> Tracked:
     parts = [w.gathered() for w in weights if isinstance(w, Tracked)]
     if len(parts) < len(weights) or len({w.is_packed for w in parts}) > 1:
         raise DeclinedError("it is joined with a float array")
+    if len({(w.activations, w.labels is None) for w in parts}) > 1 and any(
+        w.activations for w in parts
+    ):
+        raise DeclinedError("it is joined with a weight whose input is quantized in another way")
     origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
     adapter = joined_low_rank([w.adapter for w in parts], [w.shape for w in parts], axis)
     array = (concatenate if parts[0].is_packed else jnp.concatenate)([w.array for w in parts], axis)
     own: Any = [w.labels for w in parts]
     labels = joined_labels(own, [w.shape[axis] for w in parts], axis) if all(own) else None
-    return Tracked(array, origins, adapter, labels, is_altered=True)
+    return Tracked(
+        array, origins, adapter, labels, is_altered=True, activations=parts[0].activations
+    )
 
 
 @rule("transpose")
@@ -112,6 +118,8 @@ def _reverse(site: Site, w: Tracked, *, dimensions: Shape) -> Tracked:
     if w.is_packed and w.array._input.low is not None:
         # The derivative of a convolution flips its filters, and has inputs of quite another range.
         w = w.replace(array=without_activations(w.array))
+    elif w.activations and w.labels:
+        w = w.replace(activations=None)
     for axis in dimensions:
         w = taken(w, np.arange(w.shape[axis])[::-1], axis)
     return site.sharded_as_expected(w)

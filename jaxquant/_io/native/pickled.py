@@ -21,6 +21,7 @@ from jaxquant._report.measure import Measurement
 from jaxquant._report.records import Entry, Layer
 from jaxquant._report.report import Report
 from jaxquant._training.amax_history import AmaxHistory
+from jaxquant._training.learned.activations import WithActivations
 from jaxquant._training.learned.codebook import LearnedCodebook
 from jaxquant._training.learned.places import Tied
 from jaxquant._training.learned.quantizer import Recalibrated
@@ -114,7 +115,7 @@ for _path, _value in _RELEASED.items():
 # Public classes are pickled as `jaxquant.Name`. These are the others that a result may hold.
 for _class in (
     *(Adapted, Static, Moment, Tied, Recalibrated, LearnedScales, LearnedCodebook, LearnedRounding),
-    *(Layout, Entry, Measurement, Layer, Use, Leaf),
+    *(WithActivations, Layout, Entry, Measurement, Layer, Use, Leaf),
 ):
     _class.__module__ = "jaxquant._pickled"
     _publish(f"_pickled.{_class.__name__}", _class)

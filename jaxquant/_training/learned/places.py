@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jaxquant._arguments.nodes import find_nodes, map_nodes
-from jaxquant._arguments.paths import Keys, children, is_variable, path_of, unboxed, with_children
+from jaxquant._arguments.paths import Keys, is_variable, path_of, unboxed, with_children
 from jaxquant._training.learned.quantizer import STATIC, NotAnArray, Quantizer
 from jaxquant._types.adapter import nearest
 
@@ -81,7 +81,7 @@ def _with_variables(quantizer: Quantizer, variable: Any) -> Any:
 
 
 def _boxed_like_weight(result: Any, quantizer: Quantizer) -> Any:
-    _, first = children(quantizer)[0]
+    first = jax.tree.leaves(quantizer, is_variable)[0]
     return with_children(first, [result]) if is_variable(first) else result
 
 

@@ -66,7 +66,7 @@ class LearnedScales(Quantizer):
         """All arithmetic is exact, or what `jit` fuses could change a scale and with it a code."""
         start = trainable(thaw(self.start, self._abstract_start()))
         stretch = self.stretch.astype(jnp.float32) + opaque_zero(self.start)
-        scale = _stretched(start.scale, GAIN * stretch)
+        scale = stretched(start.scale, GAIN * stretch)
         if self.scheme.scale_dtype == E8M0:
             # These round upward, so the least gain would double them. Now they round to nearest.
             scale = straight_through(exact_product(scale, jnp.float32(math.sqrt(0.5))), scale)
@@ -88,7 +88,7 @@ class LearnedScales(Quantizer):
         return offset
 
 
-def _stretched(scale: jax.Array, amount: jax.Array) -> jax.Array:
+def stretched(scale: jax.Array, amount: jax.Array) -> jax.Array:
     """Times 1 + a, or over 1 - a. That is near exp(a), whose bits vary between backends."""
     grows = amount >= 0
     factor = exact_sum(jnp.ones_like(amount), jnp.where(grows, amount, -amount))

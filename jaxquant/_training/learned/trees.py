@@ -13,22 +13,30 @@ from jax.typing import ArrayLike
 
 from jaxquant._arguments.arrays import as_array, as_given
 from jaxquant._arguments.calibration import check_method
-from jaxquant._arguments.paths import Keys, path_of
+from jaxquant._arguments.paths import Keys, is_qarray, path_of
+from jaxquant._ops.calibrate.minmax import check_takes_ranges
+from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.quantize import quantize
+from jaxquant._ops.products.activations import check_activations
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.matrices import Roles, as_matrices
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
+from jaxquant._ptq.weights import find_weights
+from jaxquant._training.learned.activations import WithActivations
 from jaxquant._training.learned.blank import without_blank_groups
 from jaxquant._training.learned.codebook import LearnedCodebook
 from jaxquant._training.learned.places import quantizers_of, ready_to_train, with_results
 from jaxquant._training.learned.quantizer import Quantizer, Recalibrated
+from jaxquant._training.learned.ranges import seen_bounds
 from jaxquant._training.learned.rounding import LearnedRounding
 from jaxquant._training.learned.scales import LearnedScales
 from jaxquant._training.nan_unless import nan_unless
 from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.formats import Codebook
-from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, SchemeLike
+from jaxquant._types.model_schemes import activation_scheme
+from jaxquant._types.qarray import QArray, without_activations
+from jaxquant._types.scheme import Scheme, SchemeLike, named_axes, with_axes
 
 # AdaRound's schedule: the share of the run without a penalty, and the first and last exponent.
 _WARM_UP, _FIRST_POWER, _LAST_POWER = 0.2, 20.0, 2.0
@@ -39,7 +47,9 @@ def add_quantizers(
     params: Any,
     *example_args: Any,
     weights: SchemeLike | Mapping[str, SchemeLike | None] | None = None,
+    activations: SchemeLike | None = None,
     learn: str | None = "scales",
+    ranges: str = "learned",
     method: str = "minmax",
     percentile: float = 99.99,
 ) -> Any:
@@ -49,14 +59,20 @@ def add_quantizers(
     tied. A weight that holds NaN or ±inf is an error.
 
     Args:
-      fn: The model, called as `fn(params, *example_args)`. It is only traced.
-      params: Its float parameters.
+      fn: The model, called as `fn(params, *example_args)`. It is run only for static ranges.
+      params: Its parameters. A `QArray` among them, as from GPTQ or a checkpoint, gives its
+        quantizer the scheme, the codes, the scales and the activations to start from.
       *example_args: Its other arguments.
-      weights: As for `quantize_model`.
+      weights: As for `quantize_model`, for the float weights. Beside `QArray`s they stay floats by
+        default.
+      activations: As for `quantize_model`. The model then trains through `quantized(fn)`. A
+        `Scheme` with one scale has static ranges, which start as those of `example_args`.
       learn: `"scales"` learns the weights with their scales, zero points and offsets. `"codebook"`
         adds the entries of each scheme that has a codebook. `"rounding"` freezes weights and
         scales, and learns whether each value rounds up or down. None learns the weights alone,
         and calibrates their scales afresh at each step.
+      ranges: Static ranges are `"learned"` by their gradient, or `"running"`: only `update_ranges`
+        moves them. `"dynamic"` has none, and calibrates each input afresh.
       method, percentile: As for `calibrate`. They give the scales to start from.
 
     Returns:
@@ -81,18 +97,46 @@ def add_quantizers(
             f"`learn=None` calibrates at each step by the scheme's own rule, so `method` must be "
             f"'minmax', but is {method!r}."
         )
+    check_choice("ranges", ranges, ("learned", "running", "dynamic"))
+    setting: Any = check_activations(activations).rule
     rules, given = _check_weights(weights)
     model = Model(fn, params, example_args)
-    roles, choices = find_choices(model, rules, given)
-    model.check_finite(choices)
-    schemes = {key: own[0] for key, own in choices.items()}
+    packed = {key: q for key, q in model.packed.items() if is_qarray(q)}
+    roles, choices = ({}, {}) if packed and weights is None else find_choices(model, rules, given)
+    if packed:
+        model = Model(fn, model.tree({k: dequantize(q) for k, q in packed.items()}), example_args)
+        roles = find_weights(model).roles
+    schemes, starts = {key: own[0] for key, own in choices.items()}, {}
+    for key in sorted(packed.keys() & roles.keys()):
+        with noting_array(model.path(key), packed[key]):
+            schemes[key], starts[key] = _as_start(packed[key], roles[key])
+    model.check_finite(schemes)
     _check_learnable(learn, schemes)
-    quantizers = {}
+    quantizers: dict[int, Any] = dict(packed)
     for key, scheme in schemes.items():
         path, x = model.leaves[key]
         with noting_array(path, x):
-            weight = as_given(path, x)
-            quantizers[key] = _start(weight, roles[key], scheme, learn, method, percentile)
+            weight, how = as_given(path, x), (roles[key], scheme, learn, method, percentile)
+            quantizers[key] = _start(weight, starts.get(key), *how)
+
+    multiplied = {key: roles[key] for key in schemes if roles[key].is_multiplied}
+    bounds = {}
+    if isinstance(setting, Scheme) and setting.axis is None and ranges != "dynamic":
+        check_takes_ranges(setting, "A static range")
+        bounds = jax.tree.map(_completed, seen_bounds(model, multiplied, example_args))
+    for key in multiplied:
+        own, q = setting, quantizers[key]
+        if own is None and key in packed:
+            own, low, high = (spec := packed[key]._input).activations, spec.low, spec.high
+            if low is not None and ranges != "dynamic":
+                bounds[key] = jnp.stack([low, high]).reshape(2, *low.shape[: len(roles[key].stack)])
+        if own == "int8" and _has_codebook(q.scheme):
+            own = activation_scheme(own)  # Under the name, a kernel may round the codebook too.
+        if own is not None:
+            q = WithActivations(quantizer=q, scheme=q.scheme, axes=q.axes, activations=own)
+        if key in bounds:
+            q = q.starting_at(bounds[key], is_learned=ranges == "learned")
+        quantizers[key] = q
     return ready_to_train(model.tree(quantizers))
 
 
@@ -108,7 +152,7 @@ def fake_quantize_tree(tree: Any, *, estimator: str = "identity", soft: bool = F
 
     Returns:
       The model's parameters, with the bits of `dequantize_tree(merge_quantizers(tree))`, except
-      that NaN stays NaN.
+      that NaN stays NaN. If the tree has `activations`, pass them to `quantized(fn)`.
 
     Example:
       >>> w = jnp.array([[127, 0.7], [0, 0]])
@@ -140,7 +184,8 @@ def rounding_penalty(tree: Any, progress: ArrayLike) -> jax.Array:
       >>> [round(float(jq.rounding_penalty(tree, progress)), 3) for progress in (0.1, 1.0)]
       [0.0, 0.5]
     """
-    learned = [q for q in quantizers_of(tree).values() if isinstance(q, LearnedRounding)]
+    own = (getattr(q, "of_weight", q) for q in quantizers_of(tree).values())
+    learned = [q for q in own if isinstance(q, LearnedRounding)]
     if not learned:
         raise ValueError("`tree` learns no rounding. Pass `learn='rounding'` to `add_quantizers`.")
     done = as_array("progress", progress)
@@ -171,20 +216,56 @@ def merge_quantizers(tree: Any) -> Any:
     return with_results(tree, merged, shares_rest=False)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _as_start(q: QArray, roles: Roles) -> tuple[Scheme, QArray]:
+    """The scheme of its matrices, and those matrices as `quantize` would store them."""
+    if q._input.transform:
+        raise ValueError(
+            f"The columns of {q} are {q._input.transform}, which a quantizer cannot keep. Start "
+            f"from `jaxquant.dequantize_tree(params)`."
+        )
+    matrices = as_matrices(without_activations(q), roles)
+    groups = named_axes(matrices.scheme, matrices.ndim)
+    scheme = with_axes(matrices.scheme, {axis: n for axis, n in groups.items() if axis >= -2})
+    stacked = dataclasses.replace(scheme, batch_dims=len(roles.stack))
+    like = jax.eval_shape(partial(quantize, scheme=stacked), matrices)
+    start = quantize(dequantize(matrices, jnp.float32), stacked, matrices.params).astype(q.dtype)
+    if len({jax.tree.structure(start), jax.tree.structure(like)}) > 1:
+        raise ValueError(f"{q} has parameters that its scheme does not calibrate or learn.")
+    return scheme, jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), start, like)
+
+
+@jax.jit
+def _completed(bounds: jax.Array) -> jax.Array:
+    """A matrix that saw no data takes the widest range of its stack, or else ±1."""
+    low, high = jnp.nanmin(bounds[0]), jnp.nanmax(bounds[1])
+    widest = jnp.nan_to_num(low, nan=-1), jnp.nan_to_num(high, nan=1)
+    return jnp.stack(
+        [jnp.where(jnp.isnan(x), end, x) for x, end in zip(bounds, widest, strict=True)]
+    )
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _start(
-    x: jax.Array, roles: Roles, scheme: Scheme, learn: str | None, method: str, percentile: float
+    x: jax.Array,
+    q: QArray | None,
+    roles: Roles,
+    scheme: Scheme,
+    learn: str | None,
+    method: str,
+    percentile: float,
 ) -> Quantizer:
+    """`q` has the quantized matrices of `x`, unless they are yet to be calibrated."""
     scheme = dataclasses.replace(scheme, batch_dims=len(roles.stack))
     axes = roles.stack, roles.outputs, roles.inputs
     fields: dict[str, Any] = {"weight": x, "scheme": scheme, "axes": axes}
     if learn is None:
         return Recalibrated(**fields)
-    matrices = as_matrices(x, roles)
+    if q is None:
+        matrices = as_matrices(x, roles)
+        matrices = matrices if learn == "rounding" else without_blank_groups(matrices, scheme)
+        q = calibrate_and_quantize(matrices, scheme, method, percentile)
     if learn == "rounding":
-        nearest = calibrate_and_quantize(matrices, scheme, method, percentile)
-        return LearnedRounding.starting_at(nearest, **fields)
-    q = calibrate_and_quantize(without_blank_groups(matrices, scheme), scheme, method, percentile)
+        return LearnedRounding.starting_at(q, **fields)
     if learn == "codebook" and _has_codebook(scheme):
         moves = jnp.zeros(len(scheme.values), jnp.float32)
         return LearnedCodebook.starting_at(q, moves=moves, **fields)
