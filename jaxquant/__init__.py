@@ -30,6 +30,7 @@ from jaxquant._ops.products.convolution import conv_general_dilated
 from jaxquant._ops.products.matmul import dot_general, matmul
 from jaxquant._ops.products.ragged_dot import ragged_dot
 from jaxquant._ptq.gptq import gptq
+from jaxquant._ptq.masks import Masked
 from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.quantize_cache import quantize_cache
 from jaxquant._ptq.quantize_model import quantize_model
@@ -69,6 +70,7 @@ __all__ = [
     "Comparison",
     "Explanation",
     "FloatFormat",
+    "Masked",
     "QArray",
     "QParams",
     "Recipe",

@@ -12,6 +12,7 @@ import numpy as np
 from jaxquant._arguments.paths import leaves_with_keys
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._interpret.call import is_array
+from jaxquant._ptq.masks import Masked
 from jaxquant._ptq.trees import leaves_with_paths
 
 _ARRAY = object()
@@ -37,6 +38,7 @@ class _Form:
 class Batch:
     arrays: list[Any]
     form: _Form = dataclasses.field(metadata={"static": True})
+    mask: Any = None  # Is 0 for padding.
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -57,11 +59,14 @@ def check_data(data: Any) -> None:
 def as_batches(data: Iterable[Any], example_args: tuple[Any, ...]) -> Iterator[Batch]:
     batch = None
     for batch in data:
-        arguments = _as_arguments(batch, example_args)
+        own, mask = (
+            (batch.arguments, batch.mask.copy()) if isinstance(batch, Masked) else (batch, None)
+        )
+        arguments = _as_arguments(own, example_args)
         leaves = [leaf for _, leaf in leaves_with_paths(arguments)]
         # Batches are held for a while, and a loader may fill the same host arrays again.
         arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in filter(is_array, leaves)]
-        yield Batch(arrays, _Form(arguments, leaves))
+        yield Batch(arrays, _Form(arguments, leaves), mask)
     if batch is None:
         raise ValueError("`data` is empty, but must hold at least one batch.")
 

@@ -103,7 +103,8 @@ def _sensitivities(
 
     def squared_slopes(arrays: dict[int, Any], batch: Batch, random: jax.Array) -> dict[int, Any]:
         def probed(weights: dict[int, Any]) -> jax.Array:
-            return probe(loss, float_outputs(model.run(arrays | weights, batch, *inlined)), random)
+            result = model.run(arrays | weights, batch, *inlined)
+            return probe(loss, float_outputs(result, batch.mask), random)
 
         slopes = jax.grad(probed)({key: arrays[key] for key in roles})
         return {key: _squared_sums(as_matrices(x, roles[key])) for key, x in slopes.items()}

@@ -46,7 +46,8 @@ def distilled(model: Model, weights: Weights, batches: Sequence[Batch], loss: st
 
     def loss_at(logarithms: Any, weights: Weights, arrays: Any, batch: Batch) -> jax.Array:
         tuned = arrays | {key: dequantize(q) for key, q in _scaled(weights, logarithms).items()}
-        return loss_of(loss, *(float_outputs(model.run(own, batch)) for own in (arrays, tuned)))
+        results = (model.run(own, batch) for own in (arrays, tuned))
+        return loss_of(loss, *(float_outputs(result, batch.mask) for result in results))
 
     measure, slope = jax.jit(loss_at), jax.jit(jax.grad(loss_at))
 

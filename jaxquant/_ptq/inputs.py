@@ -14,6 +14,7 @@ from jaxquant._interpret.labels import Labels, replicated
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tracked import values_of
 from jaxquant._ops.products.contraction import lengths
+from jaxquant._ptq.masks import masked_axes, without_padding
 
 
 class Seen(NamedTuple):
@@ -32,15 +33,17 @@ class Inputs(Handler):
 
     def __init__(self) -> None:
         self.seen: list[tuple[int, Seen]] = []  # Each with its shard.
-        # Is 0 for padding. It applies to the inputs whose leading axes have its shape.
-        self.mask: Any = None
+        self.mask: Any = None  # That of the batch.
+        self.has_masked = False
 
     def product(self, site: Site, product: Product) -> jax.Array:
         labels = product.w.gathered().labels
         if labels and labels.spans_inputs(product.w_axes.contracting):
             x = replicated(jnp.asarray(values_of(product.x)))
-            if self.mask is not None and site.name == "dot_general":
-                x = _without_padding(x, product, replicated(self.mask))
+            # The rows of a ragged product are sorted, so the mask does not tell which is which.
+            if product.group_sizes is None:
+                self.has_masked |= bool(masked_axes(self.mask, x.shape, product.x_axes.contracting))
+                x = without_padding(x, self.mask, product.x_axes.contracting)
             if site.name == "conv_general_dilated":
                 self._show_convolution(x, product, labels, **site.eqn.params)
             elif product.group_sizes is not None:
@@ -101,14 +104,6 @@ class Inputs(Handler):
 
         axes = jax.sharding.get_abstract_mesh().manual_axes
         jax.debug.callback(keep, lax.axis_index(axes) if axes else 0, numbers, columns, rows)
-
-
-def _without_padding(x: jax.Array, product: Product, mask: jax.Array) -> jax.Array:
-    """Rows of zeros do not count."""
-    leading = range(mask.ndim)
-    if x.shape[: mask.ndim] != mask.shape or {*leading} & {*product.x_axes.contracting}:
-        return x
-    return jnp.where(jnp.expand_dims(mask.astype(bool), range(mask.ndim, x.ndim)), x, 0)
 
 
 def _columns(labels: Labels, axes: Sequence[int]) -> jax.Array:

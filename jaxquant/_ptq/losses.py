@@ -5,16 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant._ptq.masks import without_padding
+
 LOSSES = ("kl", "mse")
 
 
-def float_outputs(result: Any) -> list[jax.Array]:
-    """The float arrays among what a model returns, in float32."""
+def float_outputs(result: Any, mask: Any = None) -> list[jax.Array]:
+    """The float arrays among what a model returns, in float32, with zeros for padding."""
     leaves = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
     floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size]
     if not floats:
         raise ValueError("`fn` must return an array of floats, so that its error can be measured.")
-    return [leaf.astype(jnp.float32) for leaf in floats]
+    return [without_padding(leaf.astype(jnp.float32), mask) for leaf in floats]
 
 
 def loss_of(loss: str, exact: list[jax.Array], outputs: list[jax.Array]) -> jax.Array:

@@ -1,5 +1,6 @@
 """A function and its parameters, as `quantize_model` and `compare` see them."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -77,12 +78,13 @@ class Model:
         yield str(closed), closed.consts, self.call.leaves[: min(self.keys_in_call)]
         yield from ((self.path(key), self.read(key)) for key in self.keys)
 
-    def mask_of(self, batch: Batch) -> Any:
-        """The keyword `attention_mask`, if there is one that is 0 for padding."""
+    def _with_mask(self, batch: Batch) -> Batch:
+        """The keyword `attention_mask` serves as one, if it is 0 for padding."""
         has_keywords = getattr(self.fn, "func", None) is with_keywords
-        last = batch.arguments[-1] if has_keywords else None
-        mask = last.get("attention_mask") if isinstance(last, Mapping) else None
-        return mask if is_array(mask) and mask.dtype.kind in "biu" else None
+        last = batch.arguments[-1] if has_keywords and batch.mask is None else None
+        mask: Any = last.get("attention_mask") if isinstance(last, Mapping) else None
+        is_mask = is_array(mask) and mask.dtype.kind in "biu"
+        return dataclasses.replace(batch, mask=mask) if is_mask else batch
 
     def path(self, key: int) -> str:
         return self.leaves[key][0] or "params"
@@ -98,7 +100,7 @@ class Model:
                 raise TypeError(
                     "`data` must be run, so it cannot be used under `jit` or `eval_shape`."
                 )
-            yield batch
+            yield self._with_mask(batch)
 
     def run(
         self,

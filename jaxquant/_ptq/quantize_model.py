@@ -94,8 +94,8 @@ def quantize_model(
         `method(weight, statistics, scheme)` gets each (out, in) matrix in float32 with the
         `Statistics` of its inputs, and returns its `QArray`, as `gptq` does.
       percentile: As for `calibrate`.
-      data: Tuples like `example_args`. If `activations` is a `Scheme` with one scale, the inputs
-        of each matrix get a static range from it.
+      data: Tuples like `example_args`, or `Masked` ones. If `activations` is a `Scheme` with one
+        scale, the inputs of each matrix get a static range from it.
       loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
         `"mse"`, unless `fn` returns one score for each row of its embedding.
       target: `"gguf"` or `"compressed-tensors"` keeps the result to what `save_checkpoint` can
@@ -103,7 +103,7 @@ def quantize_model(
       resume: A folder that keeps each finished matrix. A call with the same model, data and
         settings goes on from there, and has the same result. It is removed on success.
       **example_kwargs: Keyword inputs of `fn`. Each batch of `data` then ends in a dict of them.
-        Positions at which `attention_mask` is 0 do not count for `"mse"` and `"gptq"`.
+        Positions at which `attention_mask` is 0 do not count, as in `Masked`.
 
     Returns:
       A tree like `params`, with a `QArray` in place of each weight.
@@ -217,7 +217,7 @@ def _inputs(model: Model, batches: Iterable[Batch], settings: Any) -> Iterator[A
         raise ValueError("`resume` serves one process, but the model is sharded over several.")
     yield jax.__version__, settings
     yield from model.contents()
-    yield from (batch.arguments for batch in batches)
+    yield from ((batch.arguments, batch.mask) for batch in batches)
 
 
 def _each_by_itself(

@@ -13,6 +13,7 @@ from jaxquant._interpret.interpreter import Handler, Site
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tracked import values_of
 from jaxquant._ptq.batches import Batch
+from jaxquant._ptq.masks import without_padding
 from jaxquant._ptq.matrices import Roles, numbered
 from jaxquant._ptq.model import Model
 from jaxquant._types.qarray import QArray, with_activations, without_activations
@@ -24,6 +25,7 @@ class _Extremes(Handler):
 
     def __init__(self) -> None:
         self.seen: list[tuple[Any, ...]] = []
+        self.mask: Any = None
 
     def product(self, site: Site, product: Product) -> jax.Array:
         if not (labels := product.w.labels):
@@ -32,6 +34,8 @@ class _Extremes(Handler):
         if labels.spans_inputs(w.in_array(w_axes.contracting)) and has_float_input(site, product):
             x = jnp.asarray(values_of(x), jnp.float32)
             x = jnp.where(jnp.isfinite(x), x, 0)
+            if product.group_sizes is None:
+                x = without_padding(x, self.mask, product.x_axes.contracting)
             found = w.for_layer(labels.matrix, 0), x.min(initial=0), x.max(initial=0)
             jax.debug.callback(lambda *found: self.seen.append(jax.device_get(found)), *found)
         return Fused().product(
@@ -52,7 +56,9 @@ def with_static_ranges(
 
     @jax.jit
     def run(leaves: Mapping[int, Any], batch: Batch) -> None:
+        handler.mask = batch.mask
         model.run(leaves, batch, handler, labels)
+        handler.mask = None
 
     leaves = {**model.read_all_but(weights), **model.packed, **weights}
     for batch in batches:

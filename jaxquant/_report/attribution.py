@@ -20,6 +20,7 @@ from jaxquant._arguments.paths import is_qarray
 from jaxquant._interpret.fused import Fused
 from jaxquant._ptq.batches import Batch
 from jaxquant._ptq.losses import float_outputs, loss_of
+from jaxquant._ptq.masks import masked_axes
 from jaxquant._ptq.model import Model
 from jaxquant._report.changes import Change, error_of
 
@@ -72,9 +73,11 @@ class Attribution:
         def loss_at(t: Leaves) -> float:
             return float(self._between(t, *operands))
 
-        self.count += count
+        # Padding is zeros in both models: it adds no loss, and always agrees.
+        real = _count(self.loss_name, exact, batch.mask)
+        self.count += real
         self.loss += count * loss
-        self.agreement += count * agreement
+        self.agreement += count * agreement - (count - real)
         if self._has_activations:
             self.activations += count * (loss - loss_at(self._everywhere(1)))
         if loss == 0:
@@ -111,11 +114,11 @@ class Attribution:
         return {}
 
     def _run(self, floats: Leaves, batch: Batch) -> Outputs:
-        return float_outputs(self._model.run(floats, batch))
+        return float_outputs(self._model.run(floats, batch), batch.mask)
 
     def _score(self, packed: Leaves, batch: Batch, exact: Outputs) -> tuple[jax.Array, jax.Array]:
         """The quantized model's loss, and how often its top class is the float model's."""
-        outputs = float_outputs(self._quantized.run(packed, batch, self._handler))
+        outputs = float_outputs(self._quantized.run(packed, batch, self._handler), batch.mask)
         tops = (jnp.atleast_1d(y[0]).argmax(-1) for y in (exact, outputs))
         return loss_of(self.loss_name, exact, outputs), jnp.equal(*tops).mean(dtype=jnp.float32)
 
@@ -133,10 +136,14 @@ def _moved(before: jax.Array, after: Any, t: jax.Array) -> jax.Array:
     return (before.astype(jnp.float32) + step).astype(before.dtype)
 
 
-def _count(name: str, outputs: list[jax.Array]) -> int:
-    """What the loss is a mean over."""
+def _count(name: str, outputs: list[jax.Array], mask: Any = None) -> int:
+    """What the loss is a mean over, less any padding."""
+    sizes = [
+        y.size // mask.size * np.count_nonzero(mask) if masked_axes(mask, y.shape) else y.size
+        for y in outputs
+    ]
     if name == "mse":
-        return sum(y.size for y in outputs)
+        return int(sum(sizes))
     if not outputs[0].ndim:
         raise ValueError("`loss='kl'` needs logits, but the first output of `fn` is a scalar.")
-    return outputs[0].size // outputs[0].shape[-1]
+    return int(sizes[0] // outputs[0].shape[-1])

@@ -16,6 +16,7 @@ from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._ptq.batches import check_data
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
 from jaxquant._ptq.losses import LOSSES
+from jaxquant._ptq.masks import Masked
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.progress import with_progress
@@ -50,7 +51,8 @@ def compare(
       fn: The model, as a function of its parameters and its inputs.
       params: The float parameters.
       quantized_params: A tree like `params`, from anywhere. Floats that differ count as layers too.
-      data: Tuples of the arguments that follow the parameters. It is read once, and not kept.
+      data: Tuples of the arguments that follow the parameters, or `Masked` ones. It is read once,
+        and not kept.
       activations: As for `quantized`.
       loss: `"kl"` is the mean KL divergence of the first output's softmax, and `"mse"` the mean
         squared error of all outputs. The default is `"mse"`, unless `fn` returns one score for
@@ -87,6 +89,8 @@ def compare(
         del group, batch
 
     count, name = attribution.count, attribution.loss_name
+    if not count:
+        raise ValueError("`data` is nothing but padding.")
     return Comparison(
         [layer for key in changes for layer in _layers(key, changes[key], attribution, inputs)],
         loss_name=name,
@@ -126,7 +130,8 @@ def _with_example(data: Any, trees: Any) -> tuple[tuple[Any, ...], Iterator[Any]
         raise ValueError("`data` is empty, but must hold at least one batch.")
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((first, trees))):
         raise TypeError("`compare` reads its results on the host. Call it outside `jax.jit`.")
-    example = first[0] if isinstance(first[0], tuple | list) else first
+    own = first[0].arguments if isinstance(first[0], Masked) else first[0]
+    example = own if isinstance(own, tuple | list) else [own]
     return tuple(example), itertools.chain(first, batches)
 
 

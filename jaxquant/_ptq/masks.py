@@ -1,0 +1,67 @@
+"""Padding in calibration data, which must not count."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._arguments.arrays import as_array
+from jaxquant._interpret.labels import replicated
+from jaxquant._interpret.tracked import long_axes
+from jaxquant._ops.products.contraction import lengths
+from jaxquant._types.groups import Shape
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Masked:
+    """Marks the padding in one batch of `data`, for `quantize_model` and `compare`.
+
+    The model does not get the mask. It applies to each input of a product, and to each output, whose
+    leading axes have its shape, or have been joined into one.
+
+    Args:
+      arguments: The batch: a tuple of the arguments that follow the parameters.
+      mask: Booleans or integers that are 0 for padding, such as of the shape (batch, tokens).
+
+    Example:
+      >>> w, x = jnp.eye(2) * 0.75, jnp.array([[1.0, 1.0], [99.0, 99.0]])
+      >>> data = [jq.Masked((x,), mask=[True, False])]
+      >>> jq.compare(lambda w, x: x @ w, w, jq.quantize(w, "int2", 1.0), data).loss
+      0.0625
+    """
+
+    arguments: Any
+    mask: Any
+
+    def __post_init__(self) -> None:
+        mask = as_array("mask", self.mask)
+        if mask.dtype.kind not in "biu" or not mask.ndim:
+            raise TypeError(
+                f"`mask` must be an array of booleans or integers, but holds {mask.dtype} of the "
+                f"shape {mask.shape}."
+            )
+        object.__setattr__(self, "mask", mask)
+
+
+def masked_axes(mask: Any, shape: Shape, kept: Sequence[int] = ()) -> int:
+    """How many leading axes `mask` covers, of which none may be `kept`. 0 if it does not apply."""
+    if mask is None:
+        return 0
+    own = lengths(mask.shape, long_axes(mask.shape))
+    for count in range(1, min((len(shape), *kept)) + 1):
+        if lengths(shape, long_axes(shape[:count])) in (own, (math.prod(own),)):
+            return count
+    return 0
+
+
+def without_padding(x: jax.Array, mask: Any, kept: Sequence[int] = ()) -> jax.Array:
+    """With zeros for it, which add nothing to moments, ranges and losses."""
+    if not (count := masked_axes(mask, x.shape, kept)):
+        return x
+    is_real = replicated(jnp.asarray(mask, bool)).reshape(x.shape[:count] + (1,) * (x.ndim - count))
+    return jnp.where(is_real, x, 0)
