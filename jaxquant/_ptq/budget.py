@@ -18,7 +18,7 @@ from jaxquant._interpret.tracked import values_of
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.batches import Batch
 from jaxquant._ptq.importance import by_importance
-from jaxquant._ptq.losses import float_outputs, probe
+from jaxquant._ptq.losses import Loss, float_outputs, probe
 from jaxquant._ptq.matrices import Roles, as_matrices, numbered, template
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.progress import with_progress
@@ -51,7 +51,7 @@ def within_budget(
     choices: Mapping[int, Sequence[Scheme]],
     bits: float,
     batches: Sequence[Batch],
-    loss: str,
+    loss: Loss,
     by_gptq: bool,
     other_bytes: int,
 ) -> dict[int, Scheme]:
@@ -97,7 +97,7 @@ def _best(options: Mapping[int, list[Option]], room: float) -> dict[int, Scheme]
 
 
 def _sensitivities(
-    model: Model, roles: Mapping[int, Roles], batches: Sequence[Batch], loss: str
+    model: Model, roles: Mapping[int, Roles], batches: Sequence[Batch], loss: Loss
 ) -> dict[int, Sensitivity]:
     """The diagonal of the loss's curvature, by random probes, as sums over rows and columns."""
 

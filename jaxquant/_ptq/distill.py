@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.batches import Batch
-from jaxquant._ptq.losses import float_outputs, loss_of
+from jaxquant._ptq.losses import Loss, float_outputs, loss_of
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.progress import with_progress
 from jaxquant._types.names import VALUE_DTYPES
@@ -32,7 +32,7 @@ class _Adam(NamedTuple):
     squares: Any
 
 
-def distilled(model: Model, weights: Weights, batches: Sequence[Batch], loss: str) -> Weights:
+def distilled(model: Model, weights: Weights, batches: Sequence[Batch], loss: Loss) -> Weights:
     """The codes stay. It gives the weights that did best on the batches that it holds out."""
     held_out = batches[_HELD_OUT - 1 :: _HELD_OUT] or batches[-1:]
     training = [batch for batch in batches if all(batch is not other for other in held_out)]

@@ -241,6 +241,4 @@ class _Programs:
         self._model.run(leaves, batch, self._handler, numbered(leaves, self._layers.roles))
         self._handler.mask = None
         if batch.mask is not None and not self._handler.has_masked:
-            warn(
-                f"No product's input starts with the mask's shape, {batch.mask.shape}, so padding counts."
-            )
+            warn(f"No product's input has the mask's shape {batch.mask.shape}, so padding counts.")

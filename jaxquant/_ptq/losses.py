@@ -1,26 +1,44 @@
 """How far a quantized model's output is from the float model's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant._ptq.masks import without_padding
+from jaxquant._types.checks import check_choice
 
-LOSSES = ("kl", "mse")
+# A function is one of the float model's result and the quantized one's.
+Loss = str | Callable[[Any, Any], Any]
 
 
-def float_outputs(result: Any, mask: Any = None) -> list[jax.Array]:
-    """The float arrays among what a model returns, in float32, with zeros for padding."""
-    leaves = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
-    floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size]
-    if not floats:
+def check_loss(loss: Any) -> Loss | None:
+    if loss is None or callable(loss):
+        return loss
+    return check_choice("loss", loss, ("kl", "mse"), "a function")
+
+
+def float_outputs(result: Any, mask: Any = None) -> Any:
+    """What a model returns, in float32 and with zeros for padding. All but floats become None."""
+
+    def kept(leaf: Any) -> jax.Array | None:
+        if not (isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)):
+            return None
+        return without_padding(leaf.astype(jnp.float32), mask) if leaf.size else None
+
+    if not jax.tree.leaves(outputs := jax.tree.map(kept, result)):
         raise ValueError("`fn` must return an array of floats, so that its error can be measured.")
-    return [without_padding(leaf.astype(jnp.float32), mask) for leaf in floats]
+    return outputs
 
 
-def loss_of(loss: str, exact: list[jax.Array], outputs: list[jax.Array]) -> jax.Array:
+def loss_of(loss: Loss, exact: Any, outputs: Any) -> jax.Array:
     """The mean KL divergence of the first output's softmax, or the mean squared error of all."""
+    if callable(loss):
+        if (shape := jnp.shape(value := loss(exact, outputs))) != ():
+            raise ValueError(f"`loss` must return a scalar, but returns the shape {shape}.")
+        return jnp.asarray(value, jnp.float32)
+    exact, outputs = map(jax.tree.leaves, (exact, outputs))
     if loss == "kl":
         p, q = jax.nn.log_softmax(exact[0]), jax.nn.log_softmax(outputs[0])
         # A class that is masked out has the logit -inf.
@@ -32,8 +50,9 @@ def loss_of(loss: str, exact: list[jax.Array], outputs: list[jax.Array]) -> jax.
     return sum(error.sum() for error in errors) / jnp.float32(sum(x.size for x in exact))
 
 
-def probe(loss: str, outputs: list[jax.Array], key: jax.Array) -> jax.Array:
+def probe(loss: Loss, result: Any, key: jax.Array) -> jax.Array:
     """A random function whose squared slope along a small change is, on average, its loss."""
+    outputs = jax.tree.leaves(result)
     keys = jax.random.split(key, len(outputs))
     if loss == "kl":
         logits = outputs[0]

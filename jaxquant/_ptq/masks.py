@@ -21,8 +21,8 @@ from jaxquant._types.groups import Shape
 class Masked:
     """Marks the padding in one batch of `data`, for `quantize_model` and `compare`.
 
-    The model does not get the mask. It applies to each input of a product, and to each output, whose
-    leading axes have its shape, or have been joined into one.
+    The model does not get the mask. It applies to each input of a product, and to each output,
+    whose leading axes have its shape, or have been joined into one.
 
     Args:
       arguments: The batch: a tuple of the arguments that follow the parameters.

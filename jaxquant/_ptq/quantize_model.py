@@ -24,7 +24,7 @@ from jaxquant._ptq.fitting import fitted
 from jaxquant._ptq.gptq import gptq
 from jaxquant._ptq.importance import weighted_mse
 from jaxquant._ptq.journal import Journal, check_resume
-from jaxquant._ptq.losses import LOSSES
+from jaxquant._ptq.losses import Loss, check_loss
 from jaxquant._ptq.matrices import Roles, quantize_weight, template
 from jaxquant._ptq.methods import CustomMethod, Method
 from jaxquant._ptq.model import Model, with_keywords
@@ -57,7 +57,7 @@ def quantize_model(
     method: str | Method = "minmax",
     percentile: float = 99.99,
     data: Iterable[Any] | None = None,
-    loss: str | None = None,
+    loss: Loss | None = None,
     target: str | None = None,
     resume: str | os.PathLike[str] | None = None,
     **example_kwargs: Any,
@@ -97,7 +97,8 @@ def quantize_model(
       data: Tuples like `example_args`, or `Masked` ones. If `activations` is a `Scheme` with one
         scale, the inputs of each matrix get a static range from it.
       loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
-        `"mse"`, unless `fn` returns one score for each row of its embedding.
+        `"mse"`, unless `fn` returns one score for each row of its embedding. `"distill"` also
+        takes a function, as `compare` does.
       target: `"gguf"` or `"compressed-tensors"` keeps the result to what `save_checkpoint` can
         write in that format. What cannot be written is refused before the work starts.
       resume: A folder that keeps each finished matrix. A call with the same model, data and
@@ -123,7 +124,8 @@ def quantize_model(
             "`recipe` sets all schemes, so leave out `weights`, `bits`, `activations` and "
             "`spread_outliers`."
         )
-    loss = loss if loss is None else check_choice("loss", loss, LOSSES)
+    if callable(loss := check_loss(loss)) and bits is not None:
+        raise ValueError("`bits` needs the curvature of `loss`, so that must be 'kl' or 'mse'.")
     folder = check_resume(resume)
     if target is not None:
         target = check_choice("target", target, TARGETS)

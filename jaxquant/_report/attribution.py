@@ -6,6 +6,7 @@ slope are zero at t = 0. So along the line on which all t are equal, L(t) = a tÂ
     3/4 * L'(2/3) = a + b + ...
 
 which is L(1) up to the fourth order. L' is a sum over the matrices, and those terms are the parts.
+A user's loss may have a slope at 0, so its L' is integrated by Gauss's rule with two points.
 """
 
 import re
@@ -19,12 +20,15 @@ import numpy as np
 from jaxquant._arguments.paths import is_qarray
 from jaxquant._interpret.fused import Fused
 from jaxquant._ptq.batches import Batch
-from jaxquant._ptq.losses import float_outputs, loss_of
+from jaxquant._ptq.losses import Loss, float_outputs, loss_of
 from jaxquant._ptq.masks import masked_axes
 from jaxquant._ptq.model import Model
-from jaxquant._report.changes import Change, error_of
+from jaxquant._report.changes import Change, base_of, error_of
+from jaxquant._types.fake_quantized import FakeQuantized
 
-_POINT, _FACTOR = 2 / 3, 3 / 4
+# Values of t, each with its weight.
+_ONE_POINT = {2 / 3: 3 / 4}
+_TWO_POINTS = {1 / 2 - 12**-0.5: 1 / 2, 1 / 2 + 12**-0.5: 1 / 2}
 # JAX has no exception of its own for this.
 _NO_DERIVATIVE = re.compile(
     "reverse-mode differentiation|differentiation rule|not support JVP|cannot be differentiated"
@@ -33,7 +37,7 @@ _NO_DERIVATIVE = re.compile(
 )
 
 Leaves = dict[int, Any]
-Outputs = list[jax.Array]
+Outputs = Any
 
 
 class Attribution:
@@ -45,15 +49,16 @@ class Attribution:
         quantized: Model,
         changes: Mapping[int, Change],
         handler: Fused,
-        loss: str,
+        loss: Loss,
     ) -> None:
         self._model, self._quantized = model, quantized
         self._changes, self._handler = changes, handler
         self._after = {key: change.after for key, change in changes.items()}
         self._has_activations = handler.activations.rule is not None or any(
-            is_qarray(x) and x._input.activations is not None for x in self._after.values()
+            _has_activations(change.stored) for change in changes.values()
         )
-        self.loss_name = loss
+        self._loss, self.loss_name = loss, "loss" if callable(loss) else loss
+        self._points = _TWO_POINTS if callable(loss) else _ONE_POINT
         self.count = 0
         self.loss = self.agreement = self.activations = 0.0
         self.parts = {key: np.zeros(len(change.signal)) for key, change in changes.items()}
@@ -82,11 +87,12 @@ class Attribution:
             self.activations += count * (loss - loss_at(self._everywhere(1)))
         if loss == 0:
             return
-        slopes = self._slopes(self._everywhere(_POINT), *operands)
+        slopes = [self._slopes(self._everywhere(t), *operands) for t in self._points]
         for key, change in self._changes.items():
-            slope = np.asarray(slopes.get(key, np.nan), np.float64).ravel()
+            own = [np.asarray(at.get(key, np.nan), np.float64).ravel() for at in slopes]
+            slope = np.dot(list(self._points.values()), np.broadcast_arrays(*own))
             if slope.any() and np.isfinite(slope).all():
-                self.parts[key] += count * _FACTOR * slope
+                self.parts[key] += count * slope
             elif change.is_used and change.noise.any():
                 self.parts[key] += count * self._each_alone(key, loss_at)
                 self.alone.add(key)
@@ -119,15 +125,15 @@ class Attribution:
     def _score(self, packed: Leaves, batch: Batch, exact: Outputs) -> tuple[jax.Array, jax.Array]:
         """The quantized model's loss, and how often its top class is the float model's."""
         outputs = float_outputs(self._quantized.run(packed, batch, self._handler), batch.mask)
-        tops = (jnp.atleast_1d(y[0]).argmax(-1) for y in (exact, outputs))
-        return loss_of(self.loss_name, exact, outputs), jnp.equal(*tops).mean(dtype=jnp.float32)
+        tops = (jnp.atleast_1d(jax.tree.leaves(y)[0]).argmax(-1) for y in (exact, outputs))
+        return loss_of(self._loss, exact, outputs), jnp.equal(*tops).mean(dtype=jnp.float32)
 
     def _mixed(
         self, t: Leaves, floats: Leaves, after: Leaves, batch: Batch, exact: Outputs
     ) -> jax.Array:
         """L(t)."""
         moved = {key: _moved(floats[key], after[key], t[key]) for key in after}
-        return loss_of(self.loss_name, exact, self._run(floats | moved, batch))
+        return loss_of(self._loss, exact, self._run(floats | moved, batch))
 
 
 def _moved(before: jax.Array, after: Any, t: jax.Array) -> jax.Array:
@@ -136,13 +142,19 @@ def _moved(before: jax.Array, after: Any, t: jax.Array) -> jax.Array:
     return (before.astype(jnp.float32) + step).astype(before.dtype)
 
 
-def _count(name: str, outputs: list[jax.Array], mask: Any = None) -> int:
+def _has_activations(stored: Any) -> bool:
+    q = base_of(stored)
+    return isinstance(stored, FakeQuantized) or (is_qarray(q) and q._input.activations is not None)
+
+
+def _count(name: str, result: Outputs, mask: Any = None) -> int:
     """What the loss is a mean over, less any padding."""
+    outputs = jax.tree.leaves(result)
     sizes = [
         y.size // mask.size * np.count_nonzero(mask) if masked_axes(mask, y.shape) else y.size
         for y in outputs
     ]
-    if name == "mse":
+    if name != "kl":
         return int(sum(sizes))
     if not outputs[0].ndim:
         raise ValueError("`loss='kl'` needs logits, but the first output of `fn` is a scalar.")

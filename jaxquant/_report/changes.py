@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._arguments.paths import is_adapted, is_qarray, listed
+from jaxquant._arguments.paths import is_adapted, is_qarray, is_quantized, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.moves.low_rank import merged
 from jaxquant._ptq.matrices import Roles, as_matrices
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.rules import holds_floats
 from jaxquant._ptq.trees import leaves_with_paths
+from jaxquant._types.fake_quantized import FakeQuantized
 from jaxquant._types.groups import Shape
 
 
@@ -24,6 +26,7 @@ class Change(NamedTuple):
     path: str
     before: Any
     after: Any  # A QArray, or floats.
+    stored: Any  # What the tree holds, which may have an adapter.
     roles: Roles | None
     is_used: bool
     signal: np.ndarray  # The sum of the squares of each matrix.
@@ -39,7 +42,7 @@ class Change(NamedTuple):
 def aligned(params: Any, quantized_params: Any) -> Any:
     """`params`, checked against the other tree, and tied only where that is tied too."""
     before, after = leaves_with_paths(params), leaves_with_paths(quantized_params)
-    if packed := [path for path, x in before if is_qarray(x)]:
+    if packed := [path for path, x in before if is_quantized(x)]:
         raise TypeError(
             f"`params` must be the float model, but holds QArrays at {listed(packed)}. To compare "
             f"two quantized models, pass `jaxquant.dequantize_tree(params)`."
@@ -61,7 +64,7 @@ def aligned(params: Any, quantized_params: Any) -> Any:
 
 def find_changes(model: Model, quantized: Model, roles: Mapping[int, Roles]) -> dict[int, Change]:
     """Float arrays that differ count too, such as gains that were tuned."""
-    pairs = {key: (model.array(key), quantized.array(key)) for key in model.arrays}
+    pairs = {key: (model.array(key), _plain(quantized, key)) for key in model.arrays}
     pairs = {key: pair for key, pair in pairs.items() if _differ(*pair)}
     if not pairs:
         raise ValueError("`quantized_params` holds no QArray, and its floats equal `params`.")
@@ -70,8 +73,23 @@ def find_changes(model: Model, quantized: Model, roles: Mapping[int, Roles]) -> 
     for key, pair in pairs.items():
         sums = (np.asarray(x, np.float64) for x in _sums(*pair, roles.get(key)))
         is_used = key in uses or key not in matrices
-        changes[key] = Change(model.leaves[key][0], *pair, roles.get(key), is_used, *sums)
+        path, stored = quantized.leaves[key]
+        changes[key] = Change(path, *pair, stored, roles.get(key), is_used, *sums)
     return changes
+
+
+def base_of(stored: Any) -> Any:
+    """The `QArray` or the floats, without any adapter."""
+    if isinstance(stored, FakeQuantized):
+        return stored.values
+    return stored.base if is_adapted(stored) else stored
+
+
+def _plain(quantized: Model, key: int) -> Any:
+    """A leaf as a `QArray` or as floats."""
+    # In the call, each place of a tied weight has its adapter's factors.
+    leaf = quantized.call.leaves[min(quantized.keys_in_call) + key]
+    return merged(leaf, jnp.float32) if is_adapted(leaf) and leaf.up is not None else base_of(leaf)
 
 
 def error_of(before: jax.Array, after: Any) -> jax.Array:
@@ -110,8 +128,7 @@ def _check_paths(before: list[str], after: list[str]) -> None:
 
 
 def _check_like(path: str, before: Any, after: Any) -> None:
-    if is_adapted(after):
-        raise ValueError(f"`quantized_params` has an adapter at {path!r}. Use `merge_adapters`.")
+    after = base_of(after)
     if not holds_floats(after) or after.shape != before.shape:
         found = f"the shape {after.shape}" if holds_floats(after) else "no floats"
         raise ValueError(

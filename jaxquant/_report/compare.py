@@ -10,22 +10,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant._arguments.paths import is_qarray
+from jaxquant._arguments.nodes import find_nodes
+from jaxquant._arguments.paths import is_adapted, is_qarray
 from jaxquant._interpret.fused import Fused
 from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._ptq.batches import check_data
 from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
-from jaxquant._ptq.losses import LOSSES
+from jaxquant._ptq.losses import Loss, check_loss
 from jaxquant._ptq.masks import Masked
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.weights import find_weights
 from jaxquant._report.attribution import Attribution
-from jaxquant._report.changes import Change, aligned, find_changes
+from jaxquant._report.changes import Change, aligned, base_of, find_changes
 from jaxquant._report.comparison import Comparison
 from jaxquant._report.records import Channels, Layer, LayerRecord, decibels
-from jaxquant._types.checks import check_choice
+from jaxquant._training.learned.quantizer import Quantizer
+from jaxquant._training.learned.trees import merge_quantizers
 from jaxquant._types.scheme import SchemeLike, spelled
 
 # The inputs of layers are gathered for so many batches together, which are held meanwhile.
@@ -39,7 +41,7 @@ def compare(
     data: Iterable[Any],
     *,
     activations: SchemeLike | None = None,
-    loss: str | None = None,
+    loss: Loss | None = None,
 ) -> Comparison:
     """Measures how far a quantized model's output is from the float model's, and by which layers.
 
@@ -50,13 +52,15 @@ def compare(
     Args:
       fn: The model, as a function of its parameters and its inputs.
       params: The float parameters.
-      quantized_params: A tree like `params`, from anywhere. Floats that differ count as layers too.
+      quantized_params: A tree like `params`, from anywhere. It may hold adapters or quantizers.
+        Floats that differ count as layers too.
       data: Tuples of the arguments that follow the parameters, or `Masked` ones. It is read once,
         and not kept.
       activations: As for `quantized`.
       loss: `"kl"` is the mean KL divergence of the first output's softmax, and `"mse"` the mean
         squared error of all outputs. The default is `"mse"`, unless `fn` returns one score for
-        each row of its embedding, as a language model does. Give `"kl"` for a classifier.
+        each row of its embedding, as a language model does. Give `"kl"` for a classifier. A
+        function `loss(exact, outputs)` gets both models' results for a batch, and returns a scalar.
 
     Returns:
       A `Comparison`, which prints as a table.
@@ -73,7 +77,9 @@ def compare(
       {'coarse': 1.0, 'fine': 0.0}
     """
     handler = Fused(in_model(check_activations(activations)))
-    loss = loss if loss is None else check_choice("loss", loss, LOSSES)
+    loss = check_loss(loss)
+    if find_nodes(quantized_params, lambda node: isinstance(node, Quantizer)):
+        quantized_params = merge_quantizers(quantized_params)
     example, data = _with_example(data, (params, quantized_params))
     model = Model(fn, aligned(params, quantized_params), example)
     quantized = Model(fn, quantized_params, example)
@@ -136,8 +142,11 @@ def _with_example(data: Any, trees: Any) -> tuple[tuple[Any, ...], Iterator[Any]
 
 
 def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs) -> Iterator[Layer]:
-    after, size = change.after, change.before.size // len(change.signal)
-    scheme = spelled(after.scheme, after.ndim) if is_qarray(after) else after.dtype.name
+    base, size = base_of(change.stored), change.before.size // len(change.signal)
+    scheme = spelled(base.scheme, base.ndim) if is_qarray(base) else base.dtype.name
+    factors = jax.tree.leaves(change.stored) if is_adapted(change.stored) else []
+    scheme += " with an adapter" * bool(factors)
+    bits = 8 * sum(part.nbytes for part in (base, *factors)) / base.size
     stack = [length for length in change.stack_shape if length > 1]
     for number, index in enumerate(np.ndindex(*stack)):
         part, noise = float(attribution.parts[key][number]), change.noise[number]
@@ -150,7 +159,7 @@ def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs)
             index=index,
             scheme=scheme,
             size=size,
-            bits_per_value=8 * after.nbytes / after.size,
+            bits_per_value=bits,
             sqnr_db=decibels(float(change.signal[number]), float(noise.sum())),
             input_peak=math.nan if channels is None else _peak(channels["input_rms"]),
             loss=part / attribution.count,

@@ -26,8 +26,9 @@ class Comparison(Tabular):
     The layers' losses, `from_activations` and `unexplained` add up to `loss`.
 
     Attributes:
-      loss, loss_name: The output's error over all the data, and `"kl"` or `"mse"`.
-      agreement: How often both models have the same top class. None under `"mse"`.
+      loss, loss_name: The output's error over all the data, and `"kl"`, `"mse"`, or `"loss"` for a
+        function.
+      agreement: How often both models have the same top class. None unless under `"kl"`.
       from_activations: What quantized activations add to the loss of the weights alone.
       unexplained: What is left: terms of higher order, and rounding in the products.
 

@@ -52,7 +52,8 @@ def test_a_comparison_is_that_of_the_real_tokens(loss):
         jq.compare(model, PARAMS, small, [batch], loss=loss)
         for batch in (padded(99), X[MASK][None])
     )
-    assert (masked.loss, masked.agreement) == pytest.approx((real.loss, real.agreement), 1e-4)
+    assert masked.loss == pytest.approx(real.loss, 1e-4)
+    assert masked.agreement == pytest.approx(real.agreement)
     for ours, expected in zip(masked.records, real.records, strict=True):
         for name in "loss", "input_peak":
             assert ours[name] == pytest.approx(expected[name], 1e-3)

@@ -91,7 +91,7 @@ def seen_bounds(model: Model, roles: Mapping[int, Roles], args: Sequence[Any]) -
     def sums(zeros: dict[int, Any], arrays: dict[int, Any], batch: Batch) -> jax.Array:
         probes = {k: labels[k]._replace(matrix=z[0], low=z[1], high=z[2]) for k, z in zeros.items()}
         outputs = float_outputs(model.run(arrays, batch, _Observer(), probes))
-        return jnp.stack([y.sum() for y in outputs]).sum()
+        return jnp.stack([y.sum() for y in jax.tree.leaves(outputs)]).sum()
 
     zeros = {key: jnp.zeros((3, *own.matrix.shape), jnp.float32) for key, own in labels.items()}
     found = sums(zeros, model.arrays, next(as_batches([tuple(args)], tuple(args))))
