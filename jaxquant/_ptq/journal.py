@@ -89,6 +89,8 @@ def _digest(inputs: Iterable[Any]) -> str:
     for each in inputs:
         leaves, structure = jax.tree.flatten(each, lambda x: isinstance(x, Scheme))
         for leaf in (str(structure), *leaves):
+            if isinstance(leaf, Scheme) and callable(leaf.scale_rule):
+                raise TypeError(f"`resume` cannot tell if the `scale_rule` of {leaf} has changed.")
             if isinstance(leaf, jax.Array | np.ndarray):
                 digest.update(f"{leaf.dtype}{leaf.shape}".encode())
                 digest.update(_bytes(leaf))

@@ -12,7 +12,7 @@ from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.nonfinite import with_nonfinite
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, named_axes, with_axes
+from jaxquant._types.scheme import Scheme, named_axes, with_axes, without_custom_rule
 
 Method = Callable[[jax.Array, Statistics, Scheme], QArray]
 
@@ -37,7 +37,9 @@ class CustomMethod:
                 f"`method` must return a QArray of its weight's shape {weight.shape}, with no "
                 f"permutation and no activations, but returns {q}."
             )
-        if self.fixed_by and q.scheme != with_axes(scheme, named_axes(scheme, 2)):
+        if self.fixed_by and q.scheme != with_axes(
+            without_custom_rule(scheme), named_axes(scheme, 2)
+        ):
             raise ValueError(
                 f"With `{self.fixed_by}`, `method` must keep the scheme that it is given, but "
                 f"turns {scheme} into {q.scheme}."

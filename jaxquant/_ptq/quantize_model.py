@@ -295,7 +295,7 @@ def _check_activations(activations: Any, data: Any, has_other_use: bool) -> tupl
     setting = check_activations(activations).rule
     if data is None:
         return setting, False
-    if isinstance(setting, Scheme) and setting.axis is None:
+    if isinstance(setting, Scheme) and setting.axis is None and not callable(setting.scale_rule):
         return setting, True
     if not has_other_use:
         warn(

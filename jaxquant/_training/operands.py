@@ -56,7 +56,7 @@ def rounded(x: jax.Array, axes: Axes, operand: Operand, key: Any, past: Any) -> 
 def is_delayed(operand: Operand) -> bool:
     """Whether a history can serve it."""
     scheme = operand.scheme
-    return scheme is not None and scheme.axis is None and scheme.scale_rule != "absmean"
+    return bool(scheme and scheme.axis is None and scheme.scale_rule in ("floor", "ceil", "signed"))
 
 
 def restored(matrices: Matrices, shape: Shape, axes: Axes) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxquant._types.formats import CodeFormat, data_shape, is_packed, storage_bits
 from jaxquant._types.groups import Shape
-from jaxquant._types.scheme import Scheme, as_tuple, named_axes, with_axes
+from jaxquant._types.scheme import Scheme, as_tuple, named_axes, with_axes, without_custom_rule
 
 
 class Layout(NamedTuple):
@@ -111,7 +111,8 @@ def order_of(permutation: Sequence[int]) -> tuple[int, ...]:
 def layout_for(scheme: Scheme, shape: Shape, dtype: np.dtype) -> Layout:
     # Scales that are quantized have a layout of their own.
     stored = with_axes(
-        dataclasses.replace(scheme, scale_scheme=None), named_axes(scheme, len(shape))
+        dataclasses.replace(without_custom_rule(scheme), scale_scheme=None),
+        named_axes(scheme, len(shape)),
     )
     byte_per_code = is_packed(scheme._code_format) and not shape
     return Layout(stored, dtype, byte_per_code=byte_per_code).resized(shape)

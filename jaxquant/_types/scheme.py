@@ -72,7 +72,8 @@ class Scheme:
       scale_rule: Under `"ceil"`, e8m0 scales and those of nvfp4 round up, so that nothing clips.
         Under `"floor"`, the default, they round as OCP MX and NVIDIA have it. For others:
         `"signed"` maps a group's extreme value to the format's longer side, by the scale's sign,
-        and `"absmean"` takes the group's mean magnitude.
+        and `"absmean"` takes the group's mean magnitude. A function gets one group as a float32
+        vector, and returns the magnitude that its range is to reach, or a pair `(low, high)`.
       convention: Whose formula gives the codes: `"onnx"`, `"torch"`, `"fbgemm"` or `"tflite"`.
       batch_dims: Leading axes to treat as `vmap` would. `axis` counts after them.
       offset: In place of a zero point, each group has a float that is added after scaling.
@@ -91,7 +92,7 @@ class Scheme:
     symmetric: bool
     narrow_range: bool
     scale_dtype: np.dtype
-    scale_rule: str
+    scale_rule: Any  # A name, or a function.
     convention: str
     batch_dims: int
     # The defaults serve pickles that were made before these fields were.
@@ -109,7 +110,7 @@ class Scheme:
         symmetric: bool | None = None,
         narrow_range: bool = _DEFAULT,
         scale_dtype: DTypeLike | None = None,
-        scale_rule: str = _DEFAULT,
+        scale_rule: str | Callable[..., Any] = _DEFAULT,
         convention: str = "onnx",
         batch_dims: int = 0,
         offset: bool = _DEFAULT,
@@ -138,7 +139,7 @@ class Scheme:
             block_size=block_size,
             narrow_range=check_flag("narrow_range", filled("narrow_range", narrow_range)),
             scale_dtype=DTYPES[check_choice("scale_dtype", scale_name, SCALE_DTYPES)],
-            scale_rule=check_choice("scale_rule", filled("scale_rule", scale_rule), _SCALE_RULES),
+            scale_rule=_check_scale_rule(filled("scale_rule", scale_rule)),
             convention=check_choice("convention", convention, CONVENTIONS),
             batch_dims=check_integer("batch_dims", batch_dims, minimum=0),
             offset=check_flag("offset", filled("offset", offset)),
@@ -356,6 +357,13 @@ def with_groups(scheme: Scheme, named: dict[int, int]) -> Scheme:
     return with_axes(with_axes(scheme, {}), named)
 
 
+def without_custom_rule(scheme: Scheme) -> Scheme:
+    """Once its ranges are found. A function has no place in a `QArray`, or in a file."""
+    return (
+        dataclasses.replace(scheme, scale_rule="floor") if callable(scheme.scale_rule) else scheme
+    )
+
+
 def with_float32_scales(scheme: Scheme) -> Scheme:
     """The same codes and groups, under one plain scale each."""
     return dataclasses.replace(
@@ -392,7 +400,10 @@ def spelled(scheme: Scheme, ndim: int) -> str:
 
 
 def _as_call(format: Any, options: dict[str, Any]) -> str:
-    arguments = [repr(format), *(f"{name}={value!r}" for name, value in options.items())]
+    def shown(value: Any) -> str:
+        return getattr(value, "__name__", repr(value))
+
+    arguments = [repr(format), *(f"{name}={shown(value)}" for name, value in options.items())]
     return f"Scheme({', '.join(arguments)})"
 
 
@@ -413,6 +424,10 @@ def _check_format(format: Any) -> str | FloatFormat | Codebook:
             f"Codebook."
         )
     return name
+
+
+def _check_scale_rule(rule: Any) -> Any:
+    return rule if callable(rule) else check_choice("scale_rule", rule, _SCALE_RULES, "a function")
 
 
 def _check_scale_scheme(scheme: Any) -> Scheme | None:

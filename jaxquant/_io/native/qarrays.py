@@ -177,6 +177,8 @@ def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArray:
 
 
 def describe_scheme(scheme: Scheme) -> Node:
+    if callable(scheme.scale_rule):
+        raise TypeError(f"A file cannot hold the `scale_rule` of {scheme}. A pickle can name it.")
     format: Any = scheme.format
     if isinstance(format, FloatFormat):
         format = {field: getattr(format, field) for field in _FLOAT_FIELDS}

@@ -26,6 +26,7 @@ from jaxquant._backends.plans.calibrate import (
 from jaxquant._backends.plans.convert import CastPlan, QuantizePlan, Rounding
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.calibrate import block_scale
+from jaxquant._ops.calibrate.custom_rule import bounds_by
 from jaxquant._ops.convert.decode import plain
 from jaxquant._ops.convert.encode import encode_by
 from jaxquant._ops.convert.floats import convert, to_float
@@ -35,7 +36,14 @@ from jaxquant._types.layout import layout_for
 from jaxquant._types.names import CODE_FORMATS, FLOAT32
 from jaxquant._types.params import QParams, map_params
 from jaxquant._types.qarray import QArray, from_stored
-from jaxquant._types.scheme import Scheme, as_tuple, extents_of, named_axes, with_axes
+from jaxquant._types.scheme import (
+    Scheme,
+    as_tuple,
+    extents_of,
+    named_axes,
+    with_axes,
+    without_custom_rule,
+)
 
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
@@ -46,8 +54,11 @@ def extremes(x: jax.Array, extents: Extents) -> tuple[jax.Array, jax.Array]:
 
 
 def bounds(x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
-    """What a scheme's rule reads of each group: its extremes, or its mean magnitude both ways."""
+    """What a scheme's rule reads of each group: its extremes, unless it has ends of its own."""
     extents = extents_of(scheme, x.ndim)
+    if callable(scheme.scale_rule):
+        low, high = bounds_by(scheme.scale_rule, to_float(lax.stop_gradient(x)), extents)
+        return low, high
     if scheme.scale_rule != "absmean":
         return extremes(x, extents)
     mean = _absmean(lax.stop_gradient(x), extents)
@@ -55,8 +66,8 @@ def bounds(x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
 
 
 def check_takes_ranges(scheme: Scheme, user: str) -> None:
-    if scheme.scale_rule == "absmean":
-        raise ValueError(f"{user} finds a range, which `scale_rule='absmean'` has no use for.")
+    if (rule := scheme.scale_rule) == "absmean" or callable(rule):
+        raise ValueError(f"{user} finds a range, which `scale_rule={rule!r}` has no use for.")
 
 
 def minmax(
@@ -70,7 +81,7 @@ def minmax(
     x = lax.stop_gradient(x)
     if not scheme._has_plain_calibration:
         assert not marks_nonfinite
-        params = _params_by_rule(*bounds(x, scheme), scheme)
+        params = params_for_bounds(*bounds(x, scheme), scheme)
         return params, quantize and encode_by(scheme, quantize, x, params, random)
     tensor_scale = _tensor_scale(x, scheme)
     plan = CalibratePlan.for_scheme(scheme, extents_of(scheme, x.ndim), quantize)
@@ -83,6 +94,7 @@ def params_for_bounds(
     low: jax.Array, high: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = None
 ) -> QParams:
     """The stored parameters of groups with these extremes. Non-finite bounds are ignored."""
+    scheme = without_custom_rule(scheme)
     if not scheme._has_plain_calibration:
         return _params_by_rule(*lax.stop_gradient((low, high)), scheme, tensor_scale)
     pairs = lax.stop_gradient(jnp.stack([low, high], axis=-1))

@@ -1,5 +1,7 @@
 """The round trip through a table that is being learned, and so cannot be a static `Codebook`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -31,7 +33,7 @@ def increasing(table: jax.Array) -> jax.Array:
 
 
 def through_table(
-    x: jax.Array, table: jax.Array, params: QParams, scheme: Scheme
+    x: jax.Array, table: jax.Array, params: QParams, scheme: Scheme, estimator: Any = "clipped"
 ) -> tuple[jax.Array, jax.Array]:
     """The codes of `x`, and the float32 values that `dequantize` gives for them. NaN stays.
 
@@ -53,5 +55,11 @@ def through_table(
 
     values = exact_product(looked_up(table, codes), scale)
     values = straight_through(values, values + jnp.where(inside, moved - scaled * scale, 0))
+    if callable(estimator):
+        slope = jnp.broadcast_to(
+            jnp.float32(estimator(*map(blocks.join, (scaled, inside)))), x.shape
+        )
+        more = lax.stop_gradient(blocks.split(slope) - inside.astype(jnp.float32))
+        values = straight_through(values, values + more * blocks.split(x))
     values = blocks.join(values if offset is None else exact_sum(values, offset))
     return blocks.join(codes), jnp.where(jnp.isnan(x), x, values)

@@ -39,7 +39,7 @@ class WithActivations(Quantizer):
         stretch = jnp.zeros_like(bounds) if is_learned else None
         return dataclasses.replace(self, start=freeze(bounds, "leaves"), stretch=stretch)
 
-    def values(self, estimator: Any, soft: bool) -> Any:  # type: ignore[override]
+    def values(self, estimator: Any, soft: bool) -> Any:
         values, roles = self.of_weight.values(estimator, soft), roles_of(self.axes)
         low, high = self._bounds(False)
         return FakeQuantized(values, low, high, self.activations, roles.inputs)

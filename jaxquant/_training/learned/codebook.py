@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._ops.convert.arithmetic import exact_product, exact_sum
+from jaxquant._ops.convert.fake_quantize import Estimator
 from jaxquant._ops.convert.floats import to_float
 from jaxquant._ops.convert.traced_codebook import increasing, through_table
 from jaxquant._training.learned.quantizer import GAIN
@@ -36,8 +37,9 @@ class LearnedCodebook(LearnedScales):
         q = QArray.from_codes(codes, scheme, params, dtype=self.weight.dtype)
         return self._as_weight(q)
 
-    def _round_trip(self, x: jax.Array) -> jax.Array:
-        return to_float(through_table(x, self._table(), self._params(), self.scheme)[1], x.dtype)
+    def _round_trip(self, x: jax.Array, estimator: Estimator) -> jax.Array:
+        _, values = through_table(x, self._table(), self._params(), self.scheme, estimator)
+        return to_float(values, x.dtype)
 
     @jax.jit
     def _table(self) -> jax.Array:

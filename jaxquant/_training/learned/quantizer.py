@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxquant._ops.convert.fake_quantize import fake_quantize
+from jaxquant._ops.convert.fake_quantize import Estimator, fake_quantize
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices
 from jaxquant._types.groups import Shape
@@ -51,10 +51,11 @@ class Quantizer(NotAnArray):
     # The name by which other places refer to it.
     tie: str | None = dataclasses.field(default=None, metadata=STATIC)
 
-    @partial(jax.jit, static_argnums=(1, 2))
-    def values(self, estimator: str, soft: bool) -> jax.Array:
+    def values(self, estimator: Estimator, soft: bool) -> Any:
         """Unless `soft`, they have the bits of `dequantize(self.merged())`."""
-        return self._as_weight(self._fake_quantized(estimator, soft))
+        # A function may close over traced values, which must not end up in a compilation cache.
+        run = _values if callable(estimator) else _jitted_values
+        return run(self, estimator, soft)
 
     @jax.jit
     def merged(self) -> QArray:
@@ -64,7 +65,7 @@ class Quantizer(NotAnArray):
         """Whether its frozen part can still be read."""
         return True
 
-    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
+    def _fake_quantized(self, estimator: Estimator, soft: bool) -> jax.Array:
         raise NotImplementedError
 
     def _quantized(self) -> QArray:
@@ -83,6 +84,13 @@ class Quantizer(NotAnArray):
         return jax.eval_shape(partial(quantize, scheme=self.scheme), x)
 
 
+def _values(quantizer: Quantizer, estimator: Estimator, soft: bool) -> jax.Array:
+    return quantizer._as_weight(quantizer._fake_quantized(estimator, soft))
+
+
+_jitted_values = jax.jit(_values, static_argnums=(1, 2))
+
+
 def roles_of(axes: Axes) -> Roles:
     return Roles(*axes, is_multiplied=True, is_table=False)
 
@@ -94,7 +102,7 @@ class Recalibrated(Quantizer):
 
     weight: jax.Array
 
-    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
+    def _fake_quantized(self, estimator: Estimator, soft: bool) -> jax.Array:
         return fake_quantize(self._matrices, self.scheme, estimator=estimator)
 
     def _quantized(self) -> QArray:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxquant._arguments.codes import code_range
 from jaxquant._ops.convert.arithmetic import straight_through
 from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.fake_quantize import Estimator
 from jaxquant._ops.convert.floats import to_float
 from jaxquant._ops.convert.traced_codebook import looked_up
 from jaxquant._ops.moves.leaves import packed, unpacked
@@ -62,7 +63,7 @@ class LearnedRounding(Quantizer):
         sigmoid = jax.nn.sigmoid(GAIN * self.logits.astype(jnp.float32) + opaque_zero(self.lower))
         return jnp.clip(sigmoid * (1 + 2 * _OVERSHOOT) - _OVERSHOOT, 0, 1)
 
-    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
+    def _fake_quantized(self, estimator: Estimator, soft: bool) -> jax.Array:
         lower, logits = self._lower(), self._matrices
         low, high = _floats(lower), _floats(_moved(lower, 1))
         between = low + as_matrices(self.shares, roles_of(self.axes)) * (high - low)

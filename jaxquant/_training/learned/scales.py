@@ -15,7 +15,7 @@ from jaxquant._ops.convert.arithmetic import (
     exact_sum,
     straight_through,
 )
-from jaxquant._ops.convert.fake_quantize import fake_quantize
+from jaxquant._ops.convert.fake_quantize import Estimator, fake_quantize
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._training.learned.quantizer import GAIN, Quantizer
 from jaxquant._types.formats import level_range
@@ -45,19 +45,19 @@ class LearnedScales(Quantizer):
     def is_intact(self) -> jax.Array:
         return is_intact(self.start, self._abstract_start())
 
-    def _fake_quantized(self, estimator: str, soft: bool) -> jax.Array:
+    def _fake_quantized(self, estimator: Estimator, soft: bool) -> jax.Array:
         x = self._matrices
-        if estimator == "clipped":
-            return self._round_trip(x)
+        if estimator != "identity":
+            return self._round_trip(x, estimator)
         # Under `fake_quantize(estimator="identity")`, an offset would get no gradient.
-        y = self._round_trip(lax.stop_gradient(x))
+        y = self._round_trip(lax.stop_gradient(x), "clipped")
         return straight_through(y, y + x)
 
     def _quantized(self) -> QArray:
         return quantize(self._matrices, self.scheme, self._params())
 
-    def _round_trip(self, x: jax.Array) -> jax.Array:
-        return fake_quantize(x, self.scheme, self._params())
+    def _round_trip(self, x: jax.Array, estimator: Estimator) -> jax.Array:
+        return fake_quantize(x, self.scheme, self._params(), estimator=estimator)
 
     def _abstract_start(self) -> QParams:
         return stored_params(self._abstract(self.weight.dtype))

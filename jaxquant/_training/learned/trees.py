@@ -16,6 +16,7 @@ from jaxquant._arguments.calibration import check_method
 from jaxquant._arguments.paths import Keys, is_qarray, path_of
 from jaxquant._ops.calibrate.minmax import check_takes_ranges
 from jaxquant._ops.convert.dequantize import dequantize
+from jaxquant._ops.convert.fake_quantize import Estimator
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ops.products.activations import check_activations
 from jaxquant._ptq.choices import check_weights, find_choices
@@ -36,7 +37,7 @@ from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.formats import Codebook
 from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.qarray import QArray, without_activations
-from jaxquant._types.scheme import Scheme, SchemeLike, named_axes, with_axes
+from jaxquant._types.scheme import Scheme, SchemeLike, named_axes, with_axes, without_custom_rule
 
 # AdaRound's schedule: the share of the run without a penalty, and the first and last exponent.
 _WARM_UP, _FIRST_POWER, _LAST_POWER = 0.2, 20.0, 2.0
@@ -140,13 +141,14 @@ def add_quantizers(
     return ready_to_train(model.tree(quantizers))
 
 
-def fake_quantize_tree(tree: Any, *, estimator: str = "identity", soft: bool = False) -> Any:
+def fake_quantize_tree(tree: Any, *, estimator: Estimator = "identity", soft: bool = False) -> Any:
     """Computes the float parameters that a tree of quantizers stands for, differentiably.
 
     Args:
       tree: From `add_quantizers`.
       estimator: The derivative by a weight. `"identity"` is 1 everywhere. `"clipped"` is 0 where
-        the weight lies outside the range, as the largest of a block can in MX formats and BitNet.
+        the weight lies outside the range, as the largest of a block can in MX formats and BitNet. A
+        function `slope(v, inside)` is as for `fake_quantize`.
       soft: Lets values whose rounding is learned lie between their two levels, as AdaRound does
         while it trains. Those are not the values that are deployed.
 
@@ -160,7 +162,8 @@ def fake_quantize_tree(tree: Any, *, estimator: str = "identity", soft: bool = F
       >>> jq.fake_quantize_tree(tree).tolist()
       [[127.0, 1.0], [0.0, 0.0]]
     """
-    estimator = check_choice("estimator", estimator, ("identity", "clipped"))
+    if not callable(estimator):
+        check_choice("estimator", estimator, ("identity", "clipped"), "a function")
     options = estimator, check_flag("soft", soft)
     values = {keys: q.values(*options) for keys, q in quantizers_of(tree).items()}
     # What an NNX model changes as it runs, such as batch statistics, must reach `tree`.
@@ -264,6 +267,7 @@ def _start(
         matrices = as_matrices(x, roles)
         matrices = matrices if learn == "rounding" else without_blank_groups(matrices, scheme)
         q = calibrate_and_quantize(matrices, scheme, method, percentile)
+    fields["scheme"] = without_custom_rule(scheme)
     if learn == "rounding":
         return LearnedRounding.starting_at(q, **fields)
     if learn == "codebook" and _has_codebook(scheme):
