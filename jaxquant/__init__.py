@@ -35,6 +35,7 @@ from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.quantize_cache import quantize_cache
 from jaxquant._ptq.quantize_model import quantize_model
 from jaxquant._ptq.trees import dequantize_tree, quantize_tree
+from jaxquant._report import summaries as _summaries  # noqa: F401
 from jaxquant._report.compare import compare
 from jaxquant._report.comparison import Comparison
 from jaxquant._report.explain import Explanation, explain

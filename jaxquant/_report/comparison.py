@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -98,13 +98,15 @@ class Comparison(Tabular):
             raise ValueError("No layer multiplies the data, so none has input channels.")
         return copy.deepcopy(chosen.channels)
 
-    def plot(self, layer: str | None = None) -> Figure:
+    def plot(self, layer: str | None = None, *, ax: Any = None) -> Figure:
         """Draws the largest parts of the loss, and the `channels` of a layer.
 
         It needs `jaxquant[plot]`.
 
         Args:
           layer: As for `channels`.
+          ax: A matplotlib `Axes`, to draw only the shares in. Or a dict of them for any of the
+            panels `"shares"`, `"inputs"` and `"errors"`.
 
         Returns:
           A matplotlib figure.
@@ -116,7 +118,9 @@ class Comparison(Tabular):
         with needs_extra("plot", "`Comparison.plot`"):
             from jaxquant._report.plots import draw_comparison
 
-        return draw_comparison(self._parts(), self.loss_name, self.loss, self._with_channels(layer))
+        return draw_comparison(
+            self._parts(), self.loss_name, self.loss, self._with_channels(layer), ax
+        )
 
     def _worst_first(self) -> list[Layer]:
         losses = np.array([layer.record["loss"] for layer in self._layers])

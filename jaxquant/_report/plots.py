@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from jaxquant._arguments.paths import listed
 from jaxquant._report.measure import ERROR_EDGES, Grid, grid_of
 from jaxquant._report.records import Channels, Entry, Layer, Part
 
@@ -22,20 +25,39 @@ _MOST_NAMED = 3
 _OUTLIER = 5  # Times the median.
 
 
-def draw_report(entries: Sequence[Entry], totals: Sequence[Entry]) -> Figure:
+def draw_report(entries: Sequence[Entry], totals: Sequence[Entry], ax: Any) -> Figure:
     """`entries` holds, for one array after another, an entry for each of the `totals`."""
-    columns = min(len(totals), _COLUMNS)
-    rows = math.ceil(len(totals) / columns)
+    panels: dict[str, Callable[[Axes], None]] = {
+        "sqnr": partial(_sqnr, entries=entries, schemes=len(totals)),
+        "errors": partial(_errors, totals=totals),
+    }
+    for index, total in enumerate(totals):
+        panels[f"values of {total.name}"] = partial(_values, total=total, color=f"C{index}")
+    return _draw(panels, _report_axes(list(panels)[2:]) if ax is None else ax)
+
+
+def _draw(panels: Mapping[str, Callable[[Axes], None]], ax: Any) -> Figure:
+    """One `Axes` gets the first panel."""
+    places = dict(ax) if isinstance(ax, Mapping) else {next(iter(panels)): ax}
+    if not (places and all(isinstance(axes, Axes) for axes in places.values())):
+        raise TypeError(f"`ax` must be a matplotlib Axes, or a dict of them, but is {ax!r}.")
+    if unknown := [name for name in places if name not in panels]:
+        raise ValueError(f"`ax` has the key {unknown[0]!r}, but the panels are {listed(panels)}.")
+    for name, axes in places.items():
+        panels[name](axes)
+        axes.spines[["top", "right"]].set_visible(False)
+    return axes.figure.figure  # That of a subfigure too.
+
+
+def _report_axes(grids: Sequence[str]) -> dict[str, Axes]:
+    columns = min(len(grids), _COLUMNS)
+    rows = math.ceil(len(grids) / columns)
     heights = [2.1 * rows, 3.5]
     figure = plt.figure(figsize=(10, sum(heights)), layout="constrained")
     upper, lower = figure.subfigures(2, 1, height_ratios=heights, squeeze=False).flat
     upper.suptitle("Values over the grid, in units of their scale")
-    for index, total in enumerate(totals):
-        _values(upper.add_subplot(rows, columns, index + 1), total, f"C{index}")
-    left, right = lower.subplots(1, 2)
-    _errors(left, totals)
-    _sqnr(right, entries, len(totals))
-    return _without_frames(figure)
+    places = {name: upper.add_subplot(rows, columns, i + 1) for i, name in enumerate(grids)}
+    return places | lower.subplot_mosaic([["errors", "sqnr"]])
 
 
 def _values(axes: Axes, total: Entry, color: str) -> None:
@@ -109,16 +131,20 @@ def _sqnr(axes: Axes, entries: Sequence[Entry], schemes: int) -> None:
 
 
 def draw_comparison(
-    parts: Sequence[Part], loss_name: str, loss: float, layer: Layer | None
+    parts: Sequence[Part], loss_name: str, loss: float, layer: Layer | None, ax: Any
 ) -> Figure:
-    figure = plt.figure(figsize=(10, 4.8), layout="constrained")
-    if layer is None or layer.channels is None:
-        _shares(figure.subplots(), parts, loss_name, loss)
-    else:
-        places = figure.subplot_mosaic("si;se", width_ratios=[2, 3])
-        _shares(places["s"], parts, loss_name, loss)
-        _channels(places["i"], places["e"], layer.record["layer"], layer.channels)
-    return _without_frames(figure)
+    panels = {"shares": partial(_shares, parts=parts, loss_name=loss_name, loss=loss)}
+    mosaic: Any = [["shares"]]
+    if layer is not None and layer.channels is not None:
+        panels["inputs"] = partial(_inputs, name=layer.record["layer"], channels=layer.channels)
+        panels["errors"] = partial(_output_errors, channels=layer.channels)
+        mosaic = [["shares", "inputs"], ["shares", "errors"]]
+    if ax is None:
+        figure = plt.figure(figsize=(10, 4.8), layout="constrained")
+        ax = figure.subplot_mosaic(mosaic, width_ratios=[2, 3][: len(mosaic)])
+        if "inputs" in ax:
+            ax["inputs"].sharex(ax["errors"])
+    return _draw(panels, ax)
 
 
 def _shares(axes: Axes, parts: Sequence[Part], loss_name: str, loss: float) -> None:
@@ -131,15 +157,16 @@ def _shares(axes: Axes, parts: Sequence[Part], loss_name: str, loss: float) -> N
     axes.xaxis.set_major_formatter(_percentages())
 
 
-def _channels(upper: Axes, lower: Axes, name: str, channels: Channels) -> None:
-    sizes, errors = channels["input_rms"], channels["output_error"]
-    _spikes(upper, sizes, "C1")
-    _spikes(lower, _over(errors, errors.sum()), "C3")
-    upper.set(title=f"{_label_of(name)}, by input channel", ylabel="root mean square\nof the input")
-    lower.set(xlabel="input channel", ylabel="share of the layer's\nsquared error")
-    lower.yaxis.set_major_formatter(_percentages())
-    lower.xaxis.set_major_locator(MaxNLocator(integer=True))
-    upper.sharex(lower)
+def _inputs(axes: Axes, name: str, channels: Channels) -> None:
+    _spikes(axes, channels["input_rms"], "C1")
+    axes.set(title=f"{_label_of(name)}, by input channel", ylabel="root mean square\nof the input")
+
+
+def _output_errors(axes: Axes, channels: Channels) -> None:
+    errors = channels["output_error"]
+    _spikes(axes, _over(errors, errors.sum()), "C3")
+    axes.set(xlabel="input channel", ylabel="share of the layer's\nsquared error")
+    axes.yaxis.set_major_formatter(_percentages())
 
 
 def _spikes(axes: Axes, heights: np.ndarray, color: str) -> None:
@@ -151,17 +178,12 @@ def _spikes(axes: Axes, heights: np.ndarray, color: str) -> None:
             place = channel, heights[channel]
             axes.annotate(str(channel), place, (3, -3), textcoords="offset points", size="small")
     axes.set_ylim(0, None)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _over(parts: Sequence[float] | np.ndarray, whole: float) -> np.ndarray:
     """Zeros if the whole is zero or not finite."""
     return np.asarray(parts) / whole if 0 < abs(whole) < np.inf else np.zeros(len(parts))
-
-
-def _without_frames(figure: Figure) -> Figure:
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
 
 
 def _percentages() -> FuncFormatter:

@@ -119,11 +119,15 @@ class Report(Tabular):
         """A record for each scheme, over all arrays, and tied ones once. Its `path` is None."""
         return [total.record for total in self._totals]
 
-    def plot(self) -> Figure:
+    def plot(self, *, ax: Any = None) -> Figure:
         """Draws the values over each grid, the errors, and the arrays with the lowest SQNR.
 
         That order is by weight error, not by harm to a model, which `compare` shows. It needs
         `jaxquant[plot]`.
+
+        Args:
+          ax: A matplotlib `Axes`, to draw only the SQNR in. Or a dict of them for any of the panels
+            `"sqnr"`, `"errors"` and `"values of NAME"`, with a scheme's name.
 
         Returns:
           A matplotlib figure.
@@ -134,7 +138,7 @@ class Report(Tabular):
         with needs_extra("plot", "`Report.plot`"):
             from jaxquant._report.plots import draw_report
 
-        return draw_report(self._entries, self._totals)
+        return draw_report(self._entries, self._totals, ax)
 
     def _table(self) -> Table:
         groups = {total.name: _groups_of(total.scheme) for total in self._totals}

@@ -16,6 +16,7 @@ from jaxquant._types.checks import check_choice, check_integer
 
 SPECIALS = ("ieee", "fn", "fnuz", "none")
 _LARGEST_CODEBOOK = 256
+_LONGEST_REPR = 48  # It labels tables and plots.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,9 +174,9 @@ class Codebook:
         return (len(self.values) - 1).bit_length()
 
     def __repr__(self) -> str:
-        if len(self.values) <= 16:
-            return f"Codebook({list(self.values)})"
-        return f"Codebook(<{len(self.values)} from {self.values[0]:g} to {self.values[-1]:g}>)"
+        if len(whole := f"Codebook({list(self.values)})") <= _LONGEST_REPR:
+            return whole
+        return f"Codebook(<{len(self.values)} from {self.values[0]:.3g} to {self.values[-1]:.3g}>)"
 
 
 class DenseCodebook(Codebook):

@@ -16,7 +16,7 @@ from jaxquant._types.qarray import QArray, with_activations
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class WithActivations(Quantizer):
     """Bounds are (2, *stack): the low and the high end of each matrix's range."""
 
@@ -24,6 +24,12 @@ class WithActivations(Quantizer):
     start: Signs | None = None  # The bounds that data gave. Without them, ranges are dynamic.
     stretch: jax.Array | None = None  # Of each bound, as of a scale. None unless they are learned.
     activations: ActivationSetting = dataclasses.field(metadata=STATIC)
+
+    def __repr__(self) -> str:
+        ranges = (
+            "dynamic" if self.start is None else "running" if self.stretch is None else "learned"
+        )
+        return f"WithActivations({self.quantizer!r}, {self.activations!r}, {ranges} ranges)"
 
     @property
     def of_weight(self) -> Quantizer:

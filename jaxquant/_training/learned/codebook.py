@@ -18,7 +18,7 @@ from jaxquant._types.qarray import QArray, with_learned_table
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LearnedCodebook(LearnedScales):
     moves: jax.Array  # Of each entry from where the scheme has it, in mean gaps.
 

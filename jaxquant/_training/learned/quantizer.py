@@ -11,7 +11,7 @@ from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme
+from jaxquant._types.scheme import Scheme, spelled
 
 Axes = tuple[Shape, Shape, Shape]  # Those of the stack, of the outputs and of the inputs.
 
@@ -42,7 +42,7 @@ _ADVICE = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Quantizer(NotAnArray):
     """Its first leaf has the weight's shape. A subclass works on (stack, out, in) matrices."""
 
@@ -50,6 +50,14 @@ class Quantizer(NotAnArray):
     axes: Axes = dataclasses.field(metadata=STATIC)
     # The name by which other places refer to it.
     tie: str | None = dataclasses.field(default=None, metadata=STATIC)
+
+    def __repr__(self) -> str:
+        first: Any = next(iter(jax.tree.leaves(self)), None)
+        # Tree utilities put anything in the leaves.
+        is_array = hasattr(first, "dtype")
+        weight = f"{first.dtype}[{','.join(map(str, first.shape))}]" if is_array else repr(first)
+        scheme = spelled(dataclasses.replace(self.scheme, batch_dims=0), 2)
+        return f"{type(self).__name__}({weight}, {scheme})"
 
     def values(self, estimator: Estimator, soft: bool) -> Any:
         """Unless `soft`, they have the bits of `dequantize(self.merged())`."""
@@ -96,7 +104,7 @@ def roles_of(axes: Axes) -> Roles:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Recalibrated(Quantizer):
     """Only the weight is learned. Its scales follow it at each step."""
 

@@ -28,7 +28,7 @@ _SURE = 1e-6  # The least size of a logit whose sign says which level is nearest
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LearnedRounding(Quantizer):
     """The float weight is gone. Each value keeps the level under it, and may take the next."""
 

@@ -26,7 +26,7 @@ from jaxquant._types.scheme import E8M0
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LearnedScales(Quantizer):
     """It learns changes that start at 0 and have no unit, so decay leads back to the start."""
 
