@@ -29,14 +29,17 @@ def attention(_: Target, plan: AttentionPlan, *operands: Any) -> tuple[jax.Array
 def _mapped(plan: AttentionPlan, operands: AttentionOperands) -> tuple[jax.Array, Any]:
     """Takes off the axes that `vmap` has added."""
     if operands.query.ndim == len(plan.axes.query):
-        return _attention(plan, operands)
+        return unmapped_attention(plan, operands)
     length = operands.query.shape[0]
     in_axes = jax.tree.map(lambda x: 0 if x.shape[0] == length else None, operands)
     operands = jax.tree.map(lambda x: x if x.shape[0] == length else x.squeeze(0), operands)
     return jax.vmap(partial(_mapped, plan), (in_axes,))(operands)
 
 
-def _attention(plan: AttentionPlan, operands: AttentionOperands) -> tuple[jax.Array, Any]:
+def unmapped_attention(
+    plan: AttentionPlan, operands: AttentionOperands, varies: jax.Array | None = None
+) -> tuple[jax.Array, Any]:
+    """A dot product has a derivative only where `varies`, which has the axes of a mask."""
     axes, dtype = plan.axes, score_dtype(operands.query)
     key, key_axes = _cache(plan.key, axes.key, *operands[1:4])
     value, value_axes = _cache(plan.value, axes.value, *operands[4:7])
@@ -49,6 +52,8 @@ def _attention(plan: AttentionPlan, operands: AttentionOperands) -> tuple[jax.Ar
     scores = einsum(f"{axes.query},{key_axes}->{letters}", query * plan.scale, key)
     if plan.soft_cap:
         scores = jnp.tanh(scores / plan.soft_cap) * plan.soft_cap
+    if varies is not None:
+        scores = jnp.where(_aligned(varies, axes.mask, letters), scores, lax.stop_gradient(scores))
     # A hidden value has the weight 0, but 0 times NaN is NaN. So NaN moves to the score.
     is_finite = jnp.isfinite(value)
     is_sound = _aligned(is_finite.all(value_axes.index("e")), value_axes.replace("e", ""), letters)

@@ -52,6 +52,7 @@ def fused_attention(match: Attention, read: Callable[[Any], Any]) -> tuple[jax.A
         soft_cap=scores.cap,
         bias=scores.bias,
         mask=scores.mask,
+        varies=scores.varies,
         fill=scores.fill,
         key_index=key_index,
         value_index=value_index,
@@ -82,6 +83,7 @@ class _Scores:
         self.cap: float | None = None
         self.bias: Any = None
         self.mask: Any = None
+        self.varies: Any = None  # The masks that have become a part of the bias.
         self.has_weights: Any = None
         for step in match.steps:
             self._take(step)
@@ -128,6 +130,7 @@ class _Scores:
         self.bias = jnp.where(
             self.mask, 0 if self.bias is None else self.bias, FLOAT32.type(self.fill)
         )
+        self.varies = self.mask if self.varies is None else self.varies & self.mask
         self.mask, self.fill = None, -math.inf
 
     def _zero_rows(self, match: Any) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import string
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,9 @@ from jaxquant._backends.plans.attention import (
     score_dtype,
 )
 from jaxquant._backends.plans.stored import Stored, stored_operands
+from jaxquant._backends.xla.attention import unmapped_attention
 from jaxquant._backends.xla.backend import evaluate
+from jaxquant._ops.convert.custom_tangent import with_tangent
 from jaxquant._ops.convert.decode import plain_params
 from jaxquant._ops.products.carried import in_stored_basis
 from jaxquant._ops.products.contraction import axes_from
@@ -40,12 +43,23 @@ def attend(
     return output.astype(query.dtype if dtype is None else dtype), residual
 
 
-def attend_on_kernel(*arguments: Any, **options: Any) -> tuple[jax.Array, str]:
-    """The output and the backend's name, for a caller with its own way to do without a kernel."""
-    planned = plan_attention(*arguments, **options)
-    if (backend := backend_name(*planned)) == "jax":
+def attend_on_kernel(
+    *arguments: Any, varies: jax.Array | None, **options: Any
+) -> tuple[jax.Array, str]:
+    """The output and the backend's name, for a caller with its own way to do without a kernel.
+
+    `varies` is a mask that the bias stands in for. Unlike a bias, it also stops derivatives.
+    """
+    plan, operands = plan_attention(*arguments, **options)
+    if (backend := backend_name(plan, operands)) == "jax":
         raise DeclinedError("no kernel serves it here")
-    return run(*planned)[0], backend
+    y = run(plan, operands)[0]
+
+    def tangent(primals: Any, tangents: Any) -> jax.Array:
+        form = partial(unmapped_attention, varies=primals[2])
+        return _tangent(plan, primals[1], tangents[1], form)
+
+    return y if varies is None else with_tangent(tangent, y, operands, varies), backend
 
 
 def plan_attention(
@@ -172,7 +186,9 @@ def _cache(
     return letters, stored, data, map_params(per_head, params), indices
 
 
-def _tangent(plan: AttentionPlan, operands: AttentionOperands, tangents: Any) -> jax.Array:
+def _tangent(
+    plan: AttentionPlan, operands: AttentionOperands, tangents: Any, form: Any = evaluate
+) -> jax.Array:
     """That of the JAX form. A backward pass builds the scores, and the forward pass keeps none."""
     structure: Any
     leaves, structure = jax.tree.flatten(operands)
@@ -182,7 +198,7 @@ def _tangent(plan: AttentionPlan, operands: AttentionOperands, tangents: Any) ->
     @jax.checkpoint
     def output(moved: dict[int, jax.Array]) -> jax.Array:
         current = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
-        return evaluate(plan, structure.unflatten(current))[0]
+        return form(plan, structure.unflatten(current))[0]
 
     return jax.jvp(output, ({i: leaves[i] for i in moving},), (moving,))[1]
 

@@ -290,6 +290,17 @@ def test_derivatives(softmax, is_inside):
     assert_same(jax.jit(fn)(Q, K, V, BIAS), jax.jit(grad(loss))(Q, K, V, BIAS), 1e-4)
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["where", "added mask", "two fills", "mask, then padding"])
+def test_derivatives_of_a_row_that_is_wholly_masked(name):
+    def gradients(transform):
+        fn = jax.vmap(transform(partial(attention, before=SCORES[name])), (0, None, None))
+        return jax.jit(jax.grad(lambda *xs: jnp.sin(fn(*xs)).sum(), range(3)))(Q[None], K, V)
+
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        assert_same(gradients(matched), gradients(jax.jit), 1e-4)
+
+
 @pytest.mark.parametrize("is_explicit", [False, True])
 def test_sharded_heads(is_explicit):
     kind = jax.sharding.AxisType.Explicit if is_explicit else jax.sharding.AxisType.Auto
