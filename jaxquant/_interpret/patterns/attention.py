@@ -127,7 +127,7 @@ class _Matcher:
         own[0].can_split = False
 
         logits, zeroing = self.softmax(weights, positions)
-        scores, steps = self.steps(logits)
+        scores, steps = self.steps(logits, splits_masks=not zeroing)
         first = self.graph.maker(scores.atom)
         depth = _contracted(first)
         self.seen.add(first)
@@ -172,7 +172,7 @@ class _Matcher:
             raise DeclinedError("its weights are masked after the softmax, as by dropout")
         return logits, zeroing
 
-    def steps(self, term: Term) -> tuple[Term, list[Step]]:
+    def steps(self, term: Term, splits_masks: bool) -> tuple[Term, list[Step]]:
         """The product that `term` comes from, and the steps from there."""
         steps: list[Step] = []
         while True:
@@ -183,7 +183,8 @@ class _Matcher:
             if eqn.primitive.name == "dot_general":
                 return term, steps[::-1]
             step, term = self.step(term, eqn.primitive.name)
-            masks = self.conditions(step.operand) if step.kind == "keep" else [step.operand]
+            is_split = splits_masks and step.kind == "keep"
+            masks = self.conditions(step.operand) if is_split else [step.operand]
             steps += [step._replace(operand=mask) for mask in masks]
 
     def step(self, term: Term, name: str) -> tuple[Step, Term]:
