@@ -22,15 +22,15 @@ from jaxquant._types.names import FLOAT32
 
 # A score that is added to this is lost in its rounding, as if the constant had replaced it.
 _ABSORBING = -1e20
-# The kernel works on tiles of 64 positions, and XLA is faster on floats that fill much less of one.
-_FEWEST_POSITIONS = 48
+# The kernel works on tiles of 64 positions, and XLA can be faster on floats that fill a quarter.
+_FEWEST_POSITIONS = 17
 
 
 def fused_attention(match: Attention, read: Callable[[Any], Any]) -> tuple[jax.Array, str]:
     """The result, and the backend that computes it. `read` gives the value of each atom."""
     is_packed = has_axes(read(match.key.atom)) or has_axes(read(match.value.atom))
     if match.positions.length < _FEWEST_POSITIONS and not is_packed:
-        raise DeclinedError(f"XLA is faster for float keys of under {_FEWEST_POSITIONS} positions")
+        raise DeclinedError(f"XLA is as fast for float keys of under {_FEWEST_POSITIONS} positions")
     scores = _Scores(match, read)
     order = [f for f in match.query.factors if f is not match.depth]
     order += [f for f in scores.order if f not in order and f is not match.positions]

@@ -1,5 +1,6 @@
 """`quantized` fuses attention however it is written, and nothing that only looks like it."""
 
+import os
 from functools import partial
 
 import jax
@@ -178,9 +179,9 @@ def test_without_a_kernel_it_is_left_to_xla():
 
 def test_few_float_keys_are_left_to_xla(monkeypatch):
     monkeypatch.undo()
-    check(attention, Q, K, V, reason="XLA is faster")
+    check(attention, Q, K, V, reason="XLA is as fast")
     check(attention, Q, jq.quantize(K, "int8"), V)
-    check(attention, Q, *random(*[(N, 48, N)] * 2))
+    check(attention, Q, *random(*[(N, 17, N)] * 2))
 
 
 def test_explain_names_the_line_and_the_reason():
@@ -239,10 +240,27 @@ def in_haiku(x, mask):
     return layer.apply(layer.init(jax.random.key(0)), None)
 
 
+def in_keras(x, mask):
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    keras = pytest.importorskip("keras", exc_type=ImportError)
+    with jax.ensure_compile_time_eval():
+        layer = keras.layers.MultiHeadAttention(2, 4, dropout=0.1, kernel_initializer="ones")
+        layer.build((None, N, N), (None, N, N))
+    x, masks = jnp.stack([x, -x]) / 8, jnp.stack([mask, mask.T])
+    return layer(x, x, attention_mask=masks, use_causal_mask=True)
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     "layer",
-    [in_linen, in_nnx, partial(in_nnx, dropout_rate=0.1, num_kv_heads=2), in_equinox, in_haiku],
+    [
+        in_linen,
+        in_nnx,
+        partial(in_nnx, dropout_rate=0.1, num_kv_heads=2),
+        in_equinox,
+        in_haiku,
+        in_keras,
+    ],
 )
 def test_the_layers_of_frameworks(layer):
     check(layer, Q[0], MASK, tolerance=1e-4)
