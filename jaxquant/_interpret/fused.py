@@ -12,6 +12,7 @@ from jaxquant._interpret.interpreter import Handler, Site
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tables import from_table
 from jaxquant._interpret.tracked import Tracked, Value, has_axes, values_of
+from jaxquant._ops.moves.low_rank import FloatLayers
 from jaxquant._ops.products import carried
 from jaxquant._ops.products.activations import Activations, in_model
 from jaxquant._ops.products.contract import Contraction, Operand, contract
@@ -180,11 +181,23 @@ def _times_adapter(site: Site, product: Product) -> jax.Array | None:
     if not (adapter := w.own_adapter):
         return None
     x, precision = jnp.asarray(x), site.eqn.params["precision"]
+    if isinstance(adapter, FloatLayers):
+        return _times_float_layers(site, product._replace(x=x), adapter)
     if site.name == "conv_general_dilated":
         return site.bind(x, jnp.broadcast_to(adapter.values(), w.shape).astype(w.dtype))[0]
     if group_sizes is not None:
         return ragged_times_low_rank(x, x_axes, adapter, w_axes, group_sizes, precision)
     return _in_order(times_low_rank(x, x_axes, adapter, w_axes, precision or "default"), product)
+
+
+def _times_float_layers(site: Site, product: Product, layers: FloatLayers) -> jax.Array:
+    """Only the steps of a loop that have such a layer pay for the product."""
+
+    def multiplied() -> jax.Array:
+        w: Any = jnp.broadcast_to(layers.values(), product.w.shape).astype(product.w.dtype)
+        return site.bind(*product._replace(w=w).operands)[0]
+
+    return jax.lax.cond(layers.up.any(), multiplied, lambda: jnp.zeros_like(multiplied()))
 
 
 def _in_order(y: jax.Array, product: Product) -> jax.Array:

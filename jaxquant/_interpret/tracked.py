@@ -19,11 +19,12 @@ from jaxquant._interpret.labels import Labels
 from jaxquant._ops.convert.decode import with_plain_scales
 from jaxquant._ops.moves.index import take
 from jaxquant._ops.moves.leaves import spread
-from jaxquant._ops.moves.low_rank import LowRank, with_low_rank
+from jaxquant._ops.moves.low_rank import FloatLayers, LowRank, with_low_rank
 from jaxquant._ops.moves.partition_specs import partition_specs
 from jaxquant._types.adapter import Adapted
 from jaxquant._types.fake_quantized import FakeQuantized
 from jaxquant._types.groups import Shape
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
 
 _STATIC = {"static": True}
@@ -87,7 +88,8 @@ class Tracked:
     @staticmethod
     def of(array: Any, position: int, path: str, labels: Labels | None = None) -> Tracked:
         """An argument, with its axes."""
-        adapter = activations = None
+        adapter: LowRank | None = None
+        activations = None
         if isinstance(array, FakeQuantized):
             shape = [n if axis in array.input_axes else 1 for axis, n in enumerate(array.shape)]
             if array.low is not None:
@@ -95,6 +97,8 @@ class Tracked:
                     jnp.zeros_like(array.low), jnp.zeros(shape, jnp.int32), array.low, array.high
                 )
             array, activations = array.values, array.activations
+        if isinstance(array, PartlyQuantized):
+            array, adapter = array.base, FloatLayers.of_stack(array)
         if isinstance(array, Adapted):
             array, adapter = array.thawed_base(), LowRank.of(array)
         array = as_plain_qarray(array) if isinstance(array, QArray) else array

@@ -1,8 +1,8 @@
 """Post-training quantization. `quantize_model.py` calls the rest, in this order:
 
-    model.py, batches.py    the function, its parameters and its data
+    model.py, batches.py    the function, its parameters and its data, with masks.py for padding
     weights.py              which arrays are weights, and their axes
-    choices.py, budget.py   the scheme of each
+    choices.py, budget.py   the scheme of each, unless `_training/forward_pass.py` has a recipe's
     targets.py, journal.py  what a file can hold, and what an interrupted call has kept
     matrices.py             rounds a weight by its own values, or else
     fitting.py              gives each matrix and its inputs' statistics to a method: gptq.py,
@@ -10,6 +10,7 @@
     layerwise.py            runs the model for that, a product at a time: inputs.py shows the
                             inputs, and moments.py adds them up
     distill.py, ranges.py   tune the scales, and find static ranges
+    float_layers.py         puts back the layers of a stack that are to stay floats
 
 `trees.py` has `quantize_tree`, which needs no model.
 """

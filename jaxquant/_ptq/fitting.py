@@ -31,10 +31,12 @@ def fitted(
     rotations: Mapping[int, Rotation],
     method: Method,
     reads_hessian: bool,
+    float_layers: Mapping[int, Iterable[int]],
     journal: Journal,
 ) -> dict[int, QArray]:
     """Unless `method` `reads_hessian`, it gets only the diagonal, for the float model's inputs."""
     layers = Layers(model, {key: roles[key] for key in schemes})
+    layers.in_floats = {Matrix(key, layer) for key in float_layers for layer in float_layers[key]}
     doubts: dict[Matrix, list[str]] = {}
 
     def rounded(matrix: Matrix, w: jax.Array, seen: Statistics | None) -> QArray:

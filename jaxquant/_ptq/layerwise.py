@@ -55,6 +55,7 @@ class Layers:
             Matrix(key, layer) for key in roles for layer in range(math.prod(self.stacks[key]))
         ]
         self.done: dict[Matrix, QArray] = {}
+        self.in_floats: set[Matrix] = set()  # They will run as floats, whatever their codes are.
         self.stage: int | None = None  # The one that `visit_layers` is at.
         # What an earlier call finished, and at which stage. There it takes the place of the floats.
         self.restored: dict[Matrix, tuple[int | None, QArray]] = {}
@@ -86,7 +87,8 @@ class Layers:
 
     def finish(self, matrix: Matrix, q: QArray) -> None:
         self.done[matrix] = scattered(q, self.model.array(matrix.key))
-        self._unwritten[matrix.key].append(matrix)
+        if matrix not in self.in_floats:
+            self._unwritten[matrix.key].append(matrix)
 
     @without_mesh()
     def so_far(self, key: int) -> Any:

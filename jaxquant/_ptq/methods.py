@@ -1,13 +1,16 @@
 """`method=` as a function of a matrix, the statistics of its inputs and a scheme."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant._ops.moves.transpose import stored_as
+from jaxquant._ptq.choices import Choices
+from jaxquant._ptq.matrices import Roles
+from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.nonfinite import with_nonfinite
 from jaxquant._types.groups import Shape
@@ -47,9 +50,10 @@ class CustomMethod:
         q = stored_as(q, range(2))
         return with_nonfinite(weight, q) if isinstance(weight, jax.core.Tracer) else q
 
-    def programs(self, cases: Iterable[tuple[Shape, Scheme]]) -> Iterator[Any]:
+    def programs(self, model: Model, roles: dict[int, Roles], choices: Choices) -> Iterator[Any]:
         """What it computes for these matrices. Its name would not show an edit to its code."""
-        for shape, scheme in dict.fromkeys(cases):
+        shapes = {key: roles[key].as_matrices(model.array(key).shape)[-2:] for key in choices}
+        for shape, scheme in dict.fromkeys((shapes[k], s) for k in choices for s in choices[k]):
             w, square, count = map(_floats, (shape, shape[1:] * 2, ()))
             for drift in square, None:
                 run = jax.jit(lambda w, statistics, scheme=scheme: self(w, statistics, scheme))

@@ -21,6 +21,7 @@ from jaxquant._ptq.budget import within_budget
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.distill import distilled
 from jaxquant._ptq.fitting import fitted
+from jaxquant._ptq.float_layers import bytes_of_float_layers, split_layer_rules, with_float_layers
 from jaxquant._ptq.gptq import gptq
 from jaxquant._ptq.importance import weighted_mse
 from jaxquant._ptq.journal import Journal, check_resume
@@ -32,10 +33,10 @@ from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
 from jaxquant._ptq.shards import sharded_like
-from jaxquant._ptq.targets import TARGETS, check_target_activations, writable
+from jaxquant._ptq.targets import TARGETS, check_target_activations
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
 from jaxquant._ptq.weights import find_weights
-from jaxquant._training.forward_pass import Forward, forward_pass
+from jaxquant._training.forward_pass import forward_pass
 from jaxquant._training.recipe import RecipeLike, as_recipe
 from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.qarray import QArray, with_activations
@@ -78,7 +79,8 @@ def quantize_model(
         The default is `"int8"`. A bare format gets a scale for each output, or under 8 bits for
         each block of 32 inputs. Blocks that would be cut are halved, and a weight that none suit
         gets `"int8"`. A tied embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its
-        own asks for fewer.
+        own asks for fewer. A rule such as `"blocks/up[3]": None` keeps one layer of a stack in
+        floats.
       bits: The most bits a value that all float arrays may take, scales included. Each weight gets
         the scheme that serves the model best, of GGUF's types or of a list in `weights`.
       activations: As in `matmul`, but a `Scheme` for the rows of a (rows, in) matrix follows the
@@ -143,35 +145,26 @@ def quantize_model(
     if model.is_lazy and method == "distill":
         raise ValueError("`method='distill'` runs the whole float model, so pass `dict(params)`.")
     found = find_weights(model)
+    rules, float_layers = split_layer_rules(model, found.roles, rules)
     if recipe is None:
         (roles, choices), trained = find_choices(model, rules, given, found, target), {}
     else:
-        roles, trained = found.roles, forward_pass(model, found.roles, as_recipe(recipe))
+        roles, trained = found.roles, forward_pass(model, found.roles, as_recipe(recipe), target)
         choices = {key: [forward.weights] for key, forward in trained.items()}
-        if target:
-            _check_writable(model, roles, trained, target)
+    float_layers = {key: own for key, own in float_layers.items() if key in choices}
+    if float_layers and (target or method == "distill"):
+        raise ValueError("Neither `target` nor 'distill' can take a stack with float layers.")
     loss = loss or found.default_loss
     multiplied = {key: roles[key] for key in choices if roles[key].is_multiplied}
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
     if folder or bits is not None or method == "distill" or (is_fitted and is_static):
         batches = list(batches)
-    settings: Any = (
-        choices,
-        bits,
-        method,
-        percentile,
-        loss,
-        activations,
-        spread_outliers,
-        data is None,
-    )
-    settings += (trained,)
-    programs: Iterable[Any] = ()
+    settings = choices, float_layers, trained, bits, method, percentile, loss, activations
+    inputs = _inputs(model, batches, (*settings, spread_outliers, data is None))
     if isinstance(rounding, CustomMethod):
-        shapes = {key: roles[key].as_matrices(model.array(key).shape)[-2:] for key in choices}
-        programs = rounding.programs((shapes[key], s) for key in choices for s in choices[key])
-    journal = Journal(folder, itertools.chain(programs, _inputs(model, batches, settings)))
+        inputs = itertools.chain(rounding.programs(model, roles, choices), inputs)
+    journal = Journal(folder, inputs)
 
     schemes = {key: own[0] for key, own in choices.items()}
     rotations = {}
@@ -183,6 +176,7 @@ def quantize_model(
         rotations = find_rotations(on_data, roles, schemes, setting)
     if bits is not None:
         added = sum(rotation.nbytes for rotation in rotations.values())
+        added += bytes_of_float_layers(model, roles, float_layers)
         added += is_static * bytes_of_ranges(model, multiplied)
         if kept := journal.get("schemes"):
             schemes = {key: choices[key][i] for key, i in kept[1]["chosen"]}
@@ -192,7 +186,9 @@ def quantize_model(
             journal.put("schemes", chosen=[(k, choices[k].index(s)) for k, s in schemes.items()])
     if is_fitted:
         seen = None if data is None else batches
-        results = fitted(model, roles, schemes, seen, rotations, rounding, reads_hessian, journal)
+        results = fitted(
+            model, roles, schemes, seen, rotations, rounding, reads_hessian, float_layers, journal
+        )
     else:
         casts = {key: dtype for key, forward in trained.items() for dtype in forward.casts}
         results = _each_by_itself(model, roles, schemes, casts, str(method), percentile, journal)
@@ -208,6 +204,8 @@ def quantize_model(
         if forward.activations:
             results[key] = with_activations(results[key], forward.activations)
     results = {key: sharded_like(q, model.array(key)) for key, q in results.items()}
+    for key, own in float_layers.items():
+        results[key] = with_float_layers(results[key], model.read(key), roles[key], tuple(own))
     tree = model.tree(model.read_all_but(results) | results)
     journal.remove()
     return tree
@@ -270,17 +268,6 @@ def _check_method(method: Any, percentile: float, data: Any) -> tuple[Any, float
     if data is not None:
         check_data(data)
     return method, percentile
-
-
-def _check_writable(
-    model: Model, roles: dict[int, Roles], trained: dict[int, Forward], target: str
-) -> None:
-    for key, (activations, scheme, _) in trained.items():
-        check_target_activations(target, activations, False)
-        if writable(target, [scheme], model.path(key), model.array(key), roles[key]) != [scheme]:
-            raise ValueError(
-                f"`recipe` gives {model.path(key)!r} {scheme}, which {target} cannot hold for it."
-            )
 
 
 def _check_bits(bits: Any) -> None:

@@ -31,6 +31,7 @@ from jaxquant._ptq.scales import given_scales, sources_of_scales
 from jaxquant._ptq.stacked_vectors import beside_stacks, like_stacked_vectors
 from jaxquant._types.adapter import with_tied_factors
 from jaxquant._types.fake_quantized import FakeQuantized
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
@@ -135,6 +136,8 @@ def dequantize_tree(tree: Any, dtype: DTypeLike | None = None) -> Any:
 
     @once_per_array
     def dequantized(q: Any) -> Any:
+        if isinstance(q, PartlyQuantized):
+            return merged(q, dtype)
         if isinstance(q, FakeQuantized):
             return q.values.astype(dtype or q.dtype)
         return q._boxed(merged(q, dtype)) if is_adapted(q) else dequantize(q, dtype)

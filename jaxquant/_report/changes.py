@@ -18,6 +18,7 @@ from jaxquant._ptq.rules import holds_floats
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.fake_quantized import FakeQuantized
 from jaxquant._types.groups import Shape
+from jaxquant._types.partly_quantized import PartlyQuantized
 
 
 class Change(NamedTuple):
@@ -82,14 +83,15 @@ def base_of(stored: Any) -> Any:
     """The `QArray` or the floats, without any adapter."""
     if isinstance(stored, FakeQuantized):
         return stored.values
-    return stored.base if is_adapted(stored) else stored
+    return stored.base if is_adapted(stored) or isinstance(stored, PartlyQuantized) else stored
 
 
 def _plain(quantized: Model, key: int) -> Any:
     """A leaf as a `QArray` or as floats."""
     # In the call, each place of a tied weight has its adapter's factors.
     leaf = quantized.call.leaves[min(quantized.keys_in_call) + key]
-    return merged(leaf, jnp.float32) if is_adapted(leaf) and leaf.up is not None else base_of(leaf)
+    is_sum = isinstance(leaf, PartlyQuantized) or (is_adapted(leaf) and leaf.up is not None)
+    return merged(leaf, jnp.float32) if is_sum else base_of(leaf)
 
 
 def error_of(before: jax.Array, after: Any) -> jax.Array:

@@ -28,6 +28,7 @@ from jaxquant._report.comparison import Comparison
 from jaxquant._report.records import Channels, Layer, LayerRecord, decibels
 from jaxquant._training.learned.quantizer import Quantizer
 from jaxquant._training.learned.trees import merge_quantizers
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.scheme import SchemeLike, spelled
 
 # The inputs of layers are gathered for so many batches together, which are held meanwhile.
@@ -148,7 +149,11 @@ def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs)
     scheme += " with an adapter" * bool(factors)
     bits = 8 * sum(part.nbytes for part in (base, *factors)) / base.size
     stack = [length for length in change.stack_shape if length > 1]
-    for number, index in enumerate(np.ndindex(*stack)):
+    forms = [(scheme, bits)] * len(change.signal)
+    if isinstance(change.stored, PartlyQuantized):
+        for number in np.flatnonzero(np.any(change.stored.where, 0)).tolist():
+            forms[number] = base.dtype.name, bits + 8 * base.dtype.itemsize
+    for number, (index, (scheme, bits)) in enumerate(zip(np.ndindex(*stack), forms, strict=True)):
         part, noise = float(attribution.parts[key][number]), change.noise[number]
         squares, channels = inputs.mean_squares(Matrix(key, number)), None
         if squares is not None:

@@ -34,6 +34,7 @@ from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.adapter import Adapted, Base, with_tied_factors
 from jaxquant._types.checks import check_flag, check_integer
 from jaxquant._types.extend import extends
+from jaxquant._types.partly_quantized import PartlyQuantized
 
 
 def add_adapters(
@@ -76,6 +77,8 @@ def add_adapters(
     leaves = leaves_with_paths(params)
     if any(is_adapted(x) for _, x in leaves):
         raise ValueError("`params` has adapters already. Use `merge_adapters` on it first.")
+    if any(isinstance(x, PartlyQuantized) for _, x in leaves):
+        raise ValueError("`params` has a stack with float layers, which cannot be a base.")
     given = rank if isinstance(rank, Mapping) else {"*": check_integer("rank", rank, minimum=1)}
     rules = check_rules("rank", given, lambda n: check_integer("rank", n, minimum=1))
     nodes = jax.tree.leaves(params, is_leaf=_is_array_or_box)

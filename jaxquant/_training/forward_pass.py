@@ -19,6 +19,7 @@ from jaxquant._interpret.tracked import values_of
 from jaxquant._ops.products.contraction import lengths
 from jaxquant._ptq.matrices import Roles, template
 from jaxquant._ptq.model import Model
+from jaxquant._ptq.targets import check_target_activations, writable
 from jaxquant._training.geometry import geometry_of
 from jaxquant._training.products import Layer
 from jaxquant._training.recipe import Recipe
@@ -36,7 +37,9 @@ class Forward(NamedTuple):
     casts: tuple[np.dtype, ...]  # The 16-bit floats that the model casts the weight to first.
 
 
-def forward_pass(model: Model, roles: Mapping[int, Roles], recipe: Recipe) -> dict[int, Forward]:
+def forward_pass(
+    model: Model, roles: Mapping[int, Roles], recipe: Recipe, target: str | None
+) -> dict[int, Forward]:
     """For the weights that the recipe rounds."""
     swapper = Swapper(recipe, jax.random.key(0), None)
     jax.eval_shape(
@@ -66,6 +69,12 @@ def forward_pass(model: Model, roles: Mapping[int, Roles], recipe: Recipe) -> di
 
     templates = {}
     for key, (activations, weights, _) in found.items():
+        if target:
+            check_target_activations(target, activations, False)
+            if writable(target, [weights], model.path(key), model.array(key), roles[key]) != [
+                weights
+            ]:
+                obstacles[key] = f"{target} cannot hold its scheme"
         try:
             q = template(model.array(key), roles[key], weights)
             templates[key] = with_activations(q, activations) if activations else q

@@ -17,6 +17,7 @@ from jaxquant._io.native.qarrays import read_qarray, write_qarray
 from jaxquant._io.native.settings import base_checksum, decoded, encoded, has_settings, settings_of
 from jaxquant._types.adapter import Adapted
 from jaxquant._types.params import QParams
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
 
 
@@ -87,6 +88,9 @@ def _write_key(key: Any, parent: Keys) -> Any:
 def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
     if isinstance(leaf, QArray):
         return {"type": "qarray", **write_qarray(name, leaf, tensors)}
+    if isinstance(leaf, PartlyQuantized):
+        parts = {key: _write_leaf(x, tensors, f"{name}.{key}") for key, x in vars(leaf).items()}
+        return {"type": "partly_quantized", **parts}
     if is_key(leaf):
         return {"type": "key", "impl": str(jax.random.key_impl(leaf)), **tensors.add(name, leaf)}
     if isinstance(leaf, jax.Array):
@@ -142,6 +146,8 @@ def read_tree(root: Any, tensors: TensorReader, for_like: bool = False) -> Any:
             case "omitted":
                 arrays = [_read_array(array, tensors) for array in node.get("arrays", ())]
                 return Omitted(arrays) if for_like else arrays or None
+            case "partly_quantized":
+                return PartlyQuantized(*(read(node[key]) for key in ("base", "where", "floats")))
             case "qarray":
                 if (text := json.dumps(node)) not in qarrays:
                     qarrays[text] = read_qarray(node, tensors)

@@ -34,6 +34,7 @@ from jaxquant._types.formats import Codebook, DenseCodebook, FloatFormat, IntFor
 from jaxquant._types.frozen import Static
 from jaxquant._types.layout import Layout
 from jaxquant._types.params import QParams
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme
 
@@ -115,7 +116,7 @@ for _path, _value in _RELEASED.items():
 # Public classes are pickled as `jaxquant.Name`. These are the others that a result may hold.
 for _class in (
     *(Adapted, Static, Moment, Tied, Recalibrated, LearnedScales, LearnedCodebook, LearnedRounding),
-    *(WithActivations, Layout, Entry, Measurement, Layer, Use, Leaf),
+    *(PartlyQuantized, WithActivations, Layout, Entry, Measurement, Layer, Use, Leaf),
 ):
     _class.__module__ = "jaxquant._pickled"
     _publish(f"_pickled.{_class.__name__}", _class)

@@ -17,6 +17,7 @@ from jaxquant._ops.moves.reshape import runs_of
 from jaxquant._types.adapter import Adapted, Base
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
 
 
@@ -102,6 +103,20 @@ class LowRank:
         return jax.tree.map(lambda x: cut(x) if x.shape[axis] == length else x, self)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FloatLayers(LowRank):
+    """The float layers of a stack, which move as factors do. `up` says where each belongs.
+
+    weight (layers, out, in)     up (layers, 1, 1, k)     down (1, out, in, k)
+    """
+
+    @staticmethod
+    def of_stack(stack: PartlyQuantized) -> "FloatLayers":
+        where, floats = stack.where.astype(stack.floats.dtype), stack.floats
+        return FloatLayers(jnp.moveaxis(where, 0, -1), jnp.moveaxis(floats, 0, -1))
+
+
 def order_of_base(base: Base) -> tuple[int, ...]:
     """The stored axis behind each of its axes."""
     return base._permutation if isinstance(base, QArray) else tuple(range(base.ndim))
@@ -128,8 +143,9 @@ def with_low_rank(q: Base, adapter: LowRank | None, dtype: Any) -> jax.Array:
     return total.astype(base.dtype if dtype is None else dtype)
 
 
-def merged(adapted: Adapted, dtype: Any) -> jax.Array:
-    return with_low_rank(adapted.base, LowRank.of(adapted), dtype)
+def merged(w: Adapted | PartlyQuantized, dtype: Any) -> jax.Array:
+    added = LowRank.of(w) if isinstance(w, Adapted) else FloatLayers.of_stack(w)
+    return with_low_rank(w.base, added, dtype)
 
 
 def joined_low_rank(
@@ -139,6 +155,8 @@ def joined_low_rank(
     present = [part for part in parts if part]
     if not present:
         return None
+    if any(isinstance(part, FloatLayers) for part in present):
+        raise DeclinedError("it is joined with a stack that has float layers")
     lengths = [shape[axis] for shape in shapes]
     forms = {tuple(_without(x.shape, axis) for x in (part.up, part.down)) for part in present}
     are_stacks = all(part.up.shape[axis] == part.down.shape[axis] for part in present)

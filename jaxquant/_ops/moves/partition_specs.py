@@ -14,6 +14,7 @@ from jaxquant._arguments.paths import is_adapted, is_qarray, leaves_with_keys, p
 from jaxquant._ops.moves.leaves import map_parameters
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.groups import Shape
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
 
 
@@ -47,6 +48,10 @@ def partition_specs(tree: Any, specs: Any) -> Any:
     leaves = list(leaves_with_keys(tree))
     if any(is_adapted(leaf) for _, leaf in leaves):
         raise TypeError("`tree` has adapters, whose bases are no leaves. Shard those beforehand.")
+    if any(isinstance(leaf, PartlyQuantized) for _, leaf in leaves):
+        raise TypeError(
+            "`tree` has a stack with float layers. Shard the model before it is quantized."
+        )
     per_leaf: list[Any] = []
 
     def spread(spec: Any, subtree: Any) -> None:
