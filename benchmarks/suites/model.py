@@ -58,8 +58,9 @@ LONG_JOBS = {
     SMOLLM2_135M: LONG_PROMPT | {"decoding at 64 of 4,096": Job(32, start=64, unused=4000)},
     LLAMA_3_2_1B: {
         **LONG_PROMPT,
-        "decoding at 4,096": Job(16, start=4080),
-        "decoding at 4,096, int8 cache": Job(16, start=4080, cache="int8"),
+        # llama.cpp's time includes restoring its cache once, so there must be many tokens.
+        "decoding at 4,096": Job(64, start=4032),
+        "decoding at 4,096, int8 cache": Job(64, start=4032, cache="int8"),
     },
 }
 QUICK_JOBS = {"prompt": Job(8, is_prompt=True), "decoding": Job(2, start=2, cache="int8")}

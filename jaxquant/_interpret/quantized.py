@@ -25,8 +25,8 @@ def quantized(
 
     A `QArray` stays packed through transposes, slices, loops and the like, until a product, a
     convolution or a gather takes it. Any other operation gets its dequantized values. One that is
-    only updated, as a KV cache is, comes back as a `QArray`. `fn` is traced at each call, so put
-    `jax.jit` around the result.
+    only updated, as a KV cache is, comes back as a `QArray`. On a CPU, attention is fused too. `fn`
+    is traced at each call, so put `jax.jit` around the result.
 
     What `fn` changes in its arguments is changed in the caller's. Derivatives may be taken inside
     or outside, and pass straight through the rounding of activations and of writes to a cache.
