@@ -11,6 +11,7 @@ from bits import assert_same_bits
 from matches import assert_same, random
 
 import jaxquant as jq
+from jaxquant._backends.cpu.handlers import target
 from jaxquant._interpret.patterns import siblings
 
 pytestmark = pytest.mark.usefixtures("on_the_fastest_kernel")
@@ -135,6 +136,28 @@ def test_it_can_be_transposed():
 
     got = jax.jit(partial(transposed, jq.quantized))(weights())
     assert_same(got, jax.jit(partial(transposed, jax.jit))(jq.dequantize_tree(weights())), 1e-4)
+
+
+def test_the_layers_of_a_stack_are_not_copied_to_be_joined(check):
+    def model(ws, x):
+        return jax.lax.scan(lambda x, layer: (x, layers(layer, x)), x, ws)[1]
+
+    stacks = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf[::-1]]), weights())
+    got = check(model, stacks, X, calls=[1, 1, 1], activations=None)
+    assert_same(got, jax.jit(model)(jq.dequantize_tree(stacks), X), 1e-4)
+
+
+@pytest.mark.parametrize("export_kernels", [False, True])
+def test_it_is_exported_for_any_number_of_rows(export_kernels):
+    ws, rows = weights(), jax.export.symbolic_shape("n")
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target("matmul"))]
+    with jq.use_backend("auto", export_kernels=export_kernels):
+        run = jax.jit(partial(jq.quantized(layers), ws))
+        exported = jax.export.export(run, disabled_checks=checks)(
+            jax.ShapeDtypeStruct((*rows, K), X.dtype)
+        )
+    assert exported.mlir_module().count("@jaxquant_matmul") == export_kernels
+    assert_same(exported.call(X), jq.quantized(layers)(ws, X), 1e-4)
 
 
 def test_adapters_are_added_to_each(check):
