@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/attention/job.h"
+#include "kernels/products/epilogue.h"
 #include "kernels/products/job.h"
 
 namespace jaxquant {
@@ -14,6 +15,7 @@ struct Build {
   const Kernels& kernels;
   const ProductKernels &float_product, &integer_product, &binary_product;
   const AttentionKernels& attention;
+  EpilogueKernel& epilogue;
   bool runnable;
 };
 

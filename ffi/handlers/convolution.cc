@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <new>
 #include <optional>
 
@@ -63,10 +64,19 @@ struct WinogradTiles {
   }
 };
 
+struct Epilogue {
+  EpilogueKernel& kernel;
+  EpilogueJob job;
+  float* scales;  // If it quantizes: one for each image, which NaN or inf there makes NaN.
+};
+
 class Convolution {
  public:
-  Convolution(Call& call, const ProductArrays& arrays, const Axes& axes)
-      : channels_(arrays.input.shape.back()), is_depthwise_(call.flag("depthwise")) {
+  Convolution(Call& call, const ProductArrays& arrays, const Epilogue* epilogue = nullptr)
+      : epilogue_(epilogue),
+        channels_(arrays.input.shape.back()),
+        is_depthwise_(call.flag("depthwise")) {
+    const Axes axes = Patches::axes_of(call, arrays.input.shape, arrays.output.shape);
     // The batch axes end before the one that counts images.
     const Shape images(arrays.input.shape.begin(), arrays.input.shape.end() - axes.size() - 1);
     matrices_ = describe_product(call, arrays, images, all_);
@@ -83,6 +93,7 @@ class Convolution {
     describe_parameters(arrays, images, sums_integers);
     kernels_ = sums_integers ? &in_integers(call, all_) : &in_floats(call, all_);
     patches_.emplace(axes);
+    image_pixels_ = patches_->in_image();
     if (is_per_image_ && kernels_->supports_winograd && kernels_->supports_winograd(all_))
       try_winograd(axes);
     all_.inputs.channels = channels_;
@@ -162,7 +173,25 @@ class Convolution {
     }
     job.inputs.scales = gathered(all_.inputs.scales, rows, band, band.scales);
     job.inputs.zero_points = gathered(all_.inputs.zero_points, rows, band, band.zero_points);
-    multiply(pool, *kernels_, &job);
+    const auto after = [&](const Task& task) {
+      if (!result_patches_) {
+        const Range own = {rows.begin + task.rows.begin, rows.begin + task.rows.end};
+        return for_each_image(own,
+                              [&](int64_t, Range part, int64_t) { finish(part, task.outputs); });
+      }
+      for (int64_t i = 4 * task.rows.begin; i < 4 * task.rows.end; i += 2) {
+        const int64_t left = job.result_pixels[i], right = job.result_pixels[i + 1];
+        if (left != Patches::kPadding) finish({left, std::max(left, right) + 1}, task.outputs);
+      }
+    };
+    multiply(pool, *kernels_, &job, 1, epilogue_ ? AfterTask(std::ref(after)) : nullptr);
+  }
+
+  // The `pixels` lie in one image, which other threads may mark too.
+  void finish(Range pixels, Range outputs) const {
+    float nan = NAN;
+    if (epilogue_->kernel(epilogue_->job, pixels, outputs))
+      __atomic_store(epilogue_->scales + pixels.begin / image_pixels_, &nan, __ATOMIC_RELAXED);
   }
 
   static const int64_t* located(const Patches& patches, Range rows, std::vector<int64_t>& pixels) {
@@ -209,7 +238,8 @@ class Convolution {
     return result;
   }
 
-  int64_t channels_, matrices_;
+  const Epilogue* epilogue_;
+  int64_t channels_, matrices_, image_pixels_;
   bool is_depthwise_, is_per_image_, reads_pixels_;
   ProductJob all_;
   const ProductKernels* kernels_;
@@ -217,13 +247,45 @@ class Convolution {
   std::optional<Patches> result_patches_;  // If the rows are Winograd tiles.
 };
 
+float* floats_of(const Array& array, const Shape& shape) {
+  return reinterpret_cast<float*>(array.of_type({kF32}).of_shape(shape).stream.data);
+}
+
 }  // namespace
 
 void handle_convolution(Call& call) {
   require(call.result_count() == 1, "a convolution has one result");
-  const ProductArrays arrays = std::move(read_products(call)[0]);
-  const Axes axes = Patches::axes_of(call, arrays.input.shape, arrays.output.shape);
-  Convolution(call, arrays, axes).run(call.pool());
+  Convolution(call, read_products(call, 1)[0]).run(call.pool());
+}
+
+void handle_epilogue(Call& call) {
+  const Array terms = call.operand(), residual = call.operand(), scale = call.operand(),
+              zero_point = call.operand();
+  require(!call.operand() && call.result_count() == (scale ? 3 : 1),
+          "there must be a scale of one level just if there are codes to write");
+  const ProductArrays arrays = std::move(read_products(call, 1)[0]);
+  const Shape& shape = arrays.output.shape;
+  require(shape.size() == Patches::axes_of(call, arrays.input.shape, shape).size() + 2,
+          "an epilogue takes one axis of images");
+  Epilogue epilogue = {call.build().epilogue, {}, nullptr};
+  EpilogueJob& job = epilogue.job;
+  job.results = floats_of(arrays.output, shape), job.n = shape.back();
+  job.terms = floats_of(terms, {3, job.n});
+  job.residual = residual ? floats_of(residual, shape) : nullptr;
+  job.rectifies = call.flag("rectifies");
+  if (scale) {
+    Shape groups(shape.size(), 1);
+    const Stream codes = call.result().of_type({kS8, kU8}).of_shape(shape).stream;
+    job.codes = codes.data, job.format = codes.format, job.scale = *floats_of(scale, groups);
+    if (zero_point) {
+      const uint8_t byte = *zero_point.of_type({codes.format.type}).of_shape(groups).stream.data;
+      job.zero_point = codes.format.type == kS8 ? int8_t(byte) : byte;
+    }
+    groups[0] = shape[0];
+    epilogue.scales = floats_of(call.result(), groups);
+    std::fill_n(epilogue.scales, shape[0], job.scale);
+  }
+  Convolution(call, arrays, &epilogue).run(call.pool());
 }
 
 }  // namespace jaxquant

@@ -101,6 +101,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_matmul, guarded<handle_matmul>, binding()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_integer_matmul, guarded<handle_integer_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_binary_matmul, guarded<handle_binary_matmul>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_convolution, guarded<handle_convolution>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_epilogue, guarded<handle_epilogue>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_attention, guarded<handle_attention>, binding());
 
 // INTERFACE_VERSION in jaxquant/_backends/cpu/library.py says when to raise this.

@@ -16,6 +16,7 @@ void handle_matmul(Call& call);
 void handle_integer_matmul(Call& call);
 void handle_binary_matmul(Call& call);
 void handle_convolution(Call& call);
+void handle_epilogue(Call& call);
 void handle_attention(Call& call);
 
 // For tests, of the latest attention: how many pieces its work could be shared in, and how many

@@ -147,7 +147,8 @@ int64_t for_each_task(Group group, int64_t parts, const Workers& workers, Body b
   return tasks;
 }
 
-void multiply_group(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Group group) {
+void multiply_group(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, Group group,
+                    const AfterTask& after) {
   const ProductJob& lead = *group.first;
   const int64_t rows = lead.output.size / lead.n, input_bytes = lead.schedule.prepared_row_bytes;
   const int64_t block_sums =
@@ -187,6 +188,7 @@ void multiply_group(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, G
     };
     const auto finish = [&](const ProductJob& job, const Task& task, int64_t, Scratch& scratch) {
       kernels.multiply(job, task, scratch);
+      if (after) after(task);
     };
     latest_tasks.store(parts > 1 ? for_each_task(group, parts, workers, sum_part)
                                  : for_each_task(group, 1, workers, finish),
@@ -198,12 +200,12 @@ void multiply_group(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, G
 }  // namespace
 
 void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, ProductJob* jobs,
-              int count) {
+              int count, const AfterTask& after) {
   for (ProductJob& job : Group{jobs, jobs + count}) job.schedule = kernels.schedule(job);
   latest_loop.store(jobs->schedule.loop, std::memory_order_relaxed);
   for (Group group = {jobs, jobs}; group.last < jobs + count; group.first = group.last) {
     while (group.last < jobs + count && are_prepared_alike(*group.first, *group.last)) ++group.last;
-    multiply_group(pool, kernels, group);
+    multiply_group(pool, kernels, group, after);
   }
 }
 

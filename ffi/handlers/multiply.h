@@ -1,6 +1,8 @@
 // Cuts a product into tasks, and runs them.
 #pragma once
 
+#include <functional>
+
 #include "handlers/shapes.h"
 #include "kernels/products/job.h"
 #include "xla/ffi/api/ffi.h"
@@ -26,10 +28,13 @@ inline void narrow_results(ProductJob& job, Range rows, int64_t matrix) {
   job.output.size = job.m * job.n;
 }
 
+// Is called once a task's results are written, on the thread whose cache holds them.
+using AfterTask = std::function<void(const Task&)>;
+
 // Runs `count` jobs that have the same inputs and the same format of weights. Without a `pool`, the
 // calling thread does it all.
 void multiply(xla::ffi::ThreadPool* pool, const ProductKernels& kernels, ProductJob* jobs,
-              int count = 1);
+              int count = 1, const AfterTask& after = nullptr);
 
 // Which loop the latest product ran, and in how many tasks. Tests ask, since no result shows it.
 const char* latest_product_loop();

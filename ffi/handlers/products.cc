@@ -82,7 +82,7 @@ void handle_product(Call& call, int64_t block, Complete complete, int packed = 1
   ProductJob jobs[kMaxProducts];
   const ProductKernels* kernels = nullptr;
   int count = 0;
-  for (const ProductArrays& arrays : read_products(call)) {
+  for (const ProductArrays& arrays : read_products(call, call.result_count())) {
     const Array& indices = arrays.indices;
     const int64_t choices = indices ? call.attribute<int64_t>("choices") : 0;
     ProductJob& job = jobs[count];
@@ -119,14 +119,13 @@ const ProductKernels& in_bits(Call& call, ProductJob& job) {
 
 }  // namespace
 
-std::vector<ProductArrays> read_products(Call& call) {
-  require(0 < call.result_count() && call.result_count() <= kMaxProducts,
-          "a call must have one to four products");
+std::vector<ProductArrays> read_products(Call& call, size_t count) {
+  require(0 < count && count <= kMaxProducts, "a call must have one to four products");
   const Array input = call.operand(), scale = call.operand(), zero_point = call.operand();
   require(!call.operand(), "the inputs' scales must have one level");
   std::vector<ProductArrays> products;
-  products.reserve(call.result_count());
-  while (products.size() < call.result_count())
+  products.reserve(count);
+  while (products.size() < count)
     products.push_back({input, scale, zero_point, read_weights(call), call.operand(), {}});
   for (ProductArrays& arrays : products) arrays.output = call.result();
   return products;

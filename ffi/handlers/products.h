@@ -13,9 +13,9 @@ struct ProductArrays {
 
 constexpr size_t kMaxProducts = 4;
 
-// A call has a product for each of its results. Its operands are the input with its parameters,
+// A call's first `count` results are products. Its operands are the input with its parameters,
 // which the products share, and then for each of them the weights and their indices.
-std::vector<ProductArrays> read_products(Call& call);
+std::vector<ProductArrays> read_products(Call& call, size_t count);
 
 // Describes the weights and the result, for inputs whose batch axes begin `batch`. Returns how
 // many matrices there are.

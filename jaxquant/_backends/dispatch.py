@@ -15,7 +15,7 @@ from jaxquant._backends.backend import Call, NoKernelError
 from jaxquant._backends.choice import Choice, current_choice
 from jaxquant._backends.lowering import Site, lower
 from jaxquant._backends.plans.joint import JointOperands, JointPlan
-from jaxquant._backends.plans.plan import Operands, Plan
+from jaxquant._backends.plans.plan import CompoundPlan, Operands, Plan
 from jaxquant._backends.xla.backend import IMPLEMENTATIONS, evaluate
 
 
@@ -115,8 +115,9 @@ def _batch(leaves: Any, axes: Any, *, call: _Call) -> Any:
     mapped = {
         i: jnp.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
-    if isinstance(call.plan, JointPlan) and {names[i] for i in mapped} - {"x", "x_params"}:
-        # The weights that are not mapped would be repeated.
+    if isinstance(call.plan, CompoundPlan) and any(
+        names[i] not in call.plan.batched for i in mapped
+    ):
         apart = partial(call.plan.apart, partial(run, choice=call.choice))
         products = jax.vmap(lambda *own: apart(call.operands(own)), tuple(axes))(*leaves)
         return products, [0] * len(products)

@@ -17,8 +17,7 @@ from jaxquant._backends import partitioner
 from jaxquant._backends.backend import Backend, Call, CustomCall, NoKernelError
 from jaxquant._backends.choice import Choice, current_choice
 from jaxquant._backends.parts import for_shards
-from jaxquant._backends.plans.joint import JointPlan
-from jaxquant._backends.plans.plan import Plan
+from jaxquant._backends.plans.plan import CompoundPlan, Plan
 from jaxquant._backends.xla import backend as xla
 
 _logger = logging.getLogger("jaxquant")
@@ -66,7 +65,7 @@ class Site:
 def lower(site: Site, platforms: Sequence[str]) -> Sequence[Any]:
     """The call's results in MLIR. Only an export has several platforms."""
     plan, choice = site.plan, site.choice
-    if isinstance(plan, JointPlan):
+    if isinstance(plan, CompoundPlan):
         if len(platforms) == site.devices == 1 and choice.backends and 0 not in site.lengths:
             with contextlib.suppress(NoKernelError):
                 return _typed(site, _to_kernels(site, platforms[0]))

@@ -18,6 +18,7 @@ from jaxquant._ops.products.activations import Activations, in_model
 from jaxquant._ops.products.contract import Contraction, Operand, contract
 from jaxquant._ops.products.contraction import Axes, contracting_as_stored
 from jaxquant._ops.products.convolve import Convolution, convolve
+from jaxquant._ops.products.epilogue import Epilogue, convolve_with_epilogue
 from jaxquant._ops.products.fake_inputs import fake_quantized_input, for_convolution
 from jaxquant._ops.products.joint import contract_jointly
 from jaxquant._ops.products.low_rank import ragged_times_low_rank, times_low_rank
@@ -26,7 +27,7 @@ from jaxquant._ops.products.planning import Options, Route
 from jaxquant._ops.products.ragged_dot import contract_ragged
 from jaxquant._types.declined import DeclinedError
 from jaxquant._types.names import FLOAT_NAMES
-from jaxquant._types.qarray import with_input, without_activations
+from jaxquant._types.qarray import QArray, with_input, without_activations
 
 _AS_INPUT = "it is multiplied by another QArray, and no kernel does that in integers"
 
@@ -45,9 +46,24 @@ class Fused(Handler):
         product = product._replace(x=_input(site, product))
         added = _times_adapter(site, product)
         product = in_stored_basis(site, product)
-        y, route = _multiplied(site, product, self._activations_for(site, product))
+        y, route = _multiplied(site, product, self.activations_for(site, product))
         _report(site, product, route)
         return y if added is None else y + added.astype(y.dtype)
+
+    def with_epilogue(
+        self,
+        site: Site,
+        product: Product,
+        rounded: QArray | None,
+        epilogue: Epilogue,
+        following: Activations,
+    ) -> tuple[jax.Array, QArray | None]:
+        """For a convolution of floats by packed filters that have no adapter and no rotation."""
+        operands = _operand(product.x), rounded, _operand(product.w), _convolution(site)
+        activations = self.activations_for(site, product)
+        y, codes, route = convolve_with_epilogue(*operands, activations, epilogue, following)
+        _report(site, product, route)
+        return y, codes
 
     def joint_key(self, site: Site, product: Product) -> Hashable:
         """Equal for `dot_general`s that `jointly` can take. None for one that must run alone."""
@@ -61,13 +77,13 @@ class Fused(Handler):
         if not is_plain or _other_than_floats(site):
             return None
         x_axes, _ = contracting_as_stored(x_axes, w.array, w_axes)
-        return id(x), x_axes, _options(site), self._activations_for(site, product)
+        return id(x), x_axes, _options(site), self.activations_for(site, product)
 
     def jointly(self, sites: Sequence[Site], products: Sequence[Product]) -> list[jax.Array]:
         x, weights = values_of(products[0].x), [without_activations(p.w.array) for p in products]
         orders = [contracting_as_stored(p.x_axes, p.w.array, p.w_axes) for p in products]
         axes, options = tuple(order[1] for order in orders), _options(sites[0])
-        activations = self._activations_for(sites[0], products[0])
+        activations = self.activations_for(sites[0], products[0])
         routed = contract_jointly(x, orders[0][0], weights, axes, options, activations)
         results = []
         for site, product, (y, route) in zip(sites, products, routed, strict=True):
@@ -76,7 +92,7 @@ class Fused(Handler):
             results.append(y if added is None else y + added.astype(y.dtype))
         return results
 
-    def _activations_for(self, site: Site, product: Product) -> Activations:
+    def activations_for(self, site: Site, product: Product) -> Activations:
         if not has_float_input(site, product):
             return Activations()
         w, q = product.w, product.w.array
@@ -124,16 +140,9 @@ def in_stored_basis(site: Site, product: Product) -> Product:
 
 def _multiplied(site: Site, product: Product, activations: Activations) -> tuple[jax.Array, Route]:
     x, w, x_axes, w_axes, is_left, group_sizes = product
-    parameters = site.eqn.params
-    result: dict[str, Any] = {
-        "precision": parameters["precision"] or "default",
-        "dtype": site.result.dtype,
-        "out_sharding": parameters.get("out_sharding"),
-    }
     if site.name == "conv_general_dilated":
-        given = parameters | result
-        convolution = Convolution(*(given[name] for name in Convolution._fields))
-        return convolve(_operand(x), _operand(w), convolution, activations)
+        return convolve(_operand(x), _operand(w), _convolution(site), activations)
+    result = _result_options(site)
     how = Contraction(x_axes, w_axes, **result)
     if group_sizes is not None:
         return contract_ragged(_operand(x), _operand(w), group_sizes, how, activations)
@@ -142,6 +151,19 @@ def _multiplied(site: Site, product: Product, activations: Activations) -> tuple
     how = Contraction(w_axes, x_axes, **result) if is_left else how
     a, b = map(_operand, product.operands)
     return contract(a, b, how, activations)
+
+
+def _result_options(site: Site) -> dict[str, Any]:
+    return {
+        "precision": site.eqn.params["precision"] or "default",
+        "dtype": site.result.dtype,
+        "out_sharding": site.eqn.params.get("out_sharding"),
+    }
+
+
+def _convolution(site: Site) -> Convolution:
+    given = site.eqn.params | _result_options(site)
+    return Convolution(*(given[name] for name in Convolution._fields))
 
 
 def _with_float_base(site: Site, product: Product) -> jax.Array:

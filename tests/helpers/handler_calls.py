@@ -1,20 +1,23 @@
 """Well-formed calls of each handler, recorded so that they can be changed and made directly."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
+from jax import lax
 
 import jaxquant as jq
 from jaxquant._backends.cpu.backend import CpuBackend
 from jaxquant._backends.cpu.handlers import target, why_no_handlers
+from jaxquant._types.qarray import with_input
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 40), np.float32)
 BLOCKS = jq.Scheme("uint4", block_size=16)
 BY_PIXEL = jq.Scheme("uint8", block_size=8)
+LAST = "NHWC", "OHWI", "NHWC"
 IMAGES = RNG.standard_normal((2, 6, 6, 16), np.float32)
 
 
@@ -33,8 +36,26 @@ def times_bits(rows):
 
 def convolve(outputs, scheme, groups=1, activations=None):
     filters = jq.quantize(np.ones((outputs, 3, 3, 16 // groups), np.float32), scheme)
-    geometry = (1, 1), "SAME", None, None, ("NHWC", "OHWI", "NHWC"), groups
+    geometry = (1, 1), "SAME", None, None, LAST, groups
     return jq.conv_general_dilated(IMAGES, filters, *geometry, activations=activations)
+
+
+def two_layers():
+    def model(w):
+        conv = partial(
+            lax.conv_general_dilated,
+            rhs=w,
+            window_strides=(1, 1),
+            padding="SAME",
+            dimension_numbers=LAST,
+        )
+        return jax.nn.relu(conv(jax.nn.relu(conv(IMAGES) + IMAGES)))
+
+    low, high = np.float32([-1, 2]).reshape(2, 1, 1, 1, 1)
+    filters = jq.quantize(np.ones((16, 3, 3, 16), np.float32), "int8")
+    return jq.quantized(model)(
+        with_input(filters, activations=jq.Scheme("uint8"), low=low, high=high)
+    )
 
 
 def ragged_dot(activations=None):
@@ -76,6 +97,7 @@ CALLERS = {
     "convolution depthwise": lambda: convolve(16, "int8", groups=16),
     "convolution by pixel": lambda: convolve(6, "uint8", groups=2, activations=BY_PIXEL),
     "convolution by image": lambda: convolve(5, "int8", activations=jq.Scheme("uint8")),
+    "epilogue of a convolution": two_layers,
 }
 
 

@@ -15,6 +15,7 @@ from jaxquant._backends.plans.convert import (
     Rounding,
     TangentPlan,
 )
+from jaxquant._backends.plans.epilogue import EpiloguePlan
 from jaxquant._backends.plans.products import (
     BinaryMatmulPlan,
     ConvolutionPlan,
@@ -113,6 +114,10 @@ def convolution(plan: ConvolutionPlan) -> Attributes:
         "depthwise": np.int64(plan.depthwise),
         "integers": np.int64(bool(plan.block)),
     }
+
+
+def epilogue(plan: EpiloguePlan) -> Attributes:
+    return convolution(plan.convolution)
 
 
 def first_levels(params: QParams) -> Attributes:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 
 import jax
+import numpy as np
 
 from jaxquant._backends.backend import Call, CustomCall, NoKernelError
 from jaxquant._backends.cpu.attributes import array_formats, first_levels
 from jaxquant._backends.cpu.handlers import HANDLERS, target, why_no_handlers
 from jaxquant._backends.cpu.library import library
 from jaxquant._backends.plans.convert import CastPlan
+from jaxquant._backends.plans.epilogue import EpiloguePlan
 from jaxquant._backends.plans.joint import JointPlan
 from jaxquant._backends.plans.plan import slots
 from jaxquant._backends.plans.products import ProductPlan
@@ -54,6 +56,9 @@ class CpuBackend:
         attributes = {"build": build, **formats, **HANDLERS[type(plan)](plan)}
         if isinstance(plan, ProductPlan):
             attributes |= first_levels(operands.params)
+        elif isinstance(plan, EpiloguePlan):
+            attributes |= first_levels(operands.product.params)
+            attributes["rectifies"] = np.int64(operands.epilogue.rectifies)
         return CustomCall(target(plan.name), attributes)
 
 

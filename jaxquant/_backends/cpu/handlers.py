@@ -15,6 +15,7 @@ from jaxquant._backends.cpu.attention import attention
 from jaxquant._backends.cpu.library import INTERFACE_VERSION, library
 from jaxquant._backends.plans import calibrate, convert, products
 from jaxquant._backends.plans.attention import AttentionPlan
+from jaxquant._backends.plans.epilogue import EpiloguePlan
 from jaxquant._backends.plans.plan import Plan
 
 # The attributes that each plan's handler in ffi/handlers takes.
@@ -30,6 +31,7 @@ HANDLERS: dict[type[Plan[Any]], Callable[[Any], attributes.Attributes]] = {
     products.IntegerMatmulPlan: attributes.integer_matmul,
     products.BinaryMatmulPlan: attributes.binary_matmul,
     products.ConvolutionPlan: attributes.convolution,
+    EpiloguePlan: attributes.epilogue,
     AttentionPlan: attention,
 }
 

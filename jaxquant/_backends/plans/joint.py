@@ -1,12 +1,12 @@
 """The plan that multiplies one input by several weights."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import jax
 
-from jaxquant._backends.plans.plan import Plan, Results
+from jaxquant._backends.plans.plan import CompoundPlan, Plan, Results
 from jaxquant._backends.plans.products import ProductOperands, ProductPlan
 from jaxquant._types.params import QParams
 
@@ -25,22 +25,16 @@ class JointOperands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class JointPlan(Plan[JointOperands]):
-    """Each result has the bits that `each` gives it, which runs wherever no kernel serves this."""
+class JointPlan(CompoundPlan[JointOperands]):
+    """Each result has the bits that `each` gives it."""
 
     name = "joint_matmul"
-    is_product = True
+    batched = "x", "x_params"  # Weights that are not mapped would be repeated.
 
     each: ProductPlan
 
     def results(self, operands: JointOperands) -> Results:
         return tuple(self.each.results(own)[0] for own in operands.apart())
-
-    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
-        return "x", "x_params"
-
-    def factors(self, operands: JointOperands) -> None:
-        return None
 
     def apart(self, run: Callable[..., Sequence[Any]], operands: JointOperands) -> list[Any]:
         return [run(self.each, own)[0] for own in operands.apart()]

@@ -1,7 +1,7 @@
 """What every plan says, so that dispatch and backends need not know which one they have."""
 
 import abc
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -53,6 +53,23 @@ class Plan(abc.ABC, Generic[Operands]):
     def with_random_bits(self) -> Self:
         """This plan, changed if need be so that its operand `random` holds bits and not keys."""
         return self
+
+
+class CompoundPlan(Plan[Operands]):
+    """Stands for calls of other plans, which run wherever no one kernel serves it."""
+
+    is_product = True
+    batched: ClassVar[tuple[str, ...]] = ()  # Under `vmap` it stays whole if only these are mapped.
+
+    @abc.abstractmethod
+    def apart(self, run: Callable[..., Sequence[Any]], operands: Operands) -> list[Any]:
+        """Its results, by `run(plan, operands)` for each part."""
+
+    def spanning_batch(self, mapped: Collection[str]) -> Collection[str]:
+        return self.batched
+
+    def factors(self, operands: Operands) -> None:
+        return None
 
 
 def slots(operands: tuple[Any, ...]) -> list[Any]:

@@ -16,8 +16,9 @@ from jaxquant._backends.plans.convert import (
     RequantizePlan,
     TangentPlan,
 )
+from jaxquant._backends.plans.epilogue import EpilogueOperands, EpiloguePlan
 from jaxquant._backends.plans.joint import JointOperands, JointPlan
-from jaxquant._backends.plans.plan import Operands, Plan
+from jaxquant._backends.plans.plan import CompoundPlan, Operands, Plan
 from jaxquant._backends.plans.products import (
     BinaryMatmulPlan,
     ConvolutionPlan,
@@ -61,9 +62,8 @@ def _product(
     return (target.isolated(product, x, plan.results(operands)[0]),)
 
 
-def _joint(target: Target, plan: JointPlan, *arrays: Any) -> list[jax.Array]:
-    multiply = partial(IMPLEMENTATIONS[type(plan.each)], target)
-    return plan.apart(lambda each, operands: multiply(each, *operands), JointOperands(*arrays))
+def _apart(kind: Any, target: Target, plan: CompoundPlan[Any], *arrays: Any) -> list[jax.Array]:
+    return plan.apart(partial(_evaluate, target), kind(*arrays))
 
 
 # Those of products take a `Target` first.
@@ -79,7 +79,8 @@ IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     IntegerMatmulPlan: partial(_product, integer_matmul),
     BinaryMatmulPlan: partial(_product, binary_matmul),
     ConvolutionPlan: partial(_product, convolution),
-    JointPlan: _joint,
+    JointPlan: partial(_apart, JointOperands),
+    EpiloguePlan: partial(_apart, EpilogueOperands),
     AttentionPlan: attention,
 }
 
@@ -88,6 +89,8 @@ def evaluate(
     plan: Plan[Operands], operands: Operands, platform: str = "", is_local: bool = False
 ) -> Sequence[Any]:
     """The plan's results, by default in a form that suits any platform and any sharding."""
-    if not plan.is_product:
-        return IMPLEMENTATIONS[type(plan)](plan, *operands)
-    return IMPLEMENTATIONS[type(plan)](Target(KINDS.get(platform), is_local), plan, *operands)
+    return _evaluate(Target(KINDS.get(platform), is_local), plan, operands)
+
+
+def _evaluate(target: Target, plan: Plan[Operands], operands: Operands) -> Sequence[Any]:
+    return IMPLEMENTATIONS[type(plan)](*([target] if plan.is_product else []), plan, *operands)

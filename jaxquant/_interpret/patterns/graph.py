@@ -62,6 +62,11 @@ class Graph:
     def maker(self, atom: Any) -> Any:
         return None if isinstance(atom, core.Literal) else self.makers.get(atom)
 
+    def only_reader(self, variable: Any) -> Any:
+        """None if there are several, or if it is a result."""
+        first, *others = self._readers[variable]
+        return None if others else first
+
     def constant(self, atom: Any) -> float | None:
         """The one number that it is known to be full of."""
         if isinstance(atom, core.Literal):

@@ -13,6 +13,7 @@ from jaxquant._interpret.fused import Fused
 from jaxquant._interpret.interpreter import Site, Use, rule
 from jaxquant._interpret.passes import Pass
 from jaxquant._interpret.patterns.attention import Attention, find_attention
+from jaxquant._interpret.patterns.epilogue import EPILOGUE, find_epilogues
 from jaxquant._interpret.patterns.graph import Graph, variables
 from jaxquant._interpret.patterns.operands import fused_attention
 from jaxquant._interpret.patterns.siblings import SIBLINGS, with_siblings
@@ -33,7 +34,7 @@ class Matching(Fused):
         return _equations(jaxpr) if within is Pass.VALUES else jaxpr.eqns
 
     def enters(self, eqn: Any) -> bool:
-        return eqn.primitive is SIBLINGS or _has_attention(eqn)
+        return eqn.primitive in (EPILOGUE, SIBLINGS) or _has_attention(eqn)
 
 
 def _equations(jaxpr: Any) -> Sequence[Any]:
@@ -42,6 +43,7 @@ def _equations(jaxpr: Any) -> Sequence[Any]:
         groups = {
             _standing_for(eqns, match, graph, jaxpr): eqns for eqns, match in find_attention(graph)
         }
+        groups |= find_epilogues(graph, {eqn for eqns in groups.values() for eqn in eqns})
         _EQUATIONS[jaxpr] = with_siblings(graph.replaced(groups) if groups else jaxpr.eqns)
     return _EQUATIONS[jaxpr]
 

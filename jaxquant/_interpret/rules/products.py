@@ -85,9 +85,12 @@ def _convolution(
     preferred_element_type: Any,
     out_sharding: Any = None,
 ) -> Value:
-    (_, channels, *_), (outputs, inputs, *window), _ = dimension_numbers
-    x_axes, w_axes = axes_from((), [channels], x.ndim), Axes((), (outputs,), (*window, inputs))
-    return _with_weight(site, Product(x, w, x_axes, w_axes), "it is convolved with float filters")
+    return _with_weight(site, as_convolution(site, x, w), "it is convolved with float filters")
+
+
+def as_convolution(site: Site, x: Any, w: Any) -> Product:
+    (_, channels, *_), (outputs, inputs, *window), _ = site.eqn.params["dimension_numbers"]
+    return Product(x, w, axes_from((), [channels], x.ndim), Axes((), (outputs,), (*window, inputs)))
 
 
 def _with_weight(site: Site, product: Product, otherwise: str) -> Value:

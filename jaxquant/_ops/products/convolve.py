@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxquant._arguments.shardings import as_varying_as, split_leaves
 from jaxquant._backends.dispatch import run
+from jaxquant._backends.plans.epilogue import Epilogue, EpilogueOperands, EpiloguePlan
 from jaxquant._backends.plans.products import NO_PARAMS, ConvolutionPlan, ProductOperands, Window
 from jaxquant._backends.xla.precision import convolution_dtype
 from jaxquant._ops.convert.dequantize import source_values
@@ -23,6 +24,7 @@ from jaxquant._ops.products.activations import (
     ForRows,
     InputBlocks,
     Rule,
+    rounded_input,
     with_activations,
     without_integer_kernel,
 )
@@ -69,7 +71,14 @@ class Convolution(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=2)
-def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations) -> Routed:
+def convolve(
+    x: Operand,
+    q: Operand,
+    how: Convolution,
+    activations: Activations,
+    epilogue: Epilogue | None = None,
+) -> Routed:
+    """With an `epilogue`, the result is what `Epilogue.after` gives, with no derivative."""
     _, inputs, *taps = how.dimension_numbers.rhs_spec
     if isinstance(q, QArray):
         q, activations = split_activations(q, (*taps, inputs), activations)
@@ -78,7 +87,7 @@ def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations)
         # That is the axis of the images, and a scale for each is the fastest kind.
         activations = dataclasses.replace(activations, rule=(rule := rule.scheme))
     if rule is None or isinstance(x, QArray):
-        return _on_any_mesh(how, False, x, q)
+        return _on_any_mesh(how, False, x, q, epilogue)
     if _suits_channels_last(rule, x, how):
         x, how = _with_channels_last(x, how)
     if rule == "int8":
@@ -90,8 +99,11 @@ def convolve(x: Operand, q: Operand, how: Convolution, activations: Activations)
         axes = Axes((), (images,), (*spatial, channels))
 
     def product(blocks: InputBlocks | None, x: Operand, q: Operand) -> Routed:
-        return _on_any_mesh(how, rule == "int8", without_integer_kernel(x, axes, blocks), q)
+        x = without_integer_kernel(x, axes, blocks)
+        return _on_any_mesh(how, rule == "int8", x, q, epilogue)
 
+    if epilogue:
+        return product(*rounded_input(x, axes, activations), q)
     return with_activations(product, x, axes, q, activations)
 
 
@@ -120,14 +132,22 @@ def _with_channels_last(x: jax.Array, how: Convolution) -> tuple[jax.Array, Conv
     return x.transpose(images, *spatial, channels), how._replace(dimension_numbers=numbers)
 
 
-def _on_any_mesh(how: Convolution, may_round: bool, x: Operand, q: Operand) -> Routed:
+def _on_any_mesh(
+    how: Convolution, may_round: bool, x: Operand, q: Operand, epilogue: Epilogue | None
+) -> Routed:
     if how.out_sharding is None and not split_leaves(x, q):
-        return _convolve(how, may_round, x, q)
+        return _convolve(how, may_round, x, q, epilogue)
     fused = partial(_convolve, how._replace(out_sharding=None), may_round)
-    return automatically("convolution", fused, partial(_dense, how), x, q)
+    return _finished(automatically("convolution", fused, partial(_dense, how), x, q), epilogue)
 
 
-def _convolve(how: Convolution, may_round: bool, x: Operand, q: Operand) -> Routed:
+def _finished(routed: Routed, epilogue: Epilogue | None) -> tuple[Any, Route]:
+    return (epilogue.after(run, routed[0]), routed[1]) if epilogue else routed
+
+
+def _convolve(
+    how: Convolution, may_round: bool, x: Operand, q: Operand, epilogue: Epilogue | None = None
+) -> Routed:
     """`may_round` says whether a codebook may be rounded to int8 levels."""
     (images, channels, *spatial), (outputs, inputs, *taps), result_axes = how.dimension_numbers
     multiplier = q.shape[outputs] // how.feature_group_count
@@ -135,10 +155,10 @@ def _convolve(how: Convolution, may_round: bool, x: Operand, q: Operand) -> Rout
     groups = 1 if depthwise else how.feature_group_count
     found = _filter_matrices(how, q, groups)
     if isinstance(found, str):
-        return dequantizing("convolution", found, partial(_dense, how, x, q))
+        return _finished(dequantizing("convolution", found, partial(_dense, how, x, q)), epilogue)
     filters, axes, is_copy = found
 
-    def fused(x: Operand) -> Routed:
+    def fused(x: Operand) -> tuple[Any, Route]:
         windows = tuple(map(Window, [q.shape[axis] for axis in taps], *how[:4]))
         weights: Any = as_matrices(filters, axes)
         plan = ConvolutionPlan(
@@ -150,11 +170,14 @@ def _convolve(how: Convolution, may_round: bool, x: Operand, q: Operand) -> Rout
         plan, *given = _with_inputs(plan, x, may_round, filters, axes)
         pixels, x_params = jax.tree.map(lambda leaf: as_varying_as(leaf, q), given)
         operands = ProductOperands(pixels, x_params, *weight_operands(filters))
+        route = Route.of(plan, operands)
+        if epilogue and groups == 1:
+            return run(EpiloguePlan(plan), EpilogueOperands(epilogue, operands)), route
         (y,) = run(plan, operands)
         if groups > 1:
             y = jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], q.shape[outputs])
         y = jnp.moveaxis(y, (0, -1, *range(1, y.ndim - 1)), result_axes)
-        return y, Route.of(plan, operands)
+        return _finished((y, route), epilogue)
 
     if is_copy:
         return copying(
