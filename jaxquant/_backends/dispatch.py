@@ -142,10 +142,11 @@ def _broadcast_like(x: jax.Array, example: jax.Array) -> jax.Array:
     return jnp.broadcast_to(x, (len(example), *x.shape), out_sharding=sharding.update(spec=spec))
 
 
-def _used_products(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _used_products(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
     """Of a `JointPlan`, since XLA cannot drop a part of a call."""
-    if not any(used):
-        return [False] * len(eqn.invars), None
+    eqn = others[-1]  # Newer versions of JAX pass more before it.
+    if all(used) or not any(used):
+        return [used[0]] * len(eqn.invars), eqn if used[0] else None
     call = eqn.params["call"]
     each = call.operands(range(len(eqn.invars))).apart()
     kept, structure = jax.tree.flatten(JointOperands.of(list(compress(each, used))))
