@@ -103,6 +103,14 @@ def listed(paths: Iterable[str]) -> str:
     return ", ".join(shown) or "none"
 
 
+def listed_by_remark(remarks: Iterable[tuple[str, str]]) -> str:
+    """From (path, remark), an indented line for each remark with all its paths."""
+    paths = defaultdict(list)
+    for path, remark in remarks:
+        paths[remark].append(path)
+    return "".join(f"  {listed(own)}: {remark}.\n" for remark, own in paths.items())
+
+
 def _too_deep(keys: Keys) -> ValueError:
     return ValueError(
         f"The tree contains itself, or is more than {_DEEPEST} levels deep, along the path "

@@ -1,12 +1,11 @@
 """From `weights=` to the schemes that each weight of a model may take."""
 
-from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxquant._arguments.paths import listed
+from jaxquant._arguments.paths import listed_by_remark
 from jaxquant._interpret.interpreter import Use
 from jaxquant._ptq.matrices import FALLBACK, Roles, scheme_for, suitable, template
 from jaxquant._ptq.model import Model
@@ -161,11 +160,7 @@ def _why_other_groups(schemes: list[Scheme]) -> str:
 
 
 def _report(model: Model, surprises: Mapping[int, str]) -> None:
-    paths = defaultdict(list)
-    for key, why in sorted(surprises.items()):
-        paths[why].append(model.path(key))
-    if paths:
-        lines = "".join(f"  {listed(own)}: {why}.\n" for why, own in paths.items())
+    if lines := listed_by_remark((model.path(key), surprises[key]) for key in sorted(surprises)):
         warn(
             f"Some arrays do not get what `weights` asks for:\n{lines}A rule in `weights` that "
             f"ends in an array's name settles it: None for floats, 'int8', or a scheme that fits."

@@ -154,12 +154,20 @@ def _with_matrix(x: jax.Array, matrix: jax.Array, roles: Roles, layer: int) -> j
     return lax.dynamic_update_slice(x, from_matrices(matrix, shape, roles).astype(x.dtype), starts)
 
 
-def visit_layers(layers: Layers, batches: Iterable[Batch], visit: Visit, *, carries: bool) -> None:
+def visit_layers(
+    layers: Layers,
+    batches: Iterable[Batch],
+    visit: Visit,
+    *,
+    carries: bool,
+    programs: "Programs | None" = None,
+) -> None:
     """Visits each matrix that multiplies data, after its last use.
 
     If it `carries` errors, a second run has the quantized matrices, and the moments are whole.
+    Calls that share their `programs` compile them once.
     """
-    programs = _Programs(layers)
+    programs = programs or Programs(layers)
     known = layers.done.keys() | layers.restored.keys()
     widths = {n: layers.shapes[m.key][-1] for n, m in enumerate(layers.matrices) if m not in known}
     weights = [layers.array, layers.so_far] if carries else [layers.array]
@@ -200,7 +208,7 @@ def visit_layers(layers: Layers, batches: Iterable[Batch], visit: Visit, *, carr
     layers.stage = None
 
 
-class _Programs:
+class Programs:
     """The model on floats, traced once for each kind of batch. It shows its products' inputs."""
 
     def __init__(self, layers: Layers) -> None:

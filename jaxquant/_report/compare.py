@@ -15,7 +15,7 @@ from jaxquant._arguments.paths import is_adapted, is_qarray
 from jaxquant._interpret.fused import Fused
 from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._ptq.batches import check_data
-from jaxquant._ptq.layerwise import Layers, Matrix, visit_layers
+from jaxquant._ptq.layerwise import Layers, Matrix, Programs, visit_layers
 from jaxquant._ptq.losses import Loss, check_loss
 from jaxquant._ptq.masks import Masked
 from jaxquant._ptq.model import Model
@@ -113,11 +113,12 @@ class _Inputs:
     def __init__(self, model: Model, changes: Mapping[int, Change]) -> None:
         roles = {key: c.roles for key, c in changes.items() if c.roles and c.roles.is_multiplied}
         self._layers = Layers(model, roles)
+        self._programs = Programs(self._layers)
         self._sums: dict[Matrix, tuple[float, Any]] = {}
 
     def add(self, batches: Sequence[Any]) -> None:
         if self._layers.matrices:
-            visit_layers(self._layers, batches, self._visit, carries=False)
+            visit_layers(self._layers, batches, self._visit, carries=False, programs=self._programs)
 
     def mean_squares(self, matrix: Matrix) -> np.ndarray | None:
         count, squares = self._sums.get(matrix, (0, None))

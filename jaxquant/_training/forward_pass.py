@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxquant._arguments.paths import listed
+from jaxquant._arguments.paths import listed_by_remark
 from jaxquant._interpret.interpreter import Handler, Site, Use
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tracked import values_of
@@ -142,11 +142,7 @@ def _other_use(uses: list[Use], roles: Roles, rounded_places: int) -> str | None
 
 
 def _refuse(model: Model, obstacles: Mapping[int, str]) -> None:
-    paths = defaultdict(list)
-    for key, why in sorted(obstacles.items()):
-        paths[why].append(model.path(key))
-    if paths:
-        lines = "".join(f"  {listed(own)}: {why}.\n" for why, own in paths.items())
+    if lines := listed_by_remark((model.path(key), obstacles[key]) for key in sorted(obstacles)):
         raise ValueError(
             f"No QArray computes what `recipe` does with these weights:\n{lines}Give them other "
             f"rules in the recipe, such as None for floats."

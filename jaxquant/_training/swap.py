@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxquant._arguments.paths import listed
+from jaxquant._arguments.paths import listed, listed_by_remark
 from jaxquant._arguments.shardings import with_automatic_axes
 from jaxquant._interpret.changes import carry_back
 from jaxquant._interpret.fused import Fused, check_floats
@@ -148,10 +148,7 @@ class Swapper(Handler):
         self._tables = weights.tables
 
     def _report(self) -> None:
-        paths = defaultdict(list)
-        for path, what in self._surprises.items():
-            paths[what].append(path)
-        lines = "".join(f"  {listed(own)}: {what}.\n" for what, own in paths.items())
+        lines = listed_by_remark(self._surprises.items())
         warn(
             f"Some weights do not get what the recipe asks for:\n{lines}A rule for a weight "
             f"settles it: None for floats, or a recipe that it can follow."
