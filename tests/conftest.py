@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 from functools import cache
 
 import jax
@@ -15,6 +16,7 @@ from jaxquant._backends.cpu.library import library
 
 pytest_plugins = ["pytester", "sampling"]
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

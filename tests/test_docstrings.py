@@ -31,6 +31,10 @@ def public_members(cls):
     for name, member in inspect.getmembers(cls):
         function = member.fget if isinstance(member, property) else member
         is_ours = str(getattr(function, "__module__", "")).startswith("jaxquant")
+        # Keras documents the methods that a subclass of its model overrides.
+        is_ours &= not any(
+            hasattr(b, name) for b in cls.__mro__ if b.__module__.startswith("keras")
+        )
         if is_ours and inspect.isroutine(function) and not name.startswith("_"):
             yield name, member
 

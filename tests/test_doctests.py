@@ -1,7 +1,7 @@
 """The `>>>` examples in docstrings, the README and the manual."""
 
 import doctest
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -31,10 +31,10 @@ def modules():
 def docstrings():
     for module in modules():
         yield from doctest.DocTestFinder().find(module, globs={})
-    # The public classes give "jaxquant" as their module, so no other module claims them.
-    for name, value in vars(jq).items():
-        if isinstance(value, type):
-            yield from doctest.DocTestFinder().find(value, f"jaxquant.{name}", False, globs={})
+        # A public class gives its package as its module, so no module claims its methods.
+        for name in getattr(module, "__all__", ()):
+            if isinstance(cls := getattr(module, name), type) and cls.__module__ == module.__name__:
+                yield from doctest.DocTestFinder().find(cls, f"{cls.__module__}.{name}", False, {})
 
 
 def pages():
@@ -47,7 +47,7 @@ def pages():
 
 EXAMPLES = {test.name: test for test in (*docstrings(), *pages()) if test.examples}
 # An example that has one of these words is skipped without the module.
-OPTIONAL = {"flax": "flax.nnx", "keras": "keras", "torch": "torch"}
+OPTIONAL = {"flax": "flax.nnx", "keras": "keras", "keras_hub": "keras_hub", "torch": "torch"}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -57,6 +57,9 @@ def test_example(name, tmp_path, monkeypatch):
     for word, module in OPTIONAL.items():
         if any(re.search(rf"\b{word}\b", example.source) for example in test.examples):
             pytest.importorskip(module, exc_type=ImportError)
+    # It can be imported only as its example shows.
+    if "import torchax" in test.docstring and not importlib.util.find_spec("torchax"):
+        pytest.skip("it needs torchax")
     test.globs = {"__name__": "__main__", "jq": jq, "jax": jax, "jnp": jnp, "np": np}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     # Readers have JAX's default promotion rules, not the suite's strict ones.

@@ -12,10 +12,7 @@ from jaxquant._arguments.paths import is_quantized
 _OPAQUE = type, ModuleType, FrameType, CodeType, jax.Array, jax.Ref, jax.core.Tracer
 # By the package and the name of a base class.
 _ADVICE = {
-    ("keras", "Layer"): (
-        "Pass the values of its variables as the parameters, with a function that hands them to "
-        "its `stateless_call`, on Keras's JAX backend."
-    ),
+    ("keras", "Layer"): "`jaxquant.keras.quantize(model, example)` takes a Keras model.",
     ("torch", "Module"): (
         "JAX cannot trace it. `torchax.extract_jax` gives its parameters and a JAX function, and "
         "`jaxquant.quantize_tree` takes its `state_dict()` as it is."

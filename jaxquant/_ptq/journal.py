@@ -56,7 +56,7 @@ class Journal:
             return None
         pairs = zip(parts, shapes, strict=True)
         arrays = [jnp.asarray(np.frombuffer(part, x.dtype).reshape(x.shape)) for part, x in pairs]
-        return structure.unflatten(arrays), json.loads(notes)
+        return jax.tree.unflatten(structure, arrays), json.loads(notes)
 
     def remove(self) -> None:
         """Removes our files, of any call, and the folder if it holds nothing else."""

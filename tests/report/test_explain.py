@@ -129,7 +129,7 @@ def test_qarrays_that_tracing_cannot_see_are_pointed_out():
 
 @pytest.mark.parametrize(
     ("module", "name", "advice"),
-    [("keras.src.layers.layer", "Layer", "stateless_call"), ("torch.nn", "Module", "torchax")],
+    [("keras.src.layers.layer", "Layer", "keras.quantize"), ("torch.nn", "Module", "torchax")],
 )
 def test_a_model_of_another_framework_is_told_what_to_do(module, name, advice):
     model = type("Net", (type(name, (), {"__module__": module, "__call__": abs}),), {})()

@@ -65,7 +65,7 @@ def partition_specs(tree: Any, specs: Any) -> Any:
         ) from None
     pairs = zip(leaves, per_leaf, strict=True)
     own = [_spec_for(path_of(keys), leaf, spec) for (keys, leaf), spec in pairs]
-    return jax.tree.structure(tree, is_leaf=is_qarray).unflatten(own)
+    return jax.tree.unflatten(jax.tree.structure(tree, is_leaf=is_qarray), own)
 
 
 def _spec_for(path: str, leaf: Any, given: Any) -> Any:
