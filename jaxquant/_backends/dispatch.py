@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxquant._backends.backend import Call, NoKernelError
 from jaxquant._backends.choice import Choice, current_choice
-from jaxquant._backends.lowering import Site, lower
+from jaxquant._backends.lowering import Lowering, lower
 from jaxquant._backends.plans.joint import JointOperands, JointPlan
 from jaxquant._backends.plans.plan import CompoundPlan, Operands, Plan
 from jaxquant._backends.xla.backend import IMPLEMENTATIONS, evaluate
@@ -92,7 +92,9 @@ def define_transpose(kind: type[Plan[Any]], cotangent_of: Callable[..., jax.Arra
 def _lower(context: Any, *values: Any, call: _Call) -> Sequence[Any]:
     operands, run_another = call.operands(context.avals_in), partial(run, choice=call.choice)
     platforms = [call.platform] if call.platform else context.module_context.platforms
-    return lower(Site(call.plan, operands, call.choice, run_another, context, values), platforms)
+    return lower(
+        Lowering(call.plan, operands, call.choice, run_another, context, values), platforms
+    )
 
 
 def _result_types(*leaves: Any, call: _Call) -> Sequence[Any]:

@@ -24,7 +24,7 @@ _logger = logging.getLogger("jaxquant")
 
 
 @dataclass(frozen=True)
-class Site:
+class Lowering:
     """A call in a program that is being lowered."""
 
     plan: Plan[Any]
@@ -62,30 +62,36 @@ class Site:
         return mlir.lower_fun(on_leaves)(self.context, *self.values)
 
 
-def lower(site: Site, platforms: Sequence[str]) -> Sequence[Any]:
+def lower(lowering: Lowering, platforms: Sequence[str]) -> Sequence[Any]:
     """The call's results in MLIR. Only an export has several platforms."""
-    plan, choice = site.plan, site.choice
+    plan, choice = lowering.plan, lowering.choice
     if isinstance(plan, CompoundPlan):
-        if len(platforms) == site.devices == 1 and choice.backends and 0 not in site.lengths:
+        if (
+            len(platforms) == lowering.devices == 1
+            and choice.backends
+            and 0 not in lowering.lengths
+        ):
             with contextlib.suppress(NoKernelError):
-                return _typed(site, _to_kernels(site, platforms[0]))
-        return site.trace(partial(plan.apart, site.run))
+                return _typed(lowering, _to_kernels(lowering, platforms[0]))
+        return lowering.trace(partial(plan.apart, lowering.run))
     if len(platforms) > 1 and (plan.is_product or choice.export_kernels):
-        branches = {name: partial(site.run, plan, platform=name) for name in platforms}
-        return site.trace(partial(lax.platform_dependent, **branches))
+        branches = {name: partial(lowering.run, plan, platform=name) for name in platforms}
+        return lowering.trace(partial(lax.platform_dependent, **branches))
     platform = platforms[0]
     if not choice.backends:
         _logger.debug("%s runs on jax: it was asked for", plan.name)
         if plan.is_product:
             without_fusion("the backend 'jax' leaves that to XLA", choice)
-    elif 0 in site.lengths:
+    elif 0 in lowering.lengths:
         _logger.debug("%s runs on jax: an array is empty", plan.name)
     else:
         try:
-            return _typed(site, _to_kernels(site, platform))
+            return _typed(lowering, _to_kernels(lowering, platform))
         except NoKernelError as reason:
             without_kernel(plan.name, str(reason), choice)
-    return site.trace(partial(xla.evaluate, plan, platform=platform, is_local=site.devices == 1))
+    return lowering.trace(
+        partial(xla.evaluate, plan, platform=platform, is_local=lowering.devices == 1)
+    )
 
 
 def without_kernel(name: str, reason: str, choice: Choice | None = None) -> None:
@@ -104,48 +110,52 @@ def without_fusion(reason: str, choice: Choice | None = None) -> None:
     _logger.debug("matmul is not fused: %s", reason)
 
 
-def _typed(site: Site, results: Sequence[Any]) -> list[Any]:
+def _typed(lowering: Lowering, results: Sequence[Any]) -> list[Any]:
     """XLA would let a bare custom call be `unreduced`, and so add up the devices' copies."""
-    pairs = zip(results, site.context.avals_out, strict=True)
-    return [lower_with_sharding_in_types(site.context, *pair) for pair in pairs]
+    pairs = zip(results, lowering.context.avals_out, strict=True)
+    return [lower_with_sharding_in_types(lowering.context, *pair) for pair in pairs]
 
 
-def _to_kernels(site: Site, platform: str) -> Sequence[Any]:
-    plan, backend = site.plan, site.choice.backend_for(platform)
-    if site.is_exported and not site.choice.export_kernels:
+def _to_kernels(lowering: Lowering, platform: str) -> Sequence[Any]:
+    plan, backend = lowering.plan, lowering.choice.backend_for(platform)
+    if lowering.is_exported and not lowering.choice.export_kernels:
         raise NoKernelError("an exported program keeps the kernels under `export_kernels`")
     if backend is None:
-        raise NoKernelError(f"the backend {site.choice.name!r} has no kernels for {platform}")
-    is_symbolic = any(map(jax.export.is_symbolic_dim, site.lengths))
-    if is_symbolic and site.devices > 1:
+        raise NoKernelError(f"the backend {lowering.choice.name!r} has no kernels for {platform}")
+    is_symbolic = any(map(jax.export.is_symbolic_dim, lowering.lengths))
+    if is_symbolic and lowering.devices > 1:
         raise NoKernelError("its shapes are symbolic")
 
-    run = partial(site.run, platform=platform)
-    code = backend.code(Call(plan, site.operands, run, bool(site.choice.strict), site.is_exported))
-    if site.devices > 1:
-        if in_parts := for_shards(plan, site.operands):
-            return site.trace(partial(in_parts, run, plan))
-        results = _per_shard(site, backend, code)
+    run = partial(lowering.run, platform=platform)
+    code = backend.code(
+        Call(plan, lowering.operands, run, bool(lowering.choice.strict), lowering.is_exported)
+    )
+    if lowering.devices > 1:
+        if in_parts := for_shards(plan, lowering.operands):
+            return lowering.trace(partial(in_parts, run, plan))
+        results = _per_shard(lowering, backend, code)
     elif isinstance(code, CustomCall):
-        results = jax.ffi.ffi_lowering(code.target)(site.context, *site.values, **code.attributes)
+        results = jax.ffi.ffi_lowering(code.target)(
+            lowering.context, *lowering.values, **code.attributes
+        )
     else:
-        results = site.trace(code)
+        results = lowering.trace(code)
     _logger.debug("%s runs on %s", plan.name, backend.name)
     return results
 
 
-def _per_shard(site: Site, backend: Backend, code: Any) -> Sequence[Any]:
-    factors = site.plan.factors(site.operands)
+def _per_shard(lowering: Lowering, backend: Backend, code: Any) -> Sequence[Any]:
+    factors = lowering.plan.factors(lowering.operands)
     if factors is None:
         raise NoKernelError(
             "it may be sharded, and its last block or byte is short or a group may span shards"
         )
     if not isinstance(code, CustomCall):
-        if site.is_exported:
+        if lowering.is_exported:
             raise NoKernelError(
                 "it may be sharded, and its shards are not known until it is loaded"
             )
         # A shard's shapes may take another kernel, or none.
-        on_shard = partial(site.run, site.plan, platform=backend.platform)
-        code = partitioner.Traced(on_shard, site.plan, site.operands, backend.platform)
-    return partitioner.placeholder(site.context, site.values, factors, code)
+        on_shard = partial(lowering.run, lowering.plan, platform=backend.platform)
+        code = partitioner.Traced(on_shard, lowering.plan, lowering.operands, backend.platform)
+    return partitioner.placeholder(lowering.context, lowering.values, factors, code)

@@ -60,11 +60,13 @@ def quantize(
     """
     scheme = as_scheme(scheme)
     mode, key = check_scheme_rounding(scheme, rounding, key)
-    return quantized(as_source("x", x), given_params(scheme, scale, zero_point), key, scheme, mode)
+    return quantize_checked(
+        as_source("x", x), given_params(scheme, scale, zero_point), key, scheme, mode
+    )
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
-def quantized(
+def quantize_checked(
     source: jax.Array | QArray,
     params: QParams | None,
     key: Any,

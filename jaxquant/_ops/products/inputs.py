@@ -11,7 +11,7 @@ from jaxquant._ops.calibrate.minmax import minmax
 from jaxquant._ops.convert.decode import with_plain_scales
 from jaxquant._ops.convert.dequantize import source_values
 from jaxquant._ops.convert.floats import to_values
-from jaxquant._ops.convert.quantize import quantized
+from jaxquant._ops.convert.quantize import quantize_checked
 from jaxquant._ops.moves.leaves import groups_of
 from jaxquant._ops.products.contraction import Axes, Operand, as_rows, axes_from, lengths
 from jaxquant._types.declined import DeclinedError
@@ -32,7 +32,7 @@ def quantized_by(
     """
     mode, marks_itself = CONVENTIONS[scheme.convention].rounding, scheme._has_plain_calibration
     if bounds is None and marks_itself and not spans_rows(scheme, x, axes):
-        return quantized(x, None, None, scheme, mode, marks_nonfinite=True)
+        return quantize_checked(x, None, None, scheme, mode, marks_nonfinite=True)
     params = None
     if bounds is not None:
         is_one_row = set(lengths(x.shape, axes.batch + axes.free)) <= {1}
@@ -40,9 +40,9 @@ def quantized_by(
             # The bounds again for each value, or NaN. XLA does that where it gathers them.
             bounds = bounds[:, None] + 0 * x.reshape(1, -1).astype(bounds.dtype)
             params, _ = minmax(bounds, scheme, marks_nonfinite=True)
-            return quantized(x, params, None, scheme, mode)
+            return quantize_checked(x, params, None, scheme, mode)
         params, _ = minmax(bounds, scheme)
-    return _with_marked_rows(quantized(x, params, None, scheme, mode), x, axes)
+    return _with_marked_rows(quantize_checked(x, params, None, scheme, mode), x, axes)
 
 
 def quantized_along_k(scheme: Scheme, x: jax.Array, axes: Axes) -> Operand:

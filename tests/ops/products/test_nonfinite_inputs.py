@@ -12,7 +12,7 @@ from products import handlers_in, quickly
 
 import jaxquant as jq
 from jaxquant import Scheme
-from jaxquant._ops.convert.quantize import quantized
+from jaxquant._ops.convert.quantize import quantize_checked
 from jaxquant._types.qarray import with_activations
 
 ASYMMETRIC = Scheme("int8", symmetric=False)
@@ -148,7 +148,9 @@ def test_convolution(rule, is_static, groups):
 def test_calibration_marks_just_the_groups_that_hold_them(scheme, shape, backend):
     x, _ = spoiled(normal(*shape))
     x[3, 1] = -np.nan
-    marked = jq.dequantize(quantized(x, None, None, scheme, "nearest_even", marks_nonfinite=True))
+    marked = jq.dequantize(
+        quantize_checked(x, None, None, scheme, "nearest_even", marks_nonfinite=True)
+    )
     plain = jq.dequantize(jq.quantize(x, scheme))
     # Under this codebook, each value gets its group's largest magnitude.
     groups = Scheme(jq.Codebook([-1, 1]), axis=scheme.axis, block_size=scheme.block_size)
