@@ -74,6 +74,9 @@ class Layers:
         index = [*map(int, np.unravel_index(matrix.layer, stack))] if stack else ""
         return f"{self.model.path(matrix.key)}{index}"
 
+    def is_begun(self, key: int) -> bool:
+        return key in self._unwritten
+
     def array(self, key: int) -> Any:
         return self._resident[key] if key in self._resident else self.model.read(key)
 
@@ -93,7 +96,7 @@ class Layers:
     @without_mesh()
     def so_far(self, key: int) -> Any:
         """A leaf, with the values of those of its matrices that are quantized."""
-        if key not in self._unwritten:
+        if not self.is_begun(key):
             return self.array(key)
         like, roles = self.model.array(key), self.roles[key]
 
@@ -170,14 +173,14 @@ def visit_layers(
     programs = programs or Programs(layers)
     known = layers.done.keys() | layers.restored.keys()
     widths = {n: layers.shapes[m.key][-1] for n, m in enumerate(layers.matrices) if m not in known}
-    weights = [layers.array, layers.so_far] if carries else [layers.array]
-    with Spill() as spill:
+    # Moments and their factors are four square matrices of float32.
+    with Spill(taken=carries * 16 * max(widths.values(), default=0) ** 2) as spill:
         runs: list[tuple[Staged, list[SpilledDict]]] = []
         for batch in batches:
             program, start = programs.started(batch)
             if not runs:
                 last_uses = programs.last_uses(program, dict(start))
-            runs.append((program, [SpilledDict(spill, start) for _ in weights]))
+            runs.append((program, [SpilledDict(spill, start) for _ in range(1 + carries)]))
         totals: dict[int, Statistics] = {}
         count = max(len(program.stages) for program, _ in runs)
         for index in with_progress(range(count), "Calibrating", unit=" products"):
@@ -186,7 +189,7 @@ def visit_layers(
                 if index >= len(program.stages):
                     continue
                 if program not in constants:
-                    constants[program] = [programs.constants(program, index, w) for w in weights]
+                    constants[program] = programs.constants(program, index, carries)
                 advance = partial(programs.advance, program, index)
                 in_floats, *quantized = map(advance, constants[program], states)
                 seen = quantized[0] if carries else in_floats
@@ -203,6 +206,7 @@ def visit_layers(
                         layers.finish(matrix, new)
                     del widths[number]
                 del moments  # It may be larger than its matrix.
+                return_freed_memory()
             if (index + 1) % _STAGES_BETWEEN_TRIMS == 0:
                 return_freed_memory()
     layers.stage = None
@@ -226,8 +230,13 @@ class Programs:
             self._known[kind] = Staged(traced, len(parameters))
         return self._known[kind], self._known[kind].start(arrays)
 
-    def constants(self, program: Staged, index: int, leaf: Callable[[int], Any]) -> list[Any]:
-        return program.stages[index].constants(lambda position: leaf(self._keys[position]))
+    def constants(self, program: Staged, index: int, carries: bool) -> list[Any]:
+        """A stage's for the float run and, if it `carries` errors, for the quantized one."""
+        stage, layers = program.stages[index], self._layers
+        floats = stage.constants(lambda position: layers.array(self._keys[position]))
+        if carries and any(layers.is_begun(self._keys[position]) for position in stage.positions):
+            return [floats, stage.constants(lambda position: layers.so_far(self._keys[position]))]
+        return [floats] * (1 + carries)  # So a large table is held once.
 
     def advance(self, program: Staged, index: int, constants: Any, state: Any) -> list[Seen]:
         program.stages[index].advance(constants, state)
@@ -240,7 +249,7 @@ class Programs:
         """The last stage in which each matrix multiplies one batch."""
         stages: dict[int, int] = {}
         for index in with_progress(range(len(program.stages)), "Compiling", unit=" products"):
-            constants = self.constants(program, index, self._layers.array)
+            [constants] = self.constants(program, index, carries=False)
             for seen in self.advance(program, index, constants, state):
                 stages |= dict.fromkeys(np.unique(seen.numbers).tolist(), index)
         return stages

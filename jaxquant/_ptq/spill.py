@@ -35,12 +35,15 @@ class _Spilled(NamedTuple):
 
 
 class Spill:
-    """A context manager that hands out dicts of arrays, which share its limit."""
+    """A context manager that hands out dicts of arrays, which share its limit.
 
-    def __init__(self) -> None:
+    What its user holds beside them, the bytes `taken`, counts towards that limit.
+    """
+
+    def __init__(self, taken: int = 0) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="jaxquant-")
         self._names = itertools.count()
-        self._room = _MOST_IN_MEMORY
+        self._room = max(_MOST_IN_MEMORY - taken, 0)
 
     def __enter__(self) -> Self:
         return self
