@@ -36,6 +36,7 @@ class Model:
         example_args: tuple[Any, ...],
         may_be_lazy: bool = False,
     ) -> None:
+        refuse_foreign_models([fn])
         self._source = params
         self.is_lazy = (
             may_be_lazy and isinstance(params, Mapping) and hasattr(type(params), "shapes")

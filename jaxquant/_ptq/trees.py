@@ -21,6 +21,7 @@ from jaxquant._arguments.paths import (
     path_of,
 )
 from jaxquant._arguments.ties import once_per_array, with_leaves_and_ties
+from jaxquant._interpret.foreign import refuse_foreign_models
 from jaxquant._ops.calibrate.calibrate import calibrate
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ops.convert.quantize import quantize
@@ -77,6 +78,7 @@ def quantize_tree(
       >>> small["embed"] is model["embed"], small["head"]["b"] is model["head"]["b"]
       (True, True)
     """
+    refuse_foreign_models([tree])
     leaves = leaves_with_paths(tree)
     winners = winning_rules("rules", check_rules("rules", rules), leaves)
     schemes = {i: r.scheme for i, r in winners.items() if r.scheme and not is_qarray(leaves[i][1])}

@@ -136,4 +136,8 @@ def test_a_model_of_another_framework_is_told_what_to_do(module, name, advice):
     with pytest.raises(TypeError, match=f"A Net is no pytree.*{advice}"):
         jq.explain(model, X)
     with pytest.raises(TypeError, match=advice):
+        jq.quantize_model(model, X)
+    with pytest.raises(TypeError, match=advice):
+        jq.quantize_tree(model, "int8")
+    with pytest.raises(TypeError, match=advice):
         jq.quantize_model(lambda model, x: model(x), model, X)
