@@ -125,6 +125,10 @@ class LanguageModel:
 
     def _renamed(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Weights that come straight from `checkpoint` have its names."""
+        if not isinstance(params, Mapping):
+            raise TypeError(
+                f"`params` must be a dict like `.params`, not a {type(params).__name__}."
+            )
         return {self._full_names.get(name, name): weight for name, weight in params.items()}
 
     @cached_property
@@ -139,16 +143,18 @@ class LanguageModel:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer, with the model's chat template if it has one."""
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         source = "in the file" if self._is_gguf else "in tokenizer.json or tokenizer.model"
         failure = f"The model has no tokenizer that can be read {source}."
         try:
             if self._is_gguf:
                 return _gguf.tokenizer_of(self.checkpoint.metadata)
+            # A model's own class would drop steps of this file, such as SmolLM2's split of digits.
+            if self._file_beside("tokenizer.json"):
+                return self._read_beside(PreTrainedTokenizerFast.from_pretrained)
             # tokenizer.model alone does not say that texts start with the BOS, as all of these do.
-            is_bare = not any(map(self._file_beside, ("tokenizer_config.json", "tokenizer.json")))
-            options = {"add_bos_token": True} if is_bare else {}
+            options = {} if self._file_beside("tokenizer_config.json") else {"add_bos_token": True}
             tokenizer = self._read_beside(
                 AutoTokenizer.from_pretrained, trust_remote_code=False, **options
             )

@@ -107,6 +107,12 @@ def test_a_token_outside_the_vocabulary_is_not_taken_for_another(folder):
     assert np.isfinite(run(lm.params, padded, padded > 0)).all()
 
 
+def test_the_model_is_not_its_parameters(folder):
+    lm = llm.load(folder)
+    with pytest.raises(TypeError, match=r"a dict like `\.params`, not a LanguageModel"):
+        jq.explain(lm.apply, lm, TOKENS)
+
+
 def test_bfloat16(folder):
     exact, narrow = llm.load(folder), llm.load(folder, dtype="bfloat16")
     expected, logits = (jax.jit(lm.apply)(lm.params, TOKENS) for lm in (exact, narrow))

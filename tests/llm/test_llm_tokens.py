@@ -2,6 +2,7 @@
 
 import heapq
 import io
+import json
 
 import numpy as np
 import pytest
@@ -64,10 +65,14 @@ def test_byte_level_bpe(folder, way):
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=made, eos_token="<|im_end|>")
     wrapped.save_pretrained(folder)
 
-    read = through_gguf(folder, {"tokenizer": folder})
+    config = folder / "tokenizer_config.json"
+    named = json.loads(config.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}
+    config.write_text(json.dumps(named))
+
+    read, in_folder = through_gguf(folder, {"tokenizer": folder}), llm.load(folder).tokenizer
     for text in *AWKWARD, "a<think> b <|im_end|>\n":
         tokens = made.encode(text).ids
-        assert read.encode(text) == tokens
+        assert read.encode(text) == in_folder.encode(text) == tokens
         assert read.decode(tokens, skip_special_tokens=True) == made.decode(tokens)
 
 
