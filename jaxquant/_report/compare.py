@@ -88,9 +88,9 @@ def compare(
     changes = find_changes(model, quantized, weights.roles)
     attribution = Attribution(model, quantized, changes, handler, loss or weights.default_loss)
     inputs = _Inputs(model, changes)
-    batches = iter(with_progress(model.batches(data), "Comparing", unit=" batches"))
+    batches = model.batches(data)
     while group := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
-        for batch in group:
+        for batch in with_progress(group, "Comparing", unit=" batches"):
             attribution.add(batch)
         inputs.add(group)
         del group, batch
