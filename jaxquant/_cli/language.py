@@ -1,10 +1,12 @@
 """The commands that run a language model."""
 
+import heapq
 import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +99,7 @@ def compare(
     print(f"  the same top token  {comparison.agreement:.1%}")
     if comparison.loss:
         print("\nshare of KL   bits  layer")
-        for layer in comparison.records[:_WORST_LAYERS]:
+        for layer in heapq.nlargest(_WORST_LAYERS, comparison.records, itemgetter("share")):
             print(f"{layer['share']:11.1%}  {layer['bits_per_value']:5.2f}  {layer['layer']}")
 
 

@@ -68,7 +68,9 @@ def test_compare(run):
     assert float(re.search(r"KL divergence +(\S+)", report)[1]) == pytest.approx(
         divergence("small.gguf"), abs=2e-4
     )
-    assert len(re.findall(r"% +[48]\.50 +\S+weight", report)) == 9
+    shares = list(map(float, re.findall(r"(\S+)% +[48]\.50 +\S+weight", report)))
+    assert len(shares) == 9
+    assert shares == sorted(shares, reverse=True)
 
 
 @pytest.mark.parametrize("out", ["out.gguf", "out"])
