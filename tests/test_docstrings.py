@@ -7,6 +7,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+from functools import cached_property
 
 import pytest
 
@@ -29,6 +30,7 @@ def public_objects(module):
 
 def public_members(cls):
     for name, member in inspect.getmembers(cls):
+        member = property(member.func) if isinstance(member, cached_property) else member
         function = member.fget if isinstance(member, property) else member
         is_ours = str(getattr(function, "__module__", "")).startswith("jaxquant")
         # Keras documents the methods that a subclass of its model overrides.

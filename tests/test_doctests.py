@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 
 def modules():
     """All but those whose extra is not installed."""
+    yield jq
     for found in pkgutil.walk_packages(jq.__path__, "jaxquant."):
         try:
             yield importlib.import_module(found.name)

@@ -68,7 +68,7 @@ def find_changes(model: Model, quantized: Model, roles: Mapping[int, Roles]) -> 
     pairs = {key: (model.array(key), _plain(quantized, key)) for key in model.arrays}
     pairs = {key: pair for key, pair in pairs.items() if _differ(*pair)}
     if not pairs:
-        raise ValueError("`quantized_params` holds no QArray, and its floats equal `params`.")
+        raise ValueError("`quantized_params` stands for the very floats of `params`.")
     matrices, uses = model.matrices, model.matrix_uses
     changes = {}
     for key, pair in pairs.items():

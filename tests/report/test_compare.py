@@ -319,7 +319,7 @@ def test_wrong_arguments_are_explained(small):
         (TypeError, "must be the float model", (small, PAIR, [X])),
         (ValueError, "lacks 'b', and adds 'c'", (PAIR, {"a": small["a"], "c": X}, [X])),
         (ValueError, r"At 'a'.*has the shape \(4, 32\)", (PAIR, {**small, "a": small["a"].T}, [X])),
-        (ValueError, "holds no QArray", (PAIR, jax.tree.map(np.copy, PAIR), [X])),
+        (ValueError, "the very floats", (PAIR, jax.tree.map(np.copy, PAIR), [X])),
         (ValueError, "`data` is empty", (PAIR, small, [])),
         (TypeError, "`data` must be an iterable of tuples", (PAIR, small, X)),
     ]:

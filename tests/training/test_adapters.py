@@ -307,7 +307,7 @@ def test_mistakes_are_named(small):
         "has no adapters": lambda: jq.merge_adapters(small),
         r"quantized\(fn\)": lambda: np.asarray(params["first"]),
         "scan or map over layers inside": lambda: scanned({"a": stack}, X),
-        "has an adapter at": lambda: jq.compare(two_layers, jq.dequantize_tree(small), params, [X]),
+        "the very floats": lambda: jq.compare(two_layers, jq.dequantize_tree(small), params, [X]),
         "Shard those beforehand": lambda: jq.partition_specs(params, jax.P()),
     }
     for message, mistake in mistakes.items():

@@ -123,7 +123,7 @@ def test_ranges_are_taken_over_saved_and_loaded(tmp_path):
 
 
 def test_a_module_of_nnx_trains_with_running_ranges():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     def call(model, x):
         return model(x)

@@ -45,10 +45,10 @@ def product(rows, scheme, summed, activations=None):
     "name", ["q4_0", "q8_0", "q5_0", "q4_k", "q6_k", "nf4", "mxfp4", "nvfp4", "mxfp8", "binary"]
 )
 def test_one_row_builds_no_copy(name, summed):
-    program = product(1, jq.Scheme(name, axis=summed), summed)
+    program = product(1, scheme := jq.Scheme(name, axis=summed), summed)
     assert program.temporary_bytes < COPY / 4
-    # Offsets multiply sums of the inputs, which come first.
-    assert program.launches <= 1 + (summed == 0) + jq.Scheme(name).offset
+    # K-quants first decode their scales, or sum the inputs for their offsets.
+    assert program.launches <= 1 + (summed == 0) + (scheme.scale_scheme is not None)
 
 
 @either_layout
