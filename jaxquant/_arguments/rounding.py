@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxquant._arguments.arrays import AnyArray
 from jaxquant._types.checks import check_choice
-from jaxquant._types.formats import Codebook
+from jaxquant._types.formats import Codebook, Trellis
 from jaxquant._types.scheme import CONVENTIONS, Scheme
 
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "floor", "ceil", "to_odd", "stochastic")
@@ -34,9 +34,9 @@ def check_key(key: Any) -> Any:
 
 
 def check_scheme_rounding(scheme: Scheme, rounding: str | None, key: Any) -> tuple[str, Any]:
-    if rounding is not None and isinstance(scheme._code_format, Codebook):
+    if rounding is not None and isinstance(scheme._code_format, Codebook | Trellis):
         raise ValueError(
-            f"`rounding` must be None for a codebook, which takes the nearest entry, but is "
-            f"{rounding!r}."
+            f"`rounding` must be None for a codebook, which takes the nearest entry, or a trellis, "
+            f"which takes the nearest path, but is {rounding!r}."
         )
     return check_rounding(rounding, CONVENTIONS[scheme.convention].rounding, key)

@@ -183,7 +183,42 @@ class DenseCodebook(Codebook):
     """One whose indices are stored without padding."""
 
 
-CodeFormat = IntFormat | FloatFormat | Codebook
+WORD = 32
+# For each width: a trellis's table, and the deviation of the Gaussian values that it suits best.
+_TRELLISES = {
+    2: ((-127, -42, 14, 74), 68.3),
+    3: ((-127, -68, -39, -15, 6, 28, 53, 91), 51.25),
+    4: ((-127, -85, -63, -48, -36, -26, -16, -7, 2, 12, 21, 31, 42, 55, 73, 102), 41.64),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Trellis:
+    """Trellis-coded quantization (Marcellin and Fischer, 1990), on four states.
+
+    A code means nothing without its neighbours. In each `WORD` of codes `c` along the last stored
+    axis, with `u = c & 1` and indices that wrap around, the level at `i` is
+    `(-1)**u[i-1] * table[c[i] ^ u[i-2]]`.
+    """
+
+    bits: int
+
+    @property
+    def table(self) -> tuple[int, ...]:
+        return _TRELLISES[self.bits][0]
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        """Every level, in increasing order."""
+        return tuple(sorted(sign * entry for entry in self.table for sign in (1, -1)))
+
+    @property
+    def mean_magnitude(self) -> float:
+        """Of the values that it suits best, in levels."""
+        return _TRELLISES[self.bits][1] / 1.2533
+
+
+CodeFormat = IntFormat | FloatFormat | Codebook | Trellis
 Format = CodeFormat | BoolFormat | PowerOfTwoFormat
 
 
@@ -211,7 +246,7 @@ def largest_value(format: CodeFormat) -> float:
     match format:
         case IntFormat():
             return float((1 << (format.bits - 1)) - 1)
-        case Codebook():
+        case Codebook() | Trellis():
             return max(-format.values[0], format.values[-1])
     exponent, mantissa = divmod(special_codes(format).largest, 1 << format.mantissa_bits)
     significand = mantissa + (bool(exponent) << format.mantissa_bits)
@@ -223,7 +258,7 @@ def level_range(format: CodeFormat) -> tuple[float, float]:
     match format:
         case IntFormat():
             return format.low, format.high
-        case Codebook():
+        case Codebook() | Trellis():
             return format.values[0], format.values[-1]
     return -largest_value(format), largest_value(format)
 
@@ -251,9 +286,16 @@ def _floor_to_float32(value: Fraction) -> np.float32:
 
 
 def storage_bits(format: Format) -> int:
-    if isinstance(format, DenseCodebook) or (isinstance(format, IntFormat) and format.dense):
+    if isinstance(format, DenseCodebook | Trellis) or (
+        isinstance(format, IntFormat) and format.dense
+    ):
         return format.bits
     return next(bits for bits in (2, 4, 6, 8, 16, 32, 64) if bits >= format.bits)
+
+
+def word_length(format: Format) -> int:
+    """How many neighbours along the last stored axis can only be decoded together."""
+    return WORD if isinstance(format, Trellis) else 1
 
 
 def is_packed(format: Format) -> bool:

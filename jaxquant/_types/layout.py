@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxquant._types.formats import CodeFormat, data_shape, is_packed, storage_bits
+from jaxquant._types.declined import DeclinedError
+from jaxquant._types.formats import CodeFormat, data_shape, is_packed, storage_bits, word_length
 from jaxquant._types.groups import Shape
 from jaxquant._types.scheme import Scheme, as_tuple, named_axes, with_axes, without_custom_rule
 
@@ -80,6 +81,7 @@ class Layout(NamedTuple):
 
     def resized(self, shape: Shape) -> Layout:
         """This layout for stored codes of another shape."""
+        check_whole_words(self.format, shape)
         ragged = tuple(
             (axis, length)
             for axis, length in enumerate(shape, -len(shape))
@@ -92,12 +94,24 @@ class Layout(NamedTuple):
         return math.lcm(self.blocks.get(axis, 1), self.byte_unit(axis))
 
     def byte_unit(self, axis: int) -> int:
-        """The fewest codes along a stored axis that make whole bytes."""
-        bits = storage_bits(self.format) if axis == -1 and self.packs_last_axis else 8
-        return 8 // math.gcd(bits, 8)
+        """The fewest codes along a stored axis that make whole bytes, and a trellis's words."""
+        if axis != -1 or not self.packs_last_axis:
+            return 1
+        return math.lcm(8 // math.gcd(storage_bits(self.format), 8), word_length(self.format))
 
     def _splits_a_code(self, data: Shape) -> bool:
-        return -1 not in dict(self.ragged) and data[-1] * 8 % storage_bits(self.format) != 0
+        bits = storage_bits(self.format)
+        if (word := word_length(self.format)) > 1:
+            return data[-1] * 8 % (word * bits) != 0
+        return -1 not in dict(self.ragged) and data[-1] * 8 % bits != 0
+
+
+def check_whole_words(format: CodeFormat, shape: Shape) -> None:
+    if math.prod(shape[-1:]) % (word := word_length(format)):
+        raise DeclinedError(
+            f"Trellis codes come in words of {word} along the last axis, whose length must be a "
+            f"multiple of that, but the shape is {shape}."
+        )
 
 
 def order_of(permutation: Sequence[int]) -> tuple[int, ...]:

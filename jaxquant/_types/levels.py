@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, special_codes
+from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, Trellis, special_codes
 
 _LARGEST_LEVEL = 127
 _MOST_LEVELS = 16  # What one byte shuffle can look up.
@@ -21,9 +21,9 @@ class IntegerLevels(NamedTuple):
 
 
 @cache
-def code_values(format: FloatFormat | Codebook) -> np.ndarray:
-    """The float32 value of each code."""
-    if isinstance(format, Codebook):
+def code_values(format: FloatFormat | Codebook | Trellis) -> np.ndarray:
+    """The float32 value of each code. For a trellis, every level that a code may have."""
+    if isinstance(format, Codebook | Trellis):
         return np.array(format.values, np.float32)
     specials, fields = special_codes(format), np.arange(1 << (format.bits - 1))
     exponent, mantissa = np.divmod(fields, 1 << format.mantissa_bits)
@@ -45,7 +45,10 @@ def integer_levels(format: CodeFormat, *, may_round: bool) -> IntegerLevels | No
     """int8 levels for a float format or a codebook of up to 16 finite values, if it has any.
 
     They are exact, unless `may_round` lets a codebook be rounded to 127ths of its largest entry.
+    For a trellis they are its table, which a code does not index by itself.
     """
+    if isinstance(format, Trellis):
+        return IntegerLevels(format.table, 1.0)
     if not isinstance(format, FloatFormat | Codebook) or 1 << format.bits > _MOST_LEVELS:
         return None
     if not np.isfinite(code_values(format)).all():

@@ -14,7 +14,12 @@ BLOCK = 32
 
 
 def weight_scheme(given: SchemeLike, *, in_blocks: bool = False) -> Scheme:
-    """For (out, in) weights. A bare format has blocks under 8 bits, and else a scale an output."""
+    """For (out, in) weights. A bare format has blocks under 8 bits, and else a scale an output.
+
+    A trellis has one too: it is for rotated weights, whose blocks are all alike.
+    """
+    if as_scheme(given)._is_trellis:
+        return _for_matrix("weights", "(out, in)", given, {"axis": -2, "scale_dtype": "float16"})
     in_blocks |= as_scheme(given)._code_format.bits < 8
     groups = {"block_size": BLOCK, "scale_dtype": "float16"} if in_blocks else {"axis": -2}
     return _for_matrix("weights", "(out, in)", given, groups)

@@ -13,6 +13,7 @@ from jaxquant._types.formats import (
     Format,
     IntFormat,
     PowerOfTwoFormat,
+    Trellis,
     WideFloat,
 )
 from jaxquant._types.suspect import warn
@@ -32,6 +33,7 @@ CODE_FORMATS: dict[str, CodeFormat] = {
     "float8_e5m2fnuz": FloatFormat(5, 2, specials="fnuz"),
     "float16": FloatFormat(5, 10),
     "bfloat16": FloatFormat(8, 7),
+    **{f"trellis{bits}": Trellis(bits) for bits in (2, 3, 4)},
 }
 
 FORMATS: dict[str, Format] = {

@@ -11,7 +11,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant._types.checks import check_choice, check_flag, check_integer
-from jaxquant._types.formats import Codebook, CodeFormat, DenseCodebook, FloatFormat, IntFormat
+from jaxquant._types.formats import (
+    Codebook,
+    CodeFormat,
+    DenseCodebook,
+    FloatFormat,
+    IntFormat,
+    Trellis,
+)
 from jaxquant._types.groups import Extents
 from jaxquant._types.levels import code_values
 from jaxquant._types.names import CODE_FORMATS, DTYPES, FORMAT_NAMES, VALUE_DTYPES, dtype_name
@@ -72,8 +79,9 @@ class Scheme:
       scale_rule: Under `"ceil"`, e8m0 scales and those of nvfp4 round up, so that nothing clips.
         Under `"floor"`, the default, they round as OCP MX and NVIDIA have it. For others:
         `"signed"` maps a group's extreme value to the format's longer side, by the scale's sign,
-        and `"absmean"` takes the group's mean magnitude. A function gets one group as a float32
-        vector, and returns the magnitude that its range is to reach, or a pair `(low, high)`.
+        and `"absmean"` takes the group's mean magnitude, which is the default for a trellis. A
+        function gets one group as a float32 vector, and returns the magnitude that its range is
+        to reach, or a pair `(low, high)`.
       convention: Whose formula gives the codes: `"onnx"`, `"torch"`, `"fbgemm"` or `"tflite"`.
       batch_dims: Leading axes to treat as `vmap` would. `axis` counts after them.
       offset: In place of a zero point, each group has a float that is added after scaling.
@@ -133,13 +141,16 @@ class Scheme:
         axis, block_size = _check_groups(axis, filled("block_size", block_size))
         scale_dtype = filled("scale_dtype", _DEFAULT if scale_dtype is None else scale_dtype)
         scale_name = dtype_name(scale_dtype) or scale_dtype
+        vars(self)["format"] = _check_format(preset.get("format", format))
+        scale_rule = (
+            preset.get("scale_rule", self._usual_rule) if scale_rule is _DEFAULT else scale_rule
+        )
         vars(self).update(
-            format=_check_format(preset.get("format", format)),
             axis=axis,
             block_size=block_size,
             narrow_range=check_flag("narrow_range", filled("narrow_range", narrow_range)),
             scale_dtype=DTYPES[check_choice("scale_dtype", scale_name, SCALE_DTYPES)],
-            scale_rule=_check_scale_rule(filled("scale_rule", scale_rule)),
+            scale_rule=_check_scale_rule(scale_rule),
             convention=check_choice("convention", convention, CONVENTIONS),
             batch_dims=check_integer("batch_dims", batch_dims, minimum=0),
             offset=check_flag("offset", filled("offset", offset)),
@@ -148,7 +159,8 @@ class Scheme:
         )
         # Other widths have no padding to lose, and equal layouts should compare equal.
         dense = check_flag("dense", filled("dense", dense))
-        vars(self)["dense"] = dense and self._bare_format.bits in _ODD_WIDTHS
+        is_padded = self._bare_format.bits in _ODD_WIDTHS and not self._is_trellis
+        vars(self)["dense"] = dense and is_padded
         default = self._symmetric_by_default
         vars(self)["symmetric"] = check_flag(
             "symmetric", default if symmetric is None else symmetric
@@ -188,6 +200,14 @@ class Scheme:
         )
 
     @property
+    def _is_trellis(self) -> bool:
+        return isinstance(self._bare_format, Trellis)
+
+    @property
+    def _usual_rule(self) -> str:
+        return "absmean" if self._is_trellis else "floor"
+
+    @property
     def _symmetric_by_default(self) -> bool:
         is_unsigned = isinstance(self._code_format, IntFormat) and not self._code_format.signed
         return not self.offset and (self.scale_rule == "signed" or not is_unsigned)
@@ -215,7 +235,8 @@ class Scheme:
 
     @property
     def _lacks_zero(self) -> bool:
-        return isinstance(self._code_format, Codebook) and 0 not in self._code_format.values
+        format = self._code_format
+        return isinstance(format, Codebook | Trellis) and 0 not in format.values
 
     @property
     def _has_two_levels(self) -> bool:
@@ -252,6 +273,10 @@ class Scheme:
         has_own_rule = self.scale_rule in ("signed", "absmean")
         rule, has_zero_point = f"`scale_rule={self.scale_rule!r}`", self._calibrates_zero_point
         return {
+            "A trellis is symmetric, and takes no offset, signed scales or e8m0 scales": (
+                self._is_trellis
+                and (self.offset or self.scale_rule == "signed" or self.scale_dtype == E8M0)
+            ),
             f"{rule} takes no zero point, offset or tensor scale, and no e8m0 scales": has_own_rule
             and (has_zero_point or self._has_two_levels or self.scale_dtype == E8M0),
             "`offset=True` needs `symmetric=False`, and float32, float16 or bfloat16 scales": (
@@ -284,7 +309,10 @@ class Scheme:
     @property
     def _options(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
-        defaults = _DEFAULTS | {"symmetric": self._symmetric_by_default}
+        defaults = _DEFAULTS | {
+            "symmetric": self._symmetric_by_default,
+            "scale_rule": self._usual_rule,
+        }
         values = {name: getattr(self, name) for name in defaults}
         values["scale_dtype"] = self.scale_dtype.name
         return {name: values[name] for name in defaults if values[name] != defaults[name]}
@@ -416,11 +444,11 @@ def _check_format(format: Any) -> str | FloatFormat | Codebook:
         return FORMAT_NAMES.get(format, format)
     name = format if isinstance(format, str) and format in _NAMED_FORMATS else dtype_name(format)
     if name not in _NAMED_FORMATS:
-        floats = [name for name, known in CODE_FORMATS.items() if isinstance(known, FloatFormat)]
+        others = [name for name, known in CODE_FORMATS.items() if not isinstance(known, IntFormat)]
         error = ValueError if isinstance(format, str) or name else TypeError
         raise error(
             f"The scheme's `format` is {name or format!r}, but the choices are int2 to int16, "
-            f"uint2 to uint16, int32, {', '.join([*floats, *PRESETS])}, a FloatFormat or a "
+            f"uint2 to uint16, int32, {', '.join([*others, *PRESETS])}, a FloatFormat or a "
             f"Codebook."
         )
     return name

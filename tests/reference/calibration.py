@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reference.formats import FLOATS, Int, Table, format_of
+from reference.formats import FLOATS, Int, Table, Trellis, format_of
 from reference.groups import group_shape, per_group, spread
 from reference.quantization import stored_scale
 
@@ -66,7 +66,7 @@ def block_scale(ratio, rule):
 
 
 def lacks_zero(format):
-    return isinstance(format, Table) and 0 not in format.values
+    return isinstance(format, Table | Trellis) and 0 not in format.values
 
 
 def _asymmetric(low, high, qmin, qmax, scheme):

@@ -121,6 +121,65 @@ class Table(NamedTuple):
         return np.searchsorted(middles, np.where(np.isnan(v), 0, v), side="left")
 
 
+class Trellis(NamedTuple):
+    """Words of 32 codes along the last axis. The two lowest bits before a code change its level."""
+
+    table: tuple
+    deviation: float  # Of the Gaussian values that it is for.
+
+    @property
+    def bits(self):
+        return len(self.table).bit_length() - 1
+
+    @property
+    def largest(self):
+        return 127
+
+    @property
+    def values(self):
+        return tuple(sorted([*self.table, *(-entry for entry in self.table)]))
+
+    def level(self, code, last, before_last):
+        return (-1) ** last * self.table[code ^ before_last]
+
+    def decode(self, codes):
+        levels = [
+            [self.level(c[i], c[i - 1] & 1, c[i - 2] & 1) for i in range(32)]
+            for c in np.reshape(codes, (-1, 32)).tolist()
+        ]
+        return np.array(levels, np.float64).reshape(np.shape(codes))
+
+    def encode(self, v):
+        sixteenths = np.rint(16 * np.clip(np.where(np.isnan(v), 0, v), -384, 384)).astype(np.int64)
+        words = [self._best_word(word) for word in sixteenths.reshape(-1, 32).tolist()]
+        return np.array(words, np.int64).reshape(v.shape)
+
+    def _best_word(self, word):
+        """The least (error, lowest bits as a number, codes) of all words that bite their tails."""
+        closed = []
+        for start in (0, 0), (0, 1), (1, 0), (1, 1):
+            best = {start: (0, 0, ())}
+            for i, value in enumerate(word):
+                following = {}
+                for state, (error, bits, codes) in best.items():
+                    for code in range(len(self.table)):
+                        miss = value - 16 * self.level(code, *state)
+                        path = error + miss * miss, bits + (code % 2 << i), (*codes, code)
+                        after = code % 2, state[0]
+                        following[after] = min(path, following.get(after, path))
+                best = following
+            closed.append(best[start])
+        return min(closed)[2]
+
+
+TRELLISES = {
+    "trellis2": Trellis((-127, -42, 14, 74), 68.3),
+    "trellis3": Trellis((-127, -68, -39, -15, 6, 28, 53, 91), 51.25),
+    "trellis4": Trellis(
+        (-127, -85, -63, -48, -36, -26, -16, -7, 2, 12, 21, 31, 42, 55, 73, 102), 41.64
+    ),
+}
+
 FLOATS = {
     "float4_e2m1fn": Float(2, 1, 1, "none"),
     "float6_e2m3fn": Float(2, 3, 1, "none"),
@@ -151,4 +210,4 @@ def format_of(format):
         return kind(*(getattr(format, field) for field in kind._fields))
     if "int" in format:
         return Int(int(format.partition("int")[2]), signed=format.startswith("int"))
-    return {**FLOATS, "nvfp4": FLOATS["float4_e2m1fn"], "nf4": NF4}[format]
+    return {**FLOATS, **TRELLISES, "nvfp4": FLOATS["float4_e2m1fn"], "nf4": NF4}[format]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from reference.casts import cast, dtype_of
-from reference.formats import FLOATS, Float, Table, format_of
+from reference.formats import FLOATS, Float, Table, Trellis, format_of
 from reference.groups import spread
 from reference.rounding import round_to_integer
 
@@ -45,7 +45,7 @@ def quantize(x, scheme, params, rounding=None, random=None):
     rounding = rounding or ("nearest_away" if scheme.convention == "tflite" else "nearest_even")
     r = np.float32(1) / s
     v = np.float64(x * r if scheme.convention == "torch" else x / s)
-    if isinstance(format, Table):
+    if isinstance(format, Table | Trellis):
         return format.encode(v)
     if isinstance(format, Float):
         return format.encode(v, rounding, "saturate", random)

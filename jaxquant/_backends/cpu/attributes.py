@@ -32,6 +32,7 @@ from jaxquant._types.formats import (
     Format,
     IntFormat,
     PowerOfTwoFormat,
+    Trellis,
     codebook_edges,
     storage_bits,
 )
@@ -190,5 +191,7 @@ def _row(format: Format | None) -> np.ndarray:
             row[0] = 4
         case Codebook():
             row[0] = 5
+        case Trellis():
+            raise NoKernelError("the kernels have no trellis codes")
     row[1] = storage_bits(format)
     return row

@@ -14,7 +14,7 @@ from jaxquant._backends.cuda.launch import Field, template
 from jaxquant._backends.plans.products import Weights
 from jaxquant._backends.plans.stored import runs_of
 from jaxquant._backends.xla.weights import unquantized
-from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat, storage_bits
+from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat, Trellis, storage_bits
 from jaxquant._types.groups import Shape, align_extents
 from jaxquant._types.levels import IntegerLevels, code_values
 from jaxquant._types.names import CODE_FORMATS
@@ -119,7 +119,9 @@ def _run(parameter: QArray, of_lane: int) -> int | None:
 
 def _decoder(format: CodeFormat, levels: IntegerLevels | None, is_exact: bool) -> tuple[str, Any]:
     """Its name, and any table: each level as a sum of bfloat16s, or unless exact as just one."""
-    if isinstance(format, IntFormat) or (isinstance(format, FloatFormat) and format in _SHIFTED):
+    if isinstance(format, IntFormat | Trellis) or (
+        isinstance(format, FloatFormat) and format in _SHIFTED
+    ):
         return code_type(format), None
     rest = np.array(levels.levels, np.float32) * levels.unit if levels else code_values(format)
     rest = np.pad(

@@ -11,6 +11,7 @@ from jaxquant._backends.plans.plan import Plan, Result, Results
 from jaxquant._backends.plans.stored import Stored
 from jaxquant._types.formats import CodeFormat, data_dtype, data_shape
 from jaxquant._types.groups import Extents
+from jaxquant._types.layout import check_whole_words
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams
 from jaxquant._types.scheme import CONVENTIONS, Formula, Scheme, extents_of
@@ -79,6 +80,7 @@ class QuantizePlan(Plan[QuantizeOperands]):
 
     def results(self, operands: QuantizeOperands) -> Results:
         x = operands.x
+        check_whole_words(self.format, x.shape)
         if self.output == "codes":
             return (Result(data_shape(self.format, x.shape), data_dtype(self.format)),)
         dtypes = {"values": x.dtype, "levels": FLOAT32, "inside": np.dtype(bool)}

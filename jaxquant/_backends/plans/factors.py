@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from jaxquant._types.formats import CodeFormat, storage_bits
+from jaxquant._types.formats import CodeFormat, storage_bits, word_length
 from jaxquant._types.groups import Extents, Shape, align_extents, group_shape
 
 
@@ -79,12 +79,14 @@ def by_groups(
 
 
 def whole_pieces(shape: Shape, extents: Extents, codes: CodeFormat | None) -> dict[int, int]:
-    """Into how many equal pieces of whole blocks and whole bytes each long axis falls."""
+    """Into how many equal pieces of whole blocks, bytes and words each long axis falls."""
     blocks = zip(shape, align_extents(extents, len(shape)), strict=True)
     pieces = {axis: piece_count(*pair) for axis, pair in enumerate(blocks) if pair[0] > 1}
     if codes and (last := len(shape) - 1) in pieces:
         byte_count, rest = divmod(shape[last] * storage_bits(codes), 8)
-        pieces[last] = 1 if rest else math.gcd(pieces[last], byte_count)
+        pieces[last] = (
+            1 if rest else math.gcd(pieces[last], byte_count, shape[last] // word_length(codes))
+        )
     return pieces
 
 

@@ -12,6 +12,7 @@ from jaxquant._backends.plans.calibrate import CalibratePlan, ExtremesPlan
 from jaxquant._backends.plans.convert import (
     CastPlan,
     DequantizePlan,
+    QuantizeOperands,
     QuantizePlan,
     RequantizePlan,
     TangentPlan,
@@ -66,10 +67,14 @@ def _apart(kind: Any, target: Target, plan: CompoundPlan[Any], *arrays: Any) -> 
     return plan.apart(partial(_evaluate, target), kind(*arrays))
 
 
-# Those of products take a `Target` first.
+def _quantize(target: Target, plan: QuantizePlan, *arrays: Any) -> tuple[jax.Array]:
+    return quantize(plan, *QuantizeOperands(*arrays), target)
+
+
+# Those of products and of `QuantizePlan` take a `Target` first.
 IMPLEMENTATIONS: dict[type[Plan[Any]], Callable[..., Sequence[Any]]] = {
     CastPlan: cast,
-    QuantizePlan: quantize,
+    QuantizePlan: _quantize,
     TangentPlan: tangent,
     DequantizePlan: dequantize,
     RequantizePlan: requantize,
@@ -93,4 +98,5 @@ def evaluate(
 
 
 def _evaluate(target: Target, plan: Plan[Operands], operands: Operands) -> Sequence[Any]:
-    return IMPLEMENTATIONS[type(plan)](*([target] if plan.is_product else []), plan, *operands)
+    takes_target = plan.is_product or isinstance(plan, QuantizePlan)
+    return IMPLEMENTATIONS[type(plan)](*([target] if takes_target else []), plan, *operands)

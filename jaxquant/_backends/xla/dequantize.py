@@ -8,10 +8,12 @@ from jaxquant._backends.exact import float32
 from jaxquant._backends.exact import number as numbers
 from jaxquant._backends.exact.number import Number
 from jaxquant._backends.plans.convert import DequantizePlan
+from jaxquant._backends.plans.stored import Stored
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.cast import convert
 from jaxquant._backends.xla.packing import unpack
-from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
+from jaxquant._backends.xla.trellis import trellis_levels
+from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, Trellis
 from jaxquant._types.params import QParams
 
 
@@ -21,7 +23,7 @@ def dequantize(
     params: QParams,
     bias: jax.Array | None,
 ) -> tuple[jax.Array]:
-    codes = unpack(data, plan.stored)
+    codes = separate_codes(data, plan.stored)
     blocks = Blocks(codes.shape, plan.stored.extents)
     level = levels(blocks.split(codes), plan.stored.format, blocks.split(params.zero_point))
     scale = blocks.split(full_scale(params))
@@ -34,6 +36,12 @@ def dequantize(
     return (blocks.join(convert(y, plan.dtype)),)
 
 
+def separate_codes(data: jax.Array, stored: Stored) -> jax.Array:
+    """Codes that each have a value by themselves. For a trellis those are its int8 levels."""
+    codes, format = unpack(data, stored), stored.format
+    return trellis_levels(codes, format) if isinstance(format, Trellis) else codes
+
+
 def full_scale(params: QParams) -> jax.Array:
     """What multiplies a group's levels."""
     scale, factor = params.scale, params.tensor_scale
@@ -41,7 +49,7 @@ def full_scale(params: QParams) -> jax.Array:
 
 
 def levels(codes: jax.Array, format: CodeFormat, zero_point: jax.Array | None) -> Number:
-    """What the scale multiplies: `float32(code - z)`, or the value that a code stands for."""
+    """What the scale multiplies: `float32(code - z)`, or the value of one of `separate_codes`."""
     if isinstance(format, FloatFormat):
         return numbers.from_float_codes(codes.astype(jnp.uint32), format)
     if isinstance(format, Codebook):

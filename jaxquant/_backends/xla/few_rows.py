@@ -30,7 +30,7 @@ from jaxquant._backends.xla.packing import (
 from jaxquant._backends.xla.panels import by_inputs, by_outputs
 from jaxquant._backends.xla.precision import headroom, times_in_place
 from jaxquant._backends.xla.weights import Decoder, as_matrices
-from jaxquant._types.formats import Codebook, is_packed, storage_bits
+from jaxquant._types.formats import Codebook, is_packed, storage_bits, word_length
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams, full_scale, map_params, present
 
@@ -42,7 +42,7 @@ MOST_ROLLED = 1 << 22
 def strand_count(w: Decoder) -> int | None:
     """None if the codes do not fall into strands. The counts are those that XLA does best with."""
     bits, is_cpu = storage_bits(w.format), w.target.platform == "cpu"
-    if not (w.contracting and w.free) or bits > 8:
+    if not (w.contracting and w.free) or bits > 8 or word_length(w.format) > 1:
         return None
     axis = w.contracting[-1]
     block = w.block_along(axis)

@@ -15,7 +15,7 @@ from jaxquant._backends.xla.packing import in_runs, joined, lane_count
 from jaxquant._backends.xla.panels import by_outputs
 from jaxquant._backends.xla.precision import BFLOAT16, sum_dtype
 from jaxquant._backends.xla.weights import Decoder, as_matrices
-from jaxquant._types.formats import FloatFormat, IntFormat
+from jaxquant._types.formats import FloatFormat, IntFormat, Trellis
 from jaxquant._types.names import FLOAT32
 from jaxquant._types.params import QParams, full_scale
 from jaxquant._types.scheme import E8M0
@@ -37,7 +37,7 @@ def times_values(plan: ProductPlan, x: jax.Array, w: Decoder) -> jax.Array:
 
 def is_exact_in_bfloat16(w: Decoder) -> bool:
     """Whether the weights are, apart from a factor for each output."""
-    if isinstance(w.format, IntFormat):
+    if isinstance(w.format, IntFormat | Trellis):
         fits = w.format.bits <= 8 and (w.zero_point is None or w.zero_point.dtype.itemsize == 1)
     else:
         fits = isinstance(w.format, FloatFormat) and w.format.mantissa_bits <= 7

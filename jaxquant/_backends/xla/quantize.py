@@ -15,7 +15,9 @@ from jaxquant._backends.xla.cast import convert
 from jaxquant._backends.xla.dequantize import full_scale, levels
 from jaxquant._backends.xla.packing import pack
 from jaxquant._backends.xla.random import random_bits
-from jaxquant._types.formats import Codebook, FloatFormat, IntFormat, codebook_edges
+from jaxquant._backends.xla.target import Target
+from jaxquant._backends.xla.trellis import best_codes, trellis_levels
+from jaxquant._types.formats import Codebook, FloatFormat, IntFormat, Trellis, codebook_edges
 from jaxquant._types.params import QParams
 
 
@@ -24,6 +26,7 @@ def quantize(
     x: jax.Array,
     params: QParams,
     random: jax.Array | None,
+    target: Target = Target(),  # noqa: B008
 ) -> tuple[jax.Array]:
     blocks = Blocks(x.shape, plan.extents)
     bits = blocks.split(random_bits(plan.rounding, random, x))
@@ -48,6 +51,12 @@ def quantize(
             )
         case Codebook():
             codes, inside = _nearest_entries(scaled, plan.format)
+        case Trellis():
+            _, inside = _nearest_entries(scaled, Codebook(plan.format.values))
+            codes = best_codes(blocks.join(scaled), plan.format, target)
+            if plan.output != "codes":
+                codes = trellis_levels(codes, plan.format)
+            codes = blocks.split(codes)
 
     if plan.output == "codes":
         return (pack(blocks.join(codes), plan.format),)

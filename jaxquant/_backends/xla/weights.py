@@ -15,10 +15,19 @@ from jax import lax
 from jaxquant._backends.plans.products import Weights
 from jaxquant._backends.plans.stored import stored_operands
 from jaxquant._backends.xla.blocks import Blocks
+from jaxquant._backends.xla.dequantize import separate_codes
 from jaxquant._backends.xla.levels import NATIVE_FLOATS, code_levels
-from jaxquant._backends.xla.packing import as_words, field, in_runs, joined, lane_count, unpack
+from jaxquant._backends.xla.packing import as_words, field, in_runs, joined, lane_count
 from jaxquant._backends.xla.target import Target
-from jaxquant._types.formats import Codebook, CodeFormat, IntFormat, is_packed, storage_bits
+from jaxquant._types.formats import (
+    Codebook,
+    CodeFormat,
+    IntFormat,
+    Trellis,
+    is_packed,
+    storage_bits,
+    word_length,
+)
 from jaxquant._types.groups import Extents, Shape, align_extents
 from jaxquant._types.levels import IntegerLevels, code_values
 from jaxquant._types.names import FLOAT32, NATIVE_FP8
@@ -104,12 +113,12 @@ class Decoder:
         return self.params.zero_point if has_offset(self.params) else None
 
     def codes(self) -> jax.Array:
-        return unpack(self.data, self.weights.stored)
+        return separate_codes(self.data, self.weights.stored)
 
     def decode(self, codes: jax.Array, params: QParams) -> jax.Array:
         """The float32 values of any of the codes, under parameters that broadcast against them."""
         params, offset = without_offset(params)
-        if isinstance(self.format, IntFormat):
+        if isinstance(self.format, IntFormat | Trellis):
             values = integer_values(codes, params)
         else:
             values = code_levels(codes, self.format, self.table, self.target) * full_scale(params)
@@ -120,9 +129,9 @@ class Decoder:
 
     @property
     def has_lanes(self) -> bool:
-        """Whether the codes are packed, and no block ends within a run of them."""
+        """Whether the codes are packed, can be decoded apart, and no block ends within a run."""
         lanes, block = lane_count(self.format), self.block_along(-1)
-        return lanes > 1 and (block == 1 or block % lanes == 0)
+        return lanes > 1 and word_length(self.format) == 1 and (block == 1 or block % lanes == 0)
 
     def lane(self, index: int) -> jax.Array:
         """The values at one place in each run. Unlike all of them, that takes no shuffles."""
@@ -236,7 +245,7 @@ def _is_native(format: CodeFormat) -> bool:
 
 def _fits_a_byte(format: CodeFormat) -> bool:
     """Whether int8 or e4m3fn holds every value of a narrower format."""
-    if isinstance(format, Codebook) or storage_bits(format) >= 8:
+    if isinstance(format, Codebook | Trellis) or storage_bits(format) >= 8:
         return False
     if isinstance(format, IntFormat):
         return True

@@ -30,7 +30,7 @@ from jaxquant._ops.calibrate.custom_rule import bounds_by
 from jaxquant._ops.convert.decode import plain
 from jaxquant._ops.convert.encode import encode_by
 from jaxquant._ops.convert.floats import convert, to_float
-from jaxquant._types.formats import largest_value, level_range
+from jaxquant._types.formats import Trellis, largest_value, level_range
 from jaxquant._types.groups import Extents
 from jaxquant._types.layout import layout_for
 from jaxquant._types.names import CODE_FORMATS, FLOAT32
@@ -153,7 +153,9 @@ def _params_by_rule(
     if scheme.divide_by_tensor_scale:
         return _with_divisor(absmax, scheme, divisor)
     if scheme.scale_rule == "absmean":
-        return QParams(_stored(absmax, 1, scheme))
+        format = scheme._code_format
+        mean = format.mean_magnitude if isinstance(format, Trellis) else 1
+        return QParams(_stored(absmax, mean, scheme))
     if scheme.scale_rule != "signed":
         return QParams(_stored(absmax, largest_value(scheme._code_format), scheme))
     lowest, highest = level_range(scheme._code_format)

@@ -31,7 +31,7 @@ from jaxquant._ops.convert.encode import encode, random_operand
 from jaxquant._ops.convert.floats import to_float, to_values
 from jaxquant._ops.convert.parameters import rounded_params
 from jaxquant._types.checks import check_choice
-from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat
+from jaxquant._types.formats import Codebook, CodeFormat, FloatFormat, Trellis
 from jaxquant._types.names import FLOAT32, is_float
 from jaxquant._types.params import QParams, full_scale, without_offset
 from jaxquant._types.qarray import QArray, fits
@@ -249,7 +249,7 @@ def _tangent(
 
 def _far_level(format: CodeFormat, zero_point: jax.Array | None) -> ArrayLike | None:
     """The other end of levels that end at 0, and otherwise 0. None if that is so in every group."""
-    if isinstance(format, FloatFormat):
+    if isinstance(format, FloatFormat | Trellis):
         return None
     ends = format.values if isinstance(format, Codebook) else (format.low, format.high)
     if zero_point is None:

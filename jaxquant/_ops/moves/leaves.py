@@ -13,7 +13,7 @@ from jaxquant._backends.plans.stored import stored_operands
 from jaxquant._backends.xla.packing import pack, unpack
 from jaxquant._ops.convert.decode import plain
 from jaxquant._types.declined import DeclinedError
-from jaxquant._types.formats import data_shape, is_packed
+from jaxquant._types.formats import data_shape, is_packed, word_length
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import Layout, order_of
 from jaxquant._types.qarray import QArray, check_untransformed, checked_shape, untransformed
@@ -119,6 +119,11 @@ def moved_data(q: QArray, move: Move, *, keeps_bytes: bool) -> jax.Array:
     """`move` applied to the codes, which are unpacked for it unless it keeps their bytes whole."""
     if not is_packed(q._layout.format) or (keeps_bytes and q._layout.packs_last_axis):
         return move(q.data)
+    if (word := word_length(q._layout.format)) > 1:
+        raise DeclinedError(
+            f"The codes of {q} have values only in words of {word} along the last stored axis, "
+            f"which this would take apart. Dequantize it first."
+        )
     return packed(move(unpacked(q)), q._layout)
 
 
