@@ -12,6 +12,7 @@ import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -77,6 +78,14 @@ class Handler(abc.ABC):
     def enters(self, eqn: Any) -> bool:
         """Whether the equation goes to its rule, though none of its operands is tracked."""
         return False
+
+    def for_shards(self, operands: Sequence[Any], specs: Sequence[Any]) -> tuple[Any, Any]:
+        """Arrays of its own that a `shard_map` is to split beside its operands, and their specs."""
+        return None, jax.P()
+
+    def on_shard(self, operands: Sequence[Value], own: Any) -> AbstractContextManager[None]:
+        """The context of a `shard_map`'s body, with one shard of the operands and of those."""
+        return contextlib.nullcontext()
 
 
 class Use(NamedTuple):

@@ -71,6 +71,14 @@ def as_batches(data: Iterable[Any], example_args: tuple[Any, ...]) -> Iterator[B
         raise ValueError("`data` is empty, but must hold at least one batch.")
 
 
+def as_batch(args: tuple[Any, ...]) -> Batch:
+    """From the arguments that follow the parameters, or from one `Masked` that holds them."""
+    if len(args) != 1 or not isinstance(args[0], Masked):
+        return next(as_batches([args], args))
+    own = args[0].arguments
+    return next(as_batches(args, tuple(own) if isinstance(own, tuple | list) else (own,)))
+
+
 def _as_arguments(batch: Any, example_args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Data loaders give lists for tuples, and a lone argument as it is."""
     is_lone = len(example_args) == 1 and isinstance(batch, list) and type(example_args[0]) is list

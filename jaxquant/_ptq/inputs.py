@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._interpret.interpreter import Handler, Site
+from jaxquant._interpret.interpreter import Site
 from jaxquant._interpret.labels import Labels, replicated
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tracked import values_of
 from jaxquant._ops.products.contraction import lengths
-from jaxquant._ptq.masks import masked_axes, without_padding
+from jaxquant._ptq.padding import KnowsPadding
 
 
 class Seen(NamedTuple):
@@ -26,24 +26,19 @@ class Seen(NamedTuple):
     is_stable: bool
 
 
-class Inputs(Handler):
+class Inputs(KnowsPadding):
     """Each product becomes a callback at the top level, where the program can be cut."""
 
     unrolls = True
 
     def __init__(self) -> None:
+        super().__init__()
         self.seen: list[tuple[int, Seen]] = []  # Each with its shard.
-        self.mask: Any = None  # That of the batch.
-        self.has_masked = False
 
-    def product(self, site: Site, product: Product) -> jax.Array:
+    def observed(self, site: Site, product: Product) -> jax.Array:
         labels = product.w.gathered().labels
         if labels and labels.spans_inputs(product.w_axes.contracting):
-            x = replicated(jnp.asarray(values_of(product.x)))
-            # The rows of a ragged product are sorted, so the mask does not tell which is which.
-            if product.group_sizes is None:
-                self.has_masked |= bool(masked_axes(self.mask, x.shape, product.x_axes.contracting))
-                x = without_padding(x, self.mask, product.x_axes.contracting)
+            x = replicated(self.without_padding(product))
             if site.name == "conv_general_dilated":
                 self._show_convolution(x, product, labels, **site.eqn.params)
             elif product.group_sizes is not None:

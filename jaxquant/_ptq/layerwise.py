@@ -30,7 +30,6 @@ from jaxquant._ptq.shards import (
 from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
-from jaxquant._types.suspect import warn
 
 _STAGES_BETWEEN_TRIMS = 8
 
@@ -256,8 +255,5 @@ class Programs:
 
     def _run(self, parameters: list[Any], batch: Batch) -> None:
         leaves = dict(zip(self._keys, parameters, strict=True))
-        self._handler.mask = batch.mask
-        self._model.run(leaves, batch, self._handler, numbered(leaves, self._layers.roles))
-        self._handler.mask = None
-        if batch.mask is not None and not self._handler.has_masked:
-            warn(f"No product's input has the mask's shape {batch.mask.shape}, so padding counts.")
+        with self._handler.masking(batch.mask):
+            self._model.run(leaves, batch, self._handler, numbered(leaves, self._layers.roles))

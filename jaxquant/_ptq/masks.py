@@ -19,10 +19,11 @@ from jaxquant._types.groups import Shape
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Masked:
-    """Marks the padding in one batch of `data`, for `quantize_model` and `compare`.
+    """Marks the padding in one batch of `data`, or in that which gives a quantizer its ranges.
 
-    The model does not get the mask. It applies to each input of a product, and to each output,
-    whose leading axes have its shape, or have been joined into one.
+    The model does not get the mask. It applies to each array whose leading axes have its shape, or
+    have been joined into one. From there it follows their rows to each product, as when they are
+    transposed, sorted by expert or split among shards.
 
     Args:
       arguments: The batch: a tuple of the arguments that follow the parameters.
@@ -59,9 +60,12 @@ def masked_axes(mask: Any, shape: Shape, kept: Sequence[int] = ()) -> int:
     return 0
 
 
-def without_padding(x: jax.Array, mask: Any, kept: Sequence[int] = ()) -> jax.Array:
-    """With zeros for it, which add nothing to moments, ranges and losses."""
-    if not (count := masked_axes(mask, x.shape, kept)):
-        return x
-    is_real = replicated(jnp.asarray(mask, bool)).reshape(x.shape[:count] + (1,) * (x.ndim - count))
-    return jnp.where(is_real, x, 0)
+def spread_mask(mask: Any, shape: Shape, count: int) -> jax.Array:
+    """Booleans that broadcast against an array of which `mask` covers `count` axes."""
+    return replicated(jnp.asarray(mask, bool)).reshape(shape[:count] + (1,) * (len(shape) - count))
+
+
+def without_padding(y: jax.Array, mask: Any) -> jax.Array:
+    """An output with zeros for it, which add nothing to a loss."""
+    count = masked_axes(mask, y.shape)
+    return jnp.where(spread_mask(mask, y.shape, count), y, 0) if count else y

@@ -9,37 +9,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._interpret.fused import Fused, has_float_input, in_stored_basis
-from jaxquant._interpret.interpreter import Handler, Site
+from jaxquant._interpret.interpreter import Site
 from jaxquant._interpret.product import Product
-from jaxquant._interpret.tracked import values_of
 from jaxquant._ptq.batches import Batch
-from jaxquant._ptq.masks import without_padding
 from jaxquant._ptq.matrices import Roles, numbered
 from jaxquant._ptq.model import Model
+from jaxquant._ptq.padding import KnowsPadding
 from jaxquant._types.qarray import QArray, with_activations, without_activations
 from jaxquant._types.scheme import Scheme
 
 
-class _Extremes(Handler):
+class _Extremes(KnowsPadding):
     """Runs the quantized model with float inputs, and notes their finite extremes."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.seen: list[tuple[Any, ...]] = []
-        self.mask: Any = None
 
-    def product(self, site: Site, product: Product) -> jax.Array:
+    def observed(self, site: Site, product: Product) -> jax.Array:
         if not (labels := product.w.labels):
             return Fused().product(site, product)
-        x, w, _, w_axes, *_ = product = in_stored_basis(site, product)
+        _, w, _, w_axes, *_ = stored = in_stored_basis(site, product)
         if labels.spans_inputs(w.in_array(w_axes.contracting)) and has_float_input(site, product):
-            x = jnp.asarray(values_of(x), jnp.float32)
+            x = in_stored_basis(site, product._replace(x=self.without_padding(product))).x
+            x = jnp.asarray(x, jnp.float32)
             x = jnp.where(jnp.isfinite(x), x, 0)
-            if product.group_sizes is None:
-                x = without_padding(x, self.mask, product.x_axes.contracting)
             found = w.for_layer(labels.matrix, 0), x.min(initial=0), x.max(initial=0)
             jax.debug.callback(lambda *found: self.seen.append(jax.device_get(found)), *found)
         return Fused().product(
-            site, product._replace(w=w.replace(array=without_activations(w.array)))
+            site, stored._replace(w=w.replace(array=without_activations(w.array)))
         )
 
 
@@ -56,9 +54,8 @@ def with_static_ranges(
 
     @jax.jit
     def run(leaves: Mapping[int, Any], batch: Batch) -> None:
-        handler.mask = batch.mask
-        model.run(leaves, batch, handler, labels)
-        handler.mask = None
+        with handler.masking(batch.mask):
+            model.run(leaves, batch, handler, labels)
 
     leaves = {**model.read_all_but(weights), **model.packed, **weights}
     for batch in batches:

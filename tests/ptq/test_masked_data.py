@@ -1,5 +1,7 @@
 """Padding does not count, whatever it holds."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,9 +63,116 @@ def test_a_comparison_is_that_of_the_real_tokens(loss):
 
 def test_a_mask_that_cannot_serve_is_not_ignored():
     w, x = PARAMS["head"], X[0]
-    with pytest.warns(UserWarning, match="padding counts"):
+    with pytest.warns(UserWarning, match="padding counts in them"):
         jq.compare(lambda w, x: x @ w, w, 2 * w, [jq.Masked(x, MASK[0, :5])])
     with pytest.raises(ValueError, match="nothing but padding"):
         jq.compare(lambda w, x: x @ w, w, 2 * w, [jq.Masked(x, ~MASK[0])])
     with pytest.raises(TypeError, match="booleans or integers"):
         jq.Masked(x, jnp.ones(24))
+
+
+def by_expert(w, x):
+    """Each token goes to two of three experts, through two layers."""
+    tokens = x.reshape(-1, 16)
+    chosen = lax.top_k(tokens[:, :3], 2)[1].ravel()
+    order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=3)
+    rows = jnp.take(jnp.repeat(tokens, 2, 0), order, 0)
+    rows = lax.ragged_dot(jax.nn.relu(lax.ragged_dot(rows, w["a"], sizes)), w["b"], sizes)
+    return jnp.zeros_like(tokens).at[order // 2].add(rows).reshape(x.shape)
+
+
+def to_one_expert(w, x):
+    """The sorted rows have the mask's size."""
+    tokens = x.reshape(-1, 16)
+    chosen = tokens[:, :3].argmax(1)
+    sizes = jnp.bincount(chosen, length=3)
+    rows = lax.ragged_dot(tokens[jnp.argsort(chosen)], w["a"], sizes)
+    return lax.ragged_dot(jnp.tanh(rows), w["b"], sizes)
+
+
+def plain(w, x):
+    return jnp.tanh(x @ w["a"][0]) @ w["b"][0]
+
+
+def sharded(fn, spec):
+    def run(w, x):
+        mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+        return jax.shard_map(fn, mesh=mesh, in_specs=(jax.P(), spec), out_specs=spec)(w, x)
+
+    return run
+
+
+def with_prefix(w, x):
+    """Causal attention, so that real tokens do not see the padding."""
+    x = jnp.concatenate([jnp.ones((len(x), 1, 16)), x], 1)[:, :, None] @ w["a"][0]
+    return jax.nn.dot_product_attention(x, x, x, is_causal=True)[:, :, 0] @ w["b"][0]
+
+
+def channels_first(w, x):
+    x = lax.conv_general_dilated(x.mT, w["a"][:1].T, (2,), "VALID")
+    return lax.conv_general_dilated(x, w["b"][:1].T, (1,), "VALID")
+
+
+LAYOUTS = {
+    "experts": by_expert,
+    "one expert": to_one_expert,
+    "shards of the batch": sharded(plain, jax.P("d")),
+    "experts on shards of the text": sharded(by_expert, jax.P(None, "d")),
+    "time first": lambda w, x: plain(w, x.swapaxes(0, 1)),
+    "time first on shards": lambda w, x: sharded(plain, jax.P("d"))(w, x.swapaxes(0, 1)),
+    "prefix": with_prefix,
+    "channels first": channels_first,
+    "pooled": lambda w, x: plain(w, jnp.where(SQUARE[..., None], x, 0).mean(1)),
+}
+# As long as the batch is large, so that no shape shows a transpose.
+SQUARE = np.arange(4) < np.array([[4], [1], [3], [2]])
+EXPERTS = {name: floats(3, 16, 16, seed=i) / 4 for i, name in enumerate("ab")}
+
+
+def batch_with(fill):
+    return jq.Masked(np.where(SQUARE[..., None], floats(4, 4, 16), np.float32(fill)), SQUARE)
+
+
+@pytest.mark.sampled
+@pytest.mark.filterwarnings("ignore:.*saw no data")
+@pytest.mark.parametrize("use", ["moments", "static ranges", "running ranges"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_padding_is_followed_into_other_layouts(layout, use):
+    fn, x, static = LAYOUTS[layout], floats(4, 4, 16), jq.Scheme("int8", symmetric=False)
+
+    def seen(batch):
+        if use == "moments":
+            report = jq.compare(fn, EXPERTS, jax.tree.map(lambda w: 2 * w, EXPERTS), [batch])
+            return report.channels("a[0]")["input_rms"], report.channels("b[0]")["input_rms"]
+        if use == "static ranges":
+            return jq.quantize_model(fn, EXPERTS, x, activations=static, data=[batch])
+        tree = jq.add_quantizers(fn, EXPERTS, batch, activations=static, ranges="running")
+        return jq.merge_quantizers(jq.update_ranges(fn, tree, batch, decay=0.5))
+
+    assert_close(seen(batch_with(1e3 * np.eye(16)[0])), seen(batch_with(-1)), 1e-6)
+
+
+@pytest.mark.parametrize("layout", ["experts on shards of the text", "time first"])
+def test_every_real_row_counts(layout):
+    counts = []
+
+    def counting(weight, statistics, scheme):
+        counts.append(int(statistics.count))
+        return jq.quantize(weight, scheme)
+
+    batch, weights = batch_with(1), {"a": "int8"}
+    with warnings.catch_warnings(action="ignore"):  # Of too few rows.
+        fn = LAYOUTS[layout]
+        jq.quantize_model(
+            fn, EXPERTS, batch.arguments, weights=weights, method=counting, data=[batch]
+        )
+    assert sum(counts) == SQUARE.sum() * (1 + ("experts" in layout))
+
+
+def test_a_matrix_that_the_mask_does_not_reach_is_named():
+    def recurrent(w, x):
+        start, steps = jnp.zeros((2, 16)), (x @ w["a"][0]).swapaxes(0, 1)
+        return lax.scan(lambda h, x: (jnp.tanh(h @ w["b"][0] + x), None), start, steps)[0]
+
+    with pytest.warns(UserWarning, match="inputs of 'b' neither"):
+        jq.quantize_model(recurrent, EXPERTS, X, activations=jq.Scheme("int8"), data=[padded(1)])

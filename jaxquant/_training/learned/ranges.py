@@ -14,13 +14,13 @@ from jaxquant._arguments.nodes import map_nodes
 from jaxquant._arguments.paths import Keys, path_of
 from jaxquant._arguments.shardings import as_varying_as
 from jaxquant._interpret.fused import Fused, has_float_input
-from jaxquant._interpret.interpreter import Handler, Site
+from jaxquant._interpret.interpreter import Site
 from jaxquant._interpret.product import Product
-from jaxquant._interpret.tracked import values_of
-from jaxquant._ptq.batches import Batch, as_batches
+from jaxquant._ptq.batches import Batch, as_batch
 from jaxquant._ptq.losses import float_outputs
 from jaxquant._ptq.matrices import Roles, numbered
 from jaxquant._ptq.model import Model
+from jaxquant._ptq.padding import KnowsPadding
 from jaxquant._training.learned.activations import WithActivations
 from jaxquant._training.learned.places import quantizers_of, with_results
 from jaxquant._training.learned.quantizer import Quantizer, roles_of
@@ -35,7 +35,7 @@ def update_ranges(fn: Callable[..., Any], tree: Any, *args: Any, decay: float = 
     Args:
       fn: The model or its loss, called as `fn(params, *args)`.
       tree: From `add_quantizers`, with static ranges.
-      *args: The batch.
+      *args: The batch, or one `Masked` that holds it.
       decay: The weight of the past in the moving average, from 0 to 1.
 
     Returns:
@@ -61,10 +61,11 @@ def update_ranges(fn: Callable[..., Any], tree: Any, *args: Any, decay: float = 
         keys: (q.of_weight if isinstance(q, WithActivations) else q).values("identity", False)
         for keys, q in quantizers.items()
     }
-    model = Model(fn, with_results(tree, floats, shares_rest=False), args)
+    batch = as_batch(args)
+    model = Model(fn, with_results(tree, floats, shares_rest=False), batch.arguments)
     by_path = {path: key for key, (path, _) in zip(model.keys, model.leaves, strict=True)}
     places = {keys: by_path[path_of(keys)] for keys in ranged}
-    seen = seen_bounds(model, {places[keys]: roles_of(q.axes) for keys, q in ranged.items()}, args)
+    seen = seen_bounds(model, {places[keys]: roles_of(q.axes) for keys, q in ranged.items()}, batch)
 
     def updated(keys: Keys, node: Any) -> Any:
         if keys not in ranged:
@@ -78,7 +79,7 @@ def update_ranges(fn: Callable[..., Any], tree: Any, *args: Any, decay: float = 
     return map_nodes(updated, tree, lambda node: isinstance(node, Quantizer))
 
 
-def seen_bounds(model: Model, roles: Mapping[int, Roles], args: Sequence[Any]) -> dict[int, Any]:
+def seen_bounds(model: Model, roles: Mapping[int, Roles], batch: Batch) -> dict[int, Any]:
     """(2, *stack) for each weight: the extremes of its inputs, on average over its products.
 
     They are NaN for a matrix that saw nothing but zeros. Only a derivative can leave every loop and
@@ -90,11 +91,12 @@ def seen_bounds(model: Model, roles: Mapping[int, Roles], args: Sequence[Any]) -
     @jax.grad
     def sums(zeros: dict[int, Any], arrays: dict[int, Any], batch: Batch) -> jax.Array:
         probes = {k: labels[k]._replace(matrix=z[0], low=z[1], high=z[2]) for k, z in zeros.items()}
-        outputs = float_outputs(model.run(arrays, batch, _Observer(), probes))
+        with (observer := _Observer()).masking(batch.mask):
+            outputs = float_outputs(model.run(arrays, batch, observer, probes))
         return jnp.stack([y.sum() for y in jax.tree.leaves(outputs)]).sum()
 
     zeros = {key: jnp.zeros((3, *own.matrix.shape), jnp.float32) for key, own in labels.items()}
-    found = sums(zeros, model.arrays, next(as_batches([tuple(args)], tuple(args))))
+    found = sums(zeros, model.arrays, batch)
     return {key: _means(x, roles[key].as_matrices(x.shape[1:])[:-2]) for key, x in found.items()}
 
 
@@ -103,13 +105,13 @@ def _means(sums: jax.Array, stack: Sequence[int]) -> jax.Array:
     return jnp.where(sums[:1] > 0, sums[1:] / jnp.maximum(sums[:1], 1), jnp.nan)
 
 
-class _Observer(Handler):
-    def product(self, site: Site, product: Product) -> jax.Array:
+class _Observer(KnowsPadding):
+    def observed(self, site: Site, product: Product) -> jax.Array:
         y, w = Fused().product(site, product), product.w
         is_forward = w.labels and w.labels.spans_inputs(w.in_array(product.w_axes.contracting))
         if not (w.labels and is_forward and has_float_input(site, product)):
             return y
-        x = jax.lax.stop_gradient(jnp.asarray(values_of(product.x), jnp.float32))
+        x = jax.lax.stop_gradient(self.without_padding(product).astype(jnp.float32))
         x = jnp.where(jnp.isfinite(x), x, 0)
         low, high = x.min(initial=0), x.max(initial=0)
         probes = [w.for_layer(each, 0) for each in (w.labels.matrix, w.labels.low, w.labels.high)]

@@ -19,6 +19,7 @@ from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ops.convert.fake_quantize import Estimator
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ops.products.activations import check_activations
+from jaxquant._ptq.batches import as_batch
 from jaxquant._ptq.choices import check_weights, find_choices
 from jaxquant._ptq.matrices import Roles, as_matrices
 from jaxquant._ptq.model import Model
@@ -63,7 +64,7 @@ def add_quantizers(
       fn: The model, called as `fn(params, *example_args)`. It is run only for static ranges.
       params: Its parameters. A `QArray` among them, as from GPTQ or a checkpoint, gives its
         quantizer the scheme, the codes, the scales and the activations to start from.
-      *example_args: Its other arguments.
+      *example_args: Its other arguments, or one `Masked` that holds them.
       weights: As for `quantize_model`, for the float weights. Beside `QArray`s they stay floats by
         default.
       activations: As for `quantize_model`. The model then trains through `quantized(fn)`. A
@@ -101,6 +102,7 @@ def add_quantizers(
     check_choice("ranges", ranges, ("learned", "running", "dynamic"))
     setting: Any = check_activations(activations).rule
     rules, given = _check_weights(weights)
+    example_args = (batch := as_batch(example_args)).arguments
     model = Model(fn, params, example_args)
     packed = {key: q for key, q in model.packed.items() if is_qarray(q)}
     roles, choices = ({}, {}) if packed and weights is None else find_choices(model, rules, given)
@@ -124,7 +126,7 @@ def add_quantizers(
     bounds = {}
     if isinstance(setting, Scheme) and setting.axis is None and ranges != "dynamic":
         check_takes_ranges(setting, "A static range")
-        bounds = jax.tree.map(_completed, seen_bounds(model, multiplied, example_args))
+        bounds = jax.tree.map(_completed, seen_bounds(model, multiplied, batch))
     for key in multiplied:
         own, q = setting, quantizers[key]
         if own is None and key in packed:
