@@ -15,7 +15,7 @@ from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ops.convert.fake_quantize import fake_quantize
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.trees import calibrate_and_quantize
-from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat
+from jaxquant._types.formats import CodeFormat, FloatFormat, IntFormat, Trellis
 from jaxquant._types.levels import code_values
 from jaxquant._types.names import VALUE_DTYPES
 from jaxquant._types.params import full_scale, without_offset
@@ -117,7 +117,8 @@ def grid_of(format: CodeFormat) -> Grid:
     values = code_values(format)
     values = np.sort(values[np.isfinite(values)]).astype(np.float64)
     smallest_normal = 2.0 ** (1 - format.bias) if isinstance(format, FloatFormat) else None
-    return Grid(values[0], values[-1], values.size, values, smallest_normal)
+    codes = 1 << format.bits if isinstance(format, Trellis) else values.size
+    return Grid(values[0], values[-1], codes, values, smallest_normal)
 
 
 def _pieces(q: QArray) -> Iterator[Index]:

@@ -22,7 +22,7 @@ from jaxquant._training.nan_unless import nan_unless
 from jaxquant._types.formats import Codebook
 from jaxquant._types.names import FLOAT_NAMES
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, extents_of
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, extents_of, refuse_trellis
 
 _DEFAULT = Scheme("int8", block_size=128)
 # Each device's chunk is a multiple of this, and a leaf too small for that is sent as it is.
@@ -108,6 +108,7 @@ def _check_varying(tree: Any, axes: Axes) -> None:
 
 def _check_scheme(given: SchemeLike | None, key: Any) -> Scheme:
     scheme = _DEFAULT if given is None else as_scheme(given)
+    refuse_trellis("scheme", scheme)
     if not isinstance(given, Scheme):
         scheme = without_float16(without_clipping(scheme, is_stochastic=key is not None))
     is_vector = scheme.axis is None or (scheme.axis == -1 and scheme.block_size is not None)

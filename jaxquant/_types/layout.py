@@ -64,9 +64,10 @@ class Layout(NamedTuple):
             if data:
                 shape = (*data[:-1], ragged.get(-1, data[-1] * 8 // storage_bits(self.format)))
             if not data or data_shape(self.format, shape) != data or self._splits_a_code(data):
+                units = "words" if self.scheme._is_trellis else "bytes"
                 raise ValueError(
-                    f"The data of this QArray has shape {data}, which cuts the bytes of its packed "
-                    f"{self.scheme.format} codes. Slice or shard it along another axis."
+                    f"The data of this QArray has shape {data}, which cuts the {units} of its "
+                    f"packed {self.scheme.format} codes. Slice or shard it along another axis."
                 )
         for axis, block in self.blocks.items():
             length = shape[axis] if -axis <= len(shape) else 1
@@ -107,7 +108,7 @@ class Layout(NamedTuple):
 
 
 def check_whole_words(format: CodeFormat, shape: Shape) -> None:
-    if math.prod(shape[-1:]) % (word := word_length(format)):
+    if (word := word_length(format)) > 1 and math.prod(shape[-1:]) % word:
         raise DeclinedError(
             f"Trellis codes come in words of {word} along the last axis, whose length must be a "
             f"multiple of that, but the shape is {shape}."

@@ -333,6 +333,15 @@ def as_scheme(scheme: SchemeLike) -> Scheme:
 _plain_scheme: Callable[[Any], Scheme] = lru_cache(maxsize=256, typed=True)(Scheme)
 
 
+def refuse_trellis(name: str, scheme: Scheme) -> None:
+    """Its search is slow, and it clips values that are not bell-shaped."""
+    if scheme._is_trellis:
+        raise ValueError(
+            f"`{name}` cannot be {scheme.format!r}: a trellis is only for weights that are "
+            f"quantized once."
+        )
+
+
 def named_axes(scheme: Scheme, ndim: int) -> dict[int, int]:
     """The axes that `scheme` names, counted from the right, each with its block size."""
     free = ndim - scheme.batch_dims
@@ -462,6 +471,7 @@ def _check_scale_scheme(scheme: Any) -> Scheme | None:
     if scheme is None:
         return None
     scheme = as_scheme(scheme)
+    refuse_trellis("scale_scheme", scheme)
     if not isinstance(scheme.block_size, int) or scheme.axis != -1 or scheme.batch_dims:
         raise ValueError(
             f"`scale_scheme` needs one `block_size`, and no `axis` or `batch_dims` of its own, but "

@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,9 +74,7 @@ def _best_path(costs: jax.Array) -> jax.Array:
     """
     ones = [1] * (costs.ndim - 2)
 
-    def step(
-        carry: tuple[jax.Array, jax.Array], cost: jax.Array
-    ) -> tuple[tuple[jax.Array, ...], None]:
+    def step(carry: tuple[jax.Array, jax.Array], cost: jax.Array) -> Any:
         # Both are (state, first state, *words).
         totals, paths = carry
         new_totals, new_paths = [], []

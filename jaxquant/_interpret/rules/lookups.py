@@ -30,7 +30,7 @@ def indexed(w: Tracked, axis: int, index: Any) -> Tracked:
 
 def _gatherable(w: Tracked) -> Tracked:
     """Declines now, while the whole table can still be dequantized instead."""
-    if w.is_packed and w.array._input.transform:
+    if w.is_packed and (w.array._input.transform or w.array._layout.scheme._is_trellis):
         jax.eval_shape(Tracked.gathered, w)
     return w
 

@@ -24,6 +24,7 @@ from jaxquant._io.save import FOLDER, GGUF
 from jaxquant._io.text import shown
 from jaxquant._ptq.targets import GGUF_FALLBACKS, whole_block
 from jaxquant._types.checks import check_choice
+from jaxquant._types.formats import Trellis
 from jaxquant._types.groups import Shape
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.names import CODE_FORMATS, VALUE_DTYPES
@@ -31,7 +32,11 @@ from jaxquant._types.presets import PRESETS
 from jaxquant._types.scheme import Scheme, named_axes, with_axes
 
 _FLOAT = "float"
-_NAMES = [*PRESETS, *(name for name, format in CODE_FORMATS.items() if format.bits <= 8)]
+# A trellis needs the rotation that `quantize_model` gives it.
+_NAMES = [
+    *PRESETS,
+    *(name for name, f in CODE_FORMATS.items() if f.bits <= 8 and not isinstance(f, Trellis)),
+]
 # For a model, the last two have the blocks and scales of Q4_0 and Q5_0.
 _GGUF_NAMES = [*GGUF_PRESETS, "int4", "int5"]
 _SENSITIVE = re.compile(r"norm|bias|position_emb|token_type|wpe")

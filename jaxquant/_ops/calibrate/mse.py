@@ -24,6 +24,8 @@ _ONE_END = 2.0 ** (np.arange(-6, 7) / 6)
 _FINE = 2.0 ** (np.arange(-7, 8) / 48)
 # With a signed scale, the extreme value may also do better on the shorter side.
 _MIRRORED = 2.0 ** (np.arange(-3, 5) / 12)
+# Few, as each costs a search for paths. Heavy tails need a larger scale than their mean gives.
+_FOR_A_TRELLIS = np.array([1, 0.93, 1.08, 1.2, 1.45, 2], np.float32)
 # A gain smaller than this could be the noise of a float32 sum.
 _REAL_GAIN = 1e-4
 
@@ -43,6 +45,9 @@ class _Trial(NamedTuple):
 
 
 def _trials(scheme: Scheme) -> _Trial:
+    if scheme._is_trellis:
+        factors = _FOR_A_TRELLIS if scheme.scale_rule == "absmean" else 1 / _FOR_A_TRELLIS
+        return _Trial(factors, factors, np.zeros(len(factors), bool))
     coarse = np.append(1, _COARSE)
     if scheme.scale_rule == "signed":
         coarse = np.append(coarse, -_MIRRORED)

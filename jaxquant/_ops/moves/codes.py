@@ -16,8 +16,10 @@ from jaxquant._arguments.dtypes import as_dtype
 from jaxquant._ops.convert.decode import with_plain_scales
 from jaxquant._ops.convert.parameters import params_to_store
 from jaxquant._ops.moves.leaves import packed, unpacked
+from jaxquant._ops.moves.transpose import as_stored, transpose
 from jaxquant._types.checks import check_integer
-from jaxquant._types.formats import storage_bits
+from jaxquant._types.declined import DeclinedError
+from jaxquant._types.formats import storage_bits, word_length
 from jaxquant._types.groups import Shape
 from jaxquant._types.layout import layout_for
 from jaxquant._types.names import DTYPES, FLOAT_NAMES, FORMAT_NAMES, is_float
@@ -28,11 +30,20 @@ from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme
 
 @jax.jit
 def unpacked_codes(q: QArray) -> jax.Array:
+    if has_transposed_words(q):
+        raise DeclinedError(
+            f"The words of {q} do not run along its last axis, so its codes would stand for other "
+            f"values. Transpose it back first."
+        )
     codes, format = unpacked(as_plain_qarray(q)).transpose(q._permutation), q._layout.format
     dtype = DTYPES.get(FORMAT_NAMES.get(format, ""))
     if dtype is None or format.bits < 8:
         return codes
     return lax.bitcast_convert_type(codes, dtype)
+
+
+def has_transposed_words(q: QArray) -> bool:
+    return word_length(q._layout.format) > 1 and q._permutation[-1] != q.ndim - 1
 
 
 def assemble(codes: jax.Array, scheme: Scheme, params: QParams, dtype: np.dtype) -> QArray:
@@ -46,6 +57,10 @@ def assemble(codes: jax.Array, scheme: Scheme, params: QParams, dtype: np.dtype)
 
 def broadcast_to(q: QArray, shape: Shape) -> QArray:
     new_axes = (None,) * (len(shape) - q.ndim)
+    if has_transposed_words(q):
+        order = [*range(len(new_axes)), *(len(new_axes) + axis for axis in q._permutation)]
+        stored = tuple(shape[axis] for axis in np.argsort(order))
+        return transpose(broadcast_to(as_stored(q), stored), order)
     q = with_plain_scales(q)
     params = jax.tree.map(lambda leaf: leaf[new_axes], q.params)
     return assemble(jnp.broadcast_to(q.codes, shape), q.scheme, params, q.dtype)
@@ -63,7 +78,8 @@ def from_codes(
 
     Args:
       codes: In the format's own dtype, or as integers: values for an integer format, bit patterns
-        for a float format, indices for a codebook. Host codes out of range are refused.
+        for a float format or a trellis, indices for a codebook. Host codes out of range are
+        refused.
       scheme, scale, zero_point: As for `quantize`, but the scale is required.
       dtype: The float type that the array stands for.
 

@@ -1,6 +1,7 @@
 """`q[...]`, `q.take` and `q.permuted`: rows and slices of a `QArray`, without dequantizing it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from types import EllipsisType
 from typing import Any
@@ -66,8 +67,11 @@ def indexed(q: QArray, index: Any) -> QArray:
         order = [*range(first), *range(first + count, q.ndim)]
         place = position_of_gathered(index, items)
         q = transpose(q, [*order[:place], *range(first, first + count), *order[place:]])
-    # Rows are stored as rows, so that they can be mapped and scanned over.
-    return stored_as(q, range(q.ndim)) if 0 in gathered and not q._input.transform else q
+    # Where they can be, rows are stored as rows, so that they can be mapped and scanned over.
+    if 0 in gathered:
+        with suppress(DeclinedError):
+            return stored_as(q, range(q.ndim))
+    return q
 
 
 def take(q: QArray, indices: Any, axis: Any) -> QArray:
@@ -126,8 +130,8 @@ def cuts_of(q: QArray, axis: int, part: slice) -> tuple[slice, slice]:
         )
     if any(cut % unit for cut in {start, stop} - {length}):
         raise DeclinedError(
-            f"The slice {part} cuts the packed bytes of axis {axis}. It must start and stop "
-            f"at multiples of {unit}."
+            f"The slice {part} cuts the packed bytes or words of axis {axis}. It must start and "
+            f"stop at multiples of {unit}."
         )
     if start % block and stop > start - start % block + block:
         raise DeclinedError(

@@ -14,7 +14,14 @@ from jaxquant._types.formats import Codebook, FloatFormat
 from jaxquant._types.groups import align_extents
 from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.qarray import QArray
-from jaxquant._types.scheme import Scheme, as_scheme, as_tuple, extents_of, with_axes
+from jaxquant._types.scheme import (
+    Scheme,
+    as_scheme,
+    as_tuple,
+    extents_of,
+    refuse_trellis,
+    with_axes,
+)
 
 # What the kernels can quantize by, in blocks of whole vectors.
 _IN_KERNEL = Scheme("int8"), Scheme("int8", convention="torch")
@@ -60,16 +67,18 @@ class Activations:
 
 
 def check_activations(activations: Any) -> Activations:
-    if activations is None or isinstance(activations, Scheme):
-        return Activations(activations)
+    if activations is None:
+        return Activations()
     try:
         scheme = as_scheme(activations)
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"`activations` must be None, 'int8' or another scheme. {error}"
         ) from None
+    refuse_trellis("activations", scheme)
     # Only its name says what a preset means.
-    return Activations(scheme.format if scheme.block_size is None else activations)
+    is_bare = not isinstance(activations, Scheme) and scheme.block_size is None
+    return Activations(scheme.format if is_bare else activations)
 
 
 def in_model(activations: Activations) -> Activations:

@@ -196,13 +196,14 @@ def _filter_matrices(how: Convolution, q: Operand, groups: int) -> tuple[QArray,
     q, batch = q.transpose(outputs, *taps, inputs), [0] if groups > 1 else []
     leading = (groups, q.shape[0] // groups) if batch else q.shape[:1]
     shapes = (*leading, *q.shape[1:]), (*leading, math.prod(q.shape[1:]))
-    for is_copy, shape in itertools.product((False, True), shapes):
+    copies = [False] if q._layout.scheme._is_trellis else [False, True]
+    for is_copy, shape in itertools.product(copies, shapes):
         if is_copy or reshapes_in_place(q, shape):
             filters = reshaped(stored_as(q, range(q.ndim)) if is_copy else q, shape)
             axes = axes_from(batch, range(len(leading), len(shape)), len(shape))
             if isinstance(filters, QArray) and as_matrices(filters, axes):
                 return filters, axes, is_copy
-    return "its filters' blocks are cut by its groups or its window"
+    return "its filters' blocks or words are cut by its groups or its window"
 
 
 def _by_groups(x: Operand, groups: int) -> Operand:
