@@ -20,7 +20,7 @@ from jaxquant._ops.convert.hadamard import block_for, rotated
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._types.checks import check_flag, check_integer
 from jaxquant._types.qarray import QArray, with_activations, with_rotation
-from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, with_groups
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, refuse_trellis, with_groups
 
 _NARROW_BLOCK = 32
 
@@ -102,6 +102,7 @@ def quantize_cache(
 
 def _check_scheme(name: str, given: SchemeLike) -> Scheme:
     scheme = as_scheme(given)
+    refuse_trellis(name, scheme)
     if scheme.axis not in ((None,) if scheme.block_size is None else (-1,)) or scheme.batch_dims:
         raise ValueError(f"`{name}` is {scheme}, but must name no axes: those are found by use.")
     is_bare = not isinstance(given, Scheme) and scheme.block_size is None

@@ -12,7 +12,7 @@ from jaxquant._training.gradient_schemes import without_clipping, without_float1
 from jaxquant._types.checks import check_choice, check_integer
 from jaxquant._types.formats import Codebook
 from jaxquant._types.model_schemes import activation_scheme, weight_scheme
-from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes
+from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, named_axes, refuse_trellis
 
 # The two operands of each product. These are `x @ w`, `dy @ w.T` and `x.T @ dy`.
 PRODUCTS = {
@@ -221,6 +221,7 @@ def _operand(name: str, given: Any, product: str, tensor: str, mode: str | None)
         named_axes(scheme, 2)
     except (TypeError, ValueError) as error:
         raise type(error)(f"`{name}` must be None or a scheme for a matrix. {error}") from None
+    refuse_trellis(name, scheme)
     if scheme.batch_dims:
         raise ValueError(f"`{name}` is for one matrix, so leave `batch_dims` out of {scheme}.")
     if mode and isinstance(scheme._code_format, Codebook):

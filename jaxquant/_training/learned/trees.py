@@ -38,7 +38,14 @@ from jaxquant._types.checks import check_choice, check_flag
 from jaxquant._types.formats import Codebook
 from jaxquant._types.model_schemes import activation_scheme
 from jaxquant._types.qarray import QArray, without_activations
-from jaxquant._types.scheme import Scheme, SchemeLike, named_axes, with_axes, without_custom_rule
+from jaxquant._types.scheme import (
+    Scheme,
+    SchemeLike,
+    named_axes,
+    refuse_trellis,
+    with_axes,
+    without_custom_rule,
+)
 
 # AdaRound's schedule: the share of the run without a penalty, and the first and last exponent.
 _WARM_UP, _FIRST_POWER, _LAST_POWER = 0.2, 20.0, 2.0
@@ -300,6 +307,8 @@ def _check_weights(weights: Any) -> Any:
 
 
 def _check_learnable(learn: str | None, schemes: dict[int, Scheme]) -> None:
+    for scheme in schemes.values():
+        refuse_trellis("weights", scheme)
     used = ", ".join(map(str, dict.fromkeys(schemes.values()))) or "none"
     if learn == "codebook" and not any(map(_has_codebook, schemes.values())):
         raise ValueError(
