@@ -95,14 +95,14 @@ VALUE_ERRORS = {
     "`data`|(4, 6)|(6, 4)": lambda: QArray.from_packed(CODES, (6, 8), "int4", 1.0),
     "`data`|[0, 255]|256": lambda: QArray.from_packed([256], (2,), "int4", 1.0),
     "`shape`|-1": lambda: QArray.from_packed(b"a", (-1,), "int4", 1.0),
-    "(4, 6)|summed|6 and 4": lambda: X @ q(),
+    "(4, 6)|contracting|6 and 4": lambda: X @ q(),
     "()|one axis": lambda: jq.matmul(1.0, q()),
     "batch axes": lambda: np.ones((2, 1, 4)) @ jq.quantize(np.ones((3, 4, 6)), "int8"),
-    "summed|(6,) and (4,)": lambda: jq.dot_general(X, q(), SUM),
+    "contracting|(6,) and (4,)": lambda: jq.dot_general(X, q(), SUM),
     "`dimension_numbers`|0 to 1": lambda: jq.dot_general(X, q(), (((2,), (0,)), ((), ()))),
     "recision|best": lambda: jq.dot_general(X.T, q(), SUM, "best"),
     "`preferred_element_type`|'int8'": lambda: jq.matmul(X.T, q(), preferred_element_type="int8"),
-    "int32|summed axis": lambda: jq.matmul(
+    "int32|contracting axis": lambda: jq.matmul(
         q().T, q(Scheme("int8", axis=0)), preferred_element_type="int32"
     ),
     "`shift`|[-31, 30]|31": lambda: jq.requantize(CODES, "int8", 1 << 30, 31),
