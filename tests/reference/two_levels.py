@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from reference.calibration import _usable, block_scale, calibrate, lacks_zero
-from reference.formats import FLOATS, Int, format_of
+from reference.formats import FLOATS, Int, Trellis, format_of
 from reference.groups import block_lengths, group_shape, per_group, spread
 from reference.quantization import dequantize, quantize
 
@@ -42,7 +42,9 @@ def _parameters(x, scheme):
         divisor = np.nan_to_num(F32(2688) / absmax.max()) if absmax.any() else F32(1)
         return block_scale(absmax / F32(6) * divisor, scheme.scale_rule) / divisor, None
     if scheme.scale_rule == "absmean":
-        return _scale(_absmean(x, scheme), F32(1), 1, scheme), None
+        format = format_of(scheme.format)
+        mean = format.deviation / 1.2533 if isinstance(format, Trellis) else 1
+        return _scale(_absmean(x, scheme), F32(mean), 1, scheme), None
     if scheme.scale_rule == "signed":
         far = lowest if -lowest >= highest else highest
         extreme = np.where(np.abs(high) > np.abs(low), high, low)

@@ -22,6 +22,7 @@ from jaxquant._backends.xla.target import Target
 from jaxquant._types.formats import (
     Codebook,
     CodeFormat,
+    FloatFormat,
     IntFormat,
     Trellis,
     is_packed,
@@ -170,6 +171,7 @@ class Decoder:
             if isinstance(format, IntFormat):
                 copy = self.codes().astype(jnp.int8) - np.int8(self.native_zero)
             else:
+                assert isinstance(format, FloatFormat)
                 copy = code_levels(self.codes(), format, None, self.target).astype(
                     jnp.float8_e4m3fn
                 )

@@ -27,6 +27,8 @@ FORMATS = [
     {"format": "nvfp4"},
     {"format": "uint5", "offset": True, "dense": True},
 ]
+# These decline any move that would take a word apart.
+TRELLISES = [{"format": f"trellis{bits}"} for bits in (2, 3, 4)]
 
 
 class Case(NamedTuple):
@@ -56,6 +58,7 @@ class Case(NamedTuple):
         bits = self.scheme._code_format.bits
         fewest = {2: 4, 3: 2, 4: 2, 5: 4, 6: 4}.get(bits, 1)
         fewest = 8 if self.scheme.dense else fewest
+        fewest = 32 if self.scheme._is_trellis else fewest
         return [fewest if axis == self.x.ndim - 1 else 1 for axis in self.order]
 
     def quantize(self, x):
@@ -77,9 +80,13 @@ def any_case(random, formats=FORMATS):
     """Per tensor, per axis, or in blocks or tiles that may be ragged."""
     ndim, options = random.choice([1, 2, 2, 3, 3, 4]), random.choice(formats)
     shape = random.choices([1, 2, 3, 4, 6, 8, 12], k=ndim)
+    if options in TRELLISES:
+        # After a wrong move, the axis before the last would pass for words too.
+        shape[-2:] = random.choices([32, 64], k=min(ndim, 2))
     in_blocks = options["format"] in ("nf4", "nvfp4") or random.random() < 0.5
     axes = sorted(random.sample(range(ndim), random.randint(in_blocks, 2 if ndim > 1 else 1)))
-    blocks = random.choices([2, 3, 4, 8], k=len(axes)) if in_blocks else None
+    sizes = [8, 32, 48] if options in TRELLISES else [2, 3, 4, 8]
+    blocks = random.choices(sizes, k=len(axes)) if in_blocks else None
     order = random.sample(range(ndim), ndim) if random.random() < 0.6 else list(range(ndim))
     # Magnitudes vary, so that even scales that are powers of two tell the groups apart.
     x = normal(*shape) * np.exp2(2 * normal(*shape, seed=1))

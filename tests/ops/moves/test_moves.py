@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import operator
 import pickle
 
 import jax
@@ -12,12 +13,13 @@ import numpy as np
 import pytest
 from bits import assert_same_bits
 from hypothesis import note
-from movable import any_case, for_some, run, whole_slice
+from movable import TRELLISES, any_case, for_some, run, whole_slice
 from operations import assert_same_tree, normal
 from qarray_samples import W, values
 
 import jaxquant as jq
 from jaxquant import QArray, Scheme
+from jaxquant._ops.moves.codes import broadcast_to
 from jaxquant._ops.moves.index import dynamic_slice
 from jaxquant._ops.moves.leaves import spread
 from jaxquant._ops.moves.transpose import stored_as
@@ -156,6 +158,38 @@ def test_concatenate(random):
 
     actual, parts = run(traced, head, case.x)
     assert_same_bits(actual, np.concatenate(parts, axis))
+
+
+@for_some(4)
+def test_a_trellis_keeps_its_values_or_declines(random):
+    case = any_case(random, TRELLISES)
+    ndim, size = len(case.shape), case.x.size
+    axes, axis = random.sample(range(ndim), ndim), random.randrange(ndim)
+    rows = random.choices(range(case.shape[axis]), k=32)
+    lengths = [random.choice([n, min(n, 32)]) for n in case.shape]
+    window = tuple(
+        slice(min(1, n - m), min(1, n - m) + m) for n, m in zip(case.shape, lengths, strict=True)
+    )
+    whole = tuple(whole_slice(random, case, axis) for axis in range(ndim))
+    # Each serves a QArray and its values alike, unless it comes with another for the values.
+    attempts = [
+        *((operator.itemgetter(any_index(random, case)),) for _ in range(3)),
+        *((operator.methodcaller("reshape", any_shape(random, size)),) for _ in range(3)),
+        (operator.methodcaller("reshape", -1, 32),),
+        (operator.methodcaller("take", rows, axis),),
+        (lambda q: stored_as(q, axes), lambda x: x),
+        (lambda q: dynamic_slice(q, [jnp.int32(1)] * ndim, lengths), lambda x: x[window]),
+        (lambda q: jq.concatenate([q, q], axis), lambda x: np.concatenate([x, x], axis)),
+    ]
+
+    def moves(q):
+        yield q[whole], lambda x: x[whole]
+        yield broadcast_to(q, (2, *q.shape)), lambda x: np.stack([x, x])
+        for attempt in attempts:
+            with contextlib.suppress(DeclinedError):
+                yield attempt[0](q), attempt[-1]
+
+    check(case, moves)
 
 
 @for_some(6)
