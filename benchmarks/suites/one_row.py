@@ -61,6 +61,7 @@ KINDS = {
     "nvfp4": Kind("nvfp4", 16, None),
     "nf4": Kind("nf4", 64, None),
     "a codebook of 8": Kind(jq.Codebook([-1, -0.55, -0.3, -0.1, 0.1, 0.3, 0.55, 1])),
+    **{f"trellis{bits}": Kind(f"trellis{bits}", "output") for bits in range(2, 5)},
     "fp8 per output": Kind("float8_e4m3fn", "output", "float32"),
     "fp8 tiles": Kind("float8_e4m3fn", (128, 128), "float32"),
     "int4, K = 576": Kind("int4", inputs=576),
@@ -69,6 +70,7 @@ KINDS = {
     "int4, permuted": Kind("int4", is_permuted=True),
     **{name: Kind(name, "preset") for name in PRESETS},
     "q5_0, K = 576": Kind("q5_0", "preset", inputs=576),
+    "trellis3, K = 576": Kind("trellis3", "output", inputs=576),
 }
 # Which stored axis is summed.
 LAYOUTS = {"(out, in)": 1, "(in, out)": 0}

@@ -76,6 +76,7 @@ class CacheOperands {
     const auto row = call.attribute<ffi::Span<const int64_t>>(name + "_layout");
     require(row.size() == kFormatRow + 3, "a cache's layout must have nine numbers");
     format_ = parse_format(row.begin());
+    require(!is_trellis(format_.type), "a cache may not have trellis codes");
     padding_ = row[kFormatRow];
     position_block_ = row[kFormatRow + 1], depth_block_ = row[kFormatRow + 2];
     const int bits = bits_of(format_.type);

@@ -72,8 +72,9 @@ void Attributes::decode_formats() {
   require(rows.size() % kFormatRow == 0, "a format must have six numbers");
   for (size_t i = 0; i < rows.size(); i += kFormatRow) {
     formats_.push_back(parse_format(&rows[i]));
-    require(codec_of(formats_.back().type) != Codec::kCodebook,
-            "only the codes may have a codebook");
+    const Type type = formats_.back().type;
+    require(codec_of(type) != Codec::kCodebook && !is_trellis(type),
+            "only the codes may have a codebook or a trellis");
   }
   if (!has("code_format")) return;
 
@@ -86,6 +87,9 @@ void Attributes::decode_formats() {
           "that format holds no codes");
   if (codec == Codec::kCodebook) {
     fill_codebook(get<Span<float>>("entries"), get<Span<float>>("edges"), codebook_);
+    code_format_.codebook = &codebook_;
+  } else if (codec == Codec::kTrellis) {
+    fill_trellis(get<Span<int8_t>>("table"), bits_of(code_format_.type), codebook_);
     code_format_.codebook = &codebook_;
   }
 }

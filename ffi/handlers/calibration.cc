@@ -178,7 +178,7 @@ void handle_calibrate(Call& call) {
   require(largest.size() == 1, "'largest' must be one number");
 
   job.rule = call.flag("symmetric") ? Rule::kSymmetric : Rule::kAsymmetric;
-  job.codes = call.code_format();
+  job.codes = call.target_format();
   job.largest = largest[0];
   job.round_up = call.option<bool>("scale_rule", {"floor", "ceil"});
   job.marks_nonfinite = call.has("marks_nonfinite");

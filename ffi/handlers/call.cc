@@ -54,6 +54,11 @@ Array Call::next(bool is_result) {
   return {stream, std::move(shape)};
 }
 
+const Format& Call::target_format() const {
+  require(!is_trellis(code_format().type), "the kernels only read trellis codes");
+  return code_format();
+}
+
 Shape Call::shape_of_codes(const Array& data) {
   const int bits = bits_of(code_format().type);
   Shape shape = data.shape;
@@ -73,6 +78,8 @@ Stream Call::codes(const Array& data, const Shape& shape) {
   int64_t ragged_row = 0;
   if (bits < 8) {
     require(!shape.empty(), "packed codes must have an axis");
+    require(!is_trellis(format.type) || shape.back() % kTrellisWord == 0,
+            "trellis codes must fill whole words");
     stored.back() = divide_up(shape.back() * bits, 8);
     if (shape.back() * bits % 8) ragged_row = shape.back();
   }

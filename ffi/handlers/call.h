@@ -48,6 +48,8 @@ class Call {
   // `data` as the storage for codes of that shape.
   Stream codes(const Array& data, const Shape& shape);
   const Format& code_format() const { return attributes_.code_format(); }
+  // The same, for a handler that rounds values to it.
+  const Format& target_format() const;
 
   // The block size along each axis of an array of this shape.
   Shape blocks(const Shape& shape) const;

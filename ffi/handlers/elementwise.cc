@@ -32,7 +32,7 @@ QuantizeJob quantize_job(Call& call, const Array& input, const Affine& affine, c
   return {input.of_values().stream,
           kind == Output::kCodes ? call.codes(output, input.shape)
                                  : output.of_type({type}).of_shape(input.shape).stream,
-          call.code_format(),
+          call.target_format(),
           affine,
           call.option<Formula>("formula", {"divide", "reciprocal", "fused", "minmax"}),
           call.rounding(),

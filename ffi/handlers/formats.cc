@@ -8,7 +8,15 @@
 namespace jaxquant {
 namespace {
 
-enum Kind { kAbsentKind, kBoolKind, kIntegerKind, kFloatKind, kPowerOfTwoKind, kCodebookKind };
+enum Kind {
+  kAbsentKind,
+  kBoolKind,
+  kIntegerKind,
+  kFloatKind,
+  kPowerOfTwoKind,
+  kCodebookKind,
+  kTrellisKind
+};
 
 Format integer_format(int bits, bool is_signed, int64_t low, int64_t high) {
   const int64_t lowest = is_signed ? -(int64_t{1} << (bits - 1)) : 0;
@@ -49,14 +57,15 @@ Format parse_format(const int64_t* row) {
   const int64_t width = row[1];
   require((1 <= width && width <= 6) || width == 8 || width == 16 || width == 32,
           "a format's width must be 1 to 6, 8, 16 or 32");
-  require(width % 2 == 0 || row[0] == kCodebookKind || (row[0] == kIntegerKind && width > 1),
-          "only codebooks may have 1 bit, and only those and integers 3 or 5");
+  require(width % 2 == 0 || row[0] != kFloatKind, "a float format's width must be even");
   const int bits = int(width);
-  if (row[0] == kIntegerKind) return integer_format(bits, row[2], row[3], row[4]);
+  if (row[0] == kIntegerKind && bits > 1) return integer_format(bits, row[2], row[3], row[4]);
   if (row[0] == kFloatKind) return float_format(bits, row[2], row[3], row[4], row[5]);
   if (row[0] == kBoolKind && bits == 8) format.type = kBool;
   if (row[0] == kPowerOfTwoKind && bits == 8) format.type = kE8M0;
   if (row[0] == kCodebookKind && bits <= 8) format.type = type_of(Codec::kCodebook, bits);
+  if (row[0] == kTrellisKind && 2 <= bits && bits <= 4)
+    format.type = type_of(Codec::kTrellis, bits);
   require(bits_of(format.type) != 0, "a format's kind is unknown, or has no such width");
   return format;
 }
@@ -73,6 +82,14 @@ void fill_codebook(xla::ffi::Span<const float> entries, xla::ffi::Span<const flo
             std::end(tables.upper_edges), Limits::infinity());
   tables.floor = edges.front();
   tables.ceiling = edges.back();
+}
+
+void fill_trellis(xla::ffi::Span<const int8_t> table, int bits, CodebookTables& tables) {
+  require(
+      table.size() == size_t{1} << bits && std::count(table.begin(), table.end(), INT8_MIN) == 0,
+      "a trellis must have a level for each code, from -127 to 127");
+  tables = {};
+  std::copy(table.begin(), table.end(), tables.entries);
 }
 
 int element_bits(xla::ffi::DataType dtype) {

@@ -11,6 +11,7 @@ namespace jaxquant {
 namespace {
 
 void describe_levels(Call& call, Weights& weights) {
+  if (is_trellis(weights.format.type)) return;
   if (is_integer(weights.format.type)) {
     return require(bits_of(weights.format.type) <= 8, "integer codes must have up to 8 bits");
   }

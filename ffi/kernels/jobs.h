@@ -16,7 +16,8 @@ enum class Codec {
   kBFloat16,
   kMinifloat,
   kPowerOfTwo,
-  kCodebook
+  kCodebook,
+  kTrellis
 };
 
 // A codec and its storage width in one number, so that a loop can be compiled for it.
@@ -27,6 +28,10 @@ static constexpr int bits_of(Type type) { return int(type) % 64; }
 static constexpr bool is_integer(Type type) {
   return codec_of(type) == Codec::kSigned || codec_of(type) == Codec::kUnsigned;
 }
+static constexpr bool is_trellis(Type type) { return codec_of(type) == Codec::kTrellis; }
+
+// So many trellis codes make a word, which can only be decoded whole.
+constexpr int kTrellisWord = 32;
 
 constexpr Type kBool = type_of(Codec::kBool, 8);
 constexpr Type kS4 = type_of(Codec::kSigned, 4), kU4 = type_of(Codec::kUnsigned, 4);
@@ -54,7 +59,7 @@ struct Format {
   int64_t low, high;
   int exponent_bits, mantissa_bits, bias;
   Specials specials;
-  const CodebookTables* codebook;
+  const CodebookTables* codebook;  // A trellis has only the entries.
 };
 
 // Elements as a little-endian bit stream. Rows that end within a byte are padded, and only then is

@@ -111,6 +111,11 @@ JQ_INLINE U16 byte_pair_products(U32 a, U32 b) {
 JQ_INLINE U32 half_pair_products(U32 a, U32 b) {
   return U32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
+// The same for signed bytes. None of `a` may be -128, and then no sum saturates.
+JQ_INLINE U16 signed_byte_pair_products(U32 a, U32 b) {
+  return byte_pair_products(U32(_mm256_abs_epi8(__m256i(b))),
+                            U32(_mm256_sign_epi8(__m256i(a), __m256i(b))));
+}
 
 #ifdef __AVXVNNI__
 JQ_INLINE U32 add_byte_quads(U32 sum, U32 a, U32 b) {

@@ -109,6 +109,10 @@ JQ_INLINE U16 byte_pair_products(U32 a, U32 b) {
 JQ_INLINE U32 half_pair_products(U32 a, U32 b) {
   return U32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
+// The same for signed bytes. None of `a` may be -128, and then no sum saturates.
+JQ_INLINE U16 signed_byte_pair_products(U32 a, U32 b) {
+  return byte_pair_products(U32(I8(b) < 0 ? -U8(b) : U8(b)), U32(I8(b) < 0 ? -U8(a) : U8(a)));
+}
 
 #ifdef __AVX512VNNI__
 JQ_INLINE U32 add_byte_quads(U32 sum, U32 a, U32 b) {

@@ -18,6 +18,7 @@ namespace jaxquant::JQ_BUILD {
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));  // Also a mask: -1 or 0 in each lane.
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
+typedef int8_t I8 __attribute__((vector_size(4 * kLanes)));
 typedef uint8_t U8 __attribute__((vector_size(4 * kLanes)));
 typedef int16_t I16 __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t U16 __attribute__((vector_size(4 * kLanes)));

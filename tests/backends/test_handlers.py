@@ -93,6 +93,29 @@ def test_a_window_that_the_filters_do_not_have_is_refused(name):
             with_attribute(call, "window", each).run()
 
 
+@pytest.mark.parametrize("name", ["quantize", "tangent", "calibrate", "attention"])
+def test_a_trellis_is_refused_where_it_has_no_code(name):
+    four_bits = recorded("matmul with a trellis").attributes
+    # The recorded calibration has zero points, for which it would be refused first.
+    call = record(name, lambda: jq.quantize(X, "int4")) if name == "calibrate" else recorded(name)
+    attribute = "key_layout" if name == "attention" else "code_format"
+    row = np.append(four_bits["code_format"], call.attributes[attribute][6:])
+    call = with_attribute(with_attribute(call, attribute, row), "table", four_bits["table"])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="trellis codes"):
+        call.run()
+
+
+def test_a_trellis_needs_whole_words_and_a_table_that_can_be_negated():
+    call = recorded("dequantize a trellis")
+    table = call.attributes["table"]
+    for wrong in table[:-1], np.full_like(table, -128):
+        with refused():
+            with_attribute(call, "table", wrong).run()
+    shorter = with_array(with_array(call, 0, (11, 105), np.uint8), -1, (11, 280), np.float32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="whole words"):
+        shorter.run()
+
+
 def test_picks_out_of_range_take_the_nearest_matrix():
     call = recorded("matmul with picks")
     # Random floats could make every result NaN.

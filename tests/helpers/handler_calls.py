@@ -30,6 +30,10 @@ def times_preset(name, rows, activations=None, axis=1):
     return jq.matmul(WIDE[:rows], q.T if axis else q, activations=activations)
 
 
+def trellis(bits):
+    return jq.quantize(WIDE[:, :288], jq.Scheme(f"trellis{bits}", axis=0), np.ones(11))
+
+
 def times_bits(rows):
     return jq.quantize(WIDE[:rows], "binary") @ jq.quantize(WIDE, "binary").T
 
@@ -87,6 +91,11 @@ CALLERS = {
     "matmul with offsets": lambda: times_preset("q5_1", 9),
     "matmul with two levels": lambda: times_preset("q3_k", 1, axis=0),
     "integer_matmul with two levels": lambda: times_preset("q5_k", 1, "int8"),
+    "dequantize a trellis": lambda: jq.dequantize(trellis(3)),
+    "matmul with a trellis": lambda: WIDE[:1, :288] @ trellis(4).T,
+    "integer_matmul with a trellis": lambda: jq.matmul(
+        WIDE[:, :288], trellis(2).T, activations="int8"
+    ),
     "binary_matmul": lambda: times_bits(3),
     "binary_matmul of one row": lambda: times_bits(1),
     "matmul with picks": ragged_dot,

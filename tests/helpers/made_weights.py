@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import reference
 
 import jaxquant as jq
 from jaxquant._types.layout import layout_for
@@ -44,12 +45,16 @@ def made(rng, shape, scheme, codes=None):
         bits = (len(scheme.format.values) - 1).bit_length()
         codes = rng.integers(len(scheme.format.values), size=shape) if codes is None else codes
         levels, is_signed = np.float32(scheme.format.values)[codes], False
+    elif trellis := reference.TRELLISES.get(scheme.format):
+        bits, is_signed = trellis.bits, False
+        codes = rng.integers(1 << bits, size=shape) if codes is None else codes
+        levels = np.float32(trellis.decode(codes))
     else:
         bits, is_signed = int(scheme.format.lstrip("uint")), scheme.format[0] == "i"
         low = -(1 << bits - 1) * is_signed
         codes = rng.integers(low, low + (1 << bits), shape) if codes is None else codes
         levels = np.float32(codes)
-    bits += 0 if scheme.dense else bits % 2
+    bits += 0 if scheme.dense or scheme.format in reference.TRELLISES else bits % 2
     stream = (codes[..., None] >> np.arange(bits) & 1).reshape(*shape[:-1], -1)
     data = ~np.packbits(1 - stream, axis=-1, bitorder="little")
     data = data.view(np.int8) if bits == 8 and is_signed else data

@@ -62,7 +62,7 @@ def cast_case(x, target, rounding=None, overflow=None):
 def stored(codes, scheme):
     """What `QArray.data` holds for these codes."""
     format = reference.format_of(scheme.format)
-    data = reference.pack(codes, format.bits)
+    data = reference.pack(codes, format.bits, dense=scheme.format in reference.TRELLISES)
     if format.bits > 6:
         signed = isinstance(format, reference.Int) and format.signed
         data = data.view(f"{'i' if signed else 'u'}{data.size // np.size(codes)}")

@@ -6,9 +6,9 @@ from fractions import Fraction
 import numpy as np
 
 
-def pack(codes, bits):
+def pack(codes, bits, dense=False):
     """The bytes that hold codes of `bits` bits, as a little-endian stream along each row."""
-    stored = next(width for width in (2, 4, 6, 8, 16, 32) if width >= bits)
+    stored = bits if dense else next(width for width in (2, 4, 6, 8, 16, 32) if width >= bits)
     if stored >= 8:
         return np.atleast_1d(codes).astype(f"<u{stored // 8}", order="C").view(np.uint8)
     stream = (np.atleast_1d(codes)[..., None] >> np.arange(stored) & 1).astype(np.uint8)

@@ -20,6 +20,8 @@ class Dequantizer {
   int64_t best_tile() const { return min(affine_.best_tile(), bias_.best_tile()); }
 
  private:
+  void run(const uint8_t* codes, Type from, int64_t start, int64_t count, uint8_t* output);
+
   template <bool kHasBias, class Source>
   JQ_NOINLINE bool loop(Source source, AffineView affine, View bias, Vectors run) const;
 

@@ -1,47 +1,10 @@
-// How the products turn stored codes into lanes. One load gives each lane a *run* of consecutive
-// codes. They are then taken out all lanes at a time, so that no code has to change lanes:
-//
-//   4-bit codes   | lane 0            | lane 1                  |
-//   words         | 0 1 2 3 4 5 6 7   | 8 9 10 11 12 13 14 15   |
-//   level(w, 0)   | 0                 | 8                       |  as a float
-//   quad(b, 0)    | 0 2 4 6           | 8 10 12 14              |  as four bytes
-//   quad(b, 1)    | 1 3 5 7           | 9 11 13 15              |
-//
-// It is the inputs that are put in this order, once, and not the weights.
+// The levels of each format, from the loads that packing.h describes.
 #pragma once
 
-#include "kernels/formats/codec.h"
+#include "kernels/formats/packing.h"
+#include "kernels/formats/trellis.h"
 
 namespace jaxquant::JQ_BUILD {
-
-constexpr int run_of(int bits) {
-  return bits <= 2 ? 16 : bits <= 4 ? 8 : bits <= 8 ? 4 : 32 / bits;
-}
-
-template <int kWidth>
-struct Packing {
-  static constexpr int kBits = kWidth, kRun = run_of(kBits);
-  static constexpr int kCodes = kRun * kLanes, kBytes = kCodes * kBits / 8;  // In a load.
-  static constexpr uint32_t kMask = ~0u >> (32 - kBits);
-
-  static Range bytes_of(Range codes) {
-    return {codes.begin * kBits / 8, ceil_div(codes.end * kBits, 8)};
-  }
-
-  // It reads up to a whole vector, even where that is more than kBytes.
-  static JQ_INLINE U32 words(const uint8_t* source) {
-    constexpr int kRunBits = kRun * kBits;
-    if constexpr (kRunBits == 32) return load<U32>(source);
-    if constexpr (kRunBits == 16) return U32(load_u16(source));
-    // Four runs to each 16 bytes, and then one to each lane.
-    const auto first_bit = U32((lane_numbers() & 3) * kRunBits);
-    const U32 runs =
-        shuffle_bytes(load_sixteens(source, kRunBits / 2), first_bit / 8 * 0x01010101 + 0x03020100);
-    return kRunBits % 8 ? runs >> first_bit % 8 : runs;
-  }
-
-  static JQ_INLINE U32 field(U32 words, int i) { return words >> (i * kBits) & kMask; }
-};
 
 // What makes a signed code an unsigned one, 2^(bits - 1) larger, in every field of a word.
 JQ_INLINE uint32_t sign_bits(Type type) {
@@ -49,21 +12,6 @@ JQ_INLINE uint32_t sign_bits(Type type) {
   uint32_t bits = 0;
   for (int top = bits_of(type) - 1; top < 32; top += bits_of(type)) bits |= 1u << top;
   return bits;
-}
-
-// Fields of 5 or 6 bits, two at the top of each half of a lane. Each 16 bytes of the result have 16
-// fields, which begin `stride` bytes after those of the last.
-template <int kBits, int... kHalves>
-JQ_INLINE U16 load_pairs(const uint8_t* source, int stride,
-                         std::integer_sequence<int, kHalves...>) {
-  const U16 first_bit = {uint16_t(kHalves % 8 * 2 * kBits)...};
-  const U16 to_top = {uint16_t(1 << (16 - 2 * kBits - kHalves * 2 * kBits % 8))...};
-  return U16(shuffle_bytes(load_sixteens(source, stride), U32(first_bit / 8 * 0x0101 + 0x0100))) *
-         to_top;
-}
-template <int kBits>
-JQ_INLINE U16 load_pairs(const uint8_t* source, int stride) {
-  return load_pairs<kBits>(source, stride, std::make_integer_sequence<int, 2 * kLanes>{});
 }
 
 // To floats. `level(words, i, origin(z))` is exactly the value of each run's code i, less z.
@@ -221,6 +169,21 @@ JQ_INLINE F32 level_in_order(const Levels& levels, U32 words, int i, F32 origin)
   return levels.level(first, 0, origin);
 }
 
+// The levels that `level_in_order` takes, for the format of the given ones.
+template <class Levels>
+JQ_INLINE const Levels& in_order(const Levels& levels, const Format&) {
+  return levels;
+}
+template <int kBits>
+JQ_INLINE OrderedTrellisLevels<kBits> in_order(const TrellisLevels<kBits>&, const Format& format) {
+  return OrderedTrellisLevels<kBits>(format);
+}
+
+template <class Body>
+JQ_INLINE void with_trellis_levels(const Format& format, Body body) {
+  with_one_of<2, 3, 4>(bits_of(format.type), [&](auto bits) { body(TrellisLevels<bits>(format)); });
+}
+
 // Whether one of the fast ones supports a type. The scalar build does without, to compile faster.
 JQ_INLINE bool has_fast_levels(Type type) {
   const int bits = bits_of(type);
@@ -230,6 +193,7 @@ JQ_INLINE bool has_fast_levels(Type type) {
 template <class Body>
 JQ_INLINE void with_fast_levels(const Format& format, bool has_zero_point, Body body) {
   if constexpr (kIsVector) {
+    if (is_trellis(format.type)) return with_trellis_levels(format, body);
 #ifdef JQ_HAS_FLOAT16
     if (Float16Levels::supports(format)) return body(Float16Levels(format));
 #endif
@@ -256,17 +220,14 @@ template <class Body>
 JQ_INLINE void with_levels(const Format& format, bool has_zero_point, Body body) {
   if (has_fast_levels(format.type)) return with_fast_levels(format, has_zero_point, body);
   const auto any = [&](auto bits) { body(AnyLevels<bits>(format)); };
-  if constexpr (!kIsVector) with_one_of<1, 2, 3, 4>(bits_of(format.type), any);
+  if constexpr (!kIsVector) {
+    if (is_trellis(format.type)) return with_trellis_levels(format, body);
+    with_one_of<1, 2, 3, 4>(bits_of(format.type), any);
+  }
   with_one_of<5, 6, 8, 16, 32>(bits_of(format.type), any);
 }
 
 // To bytes. Those of `quad(bytes(source), i)` are integer levels, each too large by a bias.
-
-struct ByteMapping {
-  int32_t bias;
-  uint32_t flip;  // For codes that are not looked up.
-  uint8_t table[16];
-};
 
 template <int kBits, bool kByTable>
 class ByteLevels : public Packing<kBits> {
@@ -285,9 +246,7 @@ class ByteLevels : public Packing<kBits> {
                                             U32((lane_numbers() & 3) * 0x02020202 + 0x01010000)));
       bytes = blend_bytes(halves, halves >> 4);
     } else if constexpr (8 % kBits) {
-      constexpr int kField = kQuads * kBits;
-      const U16 pairs = load_pairs<kField>(source, 2 * kField);
-      bytes = blend_bytes(pairs >> (16 - 2 * kField), pairs >> (8 - kField));
+      bytes = load_as_bytes<kQuads * kBits>(source);
       if (kQuads == 1) bytes &= Packing<kBits>::kMask * 0x01010101;
     } else {
       bytes = load<U32>(source);

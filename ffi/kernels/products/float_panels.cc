@@ -94,11 +94,12 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Scaling scaling, P
   const int64_t depth = length_of(panel.k);
   for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
     for (int64_t first = 0; first < depth; first += Levels::kCodes) {
-      U32 words[kLanes], buffer[kLanes];
+      decltype(levels.words(nullptr)) words[kLanes];
+      U32 buffer[kLanes];
       Column column = codes.column(panel.outputs.begin + n, kLanes,
                                    (panel.k.begin + first) * Levels::kBits / 8, buffer);
-      JQ_UNROLL for (U32& vector : words) vector = levels.words(column.next());
-      transpose(words);
+      JQ_UNROLL for (auto& row : words) row = levels.words(column.next());
+      transpose_loads(words);
       for (int64_t i = 0, k = first; i < kLanes && k < depth; ++i, k += Levels::kRun) {
         const auto unpack = [&](int j, int line) JQ_INLINE_LAMBDA {
           const int64_t at = line * scaling.staged.stride + n;
@@ -131,7 +132,7 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Scaling scaling
       U32 buffer;
       Column column = codes.column(panel.k.begin + k, 1,
                                    (panel.outputs.begin + n) * Levels::kBits / 8, &buffer);
-      const U32 words = levels.words(column.next());
+      const auto words = levels.words(column.next());
       JQ_UNROLL for (int i = 0; i < Levels::kRun; ++i) {
         const int64_t at = line + n + i * kLanes;
         const F32 level = level_in_order(levels, words, i, scaling.origin(levels, at));
@@ -164,7 +165,7 @@ class Product {
     number_lines(min((blocks.begin + 1) * weights_.k_block - panel.k.begin, kPanelLength));
     const Scaling scaling = {parameters_.by_output(blocks, panel.outputs), lines_};
     with_levels(weights_.format, is_present(weights_.zero_point), [&](const auto& levels) {
-      weights_.is_kn ? pack_columns(levels, codes_, scaling, panel)
+      weights_.is_kn ? pack_columns(in_order(levels, weights_.format), codes_, scaling, panel)
                      : pack_rows(levels, codes_, scaling, panel);
     });
     if (is_present(weights_.offset))

@@ -19,7 +19,7 @@ struct RowStream {
                      const Step* const (&steps)[kInputs]) const {
     const I32& blocks = steps[0]->blocks;
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
-      const U32 words = levels.words(loads.codes(s));
+      const auto words = levels.words(loads.codes(s));
       const F32 origin = levels.origin(
           loads.to_zero_points ? gather_adjacent(loads.scales[s] + loads.to_zero_points, blocks)
                                : F32{});
@@ -76,7 +76,7 @@ JQ_NOINLINE void add_pass(const Levels& shared, const Weights& weights, Codes co
       Column column = top;
       for (int64_t k = 0; k < depth; ++k) {
         if (first == 0) next_pass.fetch(Levels::kBytes);
-        const U32 words = levels.words(column.next());
+        const auto words = levels.words(column.next());
         const F32 scale =
             kTall ? F32{} : gather_adjacent(staged.scales + k * staged.stride, blocks);
         if (!kTall && staged.zero_points)

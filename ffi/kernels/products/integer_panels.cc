@@ -18,11 +18,12 @@ JQ_NOINLINE void pack_rows(const Levels& shared, Codes codes, Panel panel) {
   const Levels levels = shared;
   for (int64_t n = 0; n < length_of(panel.outputs); n += kLanes) {
     for (int64_t k = 0; k < length_of(panel.k); k += Levels::kCodes) {
-      U32 bytes[kLanes], buffer[kLanes];
+      decltype(levels.bytes(nullptr)) bytes[kLanes];
+      U32 buffer[kLanes];
       Column column = codes.column(panel.outputs.begin + n, kLanes,
                                    (panel.k.begin + k) * Levels::kBits / 8, buffer);
-      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next());
-      transpose(bytes);
+      JQ_UNROLL for (auto& row : bytes) row = levels.bytes(column.next());
+      transpose_loads(bytes);
       JQ_UNROLL for (int i = 0; i < kLanes; ++i) {
         JQ_UNROLL for (int j = 0; j < Levels::kQuads; ++j)
             store_quad<Dot>(panel, k / 4 + i * Levels::kQuads + j, n, levels.quad(bytes[i], j));
@@ -37,10 +38,11 @@ JQ_NOINLINE void pack_columns(const Levels& shared, Codes codes, Panel panel) {
   const int64_t depth = length_of(panel.k);
   for (int64_t k = 0; k < depth; k += 4) {
     for (int64_t n = 0; n < length_of(panel.outputs); n += Levels::kCodes) {
-      U32 bytes[4], buffer[4];
+      decltype(levels.bytes(nullptr)) bytes[4];
+      U32 buffer[4];
       Column column =
           codes.column(panel.k.begin + k, 4, (panel.outputs.begin + n) * Levels::kBits / 8, buffer);
-      JQ_UNROLL for (U32& vector : bytes) vector = levels.bytes(column.next());
+      JQ_UNROLL for (auto& row : bytes) row = levels.bytes(column.next());
       stack_rows(bytes);
       JQ_UNROLL for (int i = 0; i < 4; ++i) {
         U32 quads[Levels::kQuads];

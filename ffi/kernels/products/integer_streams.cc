@@ -70,8 +70,8 @@ JQ_NOINLINE void add_pass(const Levels& shared, Codes codes, Pass pass, Totals t
     }
     _Pragma("GCC unroll 1") for (int64_t q = 0; q < quads; ++q) {
       next_pass.fetch(4 * Levels::kBytes);
-      U32 rows[4];
-      JQ_UNROLL for (U32& vector : rows) vector = levels.bytes(column.next());
+      decltype(levels.bytes(nullptr)) rows[4];
+      JQ_UNROLL for (auto& bytes : rows) bytes = levels.bytes(column.next());
       stack_rows(rows);
       JQ_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
         const U32 x = splat(pass.inputs[q * Dot::kParts + part]);

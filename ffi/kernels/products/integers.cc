@@ -7,7 +7,9 @@ namespace {
 constexpr int64_t kMaxStreamedInputs = 4;  // With more rows, panels pay.
 
 Loop loop_for(const ProductJob& job) {
-  if (job.m > kMaxStreamedInputs || inputs_have_zero_points(job)) return Loop::kPanels;
+  // A stream decodes the weights again for each row, which costs a trellis more.
+  const int64_t most = kMaxStreamedInputs - is_trellis(job.weights.format.type);
+  if (job.m > most || inputs_have_zero_points(job)) return Loop::kPanels;
   if (job.weights.is_kn) return Loop::kStreamColumns;
   const int run = run_of(bits_of(job.weights.format.type));
   return can_stream_rows(job.weights, run) ? Loop::kStreamRows : Loop::kPanels;
@@ -18,10 +20,18 @@ Loop loop_for(const ProductJob& job) {
 ByteDecoder::ByteDecoder(const ProductJob& job)
     : mapping{},
       bits(bits_of(job.weights.format.type)),
+      by_trellis(is_trellis(job.weights.format.type)),
       by_table(bits < 4 || !is_integer(job.weights.format.type)),
       is_rectified(job.inputs.are_rectified && bits == 8 && loop_for(job) == Loop::kPanels) {
   const Weights& weights = job.weights;
   const Type type = weights.format.type;
+  if (by_trellis) {
+    const bool streams_rows = loop_for(job) == Loop::kStreamRows;
+    mapping = trellis_mapping(
+        weights.format, streams_rows ? SymmetricDot::kTakesUnsigned : WideDot::kTakesUnsigned);
+    is_narrow = false;
+    return;
+  }
   if (is_integer(type)) {
     is_narrow = bits <= 4;
     mapping.bias = sign_bits(type) & ((1 << bits) - 1);
@@ -43,13 +53,18 @@ ByteDecoder::ByteDecoder(const ProductJob& job)
 
 namespace {
 
-// The longest that lies within one block of each operand, in whole runs of codes.
-int64_t segment_for(const ProductJob& job, int64_t unit, int64_t longest) {
+// The longest that lies within one block of each operand, in whole runs of codes. A KC is as many
+// as fit its `room`, and must not end within a word of trellis codes.
+int64_t segment_for(const ProductJob& job, int64_t unit, int64_t longest, int64_t room) {
+  const auto cuts_word = [&](int64_t segment) {
+    return is_trellis(job.weights.format.type) && (room - room % segment) % kTrellisWord;
+  };
   const auto divides = [&](int64_t segment, int64_t block) {
     return block == job.k || quotient(block, segment) * segment == block;
   };
   int64_t segment = min(longest, min(job.inputs.block, job.weights.k_block) + unit - 1) & -unit;
-  while (!divides(segment, job.inputs.block) || !divides(segment, job.weights.k_block))
+  while (!divides(segment, job.inputs.block) || !divides(segment, job.weights.k_block) ||
+         cuts_word(segment))
     segment -= unit;
   return segment;
 }
@@ -66,9 +81,10 @@ Schedule schedule(const ProductJob& job) {
     using Levels = decltype(levels);
     using Dot = decltype(dot);
     const int64_t longest = Dot::kMaxSegment / (Dot::kIsCentred && Levels::kBits == 6 ? 2 : 1);
-    chosen.segment =
-        segment_for(job, max(8, Levels::kRun), is_shallow ? min(kStreamedRows, longest) : longest);
-    const int64_t segments = quotient(4 * kKCWords / Dot::kParts, chosen.segment);
+    const int64_t room = 4 * kKCWords / Dot::kParts;
+    chosen.segment = segment_for(job, max(8, Levels::kRun),
+                                 is_shallow ? min(kStreamedRows, longest) : longest, room);
+    const int64_t segments = quotient(room, chosen.segment);
     chosen.kc = segments * chosen.segment;
     int64_t bytes;
     if (chosen.loop == Loop::kStreamRows) {

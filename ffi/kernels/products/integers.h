@@ -123,18 +123,21 @@ JQ_INLINE void add_segment(U32 sums, const Segment& x, Staged staged, int64_t at
 }
 
 // From four rows of bytes, to a lane for each column with the four rows' bytes in it.
-JQ_INLINE void stack_rows(U32 (&rows)[4]) {
+template <class Load>
+JQ_INLINE void stack_rows(Load (&loads)[4]) {
   // Each zip stays within 16 bytes, so words first go to where it will find them.
   const I32 lane = lane_numbers(), source = (lane & 3) * (kLanes / 4) + (lane >> 2);
-  JQ_UNROLL for (U32& row : rows) row = kLanes == 4 ? row : U32(permute(F32(row), source));
-  zip_four(rows);
+  rearrange(loads, [&](U32(&rows)[4]) JQ_INLINE_LAMBDA {
+    JQ_UNROLL for (U32& row : rows) row = kLanes == 4 ? row : U32(permute(F32(row), source));
+    zip_four(rows);
+  });
 }
 
 // How this job's codes become bytes.
 struct ByteDecoder {
   ByteMapping mapping;
   int bits;
-  bool by_table, is_narrow, is_rectified;
+  bool by_trellis, by_table, is_narrow, is_rectified;
 
   explicit ByteDecoder(const ProductJob& job);
 
@@ -144,6 +147,11 @@ struct ByteDecoder {
     const auto either = [&](auto levels) {
       is_narrow ? body(levels, NarrowDot{}) : body(levels, WideDot{});
     };
+    if (by_trellis) {
+      using Dot = std::conditional_t<kStreamsRows, SymmetricDot, WideDot>;
+      return with_one_of<2, 3, 4>(bits,
+                                  [&](auto width) { body(TrellisBytes<width>(mapping), Dot{}); });
+    }
     if (by_table) {
       return with_one_of<1, 2, 3, 4>(bits,
                                      [&](auto width) { either(ByteLevels<width, true>(mapping)); });

@@ -6,7 +6,7 @@ from jaxquant._backends.backend import NoKernelError
 from jaxquant._backends.cpu.attributes import Attributes, _row
 from jaxquant._backends.plans.attention import AttentionPlan
 from jaxquant._backends.plans.stored import Stored
-from jaxquant._types.formats import Codebook, codebook_edges, is_packed
+from jaxquant._types.formats import Codebook, Trellis, codebook_edges, is_packed
 from jaxquant._types.groups import align_extents
 
 _MOST_INDEXED_AXES = 4
@@ -27,6 +27,8 @@ def attention(plan: AttentionPlan) -> Attributes:
 
 def _cache(name: str, stored: Stored, letters: str, depth: str) -> Attributes:
     format = stored.format
+    if isinstance(format, Trellis):
+        raise NoKernelError(f"the {name}s have trellis codes")
     if is_packed(format) and letters[-1] not in ("s", depth):
         raise NoKernelError(f"the {name}s are packed along neither their depth nor their positions")
     if letters.count("#") > _MOST_INDEXED_AXES:

@@ -58,7 +58,7 @@ def cast(plan: CastPlan) -> Attributes:
 
 def quantize(plan: QuantizePlan) -> Attributes:
     return {
-        **_codes(plan.format, plan.extents),
+        **_target(plan.format, plan.extents),
         **_rounding(plan.rounding),
         "formula": plan.formula,
         "output": plan.output,
@@ -83,7 +83,7 @@ def extremes(plan: ExtremesPlan) -> Attributes:
 
 def calibrate(plan: CalibratePlan) -> Attributes:
     return {
-        **(quantize(plan.quantize) if plan.quantize else _codes(plan.format, plan.extents)),
+        **(quantize(plan.quantize) if plan.quantize else _target(plan.format, plan.extents)),
         "symmetric": np.int64(plan.symmetric),
         "largest": np.array([plan.largest], np.float32),
         "scale_rule": plan.scale_rule,
@@ -156,7 +156,15 @@ def _codes(format: Format, extents: Extents) -> Attributes:
     described = {"code_format": _row(format), **extents_attribute(extents)}
     if isinstance(format, Codebook):
         described.update(entries=np.array(format.values, np.float32), edges=codebook_edges(format))
+    elif isinstance(format, Trellis):
+        described["table"] = np.array(format.table, np.int8)
     return described
+
+
+def _target(format: Format, extents: Extents) -> Attributes:
+    if isinstance(format, Trellis):
+        raise NoKernelError("the kernels only read trellis codes")
+    return _codes(format, extents)
 
 
 def _stored(stored: Stored) -> Attributes:
@@ -192,6 +200,6 @@ def _row(format: Format | None) -> np.ndarray:
         case Codebook():
             row[0] = 5
         case Trellis():
-            raise NoKernelError("the kernels have no trellis codes")
+            row[0] = 6
     row[1] = storage_bits(format)
     return row

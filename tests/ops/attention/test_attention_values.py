@@ -69,6 +69,15 @@ def test_it_is_what_jax_computes(name):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
 
 
+def test_a_trellis_cache_is_left_to_the_jax_backend():
+    query, cache = normal(1, 1, 2, 32), jq.quantize(normal(1, 9, 2, 32), "trellis3")
+    with jq.use_backend("auto"):
+        actual = jq.dot_product_attention(query, cache, cache)
+    values = jq.dequantize(cache)
+    expected = jax.nn.dot_product_attention(query, values, values)
+    np.testing.assert_allclose(actual, expected, 1e-4, 1e-4)
+
+
 @both_loops
 @pytest.mark.parametrize("cap", [0.1, 5.0, 1e6])
 def test_soft_cap(cap, length, backend):

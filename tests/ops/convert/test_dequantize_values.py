@@ -80,6 +80,23 @@ def test_bias_broadcasts(scheme, bias_shape, dtype, backend):
     check(*(dequantize_case(codes, scheme, params, dtype, bias, fused) for fused in (False, True)))
 
 
+@pytest.mark.parametrize("format", reference.TRELLISES)
+def test_trellis_codes(format, backend):
+    rng, cases = np.random.default_rng(0), []
+    for shape, groups, dtype, has_bias in [
+        ((32,), {}, "float32", False),
+        ((len(SCALES), 96), {"axis": 0}, "float32", False),
+        ((5, 4128), {"block_size": 48}, "bfloat16", True),
+        ((300, 224), {"axis": 1}, "float16", False),
+    ]:
+        scheme = jq.Scheme(format, **groups)
+        codes = rng.integers(1 << reference.TRELLISES[format].bits, size=shape)
+        params = reference.Params(np.resize(SCALES[::-1], reference.group_shape(scheme, shape)))
+        bias = rng.standard_normal(shape[-1], np.float32) if has_bias else None
+        cases.append(dequantize_case(codes, scheme, params, dtype, bias))
+    check(*cases)
+
+
 def test_bias_may_be_larger_than_the_codes(backend):
     codes, bias = np.arange(-8, 7), np.float32([[0.1], [7]])
     check(dequantize_case(codes, jq.Scheme("int4"), reference.Params(np.float32(0.3)), bias=bias))

@@ -1,4 +1,4 @@
-"""Products with dense codes, offsets and quantized scales, against float64."""
+"""Products with dense codes, trellis codes, offsets and quantized scales, against float64."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_weights import made
 from products import assert_within, convolved, handlers_in, loop_of
+from reference import TRELLISES
 
 import jaxquant as jq
 from jaxquant import Codebook, Scheme
@@ -104,6 +105,53 @@ def test_the_largest_products_do_not_wrap(build, format, rows, layout):
         assert_product(jax.jit(jq.matmul)(x.q, w.q), x.values, w)
 
 
+@pytest.mark.parametrize("name", TRELLISES)
+@pytest.mark.parametrize("layout", ["(N, K)", "(K, N)"])
+@pytest.mark.parametrize("kind", ["floats", "int8 rows"])
+def test_trellis_sums_are_exact_in_every_loop(build, name, layout, kind):
+    """With scales of 1, every sum is an integer that float32 holds."""
+    rng, (k, n) = np.random.default_rng(0), (1056, 37) if layout == "(N, K)" else (523, 288)
+    shape, scheme = (n, k) if layout == "(N, K)" else (k, n), Scheme(name)
+    codes = rng.integers(1 << TRELLISES[name].bits, size=shape)
+    codes[:4, :64] = 0  # Levels of -127, whose pairs of products must not saturate.
+    codes[2:4, :64] = 1
+    q, w = jq.QArray.from_codes(codes, scheme, 1.0), TRELLISES[name].decode(codes)
+    q, w = (q.T, w.T) if layout == "(N, K)" else (q, w)
+    xs = [rng.integers(-200, 128, (rows, k)).clip(-128) for rows in (1, 2, 3, 7, 19)]
+    operands = [
+        np.float32(x) if kind == "floats" else jq.QArray.from_codes(x, "int8", 1.0) for x in xs
+    ]
+    with use_build(build, strict="fused"):
+        ys = jax.jit(lambda xs, q: [x @ q for x in xs])(operands, q)
+    for x, y in zip(xs, ys, strict=True):
+        np.testing.assert_array_equal(y, x @ w)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        Scheme("trellis2", axis=0, scale_dtype="float16"),
+        Scheme("trellis2", block_size=48),
+        Scheme("trellis3", block_size=32, scale_scheme=Scheme("int6", block_size=8)),
+        Scheme("trellis3", block_size=160),
+        Scheme("trellis4", block_size=40),
+        Scheme("trellis4", block_size=5),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("transposed", [True, False])
+def test_trellis_words_stay_whole_under_any_blocks(build, scheme, transposed):
+    rng = np.random.default_rng(0)
+    w = made(rng, (70, 864), scheme)
+    w = w.T if transposed else w
+    kinds = "floats", "int8 rows", "zero points"
+    pairs = [inputs(rng, (rows, len(w.values)), kind) for rows in (1, 19) for kind in kinds]
+    with use_build(build, strict="fused"):
+        ys = jax.jit(lambda xs, q: [x @ q for x in xs])([x for x, _ in pairs], w.q)
+    for (_, values), y in zip(pairs, ys, strict=True):
+        assert_product(y, values, w)
+
+
 @pytest.fixture
 def fused(on_the_fastest_kernel):
     with jq.use_backend(on_the_fastest_kernel, strict="fused"):
@@ -128,7 +176,20 @@ def test_presets_take_one_call_and_sum_in_integers(name, loop, fused):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", TRELLISES)
+@pytest.mark.parametrize(("rows", "loop"), [(1, "stream_rows"), (12, "panels")])
+def test_a_trellis_takes_one_call_and_sums_in_integers(name, rows, loop, fused):
+    rng = np.random.default_rng(1)
+    w, x = made(rng, (40, 576), Scheme(name, axis=0)).T, whole_numbers(rng, (rows, 576))
+    product = jax.jit(partial(jq.matmul, activations="int8"))
+    assert handlers_in(product, x, w.q) == ["integer_matmul"]
+    y = product(x, w.q)
+    assert loop_of(y) == loop
+    assert_product(y, x, w)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", [*PRESETS, "trellis3"])
 @pytest.mark.parametrize("rows", [1, 12])
 def test_the_gradient_reads_the_same_storage(name, rows, fused):
     rng = np.random.default_rng(2)
@@ -170,7 +231,19 @@ def test_gathered_matrices(name, activations, axis, fused):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", ["q4_1", "q5_0", "q2_k"])
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_gathered_trellis_matrices(activations, fused):
+    rng = np.random.default_rng(4)
+    stack = made(rng, (3, 20, 96), Scheme("trellis3", axis=2, block_size=96))
+    x = whole_numbers(rng, (11, 96))
+    y = jq.ragged_dot(x, stack.q.mT, [1, 0, 10], activations=activations)
+    for rows, matrix in (slice(1), 0), (slice(1, None), 2):
+        w = stack._replace(values=stack.values[matrix].T, sizes=stack.sizes[matrix].T)
+        assert_product(y[rows], x[rows], w)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["q4_1", "q5_0", "q2_k", "trellis3"])
 @pytest.mark.parametrize("activations", [None, "int8"])
 def test_convolutions(name, activations, fused):
     rng = np.random.default_rng(5)

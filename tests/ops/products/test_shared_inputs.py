@@ -17,9 +17,11 @@ INPUT_ROWS = 4  # Of the attribute "formats": the input, and its three parameter
 
 
 def call_of(scheme, axis, activations, rows, width):
+    blocks = {"block_size": K} if scheme.startswith("trellis") else {}
+
     def caller():
         w = np.zeros((width, K) if axis else (K, width), np.float32)
-        q = jq.quantize(w, jq.Scheme(scheme, axis=axis))
+        q = jq.quantize(w, jq.Scheme(scheme, axis=axis, **blocks))
         return jq.matmul(
             np.zeros((rows, K), np.float32), q.T if axis else q, activations=activations
         )
@@ -58,6 +60,8 @@ def assert_same_as_apart(calls):
         ("q4_1", 0, None, 2),
         ("q4_k", 1, "int8", 70),
         ("q8_0", 0, None, 20),
+        ("trellis3", 1, "int8", 1),
+        ("trellis4", 1, None, 20),
     ],
 )
 def test_each_result_has_the_bits_of_its_own_call(scheme, axis, activations, rows):

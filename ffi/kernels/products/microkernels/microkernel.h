@@ -1,8 +1,9 @@
 // The integer microkernel: the only part of a product that is written for one instruction set.
 //
 // It multiplies *quads*: four bytes of weights in each lane, by four signed bytes of inputs. Each
-// set has four kinds, which may be the same: `NarrowDot` for levels from -15 to 15, `MiddleDot` for
-// codes of 5 or 6 bits, `RectifiedDot` for inputs that are not negative, and `WideDot`.
+// set has five kinds, which may be the same: `NarrowDot` for levels from -15 to 15, `MiddleDot` for
+// codes of 5 or 6 bits, `RectifiedDot` for inputs that are not negative, `SymmetricDot` for
+// levels from -127 to 127, and `WideDot`.
 //
 //   kMR, kNRVectors           the register tile: MR rows by NR outputs, in so many vectors
 //   kTakesUnsigned            whether the weights' bytes are unsigned

@@ -95,5 +95,6 @@ using WideDot = PlainDot<false>;
 
 using MiddleDot = NarrowDot;
 using RectifiedDot = WideDot;
+using SymmetricDot = WideDot;
 
 }  // namespace jaxquant::JQ_BUILD

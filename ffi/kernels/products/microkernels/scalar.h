@@ -16,5 +16,6 @@ struct WideDot : QuadDot<WideDot> {
 using NarrowDot = WideDot;
 using MiddleDot = WideDot;
 using RectifiedDot = WideDot;
+using SymmetricDot = WideDot;
 
 }  // namespace jaxquant::JQ_BUILD

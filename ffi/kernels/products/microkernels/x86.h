@@ -18,6 +18,7 @@ struct WideDot : X86Dot<WideDot> {
 using NarrowDot = WideDot;
 using MiddleDot = WideDot;
 using RectifiedDot = WideDot;
+using SymmetricDot = WideDot;
 
 #else
 
@@ -64,6 +65,16 @@ struct RectifiedDot : X86Dot<RectifiedDot> {
 
   static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) {
     return sum + half_pair_products(U32(byte_pair_products(x, w)), splat(0x00010001u));
+  }
+};
+
+// Nor with the inputs' magnitudes, whose signs go to the weights. That takes four instructions, as
+// `WideDot` does, but the weights need no widening, which a stream would do for each product.
+struct SymmetricDot : X86Dot<SymmetricDot> {
+  static constexpr bool kTakesUnsigned = false;
+
+  static JQ_INLINE U32 add(U32 sum, U32 w, U32 x) {
+    return sum + half_pair_products(U32(signed_byte_pair_products(w, x)), splat(0x00010001u));
   }
 };
 
