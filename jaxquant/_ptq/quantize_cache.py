@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._arguments.paths import is_qarray, is_quantized, leaves_with_keys
+from jaxquant._arguments.paths import is_qarray, is_quantized, leaves_with_keys, listed
 from jaxquant._arguments.ties import with_leaves_and_ties
-from jaxquant._interpret.call import POSITIONAL, Call, is_matrix
+from jaxquant._interpret.call import POSITIONAL, Call, is_matrix, paths_of
 from jaxquant._interpret.interpreter import Interpreter, Use
 from jaxquant._interpret.patterns.matching import Matching
 from jaxquant._ops.convert.hadamard import block_for, rotated
@@ -21,6 +21,7 @@ from jaxquant._ops.convert.quantize import quantize
 from jaxquant._types.checks import check_flag, check_integer
 from jaxquant._types.qarray import QArray, with_activations, with_rotation
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, refuse_trellis, with_groups
+from jaxquant._types.suspect import warn
 
 _NARROW_BLOCK = 32
 
@@ -52,8 +53,8 @@ def quantize_cache(
       scheme: Such as `"int8"`, `"float8_e4m3fn"` or `"uint4"`. Blocks run along a head's depth, so
         a `Scheme` has no `axis`. A format of under 8 bits that is only named gets blocks of 32.
       values: Another scheme for the values, which need fewer bits than the keys.
-      rotate: Whether a Hadamard rotation spreads the outliers of the keys, where `fn` lets it. By
-        default it does under 8 bits.
+      rotate: Whether a Hadamard rotation spreads the outliers of the keys. By default it does
+        under 8 bits, and warns if `fn` does not let it. With True, that is an error.
 
     Returns:
       The cache, with `QArray`s for its keys and values. A tuple, if `argnums` is a sequence.
@@ -74,7 +75,8 @@ def quantize_cache(
         raise ValueError(f"`argnums` is {argnums!r}, but `fn` is given {len(args)} arguments.")
     of_keys = _check_scheme("scheme", scheme)
     of_values = of_keys if values is None else _check_scheme("values", values)
-    rotate = of_keys._code_format.bits < 8 if rotate is None else check_flag("rotate", rotate)
+    is_asked = rotate is not None and check_flag("rotate", rotate)
+    rotates = is_asked or (rotate is None and of_keys._code_format.bits < 8)
 
     call = Call(fn, *args)
     owners = {i: keys[1] for i, keys in enumerate(call.keys) if keys[0] == POSITIONAL}
@@ -83,14 +85,23 @@ def quantize_cache(
         i: _Packing(of_values if roles == {"values"} else of_keys, depth)
         for i, (depth, roles) in found.items()
     }
-    rotatable = [i for i, (_, roles) in found.items() if rotate and roles == {"keys"}]
+    paths = paths_of(call, found)
+    shared = [paths[i] for i, (_, roles) in found.items() if len(roles) > 1]
+    if shared and of_values != of_keys:
+        raise ValueError(f"`values` cannot differ from `scheme`, as {listed(shared)} holds both.")
+    keys = [i for i, (_, roles) in found.items() if rotates and roles == {"keys"}]
     # `scan` gives each layer of a stack its own signs back, and a reshape may cut the rotation.
-    for rotation in (0, 1, None) if rotatable else (None,):
-        packings |= {i: packings[i]._replace(rotation=rotation) for i in rotatable}
+    for rotation in (0, 1, None) if keys else (None,):
+        packings |= {i: packings[i]._replace(rotation=rotation) for i in keys}
         if (obstacle := _obstacle(call, packings)) is None:
             break
     else:
         raise ValueError(f"The cache would not stay packed under this `scheme`: {obstacle}.")
+    if rotates and (shared or (keys and rotation is None)):
+        why = f"{listed(shared)} holds values too" if shared else "`fn` moves or cuts their depth"
+        if is_asked:
+            raise ValueError(f"The keys cannot be rotated, as {why}. Pass `rotate=False`.")
+        warn(f"The keys are not rotated, as {why}, and so lose more. `rotate=False` settles it.")
 
     leaves = [_packed(x, packings[i]) if i in packings else x for i, x in enumerate(call.leaves)]
     caches = [

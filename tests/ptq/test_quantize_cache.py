@@ -102,6 +102,7 @@ STEPS = {
     "dot_product_attention": (partial(step, attend=own_attention), [SHAPE] * 2),
     "unfused": (partial(step, attend=with_weights), [SHAPE] * 2),
 }
+UNROTATED = {"flat": "cuts their depth", "stacked": "holds values too"}
 # The largest error in values of about 1.
 ERRORS = {"int8": 0.05, "float8_e4m3fn": 0.3, "uint4": 0.7}
 
@@ -120,7 +121,8 @@ def test_a_cache_stays_packed(either_backend, name, scheme):
     fn, shapes = STEPS[name]
     # These tokens wrap around the end of a ring.
     (x,), start = random((B, 3, H, D)), S - 2 if name == "ring" else 5
-    cache = jq.quantize_cache(fn, x, filled(shapes), start, scheme=scheme)
+    rotate = False if name in UNROTATED else None
+    cache = jq.quantize_cache(fn, x, filled(shapes), start, scheme=scheme, rotate=rotate)
     y, new = jax.jit(jq.quantized(fn))(x, cache, start)
     assert form(new) == form(cache)
     expected, floats = jax.jit(fn)(x, jq.dequantize_tree(cache), start)
@@ -149,13 +151,29 @@ def test_rotated_keys_give_the_attention_of_their_values(on_the_fastest_kernel, 
 def test_it_is_written_in_place_and_read_where_it_lies(on_the_fastest_kernel, name, scheme, tokens):
     fn, shapes = STEPS[name]
     (x,) = random((B, tokens, H, D))
-    cache = jq.quantize_cache(fn, x, filled(shapes), 0, scheme=scheme)
+    rotate = False if name in UNROTATED else None
+    cache = jq.quantize_cache(fn, x, filled(shapes), 0, scheme=scheme, rotate=rotate)
     compiled = jax.jit(jq.quantized(fn, strict=True), donate_argnums=1).lower(x, cache, 0).compile()
     text = compiled.as_text()
     codes = jax.tree.leaves(cache)[0].size
     made = re.findall(r"= [su]8\[([\d,]+)\]\S* (?:copy|dynamic-slice|gather|transpose)\(", text)
     assert "jaxquant_attention" in text
     assert all(np.prod(list(map(int, shape.split(",")))) < codes / 6 for shape in made)
+
+
+@pytest.mark.parametrize("name", UNROTATED)
+def test_a_rotation_that_cannot_be_had_is_not_dropped_in_silence(name):
+    (fn, shapes), (x,) = STEPS[name], random((B, 1, H, D))
+    with pytest.warns(UserWarning, match=UNROTATED[name]):
+        jq.quantize_cache(fn, x, filled(shapes), 5, scheme="uint4")
+    with pytest.raises(ValueError, match=UNROTATED[name]):
+        jq.quantize_cache(fn, x, filled(shapes), 5, rotate=True)
+
+
+def test_one_array_for_keys_and_values_has_one_scheme():
+    (fn, shapes), (x,) = STEPS["stacked"], random((B, 1, H, D))
+    with pytest.raises(ValueError, match="holds both"):
+        jq.quantize_cache(fn, x, filled(shapes), 5, values="uint4")
 
 
 def test_rotation_spreads_the_outliers_of_keys():
