@@ -1,10 +1,19 @@
 """Finds and replaces whole nodes of a pytree, by the paths that its leaves have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxquant._arguments.paths import Keys, check_depth, children, is_leaf, unboxed, with_children
 from jaxquant._arguments.ties import is_stateful
+
+
+def is_checkpoint(params: Any) -> bool:
+    """A `Checkpoint` is no pytree, as it reads each tensor only when that is asked for."""
+    return isinstance(params, Mapping) and hasattr(type(params), "shapes")
+
+
+def read_whole(params: Any) -> Any:
+    return dict(params) if is_checkpoint(params) else params
 
 
 def find_nodes(tree: Any, is_wanted: Callable[[Any], bool]) -> dict[Keys, Any]:

@@ -72,6 +72,13 @@ def input_axis(name: str, shape: Shape, types: Collection[str]) -> int | None:
     return -1 if _WITH_LINEAR.intersection(types) else None
 
 
+def conv1d_modules(shapes: Mapping[str, Shape]) -> set[str]:
+    """By the shape of each module's matrix: `c_attn` and `c_fc` widen their input."""
+    own = {name: s for name, s in shapes.items() if name.rpartition(".")[2] in _CONV1D_MODULES}
+    widens = (s[0] < s[1] for name, s in own.items() if name.endswith(("c_attn", "c_fc")))
+    return set(own) if any(widens) else set()
+
+
 def fused_groups(names: Collection[str]) -> list[list[str]]:
     """The sets of `names` that a runtime multiplies as one matrix."""
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}

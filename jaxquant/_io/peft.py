@@ -11,17 +11,17 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._arguments.nodes import map_nodes
+from jaxquant._arguments.nodes import map_nodes, read_whole
 from jaxquant._arguments.paths import Keys, is_adapted, listed, path_of, unboxed
 from jaxquant._extras import needs_extra
-from jaxquant._io.architectures import is_head
+from jaxquant._io.architectures import conv1d_modules, is_embedding, is_head
 from jaxquant._io.native.container import check_path
 from jaxquant._io.native.replace import replacing_in_folder
 from jaxquant._io.native.stream import write_safetensors
@@ -38,8 +38,6 @@ from jaxquant._types.suspect import warn
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _LINEAR, _EMBEDDING = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
-# What transformers calls its tables.
-_TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|wpe|shared|\w*embeddings?)")
 # A whole decoder that has no head of its own takes its embedding for one.
 _DECODER_TABLE, _LAST_NORM = (
     re.compile(r"(.*\.)?(embed_tokens|wte)"),
@@ -65,9 +63,9 @@ class _Module(NamedTuple):
     def tensors(self, is_table: bool) -> list[str]:
         return [f"{_PREFIX}{self.name}.{part}" for part in (_EMBEDDING if is_table else _LINEAR)]
 
-    def is_transposed(self, w: Adapted, is_table: bool, fan_in_fan_out: bool) -> bool:
+    def is_transposed(self, w: Adapted, is_table: bool, conv1d: Container[str]) -> bool:
         """Whether the base is stored as (in, out)."""
-        has_inputs_first = is_table or fan_in_fan_out or self.parameter == "kernel"
+        has_inputs_first = is_table or self.name in conv1d or self.parameter == "kernel"
         return has_inputs_first == (order_of_base(w.base) == (0, 1))
 
 
@@ -88,7 +86,8 @@ def save_adapters(
       path: The folder. Other files in it stay.
       params: A tree from `add_adapters`.
       rename: Gives the name in transformers for a path, if they differ.
-      fan_in_fan_out: Whether each `weight` is (in, out), as in GPT-2.
+      fan_in_fan_out: Whether each `weight` but the head's is (in, out). GPT-2's are known by
+        their names and shapes.
 
     Example:
       >>> small = {"up.weight": jq.quantize(jnp.ones((8, 64)), "nf4")}
@@ -98,6 +97,7 @@ def save_adapters(
     """
     folder, fan_in_fan_out = check_path(path), check_flag("fan_in_fan_out", fan_in_fan_out)
     leaves = leaves_with_paths(params)
+    conv1d = _conv1d_modules(leaves, rename, fan_in_fan_out)
     tensors: dict[str, np.ndarray] = {}
     ranks, alphas = {}, {}
     for own, w in leaves:
@@ -110,9 +110,9 @@ def save_adapters(
                 f"The weight at {own!r} needs a name of its own that ends in '.weight', '.kernel' "
                 f"or '.embedding'. Pass `rename`, which gives that for its path."
             )
-        is_table = module.parameter == "embedding" or bool(_TABLE.fullmatch(module.name))
+        is_table = module.parameter == "embedding" or is_embedding(module.name)
         a, b = (np.asarray(unboxed(factor), np.float32) for factor in (w.down, w.up))
-        a, b = (b.T, a.T) if module.is_transposed(w, is_table, fan_in_fan_out) else (a, b)
+        a, b = (b.T, a.T) if module.is_transposed(w, is_table, conv1d) else (a, b)
         tensors |= zip(module.tensors(is_table), map(np.ascontiguousarray, (a, b)), strict=True)
         ranks[module.name], alphas[module.name] = len(a), w.scale * len(a)
     _check_head_is_untied([*ranks], [_Module.at(own, rename).name for own, _ in leaves])
@@ -123,7 +123,7 @@ def save_adapters(
             f"Only adapters are written, so any training of {listed(others)} is left out. "
             f"`add_adapters(..., freeze_rest=True)` keeps those as they are."
         )
-    config = {"peft_type": "LORA", "target_modules": [*ranks], "fan_in_fan_out": fan_in_fan_out}
+    config = {"peft_type": "LORA", "target_modules": [*ranks], "fan_in_fan_out": bool(conv1d)}
     config |= _with_exceptions("r", "rank_pattern", ranks)
     config |= _with_exceptions("lora_alpha", "alpha_pattern", alphas)
     old = [name for name in (_CONFIG, _TENSORS) if (folder / name).exists()]
@@ -164,9 +164,10 @@ def load_adapters(
         tensors, _ = open_tensors(folder / _TENSORS)
     config = read_json(folder / _CONFIG)
     _check_config(config)
+    leaves = leaves_with_paths(params := read_whole(params))
     found = {
         own: (module, is_table)
-        for own, x in leaves_with_paths(params)
+        for own, x in leaves
         if is_base(x, may_be_float=True) and (module := _Module.at(own, rename))
         for is_table in (False, True)
         if set(module.tensors(is_table)) <= tensors.keys()
@@ -180,8 +181,9 @@ def load_adapters(
             f"{listed(left)}. If only the names differ, pass `rename`."
         )
 
-    modules = [_Module.at(own, rename).name for own, _ in leaves_with_paths(params)]
+    modules = [_Module.at(own, rename).name for own, _ in leaves]
     _check_head_is_untied([module.name for module, _ in found.values()], modules)
+    conv1d = _conv1d_modules(leaves, rename, bool(config.get("fan_in_fan_out")))
 
     def filled(keys: Keys, w: Adapted) -> Adapted:
         if (own := path_of(keys)) not in found:
@@ -191,7 +193,7 @@ def load_adapters(
         a, b = (tensors[name].part() for name in module.tensors(is_table))
         alpha = _alpha(config, module.name)
         scale = alpha / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
-        is_transposed = module.is_transposed(w, is_table, bool(config.get("fan_in_fan_out")))
+        is_transposed = module.is_transposed(w, is_table, conv1d)
         down, up = (b.T, a.T) if is_transposed else (a, b)
         if (down.shape, up.shape) != (unboxed(w.down).shape, unboxed(w.up).shape):
             raise ValueError(
@@ -204,6 +206,14 @@ def load_adapters(
     ranks = {own: tensors[m.tensors(is_table)[0]].shape[0] for own, (m, is_table) in found.items()}
     adapted = add_adapters(params, ranks, jax.random.key(0), freeze_rest=freeze_rest)
     return map_nodes(filled, adapted, is_adapted)
+
+
+def _conv1d_modules(leaves: list[tuple[str, Any]], rename: Rename, is_stated: bool) -> set[str]:
+    """peft has one flag for all modules, which it sets as the last one that it meets needs."""
+    matrices = [(_Module.at(own, rename), x) for own, x in leaves if getattr(x, "ndim", 0) == 2]
+    shapes = {module.name: x.shape for module, x in matrices if module.parameter == "weight"}
+    stated = {name for name in shapes if is_stated and not is_head(f"{name}.weight")}
+    return conv1d_modules(shapes) or stated
 
 
 def _check_plain(path: str, w: Adapted) -> None:
@@ -220,7 +230,8 @@ def _check_head_is_untied(adapted: list[str], modules: list[str]) -> None:
     if table and not has_head and any(map(_LAST_NORM.fullmatch, modules)):
         raise ValueError(
             f"{table!r} is also the model's output layer, to which peft does not apply its "
-            f"adapter, though we would. Give `params` a copy of it as 'lm_head.weight'."
+            f"adapter, though we would. Give it the rank None, or give `params` a copy of it as "
+            f"'lm_head.weight'."
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxquant._arguments.nodes import is_checkpoint
 from jaxquant._arguments.paths import is_quantized, listed
 from jaxquant._arguments.ties import identity, with_leaves_and_ties
 from jaxquant._interpret.call import Call, is_array, is_matrix
@@ -38,9 +39,7 @@ class Model:
     ) -> None:
         refuse_foreign_models([fn])
         self._source = params
-        self.is_lazy = (
-            may_be_lazy and isinstance(params, Mapping) and hasattr(type(params), "shapes")
-        )
+        self.is_lazy = may_be_lazy and is_checkpoint(params)
         params = dict(params.shapes) if self.is_lazy else params
         self.fn, self._params, self.example_args = fn, params, example_args
         self.call = Call(fn, params, *example_args)
