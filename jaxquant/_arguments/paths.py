@@ -9,9 +9,8 @@ import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from jaxquant._types.adapter import Adapted
-from jaxquant._types.fake_quantized import FakeQuantized
-from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
+from jaxquant._types.stand_in import StandIn
 
 Keys = tuple[Hashable, ...]
 
@@ -30,7 +29,7 @@ def is_adapted(node: Any) -> bool:
 
 def is_quantized(node: Any) -> bool:
     """Whether it is a weight that only `quantized` can hand to a model."""
-    return isinstance(node, QArray | Adapted | FakeQuantized | PartlyQuantized)
+    return isinstance(node, QArray | StandIn)
 
 
 def is_leaf(node: Any) -> bool:

@@ -24,9 +24,8 @@ from jaxquant._interpret.tangents import through_writes
 from jaxquant._interpret.tracked import Tracked, Value, long_axes
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._types.adapter import with_tied_factors
-from jaxquant._types.fake_quantized import FakeQuantized
 from jaxquant._types.names import FLOAT_NAMES
-from jaxquant._types.partly_quantized import PartlyQuantized
+from jaxquant._types.stand_in import StandIn
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 # The first key of a leaf of a `Call`.
@@ -201,8 +200,7 @@ def _replaced(leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
 
 def _stand_in(array: Any) -> Any:
     # This has the sharding too.
-    array = array.base if is_adapted(array) or isinstance(array, PartlyQuantized) else array
-    array = array.values if isinstance(array, FakeQuantized) else array
+    array = array.base if isinstance(array, StandIn) else array
     return jax.eval_shape(dequantize, array) if is_quantized(array) else array
 
 

@@ -12,7 +12,7 @@ from jaxquant._interpret.interpreter import Handler, Site
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tables import from_table
 from jaxquant._interpret.tracked import Tracked, Value, has_axes, values_of
-from jaxquant._ops.moves.low_rank import FloatLayers
+from jaxquant._ops.moves.low_rank import FloatLayers, FloatRows
 from jaxquant._ops.products import carried
 from jaxquant._ops.products.activations import Activations, in_model
 from jaxquant._ops.products.contract import Contraction, Operand, contract
@@ -200,7 +200,7 @@ def _fake_quantized_input(site: Site, product: Product) -> jax.Array:
 def _times_adapter(site: Site, product: Product) -> jax.Array | None:
     """What the weight's adapter adds, if it has one."""
     x, w, x_axes, w_axes, _, group_sizes = product
-    if not (adapter := w.own_adapter):
+    if isinstance(w.adapter, FloatRows) or not (adapter := w.own_adapter):
         return None
     x, precision = jnp.asarray(x), site.eqn.params["precision"]
     if isinstance(adapter, FloatLayers):

@@ -19,7 +19,7 @@ from jaxquant._interpret.labels import Labels
 from jaxquant._ops.convert.decode import with_plain_scales
 from jaxquant._ops.moves.index import take
 from jaxquant._ops.moves.leaves import spread
-from jaxquant._ops.moves.low_rank import FloatLayers, LowRank, with_low_rank
+from jaxquant._ops.moves.low_rank import LowRank, floats_of, with_low_rank
 from jaxquant._ops.moves.partition_specs import partition_specs
 from jaxquant._types.adapter import Adapted
 from jaxquant._types.fake_quantized import FakeQuantized
@@ -40,7 +40,7 @@ class Leaf(NamedTuple):
 
     @staticmethod
     def of(array: Any, position: int, path: str) -> Leaf:
-        is_packed = isinstance(array, QArray)
+        is_packed = isinstance(array, QArray | PartlyQuantized)
         each = array.nbytes / max(array.size, 1) if is_packed else array.dtype.itemsize
         return Leaf(position, path, array.shape, 8.0 * each)
 
@@ -89,7 +89,7 @@ class Tracked:
     def of(array: Any, position: int, path: str, labels: Labels | None = None) -> Tracked:
         """An argument, with its axes."""
         adapter: LowRank | None = None
-        activations = None
+        activations = whole = None
         if isinstance(array, FakeQuantized):
             shape = [n if axis in array.input_axes else 1 for axis, n in enumerate(array.shape)]
             if array.low is not None:
@@ -98,11 +98,13 @@ class Tracked:
                 )
             array, activations = array.values, array.activations
         if isinstance(array, PartlyQuantized):
-            array, adapter = array.base, FloatLayers.of_stack(array)
+            whole, array, adapter = array, array.base, floats_of(array)
         if isinstance(array, Adapted):
             array, adapter = array.thawed_base(), LowRank.of(array)
         array = as_plain_qarray(array) if isinstance(array, QArray) else array
-        origin = Origin(Leaf.of(array, position, path), tuple((a,) for a in range(array.ndim)))
+        origin = Origin(
+            Leaf.of(whole or array, position, path), tuple((a,) for a in range(array.ndim))
+        )
         return Tracked(array, (origin,), adapter, labels, activations=activations)
 
     @property

@@ -1,7 +1,6 @@
 """Rules such as `{"blocks/up[3]": None}`, which keep one layer of a stack in floats."""
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._arguments.paths import listed
 from jaxquant._ptq.matrices import Roles, as_matrices, from_matrices
 from jaxquant._ptq.model import Model
-from jaxquant._ptq.rules import Rule
+from jaxquant._ptq.rules import LAYER, Rule
 from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray
-
-_LAYER = re.compile(r"(.*)\[(\d+(?:, ?\d+)*)\]", re.DOTALL)
 
 
 def split_layer_rules(
@@ -30,7 +28,7 @@ def split_layer_rules(
     others, layers = [], defaultdict(set)
     for rule in rules:
         # To a glob, the brackets are a set of characters. That reading comes first.
-        found = None if any(rule.covers(p) for _, p in paths) else _LAYER.fullmatch(rule.pattern)
+        found = None if any(rule.covers(p) for _, p in paths) else LAYER.fullmatch(rule.pattern)
         keys = {k for k, p in paths if found and k in roles and Rule(found[1], None).covers(p)}
         if not (found and keys):
             others.append(rule)
@@ -80,3 +78,11 @@ def bytes_of_float_layers(
         count = int(np.prod(roles[key].as_matrices(x.shape)[:-2]))
         total += len(own) * (count + x.size // count * x.dtype.itemsize)
     return total
+
+
+def refuse_partly_quantized(leaves: Sequence[tuple[str, Any]], what: str) -> None:
+    if paths := [path for path, x in leaves if isinstance(x, PartlyQuantized)]:
+        raise ValueError(
+            f"The weights at {listed(paths)} have float layers or rows beside their codes, and so "
+            f"cannot take {what}. Quantize them whole, or put their `dequantize_tree` there."
+        )

@@ -200,6 +200,6 @@ def _of_convolution(site: Site, real: jax.Array, filters: Sequence[int]) -> jax.
     if how["batch_group_count"] > 1:
         return None
     window = jnp.ones([n if axis in taps else 1 for axis, n in enumerate(filters)], real.dtype)
-    geometry = (how[n] for n in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
+    geometry = {n: how[n] for n in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
     pixels = real.max(channels, keepdims=True)
-    return lax.conv_general_dilated(pixels, window, *geometry, numbers) != 0
+    return lax.conv_general_dilated(pixels, window, dimension_numbers=numbers, **geometry) != 0

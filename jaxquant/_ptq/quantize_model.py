@@ -39,6 +39,7 @@ from jaxquant._ptq.weights import find_weights
 from jaxquant._training.forward_pass import forward_pass
 from jaxquant._training.recipe import RecipeLike, as_recipe
 from jaxquant._types.checks import check_choice, check_flag
+from jaxquant._types.partly_quantized import PartlyQuantized
 from jaxquant._types.qarray import QArray, with_activations
 from jaxquant._types.scheme import Scheme, SchemeLike
 from jaxquant._types.suspect import warn
@@ -87,7 +88,7 @@ def quantize_model(
         rows of any input, as in a `Recipe`. It is kept with each weight.
       recipe: In place of those three: `quantized(fn)` then computes the forward pass of
         `fake_quantized(fn, recipe)`, if `method` is the default. A weight for which it cannot is
-        an error, and tables that are only looked up stay floats.
+        an error, and lookups read floats, as in training.
       spread_outliers: Smooths and rotates the inputs of products before `activations` rounds
         them, and the weights to match. It needs `data`.
       method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,
@@ -206,7 +207,12 @@ def quantize_model(
     results = {key: sharded_like(q, model.array(key)) for key, q in results.items()}
     for key, own in float_layers.items():
         results[key] = with_float_layers(results[key], model.read(key), roles[key], tuple(own))
-    tree = model.tree(model.read_all_but(results) | results)
+    tied = {
+        key: PartlyQuantized(results[key], None, jnp.asarray(model.read(key)))
+        for key, forward in trained.items()
+        if forward.is_looked_up
+    }
+    tree = model.tree(model.read_all_but(results) | results | tied)
     journal.remove()
     return tree
 

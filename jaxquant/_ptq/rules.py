@@ -1,5 +1,6 @@
 """`{pattern: scheme}`: which leaves of a tree get which scheme."""
 
+import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 from jaxquant._arguments.paths import is_qarray, listed
 from jaxquant._types.names import is_float
 from jaxquant._types.scheme import as_scheme
+
+LAYER = re.compile(r"(.*)\[(\d+(?:, ?\d+)*)\]", re.DOTALL)  # Of a stack, as in "blocks/up[3]".
 
 
 def holds_floats(leaf: Any) -> bool:
@@ -78,6 +81,8 @@ def winning_rules(name: str, rules: list[Rule], leaves: list[tuple[str, Any]]) -
 
 def _no_match(name: str, rule: Rule, paths: str) -> ValueError:
     start = f"The pattern {rule.pattern!r} of `{name}` matches no"
+    if LAYER.fullmatch(rule.pattern):
+        paths += ". Only `weights` of `quantize_model` can name one layer of a stack"
     if name != "rules":
         return ValueError(f"{start} weight. The paths of the weights are {paths}.")
     kind = " of two or more axes" if rule.skips_vectors else ""

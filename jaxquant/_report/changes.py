@@ -16,9 +16,9 @@ from jaxquant._ptq.matrices import Roles, as_matrices
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.rules import holds_floats
 from jaxquant._ptq.trees import leaves_with_paths
-from jaxquant._types.fake_quantized import FakeQuantized
 from jaxquant._types.groups import Shape
-from jaxquant._types.partly_quantized import PartlyQuantized
+from jaxquant._types.partly_quantized import has_float_layers
+from jaxquant._types.stand_in import StandIn
 
 
 class Change(NamedTuple):
@@ -81,16 +81,14 @@ def find_changes(model: Model, quantized: Model, roles: Mapping[int, Roles]) -> 
 
 def base_of(stored: Any) -> Any:
     """The `QArray` or the floats, without any adapter."""
-    if isinstance(stored, FakeQuantized):
-        return stored.values
-    return stored.base if is_adapted(stored) or isinstance(stored, PartlyQuantized) else stored
+    return stored.base if isinstance(stored, StandIn) else stored
 
 
 def _plain(quantized: Model, key: int) -> Any:
     """A leaf as a `QArray` or as floats."""
     # In the call, each place of a tied weight has its adapter's factors.
     leaf = quantized.call.leaves[min(quantized.keys_in_call) + key]
-    is_sum = isinstance(leaf, PartlyQuantized) or (is_adapted(leaf) and leaf.up is not None)
+    is_sum = has_float_layers(leaf) or (is_adapted(leaf) and leaf.up is not None)
     return merged(leaf, jnp.float32) if is_sum else base_of(leaf)
 
 

@@ -5,20 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxquant._arguments.nodes import find_nodes
+from jaxquant._arguments.nodes import find_nodes, read_whole
 from jaxquant._arguments.paths import is_adapted, is_qarray
+from jaxquant._interpret.call import Call
 from jaxquant._interpret.fused import Fused
 from jaxquant._ops.products.activations import check_activations, in_model
 from jaxquant._ptq.batches import check_data
 from jaxquant._ptq.layerwise import Layers, Matrix, Programs, visit_layers
 from jaxquant._ptq.losses import Loss, check_loss
 from jaxquant._ptq.masks import Masked
-from jaxquant._ptq.model import Model
+from jaxquant._ptq.model import Model, with_keywords
 from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.weights import find_weights
@@ -28,7 +30,7 @@ from jaxquant._report.comparison import Comparison
 from jaxquant._report.records import Channels, Layer, LayerRecord, decibels
 from jaxquant._training.learned.quantizer import Quantizer
 from jaxquant._training.learned.trees import merge_quantizers
-from jaxquant._types.partly_quantized import PartlyQuantized
+from jaxquant._types.partly_quantized import has_float_layers
 from jaxquant._types.scheme import SchemeLike, spelled
 
 # The inputs of layers are gathered for so many batches together, which are held meanwhile.
@@ -56,7 +58,7 @@ def compare(
       quantized_params: A tree like `params`, from anywhere. It may hold adapters or quantizers.
         Floats that differ count as layers too.
       data: Tuples of the arguments that follow the parameters, or `Masked` ones. It is read once,
-        and not kept.
+        and not kept. Each may end in a dict of keyword inputs, as for `quantize_model`.
       activations: As for `quantized`.
       loss: `"kl"` is the mean KL divergence of the first output's softmax, and `"mse"` the mean
         squared error of all outputs. The default is `"mse"`, unless `fn` returns one score for
@@ -79,10 +81,13 @@ def compare(
     """
     handler = Fused(in_model(check_activations(activations)))
     loss = check_loss(loss)
+    params, quantized_params = read_whole(params), read_whole(quantized_params)
     if find_nodes(quantized_params, lambda node: isinstance(node, Quantizer)):
         quantized_params = merge_quantizers(quantized_params)
     example, data = _with_example(data, (params, quantized_params))
-    model = Model(fn, aligned(params, quantized_params), example)
+    params = aligned(params, quantized_params)
+    fn = _taking(fn, params, example)
+    model = Model(fn, params, example)
     quantized = Model(fn, quantized_params, example)
     weights = find_weights(model)
     changes = find_changes(model, quantized, weights.roles)
@@ -143,6 +148,22 @@ def _with_example(data: Any, trees: Any) -> tuple[tuple[Any, ...], Iterator[Any]
     return tuple(example), itertools.chain(first, batches)
 
 
+def _taking(fn: Callable[..., Any], params: Any, example: tuple[Any, ...]) -> Callable[..., Any]:
+    """A dict at the end holds keywords, as for `quantize_model`, if `fn` takes it only as those."""
+    if not (example and isinstance(example[-1], Mapping)):
+        return fn
+    try:
+        Call(fn, params, *example).trace()
+    except Exception as error:  # A model may raise anything over an argument of the wrong kind.
+        try:
+            Call(fn, params, *example[:-1], **example[-1]).trace()
+        except Exception as other:
+            error.add_note(f"With the batch's last dict as keywords, `fn` raises {other!r}.")
+            raise error from None
+        return partial(with_keywords, fn)
+    return fn
+
+
 def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs) -> Iterator[Layer]:
     base, size = base_of(change.stored), change.before.size // len(change.signal)
     scheme = spelled(base.scheme, base.ndim) if is_qarray(base) else base.dtype.name
@@ -151,7 +172,7 @@ def _layers(key: int, change: Change, attribution: Attribution, inputs: _Inputs)
     bits = 8 * sum(part.nbytes for part in (base, *factors)) / base.size
     stack = [length for length in change.stack_shape if length > 1]
     forms = [(scheme, bits)] * len(change.signal)
-    if isinstance(change.stored, PartlyQuantized):
+    if has_float_layers(change.stored):
         for number in np.flatnonzero(np.any(change.stored.where, 0)).tolist():
             forms[number] = base.dtype.name, bits + 8 * base.dtype.itemsize
     for number, (index, (scheme, bits)) in enumerate(zip(np.ndindex(*stack), forms, strict=True)):

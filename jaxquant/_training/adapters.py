@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant._arguments.nodes import read_whole
 from jaxquant._arguments.paths import (
     is_adapted,
     is_leaf,
@@ -29,12 +30,13 @@ from jaxquant._interpret.tracked import long_axes
 from jaxquant._ops.moves.low_rank import merged
 from jaxquant._ops.moves.sides import sides_of
 from jaxquant._ops.moves.transpose import as_stored
+from jaxquant._ptq.float_layers import refuse_partly_quantized
 from jaxquant._ptq.rules import check_rules, holds_floats, winning_rules
+from jaxquant._ptq.stacked_vectors import like_stacked_vectors
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.adapter import Adapted, Base, with_tied_factors
 from jaxquant._types.checks import check_flag, check_integer
 from jaxquant._types.extend import extends
-from jaxquant._types.partly_quantized import PartlyQuantized
 
 
 def add_adapters(
@@ -74,24 +76,20 @@ def add_adapters(
     check_key(key)
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
         raise ValueError(f"`alpha` must be None or a positive Python number, but is {alpha!r}.")
-    leaves = leaves_with_paths(params)
+    leaves = leaves_with_paths(params := read_whole(params))
     if any(is_adapted(x) for _, x in leaves):
         raise ValueError("`params` has adapters already. Use `merge_adapters` on it first.")
-    if any(isinstance(x, PartlyQuantized) for _, x in leaves):
-        raise ValueError("`params` has a stack with float layers, which cannot be a base.")
+    refuse_partly_quantized(leaves, "an adapter")
     given = rank if isinstance(rank, Mapping) else {"*": check_integer("rank", rank, minimum=1)}
     rules = check_rules("rank", given, lambda n: check_integer("rank", n, minimum=1))
     nodes = jax.tree.leaves(params, is_leaf=_is_array_or_box)
     has_float_base = not any(is_qarray(x) for _, x in leaves)
-    matrices = [
-        (
-            path,
-            x
-            if is_base(x, has_float_base or bool(given.get(path))) and not _is_state(node)
-            else None,
-        )
-        for (path, x), node in zip(leaves, nodes, strict=True)
-    ]
+    vectors = like_stacked_vectors({path: x for path, x in leaves if holds_floats(x)})
+    matrices = []
+    for (path, x), node in zip(leaves, nodes, strict=True):
+        is_vector = path in vectors or path.endswith("bias")  # With heads, a bias has two axes.
+        may_be_float = (has_float_base and not is_vector) or bool(given.get(path))
+        matrices.append((path, x if is_base(x, may_be_float) and not _is_state(node) else None))
     if all(x is None for _, x in matrices):
         kind = "matrix" if has_float_base else "quantized matrix"
         raise ValueError(f"`params` holds no {kind} to adapt.")

@@ -1,7 +1,7 @@
 """`quantize_model(recipe=)`: the weights under which `quantized` computes a recipe's forward pass.
 
-Training rounds each operand where it is multiplied, and deployment rounds each array once. What
-would make the two differ is refused.
+Training rounds each operand where it is multiplied, and deployment rounds each array once. A
+table that is looked up too keeps its floats for that. Any other difference is refused.
 """
 
 import math
@@ -35,6 +35,7 @@ class Forward(NamedTuple):
     activations: Any
     weights: Any
     casts: tuple[np.dtype, ...]  # The 16-bit floats that the model casts the weight to first.
+    is_looked_up: bool = False  # Training reads those rows as floats.
 
 
 def forward_pass(
@@ -68,7 +69,7 @@ def forward_pass(
             found[key] = forward
 
     templates = {}
-    for key, (activations, weights, _) in found.items():
+    for key, (activations, weights, *_) in found.items():
         if target:
             check_target_activations(target, activations, False)
             if writable(target, [weights], model.path(key), model.array(key), roles[key]) != [
@@ -83,6 +84,13 @@ def forward_pass(
     for key, uses in model.uses(templates, _InTrainingOrder()).items():
         if why := _other_use(uses, roles[key], len(places[key])):
             obstacles[key] = why
+        elif any(use.kind == "lookup" for use in uses):
+            found[key] = found[key]._replace(is_looked_up=True)
+            dtype = swapper.layers[places[key][0]][0].dtypes[1]
+            if target:
+                obstacles[key] = f"{target} cannot hold the floats that its lookups read"
+            elif set(found[key].casts) - {dtype}:
+                obstacles[key] = "it is cast to 16 bits, perhaps only for its lookups"
     _refuse(model, obstacles)
     return found
 
@@ -130,9 +138,8 @@ class _InTrainingOrder(Handler):
 
 
 def _other_use(uses: list[Use], roles: Roles, rounded_places: int) -> str | None:
+    uses = [use for use in uses if use.kind != "lookup"]
     for use in uses:
-        if use.kind == "lookup":
-            return "its rows are also looked up, which training leaves float"
         if use.kind != "product":
             return use.reason or f"`{use.primitive}` also reads it"
         if tuple(axis for axis in use.inputs if use.leaf.shape[axis] > 1) != roles.inputs:

@@ -2,26 +2,26 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import jax
-import numpy as np
 from jax.tree_util import GetAttrKey
 
 from jaxquant._types.frozen import freeze, thaw
-from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
+from jaxquant._types.stand_in import StandIn
 
 Base = QArray | jax.Array
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Adapted:
+class Adapted(StandIn):
     """What `add_adapters` makes. It stands for `base + scale * up @ down`.
 
     With the base's axes in their stored order, (*stack, *out, *in), `up` is (*stack, *out, rank)
-    and `down` is (*stack, rank, *in). Both are None for a base that is only frozen.
+    and `down` is (*stack, rank, *in). Both are None for a base that is only frozen. Its `@` needs
+    the interpreter, so `_training/adapters.py` defines that.
     """
 
     down: Any
@@ -33,7 +33,10 @@ class Adapted:
     # The path of the first of a tied weight's places. The others have no factors of their own.
     _tie: str | None = None
 
-    __array_ufunc__ = None
+    _REFUSAL = (
+        "A weight with an adapter is not an array. Run its model through "
+        "`jaxquant.quantized(fn)`, or use `jaxquant.merge_adapters`."
+    )
 
     def tree_flatten(self) -> tuple[Any, Any]:
         # After `nnx.split`, the structure is all that is left of this node.
@@ -65,36 +68,9 @@ class Adapted:
         """The base to compute with. XLA must not fold constants that may expand to floats."""
         return jax.lax.optimization_barrier(self.base)
 
-    @property
-    def shape(self) -> Shape:
-        return self.base.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.base.ndim
-
-    @property
-    def size(self) -> int:
-        return self.base.size
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.base.dtype
-
     def _boxed(self, weight: Any) -> Any:
         """What the model expects in this place."""
         return weight if self._box is None else self._box.unflatten([weight])
-
-    if TYPE_CHECKING:
-        # These need the interpreter, so `_training/adapters.py` defines them.
-        def __matmul__(self, other: Any) -> jax.Array: ...
-        def __rmatmul__(self, other: Any) -> jax.Array: ...
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "A weight with an adapter is not an array. Run its model through "
-            "`jaxquant.quantized(fn)`, or use `jaxquant.merge_adapters`."
-        )
 
     def __repr__(self) -> str:
         if not hasattr(self.up, "shape"):

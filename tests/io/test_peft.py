@@ -98,3 +98,30 @@ def test_what_the_format_cannot_hold_is_not_lost_in_silence(tmp_path):
     with pytest.warns(UserWarning, match=r"training of 'a\.bias' is left out"):
         jq.save_adapters(tmp_path, jq.add_adapters(base, 2, KEY))
     jq.save_adapters(tmp_path, jq.add_adapters(base, 2, KEY, freeze_rest=True))
+
+
+def test_each_module_of_gpt2_lies_as_its_class_has_it(tmp_path):
+    shapes = {"h.0.attn.c_attn": (8, 24), "h.0.attn.c_proj": (8, 8), "lm_head": (8, 8)}
+    base = {f"{name}.weight": np.zeros(shape, "f4") for name, shape in shapes.items()}
+    params = jq.add_adapters(base, {"*c_proj*": 2, "lm_head*": 2}, KEY)
+    jq.save_adapters(tmp_path, params)
+    saved = load_file(tmp_path / TENSORS)
+    conv1d, linear = params["h.0.attn.c_proj.weight"], params["lm_head.weight"]
+    np.testing.assert_equal(saved["base_model.model.h.0.attn.c_proj.lora_B.weight"], conv1d.down.T)
+    np.testing.assert_equal(saved["base_model.model.lm_head.lora_A.weight"], linear.down)
+    path = tmp_path / "adapter_config.json"
+    for flag in True, False:
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"fan_in_fan_out": flag}))
+        jax.tree.map(np.testing.assert_array_equal, jq.load_adapters(tmp_path, base), params)
+
+
+def test_a_checkpoint_serves_as_the_dict_of_its_tensors(tmp_path):
+    def fn(params, x):
+        return x @ params["a.weight"].T
+
+    jq.save(tmp_path / "small", {"a.weight": jq.quantize(W / 3, "int4", 0.25)})
+    checkpoint = jq.load_checkpoint(tmp_path / "small")
+    jq.save_adapters(tmp_path, jq.add_adapters(checkpoint, 2, KEY))
+    trees = jq.load_adapters(tmp_path, checkpoint), jq.add_quantizers(fn, checkpoint, W)
+    for tree in checkpoint, *trees:
+        assert jq.compare(fn, {"a.weight": W / 2}, tree, [W]).loss == 16

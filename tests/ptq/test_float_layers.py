@@ -96,3 +96,12 @@ def test_a_glob_keeps_its_meaning_and_wrong_rules_are_refused():
         quantize(method="distill", data=[X])
     with pytest.raises(ValueError, match="float layers"):
         jq.add_adapters(quantize(), 2, jax.random.key(0))
+    with pytest.raises(ValueError, match="cannot take a quantizer"):
+        jq.add_quantizers(scanned, quantize(), X)
+    with pytest.raises(ValueError, match="Only `weights` of `quantize_model`"):
+        jq.add_quantizers(scanned, PARAMS, X, weights={"up[1]": None, "*": "int4"})
+
+
+def test_explain_counts_the_float_layers():
+    (record,) = jq.explain(scanned, quantize(), X).records
+    assert record["bits_per_value"] == pytest.approx(4.5 + 32 / 3, 1e-3)

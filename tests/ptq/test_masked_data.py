@@ -176,3 +176,14 @@ def test_a_matrix_that_the_mask_does_not_reach_is_named():
 
     with pytest.warns(UserWarning, match="inputs of 'b' neither"):
         jq.quantize_model(recurrent, EXPERTS, X, activations=jq.Scheme("int8"), data=[padded(1)])
+
+
+def test_compare_takes_the_keyword_inputs_of_quantize_model():
+    def fn(w, x, attention_mask=None):
+        return jnp.where(attention_mask[..., None], x, x + 1) @ w
+
+    w, batch = PARAMS["head"], (X, {"attention_mask": MASK})
+    expected = np.square(X[MASK] @ w).mean()
+    assert jq.compare(fn, w, 2 * w, [batch]).loss == pytest.approx(expected, 1e-4)
+    with pytest.raises(TypeError, match=r"as keywords.*other"):
+        jq.compare(lambda w, x: x @ w, w, 2 * w, [(X, {"other": MASK})])

@@ -373,3 +373,12 @@ def test_nnx_keeps_a_float_base_frozen_and_its_statistics_running():
     gradient = nnx.grad(jq.quantized(lambda m: nnx.jit(lambda m: jnp.sin(m(X)).sum())(m)))(model)
     assert [x.shape for x in jax.tree.leaves(gradient)] == [(2, 8), (32, 2)]
     assert np.any(model.layers[1].mean[...]) and jax.tree.structure(model) == structure
+
+
+def test_a_float_base_gives_no_adapters_to_stacked_gains_and_biases():
+    shapes = {"kernel": (2, 16, 4, 8), "bias": (2, 4, 8), "gain": (2, 16)}
+    base = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    params = jq.add_adapters(base, 2, jax.random.key(0))
+    assert [name for name in base if params[name] is not base[name]] == ["kernel"]
+    assert len(jax.tree.leaves(jq.add_adapters(base, 2, jax.random.key(0), freeze_rest=True))) == 2
+    assert jq.add_adapters(base, {"gain": 1}, jax.random.key(0))["gain"].up.shape == (2, 1)

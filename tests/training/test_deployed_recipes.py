@@ -1,5 +1,7 @@
 """`quantize_model(recipe=)` computes the forward pass of `fake_quantized`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,10 +92,55 @@ def test_a_method_keeps_the_schemes_and_ranges_stay_dynamic():
 TIED = PARAMS | {"head": PARAMS["embed"]}
 
 
+def with_one_table(params, tokens, dtype="float32"):
+    table = params["embed"].astype(dtype)
+    rows = jnp.take(table, tokens.reshape(2, -1), 0)
+    return jnp.einsum("btd,vd->btv", rows, table, preferred_element_type="float32")
+
+
+TIED_MODELS = {
+    "two paths": (language_model, TIED),
+    "one path": (with_one_table, {"embed": PARAMS["embed"]}),
+    "bfloat16": (partial(with_one_table, dtype="bfloat16"), {"embed": PARAMS["embed"]}),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("recipe", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("model", TIED_MODELS)
+def test_a_tied_embedding_is_looked_up_as_floats(model, recipe, tmp_path):
+    fn, params = TIED_MODELS[model]
+    jq.save(tmp_path / "small", jq.quantize_model(fn, params, TOKENS, recipe=recipe))
+    small = jq.load(tmp_path / "small")
+    trained = jax.jit(jq.fake_quantized(fn, recipe, key=KEY))(params, TOKENS)
+    assert_close(jax.jit(jq.quantized(fn, strict=True))(small, TOKENS), trained)
+    np.testing.assert_array_equal(jq.dequantize_tree(small)["embed"], params["embed"])
+
+
+def test_a_tied_embedding_with_a_quantizer_deploys_without_floats():
+    tree = jq.add_quantizers(language_model, TIED, TOKENS, weights={"embed": "int8"})
+    recipe = jq.Recipe.preset("mxfp8", rules={"embed": None, "head": None})
+    trained = jax.jit(jq.fake_quantized(language_model, recipe))(
+        jq.fake_quantize_tree(tree), TOKENS
+    )
+    small = jq.quantize_model(language_model, jq.merge_quantizers(tree), TOKENS, recipe="mxfp8")
+    assert all(isinstance(w, jq.QArray) for w in small.values())
+    assert_close(jax.jit(jq.quantized(language_model))(small, TOKENS), trained)
+
+
+def test_compare_measures_a_tied_embedding():
+    small = jq.quantize_model(language_model, TIED, TOKENS, recipe="nvfp4")
+    comparison = jq.compare(language_model, TIED, small, [TOKENS], loss="mse")
+    error = jq.quantized(language_model)(small, TOKENS) - language_model(TIED, TOKENS)
+    assert comparison.loss == pytest.approx(float(jnp.square(error).mean()), 1e-3)
+    assert {record["layer"] for record in comparison.records} == {"embed", "up"}
+
+
 @pytest.mark.parametrize(
     ("fn", "params", "options", "why"),
     [
-        (language_model, TIED, {}, "'embed': its rows are also looked up"),
+        (language_model, TIED, {"recipe": jq.Recipe("q8_0"), "target": "gguf"}, "its lookups"),
+        (lambda p, t: jnp.float32(jnp.bfloat16(p["embed"])[t]) @ p["embed"].T, TIED, {}, "16 bits"),
         (lambda w, x: x @ (w / 2), X.T, {}, "arithmetic"),
         (lambda w, x: x @ w + w.sum(), X.T, {}, "`reduce_sum` needs its values"),
         (lambda w, x: x @ w @ w.T, floats(64, 64), {}, "other axes"),

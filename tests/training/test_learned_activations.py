@@ -146,3 +146,9 @@ def test_what_would_lose_the_activations_or_the_codes_is_refused():
         jq.update_ranges(jnp.inner, tree, X)
     with pytest.raises(ValueError, match="another order"):
         jq.add_quantizers(jnp.inner, jq.quantize(w, "int8").permuted(np.arange(64)[::-1]), X)
+
+
+def test_an_estimator_that_would_do_nothing_is_refused():
+    tree = jq.add_quantizers(jnp.inner, floats(8, 64), X, learn="rounding")
+    with pytest.raises(ValueError, match="no `estimator`"):
+        jq.fake_quantize_tree(tree, estimator=lambda v, inside: v)

@@ -89,7 +89,10 @@ def _write_leaf(leaf: Any, tensors: TensorWriter, name: str) -> Any:
     if isinstance(leaf, QArray):
         return {"type": "qarray", **write_qarray(name, leaf, tensors)}
     if isinstance(leaf, PartlyQuantized):
-        parts = {key: _write_leaf(x, tensors, f"{name}.{key}") for key, x in vars(leaf).items()}
+        parts = {
+            key: None if x is None else _write_leaf(x, tensors, f"{name}.{key}")
+            for key, x in vars(leaf).items()
+        }
         return {"type": "partly_quantized", **parts}
     if is_key(leaf):
         return {"type": "key", "impl": str(jax.random.key_impl(leaf)), **tensors.add(name, leaf)}

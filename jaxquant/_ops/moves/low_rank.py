@@ -111,10 +111,18 @@ class FloatLayers(LowRank):
     weight (layers, out, in)     up (layers, 1, 1, k)     down (1, out, in, k)
     """
 
-    @staticmethod
-    def of_stack(stack: PartlyQuantized) -> "FloatLayers":
-        where, floats = stack.where.astype(stack.floats.dtype), stack.floats
-        return FloatLayers(jnp.moveaxis(where, 0, -1), jnp.moveaxis(floats, 0, -1))
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FloatRows(LowRank):
+    """The floats of a table, in `down`. They replace its codes in all but products."""
+
+
+def floats_of(w: PartlyQuantized) -> LowRank:
+    if w.where is None:
+        return FloatRows(jnp.ones([1] * (w.ndim + 1), w.dtype), w.floats[..., None])
+    where = w.where.astype(w.floats.dtype)
+    return FloatLayers(jnp.moveaxis(where, 0, -1), jnp.moveaxis(w.floats, 0, -1))
 
 
 def order_of_base(base: Base) -> tuple[int, ...]:
@@ -133,6 +141,8 @@ def stacked_axes(q: Base, down: Shape, up: Shape) -> int | None:
 
 def with_low_rank(q: Base, adapter: LowRank | None, dtype: Any) -> jax.Array:
     """The values of both together, rounded once."""
+    if isinstance(adapter, FloatRows):
+        return adapter.down[..., 0].astype(q.dtype if dtype is None else dtype)
     bias = adapter.values(sharding_for(spec_of(q), q)) if adapter else None
     if isinstance(q, QArray):
         return dequantize(q, dtype, bias=bias)
@@ -144,7 +154,7 @@ def with_low_rank(q: Base, adapter: LowRank | None, dtype: Any) -> jax.Array:
 
 
 def merged(w: Adapted | PartlyQuantized, dtype: Any) -> jax.Array:
-    added = LowRank.of(w) if isinstance(w, Adapted) else FloatLayers.of_stack(w)
+    added = LowRank.of(w) if isinstance(w, Adapted) else floats_of(w)
     return with_low_rank(w.base, added, dtype)
 
 
@@ -155,8 +165,8 @@ def joined_low_rank(
     present = [part for part in parts if part]
     if not present:
         return None
-    if any(isinstance(part, FloatLayers) for part in present):
-        raise DeclinedError("it is joined with a stack that has float layers")
+    if any(isinstance(part, FloatLayers | FloatRows) for part in present):
+        raise DeclinedError("it is joined with a weight that has floats beside its codes")
     lengths = [shape[axis] for shape in shapes]
     forms = {tuple(_without(x.shape, axis) for x in (part.up, part.down)) for part in present}
     are_stacks = all(part.up.shape[axis] == part.down.shape[axis] for part in present)

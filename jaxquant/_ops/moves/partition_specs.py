@@ -50,7 +50,8 @@ def partition_specs(tree: Any, specs: Any) -> Any:
         raise TypeError("`tree` has adapters, whose bases are no leaves. Shard those beforehand.")
     if any(isinstance(leaf, PartlyQuantized) for _, leaf in leaves):
         raise TypeError(
-            "`tree` has a stack with float layers. Shard the model before it is quantized."
+            "`tree` has a weight with floats beside its codes, such as a stack with float layers. "
+            "Shard the model before it is quantized."
         )
     per_leaf: list[Any] = []
 

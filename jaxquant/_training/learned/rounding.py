@@ -64,6 +64,8 @@ class LearnedRounding(Quantizer):
         return jnp.clip(sigmoid * (1 + 2 * _OVERSHOOT) - _OVERSHOOT, 0, 1)
 
     def _fake_quantized(self, estimator: Estimator, soft: bool) -> jax.Array:
+        if callable(estimator):
+            raise ValueError("`learn='rounding'` freezes the weights, so no `estimator` serves it.")
         lower, logits = self._lower(), self._matrices
         low, high = _floats(lower), _floats(_moved(lower, 1))
         between = low + as_matrices(self.shares, roles_of(self.axes)) * (high - low)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxquant._arguments.arrays import as_array, as_given
 from jaxquant._arguments.calibration import check_method
+from jaxquant._arguments.nodes import read_whole
 from jaxquant._arguments.paths import Keys, is_qarray, path_of
 from jaxquant._ops.calibrate.minmax import check_takes_ranges
 from jaxquant._ops.convert.dequantize import dequantize
@@ -21,6 +22,7 @@ from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ops.products.activations import check_activations
 from jaxquant._ptq.batches import as_batch
 from jaxquant._ptq.choices import check_weights, find_choices
+from jaxquant._ptq.float_layers import refuse_partly_quantized
 from jaxquant._ptq.matrices import Roles, as_matrices
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
@@ -110,7 +112,8 @@ def add_quantizers(
     setting: Any = check_activations(activations).rule
     rules, given = _check_weights(weights)
     example_args = (batch := as_batch(example_args)).arguments
-    model = Model(fn, params, example_args)
+    model = Model(fn, read_whole(params), example_args)
+    refuse_partly_quantized(model.leaves, "a quantizer")
     packed = {key: q for key, q in model.packed.items() if is_qarray(q)}
     roles, choices = ({}, {}) if packed and weights is None else find_choices(model, rules, given)
     if packed:
