@@ -312,3 +312,14 @@ def test_another_backend_is_told_what_to_do(name, tmp_path):
     code = "import jaxquant.keras; jaxquant.keras.quantize(None, None)"
     result = in_new_process(code, tmp_path, KERAS_BACKEND=name)
     assert "KERAS_BACKEND=jax" in result.stderr.splitlines()[-1]
+
+
+def test_padding_does_not_count():
+    model = keras.Sequential([keras.Input((4, 32)), keras.layers.Dense(8)])
+    x, mask = normal(2, 4, 32), np.arange(4) < np.array([[4], [1]])
+
+    def predicted(fill):
+        data = [jq.Masked(np.where(mask[..., None], x, np.float32(fill)), mask)]
+        return quantize(model, x, activations=jq.Scheme("int8"), data=data).predict(x, verbose=0)
+
+    np.testing.assert_array_equal(predicted(99), predicted(0))

@@ -12,7 +12,6 @@ import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -79,13 +78,11 @@ class Handler(abc.ABC):
         """Whether the equation goes to its rule, though none of its operands is tracked."""
         return False
 
-    def for_shards(self, operands: Sequence[Any], specs: Sequence[Any]) -> tuple[Any, Any]:
-        """Arrays of its own that a `shard_map` is to split beside its operands, and their specs."""
-        return None, jax.P()
-
-    def on_shard(self, operands: Sequence[Value], own: Any) -> AbstractContextManager[None]:
-        """The context of a `shard_map`'s body, with one shard of the operands and of those."""
-        return contextlib.nullcontext()
+    def on_shards(
+        self, shard_map: Any, body: Any, operands: Sequence[Any], ins: Any, outs: Any
+    ) -> Sequence[jax.Array]:
+        """Runs a `shard_map` with these specs, into which it may pass arrays of its own."""
+        return shard_map(body, in_specs=ins, out_specs=outs)(*operands)
 
 
 class Use(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from jaxquant._arguments.paths import leaves_with_keys
 from jaxquant._arguments.ties import with_leaves_and_ties
 from jaxquant._interpret.call import is_array
-from jaxquant._ptq.masks import Masked
+from jaxquant._ptq.masks import Masked, Masks
 from jaxquant._ptq.trees import leaves_with_paths
 
 _ARRAY = object()
@@ -38,7 +38,7 @@ class _Form:
 class Batch:
     arrays: list[Any]
     form: _Form = dataclasses.field(metadata={"static": True})
-    mask: Any = None  # Is 0 for padding.
+    mask: Masks | None = None
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -60,7 +60,9 @@ def as_batches(data: Iterable[Any], example_args: tuple[Any, ...]) -> Iterator[B
     batch = None
     for batch in data:
         own, mask = (
-            (batch.arguments, batch.mask.copy()) if isinstance(batch, Masked) else (batch, None)
+            (batch.arguments, Masks(batch.mask.copy()))
+            if isinstance(batch, Masked)
+            else (batch, None)
         )
         arguments = _as_arguments(own, example_args)
         leaves = [leaf for _, leaf in leaves_with_paths(arguments)]

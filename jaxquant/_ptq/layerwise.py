@@ -255,5 +255,5 @@ class Programs:
 
     def _run(self, parameters: list[Any], batch: Batch) -> None:
         leaves = dict(zip(self._keys, parameters, strict=True))
-        with self._handler.masking(batch.mask):
+        with self._handler.masking(batch.mask, leaves):
             self._model.run(leaves, batch, self._handler, numbered(leaves, self._layers.roles))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._ptq.masks import without_padding
+from jaxquant._ptq.masks import Masks
 from jaxquant._types.checks import check_choice
 
 # A function is one of the float model's result and the quantized one's.
@@ -19,13 +19,17 @@ def check_loss(loss: Any) -> Loss | None:
     return check_choice("loss", loss, ("kl", "mse"), "a function")
 
 
-def float_outputs(result: Any, mask: Any = None) -> Any:
+def float_outputs(result: Any, masks: Masks | None = None) -> Any:
     """What a model returns, in float32 and with zeros for padding. All but floats become None."""
+    reals = iter(masks.outputs or () if masks else ())
 
     def kept(leaf: Any) -> jax.Array | None:
         if not (isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)):
             return None
-        return without_padding(leaf.astype(jnp.float32), mask) if leaf.size else None
+        if not leaf.size:
+            return None
+        y, real = leaf.astype(jnp.float32), next(reals, None)
+        return y if real is None else jnp.where(real, y, 0)
 
     if not jax.tree.leaves(outputs := jax.tree.map(kept, result)):
         raise ValueError("`fn` must return an array of floats, so that its error can be measured.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,8 @@ class Masked:
     """Marks the padding in one batch of `data`, or in that which gives a quantizer its ranges.
 
     The model does not get the mask. It applies to each array whose leading axes have its shape, or
-    have been joined into one. From there it follows their rows to each product, as when they are
-    transposed, sorted by expert or split among shards.
+    have been joined into one. From there it follows their rows to each product and output, as
+    when they are transposed, sorted by expert or split among shards.
 
     Args:
       arguments: The batch: a tuple of the arguments that follow the parameters.
@@ -49,10 +49,16 @@ class Masked:
         object.__setattr__(self, "mask", mask)
 
 
+class Masks(NamedTuple):
+    """Those of one batch."""
+
+    given: Any
+    # For each array of floats that the model returns: None, or booleans that broadcast against it.
+    outputs: list[Any] | None = None
+
+
 def masked_axes(mask: Any, shape: Shape, kept: Sequence[int] = ()) -> int:
     """How many leading axes `mask` covers, of which none may be `kept`. 0 if it does not apply."""
-    if mask is None:
-        return 0
     own = lengths(mask.shape, long_axes(mask.shape))
     for count in range(1, min((len(shape), *kept)) + 1):
         if lengths(shape, long_axes(shape[:count])) in (own, (math.prod(own),)):
@@ -63,9 +69,3 @@ def masked_axes(mask: Any, shape: Shape, kept: Sequence[int] = ()) -> int:
 def spread_mask(mask: Any, shape: Shape, count: int) -> jax.Array:
     """Booleans that broadcast against an array of which `mask` covers `count` axes."""
     return replicated(jnp.asarray(mask, bool)).reshape(shape[:count] + (1,) * (len(shape) - count))
-
-
-def without_padding(y: jax.Array, mask: Any) -> jax.Array:
-    """An output with zeros for it, which add nothing to a loss."""
-    count = masked_axes(mask, y.shape)
-    return jnp.where(spread_mask(mask, y.shape, count), y, 0) if count else y

@@ -3,10 +3,11 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant._arguments.nodes import is_checkpoint
 from jaxquant._arguments.paths import is_quantized, listed
@@ -18,7 +19,9 @@ from jaxquant._interpret.interpreter import Handler, Use
 from jaxquant._interpret.labels import Labels
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.batches import Batch, as_batches
+from jaxquant._ptq.masks import Masks
 from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._ptq.padding import with_outputs
 from jaxquant._ptq.shards import from_all_processes, sharding_of, spans_processes
 from jaxquant._ptq.trees import leaves_with_paths
 from jaxquant._types.qarray import QArray
@@ -84,7 +87,21 @@ class Model:
         last = batch.arguments[-1] if has_keywords and batch.mask is None else None
         mask: Any = last.get("attention_mask") if isinstance(last, Mapping) else None
         is_mask = is_array(mask) and mask.dtype.kind in "biu"
-        return dataclasses.replace(batch, mask=mask) if is_mask else batch
+        batch = dataclasses.replace(batch, mask=Masks(mask)) if is_mask else batch
+        if batch.mask is None:
+            return batch
+        leaves = {} if self.is_lazy else self.arrays | self.packed
+        return dataclasses.replace(batch, mask=self._masks(leaves, batch))
+
+    @cached_property
+    def _masks(self) -> Callable[[dict[int, Any], Batch], Masks]:
+        def masks(leaves: dict[int, Any], batch: Batch) -> Masks:
+            assert batch.mask is not None
+            if self.is_lazy:  # The weights do not decide which outputs are padding.
+                leaves = {key: jnp.ones_like(x) for key, x in self.arrays.items()}
+            return with_outputs(batch.mask, partial(self.run, leaves, batch), leaves)
+
+        return jax.jit(masks)
 
     def path(self, key: int) -> str:
         return self.leaves[key][0] or "params"

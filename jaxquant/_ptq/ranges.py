@@ -54,7 +54,7 @@ def with_static_ranges(
 
     @jax.jit
     def run(leaves: Mapping[int, Any], batch: Batch) -> None:
-        with handler.masking(batch.mask):
+        with handler.masking(batch.mask, leaves):
             model.run(leaves, batch, handler, labels)
 
     leaves = {**model.read_all_but(weights), **model.packed, **weights}

@@ -21,7 +21,7 @@ from jaxquant._arguments.paths import is_qarray
 from jaxquant._interpret.fused import Fused
 from jaxquant._ptq.batches import Batch
 from jaxquant._ptq.losses import Loss, float_outputs, loss_of
-from jaxquant._ptq.masks import masked_axes
+from jaxquant._ptq.masks import Masks
 from jaxquant._ptq.model import Model
 from jaxquant._report.changes import Change, base_of, error_of
 from jaxquant._types.fake_quantized import FakeQuantized
@@ -147,12 +147,13 @@ def _has_activations(stored: Any) -> bool:
     return isinstance(stored, FakeQuantized) or (is_qarray(q) and q._input.activations is not None)
 
 
-def _count(name: str, result: Outputs, mask: Any = None) -> int:
+def _count(name: str, result: Outputs, masks: Masks | None = None) -> int:
     """What the loss is a mean over, less any padding."""
     outputs = jax.tree.leaves(result)
+    reals = (masks and masks.outputs) or [None] * len(outputs)
     sizes = [
-        y.size // mask.size * np.count_nonzero(mask) if masked_axes(mask, y.shape) else y.size
-        for y in outputs
+        y.size if real is None else y.size // real.size * int(jnp.count_nonzero(real))
+        for y, real in zip(outputs, reals, strict=True)
     ]
     if name != "kl":
         return int(sum(sizes))

@@ -27,7 +27,8 @@ def quantize(
     Args:
       model: A built model that Keras can save.
       example: One batch, as `model.predict` takes it.
-      data: Batches like `example`, or `(inputs, targets)` tuples, to calibrate on.
+      data: Batches like `example`, or `(inputs, targets)` tuples, to calibrate on. Each may be in
+        a `jaxquant.Masked`.
       **options: As for `jaxquant.quantize_model`, such as `weights`, `activations`, `bits` and
         `method`. Patterns match the `path` of each variable.
 
@@ -58,9 +59,15 @@ def quantize(
     inputs = inputs_of(model, example)
     small = _rebuilt(source, params, inputs)
     if data is not None:
-        data = ((inputs_of(model, x[0] if isinstance(x, tuple) else x),) for x in data)
+        data = (_as_batch(model, batch) for batch in data)
     small._set_params(jq.quantize_model(source.predict, params, inputs, data=data, **options))
     return small
+
+
+def _as_batch(model: keras.Model, batch: Any) -> Any:
+    if isinstance(batch, jq.Masked):
+        return jq.Masked(_as_batch(model, batch.arguments), batch.mask)
+    return (inputs_of(model, batch[0] if isinstance(batch, tuple) else batch),)
 
 
 def _rebuilt(source: Function, params: Params, inputs: Any) -> QuantizedModel:

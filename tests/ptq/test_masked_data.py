@@ -90,6 +90,13 @@ def to_one_expert(w, x):
     return lax.ragged_dot(jnp.tanh(rows), w["b"], sizes)
 
 
+def dispatched(w, x):
+    """Each token gets a slot of its own in one expert, by a product with ones and zeros."""
+    tokens = x.reshape(-1, 16)
+    slots = jax.nn.one_hot(tokens[:, :3].argmax(1), 3)[..., None] * jnp.eye(16)[:, None]
+    return jnp.tanh(jnp.einsum("tes,td->esd", slots, tokens) @ w["a"]) @ w["b"]
+
+
 def plain(w, x):
     return jnp.tanh(x @ w["a"][0]) @ w["b"][0]
 
@@ -115,6 +122,7 @@ def channels_first(w, x):
 
 LAYOUTS = {
     "experts": by_expert,
+    "dispatched": dispatched,
     "one expert": to_one_expert,
     "shards of the batch": sharded(plain, jax.P("d")),
     "experts on shards of the text": sharded(by_expert, jax.P(None, "d")),
@@ -187,3 +195,45 @@ def test_compare_takes_the_keyword_inputs_of_quantize_model():
     assert jq.compare(fn, w, 2 * w, [batch]).loss == pytest.approx(expected, 1e-4)
     with pytest.raises(TypeError, match=r"as keywords.*other"):
         jq.compare(lambda w, x: x @ w, w, 2 * w, [(X, {"other": MASK})])
+
+
+OUTPUTS = {
+    "time first": (lambda w, x: x.swapaxes(0, 1) @ w, X[MASK]),
+    "rematerialized": (lambda w, x: jax.checkpoint(jnp.matmul)(x.swapaxes(0, 1), w), X[MASK]),
+    "pooled to the mask's shape": (lambda w, x: x[:, 0] @ w, X[:, 0]),
+    "on shards": (
+        lambda w, x: sharded(lambda w, x: x.swapaxes(0, 1) @ w, jax.P(None, "d"))(w, x),
+        X[MASK],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_padding_is_followed_to_the_outputs(name):
+    (fn, rows), w = OUTPUTS[name], floats(16, 24)
+    loss = jq.compare(fn, w, 2 * w, [padded(99)]).loss
+    assert loss == pytest.approx(np.square(rows @ w).mean(), 1e-4)
+
+
+def test_a_float_table_with_the_masks_size_has_no_padding():
+    def fn(params, tokens):
+        return params["table"].astype(jnp.float32)[tokens] @ params["w"]
+
+    params = {"table": floats(MASK.size, 16), "w": PARAMS["head"]}
+    tokens = np.arange(MASK.size)[::-1].reshape(MASK.shape)
+    other = params | {"w": 2 * params["w"]}
+    comparison, rows = (
+        jq.compare(fn, params, other, [jq.Masked(tokens, MASK)]),
+        params["table"][tokens[MASK]],
+    )
+    assert comparison.loss == pytest.approx(np.square(rows @ params["w"]).mean(), 1e-4)
+    assert_close(
+        np.float32(comparison.channels("w")["input_rms"]), np.sqrt(np.square(rows).mean(0))
+    )
+
+
+def test_a_checkpoint_is_calibrated_without_padding(tmp_path):
+    jq.save(tmp_path / "floats", PARAMS)
+    options = {"weights": [INT4, "int8"], "bits": 8.5, "data": [padded(99)]}
+    lazy = jq.quantize_model(model, jq.load_checkpoint(tmp_path / "floats"), X, **options)
+    assert_close(lazy, jq.quantize_model(model, PARAMS, X, **options), 0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -61,22 +62,15 @@ def _shard_map(
         except DeclinedError as reason:
             return site.dequantized(value, str(reason)), spec
 
-    def on_one_shard(place: Place | None, own: Any, *values: Value) -> tuple[Any, ...]:
-        with site.handler.on_shard(values, own):
-            results = dataclasses.replace(site.interpreter, place=place).evaluate(jaxpr, *values)
+    def on_one_shard(place: Place | None, *values: Value) -> tuple[Any, ...]:
+        results = dataclasses.replace(site.interpreter, place=place).evaluate(jaxpr, *values)
         reason = "it is a result of `shard_map`"
         return tuple(site.dequantized(y, reason) if has_axes(y) else y for y in results)
 
-    own, own_specs = site.handler.for_shards(values, in_specs)
     values, specs = zip(*map(with_specs, values, in_specs), strict=True)
-    return jax.shard_map(
-        on_one_shard,
-        mesh=mesh,
-        in_specs=(jax.P(), own_specs, *specs),
-        out_specs=tuple(out_specs),
-        axis_names=newly_manual_axes,
-        check_vma=check_vma,
-    )(site.interpreter.place, own, *values)
+    mapped = partial(jax.shard_map, mesh=mesh, axis_names=newly_manual_axes, check_vma=check_vma)
+    operands, ins = (site.interpreter.place, *values), (jax.P(), *specs)
+    return site.handler.on_shards(mapped, on_one_shard, operands, ins, tuple(out_specs))
 
 
 def _with_specs(w: Tracked, whole: jax.NamedSharding) -> tuple[Tracked, Tracked]:

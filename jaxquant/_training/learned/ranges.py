@@ -91,7 +91,7 @@ def seen_bounds(model: Model, roles: Mapping[int, Roles], batch: Batch) -> dict[
     @jax.grad
     def sums(zeros: dict[int, Any], arrays: dict[int, Any], batch: Batch) -> jax.Array:
         probes = {k: labels[k]._replace(matrix=z[0], low=z[1], high=z[2]) for k, z in zeros.items()}
-        with (observer := _Observer()).masking(batch.mask):
+        with (observer := _Observer()).masking(batch.mask, arrays):
             outputs = float_outputs(model.run(arrays, batch, observer, probes))
         return jnp.stack([y.sum() for y in jax.tree.leaves(outputs)]).sum()
 
