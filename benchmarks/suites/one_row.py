@@ -110,7 +110,9 @@ def copies_of(q: jq.QArray, size: Size) -> list[jq.QArray]:
 def matrices(kind: Kind, summed: int, size: Size) -> Work:
     outputs = size.weights // kind.inputs // 64 * 64
     shape = (outputs, kind.inputs) if summed else (kind.inputs, outputs)
-    q = jq.quantize(normal(size.weights)[: math.prod(shape)].reshape(shape), kind.scheme(summed))
+    values = normal(size.weights)[: math.prod(shape)].reshape(shape)
+    with jq.use_backend("auto"):  # Not strictly, since no kernel encodes a trellis.
+        q = jq.quantize(values, kind.scheme(summed))
     if kind.is_permuted:
         q = q.permuted(np.random.default_rng(0).permutation(kind.inputs))
     x = normal(1, kind.inputs, seed=1).astype(jnp.dtype(kind.input_dtype))

@@ -5,6 +5,10 @@
 namespace jaxquant::JQ_BUILD {
 namespace {
 
+// A trellis has no zero points, nor a bias as signed bytes. Its loop needs the registers.
+template <class Levels>
+constexpr bool kIsSymmetric = std::is_same_v<Levels, TrellisBytes<Levels::kBits>>;
+
 template <class Levels, class Dot, bool kScaled>
 struct RowStream {
   using Sum = std::conditional_t<kScaled, F32, U32>;
@@ -20,14 +24,14 @@ struct RowStream {
     U32 sums[kStreams];
     JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
       const auto bytes = levels.bytes(loads.codes(s));
-      U32 sum = step.start;
+      U32 sum = kIsSymmetric<Levels> && !Dot::kTakesUnsigned ? U32{} : step.start;
       JQ_UNROLL for (int i = 0; i < Levels::kQuads * Dot::kParts; ++i) {
         sum = Dot::add(sum, Dot::weights(levels.quad(bytes, i / Dot::kParts), i % Dot::kParts),
                        step.x[i]);
       }
       sums[s] = Dot::widened(sum);
     }
-    if (loads.to_zero_points) {
+    if (!kIsSymmetric<Levels> && loads.to_zero_points) {
       JQ_UNROLL for (int s = 0; s < kStreams; ++s) {
         const F32 zero_point = gather_adjacent(loads.scales[s] + loads.to_zero_points, step.blocks);
         sums[s] -= U32(to_int(zero_point)) * step.sum;
