@@ -76,6 +76,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's first scheduling pass hoists so many loads that the sums no longer fit in registers.
   add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
+  # It also notes that GCC 9 passed some classes otherwise. None leaves the library.
+  add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>")
   add_build(neon neon "${kernels}")
   add_build(neon_dotprod neon "${integer_products}" -march=armv8.2-a+dotprod)
   check_cxx_compiler_flag(-march=armv8.2-a+dotprod+i8mm compiler_has_i8mm)
