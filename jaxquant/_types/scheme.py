@@ -41,7 +41,7 @@ CONVENTIONS = {
 }
 E8M0 = DTYPES["float8_e8m0fnu"]
 SCALE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu")
-_SCALE_RULES = ("floor", "ceil", "signed", "absmean")
+_SCALE_RULES = ("floor", "ceil", "signed", "absmean", "search")
 _ODD_WIDTHS = (1, 3, 5)
 _NAMED_FORMATS = {**CODE_FORMATS, "nvfp4": CODE_FORMATS["float4_e2m1fn"], "nf4": NF4}
 _DEFAULTS: dict[str, Any] = {
@@ -77,7 +77,8 @@ class Scheme:
       narrow_range: Drop the lowest integer code. Like the other flags, it is off by default.
       scale_dtype: float32 (the default), float16, bfloat16, float8_e4m3fn or float8_e8m0fnu.
       scale_rule: Under `"ceil"`, e8m0 scales and those of nvfp4 round up, so that nothing clips.
-        Under `"floor"`, the default, they round as OCP MX and NVIDIA have it. For others:
+        Under `"floor"`, the default, they round as OCP MX and NVIDIA have it. `"search"` gives
+        each block of nvfp4 the best of six scales, by its squared error. For others:
         `"signed"` maps a group's extreme value to the format's longer side, by the scale's sign,
         and `"absmean"` takes the group's mean magnitude, which is the default for a trellis. A
         function gets one group as a float32 vector, and returns the magnitude that its range is
@@ -279,6 +280,8 @@ class Scheme:
             ),
             f"{rule} takes no zero point, offset or tensor scale, and no e8m0 scales": has_own_rule
             and (has_zero_point or self._has_two_levels or self.scale_dtype == E8M0),
+            "`scale_rule='search'` is for nvfp4": self.scale_rule == "search"
+            and not self._has_two_levels,
             "`offset=True` needs `symmetric=False`, and float32, float16 or bfloat16 scales": (
                 self.offset and (self.symmetric or self.scale_dtype not in VALUE_DTYPES)
             ),

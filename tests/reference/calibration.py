@@ -19,9 +19,34 @@ class Params(NamedTuple):
 def calibrate(x, scheme):
     x = np.asarray(x).astype(np.float32)
     x = np.where(np.isfinite(x), x, np.float32(0))
-    return params_for_range(
+    params = params_for_range(
         per_group(np.minimum, x, scheme), per_group(np.maximum, x, scheme), scheme
     )
+    if scheme.scale_rule != "search":
+        return params
+    return params._replace(
+        scale=searched(x, scheme, params.scale, lambda unit: unit * params.tensor_scale)
+    )
+
+
+def tensor_reach(scheme):
+    return np.float32(1344 if scheme.scale_rule == "search" else 2688)
+
+
+@np.errstate(all="ignore")
+def searched(x, scheme, nearest, with_tensor_scale):
+    """The block scales under "search", from the nearest ones."""
+    scales = FLOATS["float8_e4m3fn"].decode(np.arange(8, 127))
+    unit = np.float32(2 ** (np.floor(np.log2(np.float64(nearest))) - 7))
+    x = np.where(np.isfinite(x), np.abs(x), np.float32(0))
+    counts = np.rint(x / spread(with_tensor_scale(unit), scheme, x.shape))
+    places = np.searchsorted(scales, nearest)
+    tried = np.stack([scales[np.maximum(places + step, 0)] for step in (0, -1, 1, 4, 5, 6)])
+    errors = []
+    for scale in tried:
+        levels = spread(scale / unit, scheme, x.shape)[..., None] * [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+        errors.append(per_group(np.add, ((counts[..., None] - levels) ** 2).min(-1), scheme))
+    return np.float32(np.choose(np.argmin(errors, 0), tried))
 
 
 def percentile_range(x, scheme, percentile):
@@ -51,7 +76,7 @@ def params_for_range(low, high, scheme):
         scale = _power_of_two(absmax, qmax, scheme.scale_rule)
     elif scheme.format == "nvfp4":
         overall = absmax.max(tuple(range(scheme.batch_dims, absmax.ndim)), keepdims=True)
-        tensor_scale = _usable(overall / np.float32(2688), overall, "float32")
+        tensor_scale = _usable(overall / tensor_reach(scheme), overall, "float32")
         scale = block_scale(absmax / qmax / tensor_scale, scheme.scale_rule)
     else:
         scale = _usable(absmax / qmax, absmax + lacks_zero(format), scheme.scale_dtype.name)

@@ -4,7 +4,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from reference.calibration import _usable, block_scale, calibrate, lacks_zero
+from reference.calibration import (
+    _usable,
+    block_scale,
+    calibrate,
+    lacks_zero,
+    searched,
+    tensor_reach,
+)
 from reference.formats import FLOATS, Int, Trellis, format_of
 from reference.groups import block_lengths, group_shape, per_group, spread
 from reference.quantization import dequantize, quantize
@@ -39,8 +46,11 @@ def _parameters(x, scheme):
             format.decode(format.encode(np.float64(offset), "nearest_even", "saturate"))
         )
     if scheme.divide_by_tensor_scale:
-        divisor = np.nan_to_num(F32(2688) / absmax.max()) if absmax.any() else F32(1)
-        return block_scale(absmax / F32(6) * divisor, scheme.scale_rule) / divisor, None
+        divisor = np.nan_to_num(tensor_reach(scheme) / absmax.max()) if absmax.any() else F32(1)
+        scale = block_scale(absmax / F32(6) * divisor, scheme.scale_rule)
+        if scheme.scale_rule == "search":
+            scale = searched(x, scheme, scale, lambda unit: unit / divisor)
+        return scale / divisor, None
     if scheme.scale_rule == "absmean":
         format = format_of(scheme.format)
         mean = format.deviation / 1.2533 if isinstance(format, Trellis) else 1

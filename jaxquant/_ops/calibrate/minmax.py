@@ -27,6 +27,7 @@ from jaxquant._backends.plans.convert import CastPlan, QuantizePlan, Rounding
 from jaxquant._backends.xla.blocks import Blocks
 from jaxquant._backends.xla.calibrate import block_scale
 from jaxquant._ops.calibrate.custom_rule import bounds_by
+from jaxquant._ops.calibrate.scale_search import searched
 from jaxquant._ops.convert.decode import plain
 from jaxquant._ops.convert.encode import encode_by
 from jaxquant._ops.convert.floats import convert, to_float
@@ -66,7 +67,7 @@ def bounds(x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
 
 
 def check_takes_ranges(scheme: Scheme, user: str) -> None:
-    if (rule := scheme.scale_rule) == "absmean" or callable(rule):
+    if (rule := scheme.scale_rule) in ("absmean", "search") or callable(rule):
         raise ValueError(f"{user} finds a range, which `scale_rule={rule!r}` has no use for.")
 
 
@@ -82,6 +83,8 @@ def minmax(
     if not scheme._has_plain_calibration:
         assert not marks_nonfinite
         params = params_for_bounds(*bounds(x, scheme), scheme)
+        if scheme.scale_rule == "search":
+            params = searched(x, scheme, params)
         return params, quantize and encode_by(scheme, quantize, x, params, random)
     tensor_scale = _tensor_scale(x, scheme)
     plan = CalibratePlan.for_scheme(scheme, extents_of(scheme, x.ndim), quantize)
@@ -95,11 +98,13 @@ def params_for_bounds(
 ) -> QParams:
     """The stored parameters of groups with these extremes. Non-finite bounds are ignored."""
     scheme = without_custom_rule(scheme)
-    if not scheme._has_plain_calibration:
+    # Bounds alone leave nothing to search.
+    nearest = replace(scheme, scale_rule="floor") if scheme.scale_rule == "search" else scheme
+    if not nearest._has_plain_calibration:
         return _params_by_rule(*lax.stop_gradient((low, high)), scheme, tensor_scale)
     pairs = lax.stop_gradient(jnp.stack([low, high], axis=-1))
     factor = _tensor_scale(pairs, scheme) if tensor_scale is None else tensor_scale[..., None]
-    plan = CalibratePlan.for_scheme(scheme, (None,))
+    plan = CalibratePlan.for_scheme(nearest, (None,))
     scale, zero_point, _ = run(plan, CalibrateOperands(pairs, factor))
     return jax.tree.map(lambda leaf: leaf.squeeze(-1), QParams(scale, zero_point, factor))
 
@@ -137,8 +142,14 @@ def _tensor_scale(x: jax.Array, scheme: Scheme) -> jax.Array | None:
     if not scheme._has_two_levels:
         return None
     plan = CalibratePlan.for_scheme(scheme, (None,) * (x.ndim - scheme.batch_dims))
-    largest = plan.largest * float(ml_dtypes.finfo(scheme.scale_dtype).max)
-    return run(replace(plan, largest=largest, scale_dtype=FLOAT32), CalibrateOperands(x))[0]
+    plan = replace(plan, largest=_tensor_reach(scheme), scale_dtype=FLOAT32, scale_rule="floor")
+    return run(plan, CalibrateOperands(x))[0]
+
+
+def _tensor_reach(scheme: Scheme) -> float:
+    """What a tensor scale maps the largest magnitude to. A search needs room for larger scales."""
+    reach = largest_value(scheme._code_format) * float(ml_dtypes.finfo(scheme.scale_dtype).max)
+    return reach / 2 if scheme.scale_rule == "search" else reach
 
 
 def _params_by_rule(
@@ -197,13 +208,12 @@ def _with_offset(low: jax.Array, high: jax.Array, scheme: Scheme) -> QParams:
 
 
 def _with_divisor(absmax: jax.Array, scheme: Scheme, divisor: jax.Array | None) -> QParams:
-    largest, limits = largest_value(scheme._code_format), ml_dtypes.finfo(scheme.scale_dtype)
     if divisor is None:
         axes = tuple(range(scheme.batch_dims, absmax.ndim))
         peak = float32.order_key(absmax).max(axes, keepdims=True, initial=0)
-        divisor = float32.divide(largest * float(limits.max), float32.from_order_key(peak))
+        divisor = float32.divide(_tensor_reach(scheme), float32.from_order_key(peak))
         divisor = jnp.where(peak == 0, 1, jnp.minimum(divisor, _LARGEST))
-    scale = float32.multiply(float32.divide(absmax, largest), divisor)
+    scale = float32.multiply(float32.divide(absmax, largest_value(scheme._code_format)), divisor)
     return QParams(block_scale(scale, scheme.scale_dtype, scheme.scale_rule), None, divisor)
 
 

@@ -22,6 +22,8 @@ from jaxquant._types.scheme import Scheme
 _COARSE = 2.0 ** (np.arange(-24, 7) / 6)
 _ONE_END = 2.0 ** (np.arange(-6, 7) / 6)
 _FINE = 2.0 ** (np.arange(-7, 8) / 48)
+# Close enough to meet every e4m3 scale that `scale_rule="search"` tries.
+_SEARCHED = 2.0 ** (np.arange(-4, 13) / 12)
 # With a signed scale, the extreme value may also do better on the shorter side.
 _MIRRORED = 2.0 ** (np.arange(-3, 5) / 12)
 # Few, as each costs a search for paths. Heavy tails need a larger scale than their mean gives.
@@ -51,6 +53,8 @@ def _trials(scheme: Scheme) -> _Trial:
     coarse = np.append(1, _COARSE)
     if scheme.scale_rule == "signed":
         coarse = np.append(coarse, -_MIRRORED)
+    if scheme.scale_rule == "search":
+        coarse = np.append(coarse, _SEARCHED)
     one_end: list[Any] = [] if scheme.symmetric else [(_ONE_END, 1), (1, _ONE_END)]
     rounds = [np.broadcast_arrays(*ends) for ends in [(coarse, coarse), *one_end, (_FINE, _FINE)]]
     low, high = np.concatenate(rounds, axis=1, dtype=np.float32)

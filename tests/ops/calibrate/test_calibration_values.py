@@ -32,6 +32,7 @@ SCHEMES = [
     Scheme("nvfp4"),
     Scheme("nvfp4", scale_rule="ceil"),
     Scheme("nvfp4", batch_dims=1),
+    Scheme("nvfp4", scale_rule="search", batch_dims=1),
     Scheme("nf4"),
 ]
 
