@@ -17,7 +17,11 @@ from benchmarks.suites.recipes import RECIPES
 from examples import transformer
 
 PRESETS = {name: jq.Recipe.preset(name) for name in RECIPES}
-PRESETS["nvfp4-backward"] = jq.Recipe.preset("nvfp4", forward=(None, None))
+PRESETS["nvfp4-nearest"] = jq.Recipe(*[jq.Scheme("nvfp4", scale_rule="search")] * 3)
+PRESETS["nvfp4-tiles"] = jq.Recipe.preset(
+    "nvfp4", weights=jq.Scheme("nvfp4", block_size=(16, 16)), activations="nvfp4"
+)
+PRESETS["nvfp4-tiles-backward"] = dataclasses.replace(PRESETS["nvfp4-tiles"], forward=(None, None))
 WAYS = (*PRESETS, "adam8")
 HELD_OUT_BATCHES = 64
 

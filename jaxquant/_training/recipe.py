@@ -33,18 +33,17 @@ class Operand(NamedTuple):
     name: Any = None  # If it was given by one, which may mean another scheme in some layers.
 
 
-def _fp4(name: str, block: int) -> dict[str, Any]:
-    """A square block is the same both ways, so both passes use the same weights."""
-    rule = "floor" if name == "nvfp4" else "ceil"
+def _fp4(name: str, block: int, weights: Scheme, activations: Scheme) -> dict[str, Any]:
     return {
-        "weights": Scheme(name, block_size=(block, block), scale_rule=rule),
-        "activations": Scheme(name, scale_rule=rule) if rule == "ceil" else name,
+        "weights": weights,
+        "activations": activations,
         "gradients": name,
         "rounding": {"gradients": "stochastic"},
         "hadamard": block,
     }
 
 
+_MXFP4, _NVFP4 = Scheme("mxfp4", scale_rule="ceil"), Scheme("nvfp4", scale_rule="search")
 _PRESETS: dict[str, dict[str, Any]] = {
     "int8": dict.fromkeys(_TENSORS, Scheme("int8", axis=-2)),
     "fp8": {
@@ -58,8 +57,10 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "gradients": Scheme("float8_e4m3fn", block_size=128),
     },
     "mxfp8": dict.fromkeys(_TENSORS, Scheme("mxfp8", scale_rule="ceil")),
-    "mxfp4": _fp4("mxfp4", 32),
-    "nvfp4": _fp4("nvfp4", 16),
+    # A square block is the same both ways, so both passes use the same weights.
+    "mxfp4": _fp4("mxfp4", 32, Scheme("mxfp4", block_size=(32, 32), scale_rule="ceil"), _MXFP4),
+    # Finer scales in the forward pass are worth more than that.
+    "nvfp4": _fp4("nvfp4", 16, _NVFP4, _NVFP4),
 }
 
 

@@ -17,6 +17,7 @@ from jaxquant import Recipe, Scheme
 KEY = jax.random.key(0)
 E4M3, ROWS = "float8_e4m3fn", Scheme("int8", axis=0)
 MXFP4, MXFP8 = (Scheme(name, scale_rule="ceil") for name in ("mxfp4", "mxfp8"))
+NVFP4 = Scheme("nvfp4", scale_rule="search")
 # Each preset's schemes for the weights, the activations and the gradients.
 PUBLISHED = {
     "int8": (ROWS, ROWS, ROWS),
@@ -24,7 +25,7 @@ PUBLISHED = {
     "fp8_block": (Scheme(E4M3, block_size=(128, 128)), *[Scheme(E4M3, block_size=128)] * 2),
     "mxfp8": (MXFP8, MXFP8, MXFP8),
     "mxfp4": (Scheme("mxfp4", block_size=(32, 32), scale_rule="ceil"), MXFP4, MXFP4),
-    "nvfp4": (Scheme("nvfp4", block_size=(16, 16)), Scheme("nvfp4"), Scheme("nvfp4")),
+    "nvfp4": (NVFP4, NVFP4, Scheme("nvfp4")),
 }
 
 
@@ -160,7 +161,7 @@ def test_the_hadamard_rotation_has_random_signs_and_turns_both_operands():
 
     actual = three(dense, Recipe.preset("nvfp4", rounding=None), x, W, dy)
     plain = written_out(x, W, dy, *PUBLISHED["nvfp4"])
-    assert_close(actual, (*plain[:2], times(turned(x), "nvfp4", turned(dy), "nvfp4")))
+    assert_close(actual, (*plain[:2], times(turned(x), NVFP4, turned(dy), "nvfp4")))
 
 
 def test_a_rotation_of_any_product_cancels():
@@ -197,6 +198,7 @@ FP4 = "float4_e2m1fn"
     [
         PUBLISHED["fp8"],
         PUBLISHED["nvfp4"],
+        (Scheme("nvfp4", block_size=(16, 16)), Scheme("nvfp4"), Scheme("nvfp4")),
         (Scheme(FP4), Scheme(FP4, axis=0), Scheme(FP4, axis=1)),
         (Scheme("uint4", block_size=8), Scheme("mxfp4", block_size=(2, 4)), Scheme("int8")),
         (Scheme("q4_k"), Scheme("nvfp4", divide_by_tensor_scale=True), Scheme("ternary")),
