@@ -106,17 +106,21 @@ def _by_name(argument: str, value: Any) -> Mapping[str, Any]:
 
 def _checked_weight(name: str, tensor: Any, format: str) -> Any:
     """An export holds only weights. llama.cpp itself rounds inputs to blocks of int8."""
+    if isinstance(tensor, QArray) and tensor._input.rotated:
+        raise ValueError(
+            f"{name!r} has a rotation of its inputs, which an export would lose. Quantize the "
+            f"model with `target=`, or store it with `jaxquant.save`."
+        )
     if not isinstance(tensor, QArray) or (activations := tensor._input.activations) is None:
         return tensor
-    is_static, is_rotated = tensor._input.low is not None, tensor._input.rotated
+    is_static = tensor._input.low is not None
     is_int8 = activation_scheme(activations) == activation_scheme("int8")
-    if format == "gguf" and is_int8 and not is_static and not is_rotated:
+    if format == "gguf" and is_int8 and not is_static:
         return tensor
     choice = ' or with "int8", as llama.cpp runs it' if format == "gguf" else ""
     raise ValueError(
-        f"{name!r} has {'static ' * is_static}activations={activations!r}"
-        f"{' and a rotation of its inputs' * is_rotated}, which an export would lose. Quantize the "
-        f"model without `activations`{choice}, or store it with `jaxquant.save`."
+        f"{name!r} has {'static ' * is_static}activations={activations!r}, which an export would "
+        f"lose. Quantize the model without `activations`{choice}, or store it with `jaxquant.save`."
     )
 
 

@@ -19,7 +19,7 @@ from jaxquant._interpret.patterns.matching import Matching
 from jaxquant._ops.convert.hadamard import block_for, rotated
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._types.checks import check_flag, check_integer
-from jaxquant._types.qarray import QArray, with_activations, with_rotation
+from jaxquant._types.qarray import QArray, with_rotation
 from jaxquant._types.scheme import Scheme, SchemeLike, as_scheme, refuse_trellis, with_groups
 from jaxquant._types.suspect import warn
 
@@ -209,5 +209,5 @@ def _packed(x: jax.Array, packing: _Packing) -> QArray:
     shape = [length if axis < packing.rotation else 1 for axis, length in enumerate(x.shape[:-1])]
     signs, size = jnp.broadcast_to(signs, (*shape, depth)), block_for(depth)
     q = quantize(rotated(x.astype(jnp.float32) * signs, size), scheme).astype(x.dtype)
-    q = with_rotation(with_activations(q, "int8"), signs, size)
+    q = with_rotation(q, signs, size)
     return q.transpose(np.argsort(order).tolist())

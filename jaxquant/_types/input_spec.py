@@ -36,7 +36,7 @@ class InputSpec(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether the input is left alone."""
-        return self.activations is None and not self.permuted
+        return self.activations is None and not self.transform
 
     @property
     def rotated(self) -> bool:

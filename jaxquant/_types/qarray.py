@@ -274,7 +274,6 @@ def with_activations(
 
 
 def with_rotation(q: QArray, smoothing: jax.Array, block: int) -> QArray:
-    assert q._input.activations is not None, "Files store a rotation with the activations."
     return with_input(q, smoothing=smoothing, rotation_block=block)
 
 

@@ -130,12 +130,12 @@ def _read_sources(q: QArray, node: Node, tensors: TensorReader) -> QArray:
 
 
 def _write_activations(name: str, spec: InputSpec, tensors: TensorWriter) -> Node | None:
-    if (setting := spec.activations) is None:
+    if (setting := spec.activations) is None and not spec.rotated:
         return None
     node: Node = {"scheme": setting}
     if isinstance(setting, Scheme):
         node = {"scheme": describe_scheme(setting), "batch_dims": setting.batch_dims}
-    elif not isinstance(setting, str):
+    elif not isinstance(setting, str | None):
         node = {"scheme": describe_scheme(Scheme(setting)), "batch_dims": 0, "bare": True}
     node |= {key: _write_part(f"{name}.{key}", x, tensors) for key, x in spec.leaves().items()}
     if spec.rotated:
@@ -153,11 +153,11 @@ def _read_activations(q: QArray, node: Node, tensors: TensorReader) -> QArray:
     setting, shape = node["scheme"], checked_shape(q)
     if isinstance(setting, str):
         as_scheme(setting)
-    else:
+    elif setting is not None:
         setting = scheme_from(setting, node["batch_dims"])
         setting = setting.format if check_flag("bare", node.get("bare", False)) else setting
     q = with_input(q, activations=setting)
-    if (ends := (node["input_low"], node["input_high"])) != (None, None):
+    if setting is not None and (ends := (node["input_low"], node["input_high"])) != (None, None):
         message = "The range of a QArray's inputs must be float32, shaped like a scale."
         if not isinstance(setting, Scheme):
             raise ValueError(message)
