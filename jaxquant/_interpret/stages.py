@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequenc
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from jaxquant._interpret.product import PRODUCTS
@@ -45,7 +46,7 @@ class Staged:
         self._jaxpr = jaxpr = closed.jaxpr
         self._consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
         self._positions = {variable: i for i, variable in enumerate(jaxpr.invars[:count])}
-        self._preludes: dict[Hashable, Any] = {}
+        self._compiled: dict[Hashable, Any] = {}
         self._data = jaxpr.invars[count:]
         self.results = jaxpr.outvars  # The last state holds them.
         varying = {*self._data, *self.results}
@@ -76,7 +77,7 @@ class Staged:
             writes = [v for eqn in body for v in eqn.outvars if v in self._live]
             ends = [variable for variable in reads if variable not in self._live]
             self._live = self._live.difference(writes).union(reads)
-            run = jax.jit(self._function([*fixed, *reads], body, writes))
+            run = self._jitted([*fixed, *reads], body, writes)
             self.stages.append(Stage(*self._prelude(fixed), run, reads, writes, ends))
         self.stages.reverse()
 
@@ -91,8 +92,7 @@ class Staged:
         given = [v for v in dict.fromkeys([*_inputs(eqns), *results]) if v not in made]
         values |= {v: self._consts[v] for v in given if v in self._consts}
         parameters = [variable for variable in given if variable in self._positions]
-        program = [*values, *parameters], eqns, results
-        run = self._preludes.setdefault(_form(*program), jax.jit(self._function(*program)))
+        run = self._jitted([*values, *parameters], eqns, results)
         return run, list(values.values()), [self._positions[v] for v in parameters]
 
     def _makers(self, variables: list[Any]) -> list[Any]:
@@ -106,11 +106,13 @@ class Staged:
                 wanted += _inputs([eqn])
         return [found[place] for place in sorted(found)]
 
-    def _function(self, inputs: list[Any], eqns: list[Any], outputs: list[Any]) -> Any:
+    def _jitted(self, inputs: list[Any], eqns: list[Any], outputs: list[Any]) -> Any:
+        """One function serves all layers that are alike, and so is compiled once."""
         effects = frozenset().union(*(eqn.effects for eqn in eqns))
         debug_info = self._jaxpr.debug_info.with_unknown_names()
         part = core.Jaxpr((), inputs, outputs, eqns, effects, debug_info)
-        return lambda *arrays: jax.core.eval_jaxpr(part, (), *arrays)
+        run = jax.jit(lambda *arrays: jax.core.eval_jaxpr(part, (), *arrays))
+        return self._compiled.setdefault(_form(inputs, eqns, outputs), run)
 
 
 def _inputs(eqns: Sequence[Any]) -> list[Any]:
@@ -137,11 +139,16 @@ def _form(inputs: list[Any], eqns: list[Any], outputs: list[Any]) -> Hashable:
     """Equal for programs that differ only in the names of their variables."""
     numbers: dict[Any, int] = {}
 
-    def numbered(variables: Sequence[Any]) -> Hashable:
-        return tuple((numbers.setdefault(v, len(numbers)), v.aval) for v in variables)
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return np.asarray(atom.val).tobytes()
+        return numbers.setdefault(atom, len(numbers))
+
+    def numbered(atoms: Sequence[Any]) -> Hashable:
+        return tuple((name(atom), atom.aval) for atom in atoms)
 
     def step(eqn: Any) -> Hashable:
-        parameters = ((name, _as_key(value)) for name, value in eqn.params.items())
+        parameters = ((key, _as_key(value)) for key, value in eqn.params.items())
         return eqn.primitive, *parameters, eqn.ctx, numbered([*eqn.invars, *eqn.outvars])
 
     return numbered(inputs), *map(step, eqns), numbered(outputs)

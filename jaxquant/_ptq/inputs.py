@@ -11,6 +11,8 @@ from jax import lax
 
 from jaxquant._interpret.interpreter import Site
 from jaxquant._interpret.labels import Labels, replicated
+from jaxquant._interpret.passes import Pass
+from jaxquant._interpret.patterns.matching import has_attention, with_attention
 from jaxquant._interpret.product import Product
 from jaxquant._interpret.tracked import values_of
 from jaxquant._ops.products.contraction import lengths
@@ -33,7 +35,17 @@ class Inputs(KnowsPadding):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: list[tuple[int, Seen]] = []  # Each with its shard.
+        self._shown: list[tuple[Any, ...]] = []
+        # Layers then have equal equations, where each callback of its own would differ.
+        self._show = jax.jit(self._call_back, static_argnames="is_stable")
+
+    def equations(self, jaxpr: Any, within: Pass) -> Sequence[Any]:
+        """Padding is followed through primitives alone."""
+        is_plain = within is Pass.VALUES and self._mask is None
+        return with_attention(jaxpr) if is_plain else jaxpr.eqns
+
+    def enters(self, eqn: Any) -> bool:
+        return has_attention(eqn) if self._mask is None else super().enters(eqn)
 
     def observed(self, site: Site, product: Product) -> jax.Array:
         labels = product.w.gathered().labels
@@ -46,6 +58,19 @@ class Inputs(KnowsPadding):
             else:
                 self._show_dot(x, product, labels)
         return site.bind(*map(values_of, product.operands))[0]
+
+    def take_seen(self) -> list[tuple[int, Seen]]:
+        """What the products have shown since the last call, each with its shard."""
+        jax.effects_barrier()
+        shown, self._shown, seen = self._shown, [], []
+        for arrays, is_stable in shown:
+            # As a JAX array, `rows` would tie all that is fitted to it to the callback's device.
+            shard, numbers, columns, rows = map(np.asarray, arrays)
+            order = np.argsort(columns)
+            if np.array_equal(columns[order], np.arange(rows.shape[-1])):
+                rows = rows if (order == columns[order]).all() else rows.take(order, -1)
+                seen.append((int(shard), Seen(numbers, rows, is_stable)))
+        return seen
 
     def _show_dot(self, x: jax.Array, product: Product, labels: Labels) -> None:
         _, w, x_axes, w_axes, *_ = product
@@ -86,16 +111,12 @@ class Inputs(KnowsPadding):
         # Each group's patches count as more rows, as all filters are rounded for the same inputs.
         rows = patches.reshape(1, -1, product.w.shape[inputs] * math.prod(window))
         columns, is_stable = _columns(labels, [inputs, *taps]), how["feature_group_count"] == 1
-        self._show(labels.matrix.reshape(1, -1), columns, rows, is_stable)
+        self._show(labels.matrix.reshape(1, -1), columns, rows, is_stable=is_stable)
 
-    def _show(self, numbers: Any, columns: Any, rows: jax.Array, is_stable: bool) -> None:
+    def _call_back(self, numbers: Any, columns: Any, rows: jax.Array, is_stable: bool) -> None:
         def keep(*arrays: Any) -> None:
-            # As a JAX array, `rows` would tie all that is fitted to it to the callback's device.
-            shard, numbers, columns, rows = map(np.asarray, arrays)
-            order = np.argsort(columns)
-            if np.array_equal(columns[order], np.arange(rows.shape[-1])):
-                rows = rows if (order == columns[order]).all() else rows.take(order, -1)
-                self.seen.append((int(shard), Seen(numbers, rows, is_stable)))
+            # To read them here would wait for a thread of JAX's, and this may be its only one.
+            self._shown.append((arrays, is_stable))
 
         axes = jax.sharding.get_abstract_mesh().manual_axes
         jax.debug.callback(keep, lax.axis_index(axes) if axes else 0, numbers, columns, rows)

@@ -239,8 +239,7 @@ class Programs:
 
     def advance(self, program: Staged, index: int, constants: Any, state: Any) -> list[Seen]:
         program.stages[index].advance(constants, state)
-        jax.effects_barrier()
-        seen, self._handler.seen = self._model.seen_by_all(self._handler.seen), []
+        seen = self._model.seen_by_all(self._handler.take_seen())
         # Shards report in any order, but two runs must be compared row by row.
         return [product for _, product in sorted(seen, key=lambda pair: pair[0])]
 

@@ -23,7 +23,8 @@ from jaxquant._types.declined import DeclinedError
 
 # It is never bound. Its parameter `jaxpr` holds the equations that it stands for.
 _ATTENTION = core.Primitive("attention")
-_EQUATIONS: weakref.WeakKeyDictionary[Any, Sequence[Any]] = weakref.WeakKeyDictionary()
+_WITH_ATTENTION: weakref.WeakKeyDictionary[Any, Sequence[Any]] = weakref.WeakKeyDictionary()
+_WITH_ALL_GROUPS: weakref.WeakKeyDictionary[Any, Sequence[Any]] = weakref.WeakKeyDictionary()
 _HAS_ATTENTION: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -31,32 +32,41 @@ _HAS_ATTENTION: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary
 class Matching(Fused):
     def equations(self, jaxpr: Any, within: Pass) -> Sequence[Any]:
         # A derivative that the function takes itself needs the weights.
-        return _equations(jaxpr) if within is Pass.VALUES else jaxpr.eqns
+        return _with_all_groups(jaxpr) if within is Pass.VALUES else jaxpr.eqns
 
     def enters(self, eqn: Any) -> bool:
-        return eqn.primitive in (EPILOGUE, SIBLINGS) or _has_attention(eqn)
+        return eqn.primitive in (EPILOGUE, SIBLINGS) or has_attention(eqn)
 
 
-def _equations(jaxpr: Any) -> Sequence[Any]:
-    if jaxpr not in _EQUATIONS:
-        graph = Graph(jaxpr)
-        groups = {
-            _standing_for(eqns, match, graph, jaxpr): eqns for eqns, match in find_attention(graph)
-        }
-        groups |= find_epilogues(graph, {eqn for eqns in groups.values() for eqn in eqns})
-        _EQUATIONS[jaxpr] = with_siblings(graph.replaced(groups) if groups else jaxpr.eqns)
-    return _EQUATIONS[jaxpr]
+def with_attention(jaxpr: Any) -> Sequence[Any]:
+    """Its equations, with one for each attention, for a handler that wants each product alone."""
+    if jaxpr not in _WITH_ATTENTION:
+        groups = _attentions(graph := Graph(jaxpr), jaxpr)
+        _WITH_ATTENTION[jaxpr] = graph.replaced(groups) if groups else jaxpr.eqns
+    return _WITH_ATTENTION[jaxpr]
 
 
-def _has_attention(eqn: Any) -> bool:
+def has_attention(eqn: Any) -> bool:
     if eqn.primitive is _ATTENTION:
         return True
     for jaxpr in core.jaxprs_in_params(eqn.params):
         if jaxpr not in _HAS_ATTENTION:
-            _HAS_ATTENTION[jaxpr] = any(map(_has_attention, _equations(jaxpr)))
+            _HAS_ATTENTION[jaxpr] = any(map(has_attention, _with_all_groups(jaxpr)))
         if _HAS_ATTENTION[jaxpr]:
             return True
     return False
+
+
+def _with_all_groups(jaxpr: Any) -> Sequence[Any]:
+    if jaxpr not in _WITH_ALL_GROUPS:
+        groups = _attentions(graph := Graph(jaxpr), jaxpr)
+        groups |= find_epilogues(graph, {eqn for eqns in groups.values() for eqn in eqns})
+        _WITH_ALL_GROUPS[jaxpr] = with_siblings(graph.replaced(groups) if groups else jaxpr.eqns)
+    return _WITH_ALL_GROUPS[jaxpr]
+
+
+def _attentions(graph: Graph, jaxpr: Any) -> dict[Any, list[Any]]:
+    return {_standing_for(eqns, match, graph, jaxpr): eqns for eqns, match in find_attention(graph)}
 
 
 def _standing_for(eqns: list[Any], match: Attention | str, graph: Graph, outer: Any) -> Any:
@@ -67,7 +77,7 @@ def _standing_for(eqns: list[Any], match: Attention | str, graph: Graph, outer: 
     debug_info = outer.debug_info.with_unknown_names()
     body = graph.as_written(eqns)
     jaxpr = core.Jaxpr((), inputs, eqns[-1].outvars, body, frozenset(), debug_info)
-    _EQUATIONS[jaxpr] = body
+    _WITH_ATTENTION[jaxpr] = _WITH_ALL_GROUPS[jaxpr] = body
     parameters = {"jaxpr": jaxpr, "match": match}
     return eqns[-1].replace(primitive=_ATTENTION, invars=inputs, params=parameters)
 
@@ -82,6 +92,8 @@ def _attention(site: Site, *values: Value, jaxpr: Any, match: Attention | str) -
     try:
         if isinstance(match, str):
             raise DeclinedError(match)
+        if any(map(has_axes, values)) and not isinstance(site.handler, Matching):
+            raise DeclinedError("the handler must see the products of its weights")
         if any(
             any(v.aval.sharding.spec) for eqn in jaxpr.eqns for v in (*eqn.invars, *eqn.outvars)
         ):
