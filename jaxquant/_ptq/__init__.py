@@ -6,10 +6,10 @@
     targets.py, journal.py  what a file can hold, and what an interrupted call has kept
     matrices.py             rounds a weight by its own values, or else
     fitting.py              gives each matrix and its inputs' statistics to a method: gptq.py,
-                            importance.py or the user's (methods.py), after outliers.py
+                            importance.py or the user's (methods.py), after rotations.py
     layerwise.py            runs the model for that, a product at a time: inputs.py shows the
                             inputs, and moments.py adds them up
-    distill.py, ranges.py   tune the scales, and find static ranges
+    ranges.py               finds static ranges
     float_layers.py         puts back the layers of a stack that are to stay floats
 
 `trees.py` has `quantize_tree`, which needs no model.

@@ -21,7 +21,9 @@ from jaxquant._ptq.importance import by_importance
 from jaxquant._ptq.losses import Loss, float_outputs, probe
 from jaxquant._ptq.matrices import Roles, as_matrices, numbered, template
 from jaxquant._ptq.model import Model
+from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.progress import with_progress
+from jaxquant._ptq.rotations import Rotation, rotate
 from jaxquant._ptq.shards import gathered, without_mesh
 from jaxquant._ptq.spill import Spill, SpilledDict, return_freed_memory
 from jaxquant._types.scheme import Scheme
@@ -49,6 +51,7 @@ def within_budget(
     model: Model,
     roles: Mapping[int, Roles],
     choices: Mapping[int, Sequence[Scheme]],
+    rotations: Mapping[int, Rotation],
     bits: float,
     batches: Sequence[Batch],
     loss: Loss,
@@ -72,9 +75,9 @@ def within_budget(
     found = _sensitivities(model, {key: roles[key] for key in choices}, batches, loss)
     options = {}
     for key in with_progress(choices, "Trying schemes", unit=" weights"):
-        share = _LEFT_BY_GPTQ if by_gptq and not roles[key].is_table else 1
+        share = _LEFT_BY_GPTQ if by_gptq and roles[key].is_multiplied else 1
         matrices = as_matrices(gathered(model.read(key)), roles[key])
-        losses = _losses(matrices, found[key], choices[key])
+        losses = _losses(matrices, found[key], choices[key], rotations.get(key))
         options[key] = sorted(
             map(Option, sizes[key], share * losses, choices[key]), key=lambda o: o[:2]
         )
@@ -179,11 +182,15 @@ def _mean_squares(matrix: jax.Array) -> jax.Array:
 
 
 @without_mesh()
-def _losses(matrices: Any, found: Sensitivity, schemes: Sequence[Scheme]) -> np.ndarray:
+def _losses(
+    matrices: Any, found: Sensitivity, schemes: Sequence[Scheme], rotation: Rotation | None
+) -> np.ndarray:
     """What each scheme would cost a weight, going by a sample of the rows of each matrix."""
     losses = np.zeros(len(schemes))
     for index in np.ndindex(matrices.shape[:-2]):
         matrix, rows, columns = matrices[index], found.rows[index], found.columns[index]
+        if rotation:
+            matrix, (_, columns, _), _ = rotate(matrix, Statistics(1, columns), rotation)
         chosen = np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)
         sample = jnp.asarray(matrix[chosen], jnp.float32)
         # How a row's error grows with its size is known, so the sample only has to find the rest.

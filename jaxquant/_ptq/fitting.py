@@ -15,10 +15,11 @@ from jaxquant._ptq.matrices import Roles
 from jaxquant._ptq.methods import Method
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Statistics
-from jaxquant._ptq.outliers import Rotation, with_spread_outliers
+from jaxquant._ptq.nonfinite import with_nonfinite
+from jaxquant._ptq.rotations import Rotation, rotate
 from jaxquant._ptq.shards import without_mesh
 from jaxquant._ptq.trees import noting_array
-from jaxquant._types.qarray import QArray
+from jaxquant._types.qarray import QArray, with_rotation
 from jaxquant._types.scheme import Scheme
 from jaxquant._types.suspect import warn
 
@@ -44,12 +45,13 @@ def fitted(
             seen = Statistics(0, (jnp.eye if reads_hessian else jnp.ones)(w.shape[1], dtype="f4"))
         elif roles[matrix.key].is_table:
             seen = seen._replace(drift=None)
-        return method(w, seen, schemes[matrix.key])
+        q = method(w, seen, schemes[matrix.key])
+        return with_nonfinite(w, q) if isinstance(w, jax.core.Tracer) else q
 
     def quantized(matrix: Matrix, w: jax.Array, seen: Statistics | None) -> QArray:
         if rotation := rotations.get(matrix.key):
-            w = w.astype(jnp.float32)
-            return with_spread_outliers(partial(rounded, matrix), rotation, w, seen)
+            w, seen, smoothing = rotate(w, seen, rotation)
+            return with_rotation(rounded(matrix, w, seen), smoothing, rotation.block)
         return rounded(matrix, w, seen)
 
     @without_mesh()

@@ -2,15 +2,18 @@
 
 With H the second moments of the inputs, the error e of a row costs e H eᵀ.
 
-1. The target moves, so that the inputs that it really gets give the float model's outputs (Arai
-   and Ichikawa, "Quantization Error Propagation", 2025).
+1. The target moves, so that the inputs that it really gets come nearer to giving the float model's
+   outputs (Arai and Ichikawa, "Quantization Error Propagation", 2025).
 2. Columns are rounded from the most important down, and each passes its error on to those that are
    left (Frantar et al., "GPTQ", 2022). The scales are fixed beforehand, so no order is stored.
 3. The scales are fitted to the codes, and the codes to the scales, alternately.
+
+A trellis takes the second step a word of columns at a time, and skips the third.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -23,12 +26,15 @@ from jax.typing import ArrayLike
 
 from jaxquant._arguments.arrays import as_floats
 from jaxquant._ops.calibrate.grid import Grid, for_each_value, grid_of, nearest_levels
+from jaxquant._ops.calibrate.minmax import minmax
 from jaxquant._ops.calibrate.mse import least_error
 from jaxquant._ops.convert.parameters import rounded_params
 from jaxquant._ops.convert.quantize import quantize
 from jaxquant._ptq.importance import by_rows, weighted_mse
 from jaxquant._ptq.moments import Statistics
 from jaxquant._ptq.nonfinite import is_all_finite
+from jaxquant._types.formats import WORD, largest_value, word_length
+from jaxquant._types.layout import check_whole_words
 from jaxquant._types.model_schemes import weight_scheme
 from jaxquant._types.params import QParams
 from jaxquant._types.qarray import QArray
@@ -39,6 +45,11 @@ _ROUNDS, _FITTING_STEPS = 2, 3
 # Other data has other moments. So H gains this share of its diagonal, more with few rows for each
 # column, and a share of the diagonal's mean.
 _SHRINKAGE, _SHRINKAGE_BY_COLUMNS, _DAMPING = 0.03, 0.5, 0.003
+# Weak correlations, as of a language model's inputs, belong to the data as much as to the model.
+# Strong ones, as between pixels, last. So it gains this times the square of their independence.
+_SHRINKAGE_BY_INDEPENDENCE = 0.7
+# Half of the step has most of its gain, and a quarter of its noise.
+_SHARE_OF_DRIFT = 0.5
 
 _times = partial(jnp.matmul, precision="highest")
 
@@ -86,53 +97,88 @@ def gptq(weight: ArrayLike, statistics: Statistics, scheme: SchemeLike) -> QArra
     if not isinstance(count, jax.core.Tracer) and not count:
         # No error can be passed on, and this is far quicker for a large table.
         return weighted_mse(w, Statistics(0, hessian), scheme)
-    cost = cost_of(Statistics(jnp.float32(count), hessian))
-    return by_rows(_rounded, w, cost._replace(drift=drift), scheme)
+    word = word_length(scheme._code_format)
+    check_whole_words(scheme._code_format, w.shape)
+    cost = cost_of(Statistics(jnp.float32(count), hessian), word)
+    return by_rows(_by_words if word > 1 else _by_columns, w, cost._replace(drift=drift), scheme)
 
 
-def cost_of(statistics: Statistics) -> Cost:
+def cost_of(statistics: Statistics, word: int = 1) -> Cost:
     """Rounding errors can leave H indefinite. More damping cures that.
 
     H may outweigh its matrix, so all that follows reads these arrays in place.
     """
 
     def is_too_little(damping: Any) -> Any:
-        return jnp.isfinite(damping) & ~jnp.isfinite(_damped(statistics, damping).root).all()
+        return jnp.isfinite(damping) & ~jnp.isfinite(_damped(statistics, damping, word).root).all()
 
-    cost = _damped(statistics, _DAMPING)
+    cost = _damped(statistics, _DAMPING, word)
     if not isinstance(cost.root, jax.core.Tracer) and is_all_finite(cost.root):
         return cost
     del cost
-    return _damped(
-        statistics, lax.while_loop(is_too_little, lambda d: d * 10, jnp.float32(_DAMPING))
-    )
+    damping = lax.while_loop(is_too_little, lambda d: d * 10, jnp.float32(_DAMPING))
+    return _damped(statistics, damping, word)
 
 
-@jax.jit
-def _damped(statistics: Statistics, damping: jax.Array) -> Cost:
+@partial(jax.jit, static_argnums=2)
+def _damped(statistics: Statistics, damping: jax.Array, word: int) -> Cost:
+    """The columns of a `word` stay together."""
     unit = jnp.maximum(statistics.diagonal.mean(), 1e-30)
-    diagonal = jnp.nan_to_num(statistics.diagonal / unit)
-    shrinkage = _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(diagonal) / jnp.maximum(
-        statistics.count, 1
-    )
-    order = jnp.argsort(-diagonal).astype(jnp.int32)
-    hessian = jnp.nan_to_num(statistics.hessian[order][:, order] / unit)
-    hessian += jnp.diag((shrinkage * diagonal + damping)[order])
-    lower = lax.linalg.cholesky(hessian[::-1, ::-1], symmetrize_input=False)
-    return Cost(order, hessian, lower[::-1, ::-1], unit)
+    diagonal, rows = jnp.nan_to_num(statistics.diagonal / unit), jnp.maximum(statistics.count, 1)
+    order = jnp.argsort(-diagonal.reshape(-1, word).sum(1).repeat(word)).astype(jnp.int32)
+    hessian, diagonal = jnp.nan_to_num(statistics.hessian[order][:, order] / unit), diagonal[order]
+    shrinkage = _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(diagonal) / rows
+    hessian += jnp.diag(shrinkage * diagonal + damping)
+    # The share of a usual input that the later ones do not predict.
+    independence = jnp.median(jnp.square(jnp.diagonal(_root(hessian))) / jnp.diagonal(hessian))
+    hessian += jnp.diag(_SHRINKAGE_BY_INDEPENDENCE * independence**2 * diagonal)
+    return Cost(order, hessian, _root(hessian), unit)
+
+
+def _root(hessian: jax.Array) -> jax.Array:
+    return lax.linalg.cholesky(hessian[::-1, ::-1], symmetrize_input=False)[::-1, ::-1]
 
 
 def _target(w: jax.Array, cost: Cost) -> jax.Array:
-    """w + w Dᵀ H⁻¹, where D is the drift."""
+    """A step towards w + w Dᵀ H⁻¹, where D is the drift."""
     if cost.drift is None:
         return w
     moves = jnp.nan_to_num(_times(w, cost.drift.T) / cost.unit)[:, cost.order]
     solved = solve_triangular(cost.root, solve_triangular(cost.root, moves.T), trans="T")
-    return w + solved.T[:, jnp.argsort(cost.order)]
+    return w + _SHARE_OF_DRIFT * solved.T[:, jnp.argsort(cost.order)]
 
 
 @partial(jax.jit, static_argnums=2)
-def _rounded(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
+def _by_words(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
+    """A trellis rounds a word of columns at once, and then passes their errors on."""
+    params = minmax(target := _target(w, cost), _for_any_tails(scheme))[0]
+    targets, grids = jax.tree.map(lambda x: x[:, cost.order], (target, _grid(params, scheme, w)))
+
+    def round_word(index: int, errors: jax.Array) -> jax.Array:
+        word = partial(lax.dynamic_slice_in_dim, start_index=index * WORD, slice_size=WORD, axis=1)
+        own, feedback, grid = jax.tree.map(word, (targets, cost.root, grids))
+        moves = solve_triangular(word(feedback, axis=0), _times(errors, feedback).T, trans="T")
+        values = nearest_levels(own + moves.T, grid, scheme) * grid.step
+        return lax.dynamic_update_slice_in_dim(errors, own - values, index * WORD, 1)
+
+    errors = lax.fori_loop(0, w.shape[1] // WORD, round_word, jnp.zeros_like(targets))
+    return quantize(target - errors[:, jnp.argsort(cost.order)], scheme, params)
+
+
+def _for_any_tails(scheme: Scheme) -> Scheme:
+    """Each trial of a scale would cost a search. The fourth moment tells about as much."""
+    format: Any = scheme._code_format
+
+    def reach(group: jax.Array) -> jax.Array:
+        unit = jnp.maximum(jnp.abs(group).max(), 1e-30)
+        deviation = unit * (jnp.mean((group / unit) ** 4) / 3) ** 0.25
+        return deviation * largest_value(format) / format.deviation
+
+    return dataclasses.replace(scheme, scale_rule=reach)
+
+
+@partial(jax.jit, static_argnums=2)
+def _by_columns(w: jax.Array, cost: Cost, scheme: Scheme) -> QArray:
     target, pivots = _target(w, cost), jnp.diagonal(cost.root)
     # This is what an error in a column costs once the later ones have made up for it.
     importance = jnp.square(pivots)[jnp.argsort(cost.order)]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxquant._ptq.masks import Masks
 from jaxquant._types.checks import check_choice
 
+LOSSES = "kl", "mse"
 # A function is one of the float model's result and the quantized one's.
 Loss = str | Callable[[Any, Any], Any]
 
@@ -16,7 +17,7 @@ Loss = str | Callable[[Any, Any], Any]
 def check_loss(loss: Any) -> Loss | None:
     if loss is None or callable(loss):
         return loss
-    return check_choice("loss", loss, ("kl", "mse"), "a function")
+    return check_choice("loss", loss, LOSSES, "a function")
 
 
 def float_outputs(result: Any, masks: Masks | None = None) -> Any:

@@ -12,7 +12,6 @@ from jaxquant._ptq.choices import Choices
 from jaxquant._ptq.matrices import Roles
 from jaxquant._ptq.model import Model
 from jaxquant._ptq.moments import Statistics
-from jaxquant._ptq.nonfinite import with_nonfinite
 from jaxquant._types.groups import Shape
 from jaxquant._types.qarray import QArray
 from jaxquant._types.scheme import Scheme, named_axes, with_axes, without_custom_rule
@@ -47,8 +46,7 @@ class CustomMethod:
                 f"With `{self.fixed_by}`, `method` must keep the scheme that it is given, but "
                 f"turns {scheme} into {q.scheme}."
             )
-        q = stored_as(q, range(2))
-        return with_nonfinite(weight, q) if isinstance(weight, jax.core.Tracer) else q
+        return stored_as(q, range(2))
 
     def programs(self, model: Model, roles: dict[int, Roles], choices: Choices) -> Iterator[Any]:
         """What it computes for these matrices. Its name would not show an edit to its code."""

@@ -13,12 +13,17 @@ import numpy as np
 from jaxquant._ptq.inputs import Seen
 from jaxquant._ptq.shards import without_mesh
 
+# No row counts as longer than so many times this quantile of those in its batch.
+_LONGEST, _USUAL = 4, 0.9
+
 
 class Statistics(NamedTuple):
     """Describes the inputs of one (out, in) matrix, for a `method` of `quantize_model`. A pytree.
 
     These are float32 sums over the rows `x` that the matrix multiplies, once the matrices before it
-    are quantized. An error `e` in a row of the matrix costs its output `e @ hessian @ e`.
+    are quantized. An error `e` in a row of the matrix costs its output `e @ hessian @ e`. So that a
+    few huge rows do not decide all, each is first shortened to at most four times the 90th
+    percentile of the lengths in its batch.
 
     Args:
       count: The number of rows that are not zero. A matrix that saw no data, as a table that is
@@ -84,8 +89,19 @@ def _moments(rows: jax.Array, floats: jax.Array, only_diagonal: bool) -> Statist
     count = x.any(1).sum(dtype=jnp.float32)
     if only_diagonal:
         return Statistics(count, jnp.square(x).sum(0))
+    factors = _factors_on_outliers(jnp.maximum(*(jnp.linalg.norm(y, axis=1) for y in (x, f))))
+    x, f = x * factors[:, None], f * factors[:, None]
     times = partial(jnp.matmul, precision="highest")
     return Statistics(count, times(x.T, x), times(x.T, f - x))
+
+
+def _factors_on_outliers(lengths: jax.Array) -> jax.Array:
+    """A text's first token can be a thousand times as long as the rest, but matters no more.
+
+    Left alone it would decide the fit, at the cost of all other tokens.
+    """
+    usual = jnp.nanquantile(jnp.where(lengths > 0, lengths, jnp.nan), _USUAL, method="lower")
+    return jnp.where(lengths > _LONGEST * usual, _LONGEST * usual / lengths, 1)
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -19,19 +19,18 @@ from jaxquant._ops.products.activations import check_activations
 from jaxquant._ptq.batches import Batch, check_data
 from jaxquant._ptq.budget import within_budget
 from jaxquant._ptq.choices import check_weights, find_choices
-from jaxquant._ptq.distill import distilled
 from jaxquant._ptq.fitting import fitted
 from jaxquant._ptq.float_layers import bytes_of_float_layers, split_layer_rules, with_float_layers
 from jaxquant._ptq.gptq import gptq
 from jaxquant._ptq.importance import weighted_mse
 from jaxquant._ptq.journal import Journal, check_resume
-from jaxquant._ptq.losses import Loss, check_loss
+from jaxquant._ptq.losses import LOSSES
 from jaxquant._ptq.matrices import Roles, quantize_weight, template
 from jaxquant._ptq.methods import CustomMethod, Method
 from jaxquant._ptq.model import Model, with_keywords
-from jaxquant._ptq.outliers import find_rotations
 from jaxquant._ptq.progress import with_progress
 from jaxquant._ptq.ranges import bytes_of_ranges, with_static_ranges
+from jaxquant._ptq.rotations import find_rotations, keys_to_rotate
 from jaxquant._ptq.shards import sharded_like
 from jaxquant._ptq.targets import TARGETS, check_target_activations
 from jaxquant._ptq.trees import calibrate_and_quantize, noting_array
@@ -46,6 +45,12 @@ from jaxquant._types.suspect import warn
 
 Choice = SchemeLike | Sequence[SchemeLike]
 
+_UNUSED_DATA = (
+    "`data` is not used. It serves `bits`, a trellis, the methods 'mse' and 'gptq', and static "
+    "ranges, which take a `Scheme` with one scale for `activations`, such as "
+    "`Scheme('int8', symmetric=False)`."
+)
+
 
 def quantize_model(
     fn: Callable[..., Any],
@@ -59,7 +64,7 @@ def quantize_model(
     method: str | Method = "minmax",
     percentile: float = 99.99,
     data: Iterable[Any] | None = None,
-    loss: Loss | None = None,
+    loss: str | None = None,
     target: str | None = None,
     resume: str | os.PathLike[str] | None = None,
     **example_kwargs: Any,
@@ -81,7 +86,7 @@ def quantize_model(
         each block of 32 inputs. Blocks that would be cut are halved, and a weight that none suit
         gets `"int8"`. A tied embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its
         own asks for fewer. A rule such as `"blocks/up[3]": None` keeps one layer of a stack in
-        floats.
+        floats. A weight that may get a trellis is first rotated, as under `spread_outliers`.
       bits: The most bits a value that all float arrays may take, scales included. Each weight gets
         the scheme that serves the model best, of GGUF's types or of a list in `weights`.
       activations: As in `matmul`, but a `Scheme` for the rows of a (rows, in) matrix follows the
@@ -92,16 +97,14 @@ def quantize_model(
       spread_outliers: Smooths and rotates the inputs of products before `activations` rounds
         them, and the weights to match. It needs `data`.
       method: As for `calibrate`, or with `data`: `"mse"` weights each error by its input's size,
-        `"gptq"` lets weights and layers make up for each other's errors, and `"distill"` goes on
-        to tune the scales against the float model's output. A function
+        and `"gptq"` lets weights and layers make up for each other's errors. A function
         `method(weight, statistics, scheme)` gets each (out, in) matrix in float32 with the
         `Statistics` of its inputs, and returns its `QArray`, as `gptq` does.
       percentile: As for `calibrate`.
       data: Tuples like `example_args`, or `Masked` ones. If `activations` is a `Scheme` with one
         scale, the inputs of each matrix get a static range from it.
-      loss: What `bits` and `"distill"` keep small: `"kl"` for logits, or `"mse"`. The default is
-        `"mse"`, unless `fn` returns one score for each row of its embedding. `"distill"` also
-        takes a function, as `compare` does.
+      loss: What `bits` keeps small: `"kl"` for logits, or `"mse"`. The default is `"mse"`, unless
+        `fn` returns one score for each row of its embedding.
       target: `"gguf"` or `"compressed-tensors"` keeps the result to what `save_checkpoint` can
         write in that format. What cannot be written is refused before the work starts.
       resume: A folder that keeps each finished matrix. A call with the same model, data and
@@ -127,8 +130,7 @@ def quantize_model(
             "`recipe` sets all schemes, so leave out `weights`, `bits`, `activations` and "
             "`spread_outliers`."
         )
-    if callable(loss := check_loss(loss)) and bits is not None:
-        raise ValueError("`bits` needs the curvature of `loss`, so that must be 'kl' or 'mse'.")
+    loss = loss if loss is None else check_choice("loss", loss, LOSSES)
     folder = check_resume(resume)
     if target is not None:
         target = check_choice("target", target, TARGETS)
@@ -138,13 +140,11 @@ def quantize_model(
         raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
     fixed_by = "bits" if bits is not None else "target" if target else "recipe" if recipe else None
     rounding, reads_hessian = _as_function(method, percentile, fixed_by)
-    is_fitted = spread_outliers or reads_hessian or (data is not None and method == "mse")
-    setting, is_static = _check_activations(activations, data, is_fitted or bits is not None)
+    setting = check_activations(activations).rule
+    is_static = data is not None and _takes_static_ranges(setting)
     if example_kwargs:
         fn, example_args = partial(with_keywords, fn), (*example_args, example_kwargs)
     model = Model(fn, params, example_args, may_be_lazy=True)
-    if model.is_lazy and method == "distill":
-        raise ValueError("`method='distill'` runs the whole float model, so pass `dict(params)`.")
     found = find_weights(model)
     rules, float_layers = split_layer_rules(model, found.roles, rules)
     if recipe is None:
@@ -153,13 +153,17 @@ def quantize_model(
         roles, trained = found.roles, forward_pass(model, found.roles, as_recipe(recipe), target)
         choices = {key: [forward.weights] for key, forward in trained.items()}
     float_layers = {key: own for key, own in float_layers.items() if key in choices}
-    if float_layers and (target or method == "distill"):
-        raise ValueError("Neither `target` nor 'distill' can take a stack with float layers.")
+    if float_layers and target:
+        raise ValueError("`target` cannot take a stack with float layers.")
     loss = loss or found.default_loss
     multiplied = {key: roles[key] for key in choices if roles[key].is_multiplied}
+    to_rotate = keys_to_rotate(roles, choices, spread_outliers)
+    is_fitted = bool(to_rotate) or reads_hessian or (data is not None and method == "mse")
+    if data is not None and not (is_fitted or is_static or bits is not None):
+        warn(_UNUSED_DATA)
     model.check_finite(choices)
     batches: Any = model.batches([example_args] if data is None else data)
-    if folder or bits is not None or method == "distill" or (is_fitted and is_static):
+    if folder or bits is not None or (is_fitted and is_static):
         batches = list(batches)
     settings = choices, float_layers, trained, bits, method, percentile, loss, activations
     inputs = _inputs(model, batches, (*settings, spread_outliers, data is None))
@@ -168,13 +172,15 @@ def quantize_model(
     journal = Journal(folder, inputs)
 
     schemes = {key: own[0] for key, own in choices.items()}
-    rotations = {}
-    if spread_outliers:
+    rotations, on_data = {}, model
+    if to_rotate and data is not None:
         first = next(rest := iter(batches))
         batches = batches if isinstance(batches, list) else itertools.chain([first], rest)
         # In an example of one token, an expert would pass for a layer of a stack.
         on_data = Model(fn, params, first.arguments, may_be_lazy=True)
-        rotations = find_rotations(on_data, roles, schemes, setting)
+    if to_rotate:
+        trials = {key: schemes[key] for key in to_rotate}
+        rotations = find_rotations(on_data, roles, trials, spread_outliers)
     if bits is not None:
         added = sum(rotation.nbytes for rotation in rotations.values())
         added += bytes_of_float_layers(model, roles, float_layers)
@@ -182,8 +188,9 @@ def quantize_model(
         if kept := journal.get("schemes"):
             schemes = {key: choices[key][i] for key, i in kept[1]["chosen"]}
         else:
-            by_gptq = rounding is gptq
-            schemes = within_budget(model, roles, choices, bits, batches, loss, by_gptq, added)
+            schemes = within_budget(
+                model, roles, choices, rotations, bits, batches, loss, rounding is gptq, added
+            )
             journal.put("schemes", chosen=[(k, choices[k].index(s)) for k, s in schemes.items()])
     if is_fitted:
         seen = None if data is None else batches
@@ -193,8 +200,6 @@ def quantize_model(
     else:
         casts = {key: dtype for key, forward in trained.items() for dtype in forward.casts}
         results = _each_by_itself(model, roles, schemes, casts, str(method), percentile, journal)
-    if method == "distill":
-        results = dict(distilled(model, results, batches, loss))
 
     if is_static:
         batches = with_progress(batches, "Finding ranges", unit=" batches")
@@ -255,7 +260,7 @@ def _each_by_itself(
 
 def _as_function(method: Any, percentile: float, fixed_by: str | None) -> tuple[Method, bool]:
     """What rounds each matrix, and whether it reads more of the Hessian than its diagonal."""
-    if method in ("gptq", "distill", gptq):
+    if method in ("gptq", gptq):
         return gptq, True
     if callable(method):
         return CustomMethod(method, fixed_by), True
@@ -268,8 +273,8 @@ def _check_method(method: Any, percentile: float, data: Any) -> tuple[Any, float
     if callable(method):
         warn_of_unused_percentile(method, percentile)
     else:
-        method, percentile = check_method(method, percentile, "gptq", "distill")
-    if data is None and method in ("gptq", "distill", gptq):
+        method, percentile = check_method(method, percentile, "gptq")
+    if data is None and method in ("gptq", gptq):
         raise ValueError(f"`method={method!r}` needs `data`, such as `[example_args]`.")
     if data is not None:
         check_data(data)
@@ -283,17 +288,5 @@ def _check_bits(bits: Any) -> None:
         raise ValueError(f"`bits` must be positive and finite, but is {bits}.")
 
 
-def _check_activations(activations: Any, data: Any, has_other_use: bool) -> tuple[Any, bool]:
-    """What the weights keep, and whether it takes static ranges from `data`."""
-    setting = check_activations(activations).rule
-    if data is None:
-        return setting, False
-    if isinstance(setting, Scheme) and setting.axis is None and not callable(setting.scale_rule):
-        return setting, True
-    if not has_other_use:
-        warn(
-            "`data` is not used. It serves `bits`, the methods 'mse', 'gptq' and 'distill', and "
-            "static ranges, which take a `Scheme` with one scale for `activations`, such as "
-            "`Scheme('int8', symmetric=False)`."
-        )
-    return setting, False
+def _takes_static_ranges(setting: Any) -> bool:
+    return isinstance(setting, Scheme) and setting.axis is None and not callable(setting.scale_rule)

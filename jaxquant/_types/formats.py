@@ -213,9 +213,13 @@ class Trellis:
         return tuple(sorted(sign * entry for entry in self.table for sign in (1, -1)))
 
     @property
+    def deviation(self) -> float:
+        """Of the Gaussian values that it suits best, in levels."""
+        return _TRELLISES[self.bits][1]
+
+    @property
     def mean_magnitude(self) -> float:
-        """Of the values that it suits best, in levels."""
-        return _TRELLISES[self.bits][1] / 1.2533
+        return self.deviation / 1.2533
 
 
 CodeFormat = IntFormat | FloatFormat | Codebook | Trellis

@@ -87,8 +87,6 @@ def test_a_real_checkpoint_is_read(tmp_path):
 
 
 def test_what_a_checkpoint_cannot_serve_is_refused():
-    with pytest.raises(ValueError, match=r"'distill'.*dict\(params\)"):
-        quantize(Lazy(PARAMS), method="distill", data=DATA)
     with pytest.raises(ValueError, match=r"embed_tokens.weight' is quantized.*dict\(params\)"):
         quantize(Lazy(PARAMS | {EMBED: jq.quantize(PARAMS[EMBED], "q8_0")}))
 

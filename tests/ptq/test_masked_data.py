@@ -33,11 +33,11 @@ def padded(fill, mask=MASK):
     "options",
     [
         {"method": "mse"},
-        {"method": "distill"},
+        {"method": "gptq"},
         {"activations": jq.Scheme("int8")},
         {"weights": [INT4, "int8"], "bits": 8.5},
     ],
-    ids=["mse", "distill", "ranges", "bits"],
+    ids=["mse", "gptq", "ranges", "bits"],
 )
 def test_padding_changes_no_result(options):
     def quantize(fill):

@@ -33,10 +33,10 @@ def quantize(weights=INT3, data=DATA, params=PARAMS, **options):
 
 
 def test_each_method_loses_less_than_the_one_before():
-    fitted = [error(quantize(method=method)) for method in ("mse", "gptq", "distill")]
+    fitted = [error(quantize(method=method)) for method in ("mse", "gptq")]
     errors = [error(quantize(data=None)), *fitted]
     assert errors == sorted(errors, reverse=True)
-    assert len(set(errors)) == 4
+    assert len(set(errors)) == 3
     assert errors[2] < 0.5 * errors[0]
 
 
@@ -134,7 +134,7 @@ def test_probes_measure_the_curvature_of_the_loss(loss):
     [
         ({"method": "gptq", "data": None}, ValueError, "needs `data`"),
         ({"method": "gptq", "data": []}, ValueError, "is empty"),
-        ({"method": "awq"}, ValueError, "'gptq', 'distill'"),
+        ({"method": "distill"}, ValueError, "'gptq'"),
         ({"bits": 4}, ValueError, "list of schemes"),
         ({"weights": ["int4", "int8"]}, TypeError, "only with `bits`"),
         ({"bits": "4", "weights": None}, TypeError, "Python number"),

@@ -1,5 +1,8 @@
 """Each matrix is shown the inputs that it really meets, wherever the model keeps it."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 from unittest import mock
 
@@ -188,3 +191,55 @@ def test_the_work_for_a_layer_does_not_grow_with_its_stack(run, monkeypatch):
         return max(written)
 
     assert bytes_written(4) < bytes_written(2) + W[0].nbytes
+
+
+def test_a_huge_row_counts_as_four_usual_ones_in_length():
+    x = np.concatenate([np.eye(8, dtype=np.float32)[1:]] * 3 + [1000 * np.eye(1, 8, dtype="f4")])
+    (moments,) = moments_of(lambda w, x: x @ w, W[0], [(x,)]).values()
+    assert_close(moments.hessian, np.diag(np.float32([16] + [3] * 7)))
+
+
+def test_layers_that_are_alike_are_compiled_once():
+    def layers(weights, x):
+        for w in weights:
+            x = jax.nn.dot_product_attention(*[jax.nn.silu(x @ w).reshape(1, 6, 2, 4)] * 3)
+            x = x.reshape(6, 8)
+        return x
+
+    model = Model(layers, list(floats(6, 8, 8)), (X,))
+    roles, _ = find_choices(model, *check_weights("int8", has_budget=False))
+    program, _ = layerwise.Programs(Layers(model, roles)).started(next(model.batches([X])))
+    # The first, the last, and all between.
+    assert (len(program.stages), len({stage.body for stage in program.stages})) == (6, 3)
+
+
+def test_stages_that_differ_in_a_constant_are_kept_apart():
+    def layers(weights, x):
+        for gain, w in enumerate(weights, 1):
+            x = (gain * x) @ w
+        return x
+
+    found = moments_of(layers, [np.eye(8, dtype=np.float32) for _ in range(4)], [(X,)])
+    assert_close(found["3", 0].hessian, 24**2 * X.T @ X)
+
+
+def test_a_weight_inside_attention_sees_its_inputs():
+    def pooled(queries, x):
+        return jax.nn.softmax(queries @ x.T) @ x
+
+    (moments,) = moments_of(pooled, W[0], [(X,)]).values()
+    assert_close(moments.hessian, X.T @ X)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_one_core_is_enough():
+    """JAX copies large arguments of a callback on the thread pool that runs the callback."""
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import numpy as np, jaxquant as jq
+w, x = np.ones((512, 512), "f4"), np.ones((512, 512), "f4")
+jq.quantize_model(lambda w, x: x @ w @ w @ w, w, x, method="mse", data=[x] * 8)
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=environment)

@@ -31,7 +31,7 @@ OPTIONS = {
     "gptq": {"weights": "int4", "method": "gptq"},
     "static": {"weights": "int4", "activations": jq.Scheme("uint8")},
     "mse": {"weights": "nvfp4", "method": "mse"},
-    "distill": {"weights": "int4", "method": "distill"},
+    "trellis": {"weights": "trellis4", "method": "mse"},
     "bits": {"weights": ["q4_0", "q8_0"], "bits": 7},
     "rotated": {"weights": "int8", "activations": "int8", "spread_outliers": True},
 }
@@ -144,7 +144,7 @@ def run_one_process(address, rank, file, way, options):
 @thorough_only
 @pytest.mark.parametrize(
     ("way", "options"),
-    [("manual", "mse"), ("explicit", "static"), ("automatic", "bits"), ("explicit", "distill")],
+    [("manual", "mse"), ("explicit", "static"), ("automatic", "bits"), ("explicit", "trellis")],
 )
 def test_two_processes_give_the_result_of_one(way, options, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -48,18 +48,9 @@ def test_a_tree_in_training_is_measured_by_any_loss(make):
     assert "gain" not in bits
 
 
-def test_a_function_serves_distilling_but_no_budget():
-    def quantize(**options):
-        data, weights = [TOKENS] * 2, {"layers": INT4}
-        return jq.quantize_model(model, PARAMS, TOKENS, data=data, weights=weights, **options)
-
-    def mean(exact, outputs):
-        return outputs["logits"].mean()
-
-    plain, tuned = quantize(method="gptq"), quantize(method="distill", loss=mean)
-    before, after = (mean(None, model(jq.dequantize_tree(q), TOKENS)) for q in (plain, tuned))
-    assert after < before
-    with pytest.raises(ValueError, match="curvature"):
-        quantize(bits=5, loss=mean)
+def test_a_function_must_give_a_scalar_and_serves_no_budget():
+    with pytest.raises(TypeError, match="'kl', 'mse'"):
+        jq.quantize_model(model, PARAMS, TOKENS, bits=5, loss=lambda exact, outputs: 0)
+    plain = jq.quantize_model(model, PARAMS, TOKENS, weights={"layers": INT4})
     with pytest.raises(ValueError, match="must return a scalar"):
         jq.compare(model, PARAMS, plain, [TOKENS], loss=lambda exact, _: exact["logits"])
