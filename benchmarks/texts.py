@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -24,6 +25,12 @@ def test_tokens(encode: Encode, count: int) -> np.ndarray:
     modules = map(importlib.import_module, _TEST_PROSE)
     prose = "\n".join(getattr(module, "__about__", module.__doc__) for module in modules)
     return _in_turns(encode, prose, _source(_TEST_CODE), count)
+
+
+def first_rows(encode: Encode, file: Path, count: int) -> np.ndarray:
+    """(count, LENGTH) tokens from the start of a text."""
+    tokens = encode(file.read_text(encoding="utf-8"))
+    return np.int32(tokens[: count * LENGTH]).reshape(count, LENGTH)
 
 
 def _source(modules: tuple[str, ...]) -> str:

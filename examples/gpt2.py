@@ -89,8 +89,11 @@ def generate(model: GPT2, params: Params, tokens: jax.Array, given: Any) -> jax.
 
 
 def load_params(model: GPT2) -> Params:
-    tensors = load_file(hf_hub_download(REPOSITORY, "model.safetensors", revision=REVISION))
+    file = hf_hub_download(REPOSITORY, "model.safetensors", revision=REVISION)
+    return as_params(model, load_file(file))
 
+
+def as_params(model: GPT2, tensors: dict[str, np.ndarray]) -> Params:
     def stacked(name: str, weight: str = "kernel") -> Params:
         return {
             ours: np.stack([tensors[f"h.{index}.{name}.{theirs}"] for index in range(model.depth)])
