@@ -30,12 +30,12 @@ def fitted(
     schemes: Mapping[int, Scheme],
     batches: Iterable[Batch] | None,
     rotations: Mapping[int, Rotation],
-    method: Method,
+    methods: Mapping[int, Method],
     reads_hessian: bool,
     float_layers: Mapping[int, Iterable[int]],
     journal: Journal,
 ) -> dict[int, QArray]:
-    """Unless `method` `reads_hessian`, it gets only the diagonal, for the float model's inputs."""
+    """Unless a method `reads_hessian`, it gets only the diagonal, for the float model's inputs."""
     layers = Layers(model, {key: roles[key] for key in schemes})
     layers.in_floats = {Matrix(key, layer) for key in float_layers for layer in float_layers[key]}
     doubts: dict[Matrix, list[str]] = {}
@@ -45,7 +45,7 @@ def fitted(
             seen = Statistics(0, (jnp.eye if reads_hessian else jnp.ones)(w.shape[1], dtype="f4"))
         elif roles[matrix.key].is_table:
             seen = seen._replace(drift=None)
-        q = method(w, seen, schemes[matrix.key])
+        q = methods[matrix.key](w, seen, schemes[matrix.key])
         return with_nonfinite(w, q) if isinstance(w, jax.core.Tracer) else q
 
     def quantized(matrix: Matrix, w: jax.Array, seen: Statistics | None) -> QArray:

@@ -37,7 +37,7 @@ class CustomMethod:
         if q.shape != weight.shape or not q._input.is_plain:
             raise ValueError(
                 f"`method` must return a QArray of its weight's shape {weight.shape}, with no "
-                f"permutation and no activations, but returns {q}."
+                f"permutation, rotation or activations, but returns {q}."
             )
         if self.fixed_by and q.scheme != with_axes(
             without_custom_rule(scheme), named_axes(scheme, 2)

@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -87,6 +87,7 @@ def quantize_model(
         gets `"int8"`. A tied embedding keeps 8 bits, in blocks, unless a `Scheme` or a rule of its
         own asks for fewer. A rule such as `"blocks/up[3]": None` keeps one layer of a stack in
         floats. A weight that may get a trellis is first rotated, as under `spread_outliers`.
+        Filters and routed experts cannot be, so `"minmax"` finds their scales as `"mse"` does.
       bits: The most bits a value that all float arrays may take, scales included. Each weight gets
         the scheme that serves the model best, of GGUF's types or of a list in `weights`.
       activations: As in `matmul`, but a `Scheme` for the rows of a (rows, in) matrix follows the
@@ -179,7 +180,7 @@ def quantize_model(
         # In an example of one token, an expert would pass for a layer of a stack.
         on_data = Model(fn, params, first.arguments, may_be_lazy=True)
     if to_rotate:
-        trials = {key: schemes[key] for key in to_rotate}
+        trials = {key: choices[key] for key in to_rotate}
         rotations = find_rotations(on_data, roles, trials, spread_outliers)
     if bits is not None:
         added = sum(rotation.nbytes for rotation in rotations.values())
@@ -193,9 +194,11 @@ def quantize_model(
             )
             journal.put("schemes", chosen=[(k, choices[k].index(s)) for k, s in schemes.items()])
     if is_fitted:
-        seen = None if data is None else batches
+        seen, methods = None if data is None else batches, dict.fromkeys(schemes, rounding)
+        if method == "minmax":
+            methods |= dict.fromkeys(_unrotated_trellises(schemes, rotations), weighted_mse)
         results = fitted(
-            model, roles, schemes, seen, rotations, rounding, reads_hessian, float_layers, journal
+            model, roles, schemes, seen, rotations, methods, reads_hessian, float_layers, journal
         )
     else:
         casts = {key: dtype for key, forward in trained.items() for dtype in forward.casts}
@@ -229,6 +232,15 @@ def _inputs(model: Model, batches: Iterable[Batch], settings: Any) -> Iterator[A
     yield jax.__version__, settings
     yield from model.contents()
     yield from ((batch.arguments, batch.mask) for batch in batches)
+
+
+def _unrotated_trellises(schemes: Mapping[int, Scheme], rotated: Container[int]) -> list[int]:
+    """Their default scale suits a bell shape. It would clip the outliers that these still have."""
+    return [
+        key
+        for key, scheme in schemes.items()
+        if scheme._is_trellis and scheme.scale_rule == "absmean" and key not in rotated
+    ]
 
 
 def _each_by_itself(

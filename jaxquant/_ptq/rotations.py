@@ -26,12 +26,15 @@ from jaxquant._types.suspect import warn
 _FLOOR, _QUANTILE = 0.01, 0.9
 # A trellis has one scale for a row, so its columns must stay nearly even.
 _STRENGTH_FOR_ACTIVATIONS, _STRENGTH_FOR_WEIGHTS = 0.5, 0.3
+# A trellis's float16 scales serve a matrix whose mean size is within so many octaves of 1.
+_OCTAVES = 10
 
 
 class Rotation(NamedTuple):
     block: int
     strength: float  # At 1 the inputs become equally large, and at 0 the matrix's columns.
     nbytes: int  # That it adds to its weight.
+    rescales: bool  # Whether the smoothing also brings the matrix within `_OCTAVES`.
 
 
 class Rotated(NamedTuple):
@@ -48,17 +51,24 @@ def keys_to_rotate(
     return [
         key
         for key, schemes in choices.items()
-        if (spread_outliers and roles[key].is_multiplied) or any(s._is_trellis for s in schemes)
+        if (spread_outliers and roles[key].is_multiplied) or _has_trellis(schemes)
     ]
 
 
+def _has_trellis(schemes: Sequence[Scheme]) -> bool:
+    return any(scheme._is_trellis for scheme in schemes)
+
+
 def find_rotations(
-    model: Model, roles: Mapping[int, Roles], schemes: Mapping[int, Scheme], spread_outliers: bool
+    model: Model,
+    roles: Mapping[int, Roles],
+    choices: Mapping[int, Sequence[Scheme]],
+    spread_outliers: bool,
 ) -> dict[int, Rotation]:
-    """For those of the weights in `schemes` whose every product can rotate its input instead."""
-    blocks = {key: block_for(model.array(key).shape[roles[key].inputs[-1]]) for key in schemes}
+    """For those of the weights in `choices` whose every product can rotate its input instead."""
+    blocks = {key: block_for(model.array(key).shape[roles[key].inputs[-1]]) for key in choices}
     templates = {
-        key: _trial.eval_shape(model.array(key), roles[key], schemes[key], block)
+        key: _trial.eval_shape(model.array(key), roles[key], choices[key][0], block)
         for key, block in blocks.items()
     }
     found = model.uses(templates)
@@ -73,8 +83,9 @@ def find_rotations(
             f"Shard their outputs instead, or give `activations` short blocks, as 'int8' has."
         )
     strength = _STRENGTH_FOR_ACTIVATIONS if spread_outliers else _STRENGTH_FOR_WEIGHTS
+    sizes = {key: 4 * q._input.smoothing.size for key, q in templates.items()}
     return {
-        key: Rotation(blocks[key], strength, 4 * templates[key]._input.smoothing.size)
+        key: Rotation(blocks[key], strength, sizes[key], _has_trellis(choices[key]))
         for key, uses in found.items()
         if all(use.kind != "dequantized" for use in uses)
     }
@@ -90,12 +101,15 @@ def _trial(x: jax.Array, roles: Roles, scheme: Scheme, block: int) -> QArray:
 @partial(jax.jit, static_argnums=2)
 def rotate(w: jax.Array, moments: Statistics | None, rotation: Rotation) -> Rotated:
     """`moments` is None if the matrix saw no data."""
-    w, (block, strength, _) = w.astype(jnp.float32), rotation
+    w, (block, strength, _, rescales) = w.astype(jnp.float32), rotation
     inputs = 0 if moments is None else _logarithms(moments.diagonal)
     exponents = (strength * inputs - (1 - strength) * _logarithms(jnp.square(w).sum(0))) / 2
     # Without random signs, a mean that the inputs share would gather in one of each block.
     signs = np.random.RandomState(0).choice(np.float32([-1, 1]), w.shape[1])
     smoothing = (signs * jnp.exp(exponents - exponents.mean()))[None]
+    if rescales:
+        _, octave = jnp.frexp(jnp.nan_to_num(jnp.abs(w * smoothing), posinf=0).mean())
+        smoothing = jnp.ldexp(smoothing, jnp.clip(octave, -_OCTAVES, _OCTAVES) - octave)
     moments = moments and _rotated_moments(moments, smoothing, block)
     return Rotated(rotated(w * smoothing, block), moments, smoothing)
 

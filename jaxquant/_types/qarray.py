@@ -278,7 +278,7 @@ def with_rotation(q: QArray, smoothing: jax.Array, block: int) -> QArray:
 
 
 def without_activations(q: QArray) -> QArray:
-    """A rotated array keeps them, as they go with its rotation."""
+    """A rotated array keeps any that it has, as they are meant for rotated inputs."""
     return q if q._input.transform else with_input(q, activations=None, low=None, high=None)
 
 

@@ -93,7 +93,8 @@ def test_a_glob_keeps_its_meaning_and_wrong_rules_are_refused():
     with pytest.raises(ValueError, match="only be None"):
         jq.quantize_model(scanned, PARAMS, X, weights={"up[1]": "int8", "*": "int4"})
     with pytest.raises(ValueError, match="float layers"):
-        quantize(target="gguf")
+        options = {"weights": {"up[1]": None, "*": "q8_0"}, "target": "gguf"}
+        jq.quantize_model(lambda p, x: lax.map(lambda w: x @ w.T, p["up"]), PARAMS, X, **options)
     with pytest.raises(ValueError, match="float layers"):
         jq.add_adapters(quantize(), 2, jax.random.key(0))
     with pytest.raises(ValueError, match="cannot take a quantizer"):

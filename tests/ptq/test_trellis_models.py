@@ -79,6 +79,25 @@ def test_it_can_be_traced_and_a_traced_nan_is_kept(small):
     assert np.isnan(jq.dequantize(broken["table"])[5, 7])
 
 
+@pytest.mark.parametrize("method", ["minmax", "gptq"])
+def test_weights_beyond_the_reach_of_float16_scales_lose_no_more(method):
+    x, options = floats(256, 64, seed=1), {"weights": "trellis3", "method": method}
+    for size in 1e-7, 1e8:
+        w = floats(64, 64) * np.float32(size)
+        q = jq.quantize_model(lambda w, x: x @ w, w, x, data=[x], **options)
+        assert relative_error(x @ q, x @ w) < 0.03
+
+
+def test_experts_that_cannot_be_rotated_keep_their_outliers():
+    def model(w, x):
+        return lax.ragged_dot(x, w, jnp.array([100, 28], jnp.int32))
+
+    w, x = PARAMS["layers"], floats(128, 64)
+    ours, theirs = (jq.quantize_model(model, w, x, weights=s) for s in ("trellis4", "int4"))
+    assert "rotated" not in repr(ours)
+    assert relative_error(jq.dequantize(ours), w) < relative_error(jq.dequantize(theirs), w)
+
+
 def test_gptq_passes_errors_from_word_to_word():
     w, x = floats(48, 128), floats(1024, 8) @ floats(8, 128) + floats(1024, 128, seed=1) / 8
     q = jq.gptq(w, jq.Statistics(len(x), x.T @ x), "trellis2")
