@@ -45,6 +45,11 @@ def split_like(x: jax.Array, like: jax.Array) -> jax.Array:
     return x if tuple(spec) == spec_of(x) else jax.reshard(x, sharding_for(spec, like))
 
 
+def whole_along(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    spec = tuple(None if axis in axes else own for axis, own in enumerate(spec_of(x)))
+    return x if spec == spec_of(x) else jax.reshard(x, sharding_for(spec, x))
+
+
 def as_varying_as(x: jax.Array, others: Any) -> jax.Array:
     """Under `shard_map`, `x` typed as differing between shards wherever one of `others` does."""
 

@@ -141,7 +141,7 @@ def quantize_model(
         raise ValueError("`spread_outliers` needs `activations`, and `data` to find them in.")
     fixed_by = "bits" if bits is not None else "target" if target else "recipe" if recipe else None
     rounding, reads_hessian = _as_function(method, percentile, fixed_by)
-    setting = check_activations(activations).rule
+    setting: Any = check_activations(activations).rule
     is_static = data is not None and _takes_static_ranges(setting)
     if example_kwargs:
         fn, example_args = partial(with_keywords, fn), (*example_args, example_kwargs)

@@ -82,6 +82,11 @@ def find_rotations(
             f"`spread_outliers` skips {listed(split)}, as `shard_map` splits their inputs. "
             f"Shard their outputs instead, or give `activations` short blocks, as 'int8' has."
         )
+    elif split:
+        warn(
+            f"The weights at {listed(split)} are not rotated, as `shard_map` splits their inputs, "
+            f"so a trellis loses more on them. Shard their outputs instead."
+        )
     strength = _STRENGTH_FOR_ACTIVATIONS if spread_outliers else _STRENGTH_FOR_WEIGHTS
     sizes = {key: 4 * q._input.smoothing.size for key, q in templates.items()}
     return {
@@ -105,7 +110,7 @@ def rotate(w: jax.Array, moments: Statistics | None, rotation: Rotation) -> Rota
     inputs = 0 if moments is None else _logarithms(moments.diagonal)
     exponents = (strength * inputs - (1 - strength) * _logarithms(jnp.square(w).sum(0))) / 2
     # Without random signs, a mean that the inputs share would gather in one of each block.
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), w.shape[1])
+    signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), w.shape[1])
     smoothing = (signs * jnp.exp(exponents - exponents.mean()))[None]
     if rescales:
         _, octave = jnp.frexp(jnp.nan_to_num(jnp.abs(w * smoothing), posinf=0).mean())

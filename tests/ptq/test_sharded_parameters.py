@@ -98,7 +98,8 @@ def assert_alike(actual, expected):
 
 
 # A `shard_map` that splits the inputs of a weight keeps it from being rotated.
-CASES = [case for case in product(WAYS, OPTIONS) if case != ("manual", "rotated")]
+UNROTATED = ("manual", "rotated"), ("manual", "trellis")
+CASES = [case for case in product(WAYS, OPTIONS) if case not in UNROTATED]
 
 
 @pytest.mark.parametrize(("way", "options"), CASES if THOROUGH else [("automatic", "mse")])

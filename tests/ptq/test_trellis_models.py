@@ -98,6 +98,17 @@ def test_experts_that_cannot_be_rotated_keep_their_outliers():
     assert relative_error(jq.dequantize(ours), w) < relative_error(jq.dequantize(theirs), w)
 
 
+def test_a_shard_map_that_splits_inputs_is_warned_of():
+    mesh, specs = jax.sharding.Mesh(jax.devices()[:2], "d"), (jax.P("d"), jax.P(None, "d"))
+    model = jax.shard_map(
+        lambda p, x: lax.psum(x @ p["w"], "d"), mesh=mesh, in_specs=specs, out_specs=jax.P()
+    )
+    params, x = {"w": floats(64, 64)}, floats(128, 64)
+    with pytest.warns(UserWarning, match="'w' are not rotated"):
+        small = jq.quantize_model(model, params, x, weights="trellis3")
+    assert relative_error(jq.quantized(model, strict=True)(small, x), model(params, x)) < 0.03
+
+
 def test_gptq_passes_errors_from_word_to_word():
     w, x = floats(48, 128), floats(1024, 8) @ floats(8, 128) + floats(1024, 128, seed=1) / 8
     q = jq.gptq(w, jq.Statistics(len(x), x.T @ x), "trellis2")

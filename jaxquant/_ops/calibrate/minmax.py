@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
+from jaxquant._arguments.shardings import whole_along
 from jaxquant._backends.dispatch import run
 from jaxquant._backends.exact import float32
 from jaxquant._backends.plans.calibrate import (
@@ -183,7 +184,7 @@ def _absmean(x: jax.Array, extents: Extents) -> jax.Array:
     blocks = Blocks(x.shape, extents)
     view, inner = blocks.split(to_float(x), fill=np.nan), blocks.inner_axes
     outer = view.ndim - len(inner)
-    view = jnp.moveaxis(view, inner, range(outer, view.ndim))
+    view = jnp.moveaxis(whole_along(view, inner), inner, range(outer, view.ndim))
     terms = view.reshape(*view.shape[:outer], math.prod(view.shape[outer:]))
     finite = jnp.isfinite(terms)
     # With no subnormal among them and no product before them, XLA's own sums are exact too.

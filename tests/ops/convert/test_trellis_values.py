@@ -134,6 +134,16 @@ def test_shards_give_the_same_bits_and_gather_nothing(mode):
     assert_same_bits(compiled(sharded), there_and_back(x))
 
 
+@pytest.mark.parametrize("scheme", [ROWS, "trellis3"], ids=str)
+def test_a_group_may_span_explicit_shards(scheme):
+    x = normal(4, 128)
+    explicit = (jax.sharding.AxisType.Explicit,) * 2
+    mesh = jax.make_mesh((2, 2), ("a", "b"), explicit, devices=jax.devices("cpu")[:4])
+    there_and_back = jax.jit(lambda x: jq.dequantize(jq.quantize(x, scheme)))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("a", "b")))
+    assert_same_bits(there_and_back(sharded), there_and_back(x))
+
+
 def test_the_search_takes_little_memory():
     x = jax.ShapeDtypeStruct((2048, 2048), np.float32)
     compiled = jax.jit(lambda x: jq.quantize(x, "trellis4", 0.1)).lower(x).compile()
