@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._arguments.shardings import whole_along
 from jaxquant._interpret.stages import Staged
 from jaxquant._ops.convert.dequantize import dequantize
 from jaxquant._ptq.batches import Batch
@@ -83,6 +84,8 @@ class Layers:
     def floats(self, matrix: Matrix) -> jax.Array:
         """In their own dtype, as a large table in float32 would outweigh all else."""
         x, roles = automatic(self.array(matrix.key)), self.roles[matrix.key]
+        if isinstance(x, jax.core.Tracer):  # `automatic` and `gathered` leave it as it is.
+            x = whole_along(x, range(x.ndim))
         return jnp.asarray(
             gathered(x if roles.order == (0, 1) else _matrix(x, roles, matrix.layer))
         )

@@ -107,6 +107,17 @@ def test_the_result_is_that_of_one_device_and_sharded(way, options):
     assert_alike(on_a_mesh(way, options), on_one_device(options))
 
 
+def test_a_trellis_can_be_traced_under_explicit_sharding():
+    fn, axis_type = WAYS["explicit"]
+    devices = jax.devices()[:4]
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "tensor"), (axis_type,) * 2, devices=devices)):
+        params, x = jax.device_put((PARAMS, DATA[0]), (SPECS, P("data")))
+        small = jax.jit(lambda p: jq.quantize_model(fn, p, x, weights="trellis4"))(params)
+        y = np.asarray(jax.jit(jq.quantized(fn, strict=True))(small, x))
+    exact = model(PARAMS, DATA[0])
+    assert np.linalg.norm(y - exact) < 0.15 * np.linalg.norm(exact)
+
+
 def test_no_more_than_a_matrix_is_whole_at_a_time(monkeypatch):
     whole, finish = [], layerwise.Layers.finish
     before = jax.live_arrays()
