@@ -26,7 +26,7 @@ from benchmarks.gguf_perplexity import REPOSITORY, print_row
 from examples import gpt2, resnet18
 from jaxquant import llm
 
-TEST_BATCHES = 4
+TEST_BATCHES, BATCHES_OF_A_FILE = 8, 4
 # Besides the presets. As a `Scheme`, "all-int4" holds for a tied embedding too.
 SCHEMES = {
     "all-int4": jq.Scheme("int4", block_size=32, scale_dtype="float16"),
@@ -48,7 +48,7 @@ def language_model(
     fn: Any, params: Any, encode: texts.Encode, decode: Any, batches: int, files: list[Path]
 ) -> Subject:
     data = texts.calibration_tokens(encode, batches)
-    tests = {file.name: texts.first_rows(encode, file, TEST_BATCHES) for file in files}
+    tests = {file.name: texts.first_rows(encode, file, BATCHES_OF_A_FILE) for file in files}
     tests = tests or {"KL": texts.test_tokens(encode, TEST_BATCHES)}
     return Subject(fn, params, data, tests, decode)
 
