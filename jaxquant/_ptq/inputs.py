@@ -42,7 +42,7 @@ class Inputs(KnowsPadding):
     def equations(self, jaxpr: Any, within: Pass) -> Sequence[Any]:
         """Padding is followed through primitives alone."""
         is_plain = within is Pass.VALUES and self._mask is None
-        return with_attention(jaxpr) if is_plain else jaxpr.eqns
+        return with_attention(jaxpr) if is_plain else super().equations(jaxpr, within)
 
     def enters(self, eqn: Any) -> bool:
         return has_attention(eqn) if self._mask is None else super().enters(eqn)
